@@ -1,0 +1,3 @@
+from onesdaug.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Measuring a bundle: its latency and its accuracy."""

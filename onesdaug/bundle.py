@@ -1,0 +1,211 @@
+"""What was built: a folder with a manifest. Every path in it is relative, so it can be moved."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import Field, field_validator, model_validator
+
+from onesdaug.errors import InputError
+from onesdaug.files import file_digest, write_atomically
+from onesdaug.recipe import Recipe, Settings
+from onesdaug.schema import Schema, validate
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+HEALTH = "health"
+"""An output of every graph: one number an image, which is finite unless its result is not."""
+
+Target = Literal["trt", "cuda", "cpu"]
+Precision = Literal["fp16", "fp32"]
+GraphName = Annotated[str, Field(pattern=r"^[a-z]+(-\d+)?$")]
+
+
+class StoredFile(Schema):
+    path: str
+    size: int
+    sha256: str
+
+    @field_validator("path")
+    @classmethod
+    def _inside(cls, path: str) -> str:
+        parsed = PureWindowsPath(path)  # Understands both kinds of separator.
+        if parsed.anchor or ".." in parsed.parts:
+            raise ValueError("the path leads outside the bundle")
+        return path
+
+    @classmethod
+    def of(cls, file: Path, path: str) -> StoredFile:
+        """Describe `file`, which is or will be at `path` in its bundle."""
+        return cls(path=path, size=file.stat().st_size, sha256=file_digest(file))
+
+
+class TensorSpec(Schema):
+    dtype: Literal["uint8", "float16", "float32"]
+    shape: tuple[int, ...]
+    """Without the batch axis, which comes first if `batched`."""
+    batched: bool
+
+    def full_shape(self, batch: int) -> tuple[int, ...]:
+        return (batch, *self.shape) if self.batched else self.shape
+
+
+class Preprocessing(Schema):
+    """How an image is resized and cropped for the encoder. Its graph does the normalising."""
+
+    resize: int
+    """The short side after resizing, or both sides if `squash`."""
+    crop: int
+    squash: bool = False
+    filter: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"] = "bicubic"
+    odd_margin: Literal["floor", "round"] = "floor"
+    """How an odd margin is halved: transformers floors it and torchvision rounds it."""
+
+    def offset(self, side: int) -> int:
+        margin = side - self.crop
+        return round(margin / 2) if self.odd_margin == "round" else margin // 2
+
+
+class Graph(Schema):
+    name: GraphName
+    precision: Precision
+    max_batch: int = Field(ge=1)
+    inputs: dict[str, TensorSpec]
+    outputs: dict[str, TensorSpec]
+    onnx: StoredFile
+    weights: StoredFile
+    probe: StoredFile
+    error: float
+    """Against the original model, as measured at export."""
+    tolerance: float
+    largest_activation: float
+    fp32_parts: tuple[str, ...]
+    """Modules of an FP16 graph that stay in FP32 because they would overflow."""
+    tflop: float
+    """For one image."""
+    preprocessing: Preprocessing | None = None
+
+    @property
+    def tensors(self) -> dict[str, TensorSpec]:
+        return self.inputs | self.outputs
+
+
+class EngineRecord(Schema):
+    file: StoredFile
+    library: Literal["tensorrt_rtx", "tensorrt"]
+    version: str
+    gpu: str | None
+    """The GPU that it was built for, or None for TensorRT-RTX's portable form."""
+
+
+class Manifest(Schema):
+    format_version: Literal[1] = 1
+    target: Target
+    weights: Literal["trained", "random"]
+    recipe: Recipe
+    graphs: dict[GraphName, Graph]
+    tables: StoredFile | None
+    engines: dict[GraphName, EngineRecord] = Field(default_factory=dict)
+    weight_digests: dict[str, str]
+    libraries: dict[str, str]
+
+    @model_validator(mode="after")
+    def _complete(self) -> Manifest:
+        needed = ["encode", *map(upscale_graph, self.recipe.upscaler_sides)]
+        if self.recipe.generates:
+            needed += ["condition", "perturb", "denoise", "decode"]
+        missing = [name for name in needed if name not in self.graphs]
+        if self.recipe.generates and self.tables is None:
+            missing.append("tables")
+        if "encode" in self.graphs and self.graphs["encode"].preprocessing is None:
+            missing.append("preprocessing")
+        if missing:
+            raise ValueError(f"it lacks {', '.join(missing)}")
+        return self
+
+
+def upscale_graph(side: int) -> str:
+    return f"upscale-{side}"
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, folder: Path) -> Bundle:
+        path = folder / MANIFEST
+        try:
+            data = json.loads(path.read_bytes())
+        except (FileNotFoundError, NotADirectoryError) as error:
+            raise InputError(
+                f"There is no bundle at {folder}: it has no {MANIFEST}. Make one with "
+                "`onesdaug export`, or name another folder with --bundle."
+            ) from error
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path} is damaged ({error}). Export the bundle again.") from error
+        version = data.get("format_version") if isinstance(data, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise InputError(
+                f"{path} has format version {version}, but this onesdaug reads up to "
+                f"{FORMAT_VERSION}. Upgrade onesdaug."
+            )
+        return cls(folder, validate(Manifest, data, f"{path} is damaged; export the bundle again"))
+
+    def save(self) -> None:
+        write_atomically(self.folder / MANIFEST, self.manifest.model_dump_json(indent=2) + "\n")
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        preprocessing = self.manifest.graphs["encode"].preprocessing
+        assert preprocessing is not None  # The manifest's validator saw to it.
+        return preprocessing
+
+    @property
+    def cache(self) -> Path:
+        """What runs leave behind to start faster next time. It is safe to delete."""
+        return self.folder / "cache"
+
+    def settings(self, **changes: object) -> Settings:
+        """The recipe's defaults with `changes`, checked against what this bundle can do."""
+        settings = self.manifest.recipe.defaults.replace(**changes)
+        if settings.views and not self.manifest.recipe.generates:
+            raise InputError(
+                f"The bundle at {self.folder} has no generator, so it cannot make views. Leave "
+                "out --views, or export without `--generator none`."
+            )
+        return settings
+
+    def path(self, file: StoredFile, *, verify: bool = False) -> Path:
+        """Where a stored file is. Its size is always checked, and its digest if `verify`."""
+        fault = fault_in(self.folder, file, verify=verify)
+        if fault:
+            raise InputError(
+                f"{self.folder / file.path} {fault}. Copy the whole bundle again, or repeat its "
+                "export, which remakes only what is damaged."
+            )
+        return self.folder / file.path
+
+    def arrays(self, file: StoredFile) -> dict[str, np.ndarray]:
+        return read_arrays(self.path(file, verify=True))
+
+
+def fault_in(folder: Path, file: StoredFile, *, verify: bool = True) -> str | None:
+    path = folder / file.path
+    if not path.is_file():
+        return "is missing"
+    if path.stat().st_size != file.size:
+        return f"has {path.stat().st_size} bytes where it should have {file.size}"
+    if verify and file_digest(path) != file.sha256:
+        return "has changed since it was written"
+    return None
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    with np.load(path, allow_pickle=False) as archive:
+        return dict(archive)

@@ -1,0 +1,35 @@
+"""`onesdaug demo`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from onesdaug.cli import options
+from onesdaug.cli.display import progress_display, quieten_model_libraries
+from onesdaug.cli.infer import infer
+from onesdaug.errors import require
+
+
+def demo(
+    out: Annotated[
+        Path, Option(metavar="DIR", help="Where the episode, bundle and report go.")
+    ] = Path("onesdaug-demo"),
+    seed: Annotated[int, Option(min=0, help="Draws the episode and its views.")] = 0,
+    as_json: options.AsJson = False,
+) -> None:
+    """Export the built-in pocket model and classify a Fashion-MNIST episode, offline on the CPU."""
+    from onesdaug.recipe import load_recipe
+    from onesdaug.runtime.samples import write_episode
+
+    require("demo", "The demo")
+    episode = write_episode(out, seed)
+    with progress_display() as progress:
+        progress.update("starting torch")
+        quieten_model_libraries()
+        from onesdaug.export.pipeline import export
+
+        export(load_recipe("pocket"), "cpu", out / "bundle", progress=progress)
+    infer(episode, out / "bundle", report=out / "report.html", seed=seed, as_json=as_json)

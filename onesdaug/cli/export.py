@@ -1,0 +1,126 @@
+"""`onesdaug export` and `onesdaug build`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from typer import Option
+
+from onesdaug.cli import options
+from onesdaug.cli.display import progress_display, quieten_model_libraries, show, show_json
+from onesdaug.errors import InputError, require
+
+if TYPE_CHECKING:
+    from onesdaug.bundle import Bundle
+
+_RECIPE = "Changes to the recipe"
+_PRECISION = "Precision"
+_GRAPHS = ("upscale", "condition", "perturb", "denoise", "decode", "encode")
+
+
+def _model(help: str) -> object:
+    return Option(metavar="SPEC", help=help, rich_help_panel=_RECIPE)
+
+
+def export(
+    target: Annotated[
+        Literal["trt", "cuda", "cpu"],
+        Option(help="TensorRT engines, or ONNX Runtime on CUDA or on the CPU."),
+    ],
+    recipe: Annotated[str, Option(help="`paper`, `pocket` or a TOML file.")] = "paper",
+    bundle: options.BundleFolder = options.DEFAULT_BUNDLE,
+    encoder: Annotated[str | None, _model("A timm or transformers hub id or folder.")] = None,
+    generator: Annotated[str | None, _model("A diffusers hub id or folder, or `none`.")] = None,
+    adapter: Annotated[str | None, _model("IP-Adapter's hub id or folder.")] = None,
+    upscaler: Annotated[str | None, _model("A hub id, folder or file, or `none`.")] = None,
+    size: Annotated[
+        int | None, Option(help="The generator's side in pixels.", rich_help_panel=_RECIPE)
+    ] = None,
+    prompt: Annotated[str | None, Option(help="The text prompt.", rich_help_panel=_RECIPE)] = None,
+    attention: Annotated[
+        Literal["decoupled", "joint"] | None,
+        Option(help="Two softmaxes over text and image, or one.", rich_help_panel=_RECIPE),
+    ] = None,
+    precision: Annotated[
+        Literal["fp16", "fp32"] | None,
+        Option(help="Default: fp32 for the cpu target, else fp16.", rich_help_panel=_PRECISION),
+    ] = None,
+    keep_fp32: Annotated[
+        list[str] | None,
+        Option(metavar="GRAPH ...", help="Graphs to leave in FP32.", rich_help_panel=_PRECISION),
+    ] = None,
+    samples: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="More images to seek overflow on.", rich_help_panel=_PRECISION),
+    ] = None,
+    random_weights: Annotated[
+        bool,
+        Option("--random-weights", help="Full-size architectures and no download: for timing."),
+    ] = False,
+    tensorrt: options.TensorRT = "auto",
+    as_json: options.AsJson = False,
+) -> None:
+    """Turn a recipe's models into a bundle, checking each graph against its original."""
+    from onesdaug.engines.build import find_builder
+    from onesdaug.recipe import load_recipe
+
+    for name in keep_fp32 or ():
+        if name not in _GRAPHS:
+            raise InputError(f"--keep-fp32 takes {', '.join(_GRAPHS)} (got {name!r}).")
+    chosen = load_recipe(recipe).replace(
+        encoder={"model": encoder},
+        generator={"model": generator, "size": size, "prompt": prompt, "attention": attention},
+        adapter={"model": adapter},
+        upscaler={"model": upscaler},
+    )
+    builder = find_builder(tensorrt) if target == "trt" else None
+    require("export", "Exporting")
+    require("cpu", "Checking the exported graphs")
+    with progress_display() as progress:
+        progress.update("starting torch")
+        quieten_model_libraries()
+        from onesdaug.export.pipeline import export as run_export
+
+        made = run_export(
+            chosen,
+            target,
+            bundle,
+            builder=builder,
+            precision=precision,
+            keep_fp32=keep_fp32 or (),
+            random_weights=random_weights,
+            sample_folder=samples,
+            progress=progress,
+        )
+    _show_bundle(made, as_json)
+
+
+def build(
+    bundle: options.BundleFolder = options.DEFAULT_BUNDLE,
+    tensorrt: options.TensorRT = "auto",
+    as_json: options.AsJson = False,
+) -> None:
+    """Build a bundle's TensorRT engines for this machine, from its ONNX files and without torch."""
+    from onesdaug import workspace
+    from onesdaug.bundle import Bundle
+    from onesdaug.engines.build import build_engines, find_builder
+
+    Bundle.open(bundle)  # Before the lock, which would make a folder where there is none.
+    builder = find_builder(tensorrt)
+    with workspace.editing(bundle), progress_display() as progress:
+        built = build_engines(Bundle.open(bundle), builder, progress)
+        workspace.commit(built)
+    _show_bundle(built, as_json)
+
+
+def _show_bundle(bundle: Bundle, as_json: bool) -> None:
+    manifest = bundle.manifest
+    if as_json:
+        show_json({"bundle": str(bundle.folder), "manifest": manifest.model_dump(mode="json")})
+        return
+    show(f"The {manifest.target} bundle is in {bundle.folder}: {', '.join(manifest.graphs)}.")
+    if manifest.weights == "random":
+        show("Its weights are random, so it serves for timing only.")
+    if manifest.engines:
+        show("Each engine is checked against its original model when it first loads on a GPU.")

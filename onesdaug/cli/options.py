@@ -1,0 +1,72 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Option
+from typer.core import TyperCommand
+
+DEFAULT_BUNDLE = Path("onesdaug-bundle")
+_RUN = "Settings (default: the recipe's)"
+
+BundleFolder = Annotated[
+    Path, Option("--bundle", envvar="ONESDAUG_BUNDLE", metavar="DIR", help="The bundle's folder.")
+]
+Backend = Annotated[
+    Literal["trt", "cuda", "cpu"] | None,
+    Option(help="Run on this backend, and not on the one that the bundle was exported for."),
+]
+TensorRT = Annotated[
+    Literal["auto", "rtx", "classic"],
+    Option(help="Which TensorRT builds the engines. `auto` prefers TensorRT-RTX."),
+]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON document.")]
+BatchSize = Annotated[int | None, Option(min=1, help="The most images to work on at once.")]
+
+Views = Annotated[int | None, Option(help="Generated views of each image.", rich_help_panel=_RUN)]
+Noise = Annotated[float | None, Option(help="Noise level, from 0 to 1.", rich_help_panel=_RUN)]
+NoiseMap = Annotated[
+    Literal["variance", "strength"] | None,
+    Option(help="How a noise level selects the first step.", rich_help_panel=_RUN),
+]
+ScheduleSteps = Annotated[
+    int | None, Option(help="Steps in the whole schedule.", rich_help_panel=_RUN)
+]
+Guidance = Annotated[float | None, Option(help="Guidance scale, 1 or more.", rich_help_panel=_RUN)]
+AdapterScale = Annotated[
+    float | None, Option(help="Strength of the image conditioning.", rich_help_panel=_RUN)
+]
+ShapeTweak = Annotated[
+    bool | None,
+    Option("--shape-tweak/--no-shape-tweak", help="Warp each view.", rich_help_panel=_RUN),
+]
+OriginalWeight = Annotated[
+    float | None, Option(help="The original's share against its views.", rich_help_panel=_RUN)
+]
+Metric = Annotated[
+    Literal["euclidean", "cosine"] | None,
+    Option(help="How a query is compared with a class.", rich_help_panel=_RUN),
+]
+Temperature = Annotated[
+    float | None, Option(help="Divides the logits before the softmax.", rich_help_panel=_RUN)
+]
+Seed = Annotated[int | None, Option(help="Seeds the warps and the noise.", rich_help_panel=_RUN)]
+
+
+class SpacedLists(TyperCommand):
+    """Reads `--noise 0.25 0.5` as `--noise 0.25 --noise 0.5`, for every option that is a list."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        lists = {name for option in self.params if option.multiple for name in option.opts}
+        spread: list[str] = []
+        current = None
+        for word in args:
+            if word.startswith("--"):
+                name = word.partition("=")[0]
+                current = name if name in lists else None
+            elif current and spread[-1] != current:
+                spread.append(current)
+            spread.append(word)
+        return super().parse_args(ctx, spread)

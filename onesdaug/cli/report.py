@@ -1,0 +1,136 @@
+"""An episode's result in words, and as one self-contained HTML page."""
+
+from __future__ import annotations
+
+import base64
+import io
+from html import escape
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from onesdaug.bundle import Manifest
+from onesdaug.files import write_atomically
+from onesdaug.runtime.classify import Prediction, Result
+from onesdaug.runtime.episodes import Episode, Example
+from onesdaug.runtime.images import load_image
+
+_THUMBNAIL = 256
+_STYLE = """
+:root { color-scheme: light dark; --soft: #8884; }
+body { font: 15px/1.45 system-ui, sans-serif; margin: 2rem auto; max-width: 76rem; }
+html { padding: 0 1rem; }
+p { margin: .3rem 0; }
+.caveat { border-left: 4px solid #d90; margin: 1rem 0; padding: .2rem .8rem; }
+.cards { display: flex; flex-wrap: wrap; gap: .8rem; }
+article { border: 1px solid var(--soft); border-radius: 6px; padding: .7rem; }
+h3, article p { contain: inline-size; font-size: .9rem; margin: .2rem 0; overflow-wrap: anywhere; }
+.pictures { display: flex; flex-wrap: wrap; gap: .3rem; min-width: 11rem; }
+figure { margin: 0; }
+figcaption, small { font-size: .75rem; opacity: .7; }
+img { background: var(--soft); display: block; height: 108px; object-fit: contain; width: 108px; }
+img.tiny { image-rendering: pixelated; }
+.right { color: light-dark(#17753a, #6d9); }
+.wrong { color: light-dark(#c22, #f88); }
+"""
+
+
+def caveat(manifest: Manifest) -> str | None:
+    """What anyone who reads a result from this bundle must be told."""
+    if manifest.weights == "random":
+        return (
+            "THIS BUNDLE HAS RANDOM WEIGHTS. It is for timing, and its predictions mean nothing. "
+            "Export without --random-weights to classify."
+        )
+    if manifest.recipe.name == "pocket" and manifest.recipe.generates:
+        return (
+            "The pocket model knows Fashion-MNIST only. Its conditioner was trained with the "
+            "labels of all ten classes, so a gain shows that the chain works and is no evidence "
+            "for the paper's figures."
+        )
+    return None
+
+
+def summary(result: Result) -> list[str]:
+    settings = result.settings
+    views = f"{settings.views} view{'s' * (settings.views != 1)}"
+    how = (
+        f"{views} an image at noise {settings.noise:g} ({result.steps} steps, seed {settings.seed})"
+        if settings.views
+        else "No views"
+    )
+    lines = [f"{how}, on {result.backend} ({result.device})."]
+    if result.accuracy is not None:
+        labelled = sum(p.query.label is not None for p in result.predictions)
+        plain = f" with views, {result.plain_accuracy:.1f}% without" if settings.views else ""
+        lines.append(f"Accuracy on {labelled} labelled queries: {result.accuracy:.1f}%{plain}.")
+    return lines
+
+
+class Report:
+    """Keeps only a compressed thumbnail of each view, so that a large episode stays small."""
+
+    def __init__(self) -> None:
+        self._views: dict[Path, str] = {}
+
+    def add_views(self, example: Example, pictures: list[np.ndarray]) -> None:
+        self._views[example.path] = "".join(
+            _figure(Image.fromarray(picture), f"view {number}")
+            for number, picture in enumerate(pictures, 1)
+        )
+
+    def write(self, path: Path, episode: Episode, result: Result, warning: str | None) -> None:
+        support = [self._card(example, "") for example in episode.support]
+        queries = [self._card(p.query, _answers(p, result)) for p in result.predictions]
+        page = [
+            '<!doctype html><html lang="en"><meta charset="utf-8">',
+            '<meta name="viewport" content="width=device-width, initial-scale=1">',
+            f"<title>onesdaug episode</title><style>{_STYLE}</style>",
+            f"<h1>{len(episode.classes)} classes, {len(episode.queries)} queries</h1>",
+            *(f"<p>{escape(line)}</p>" for line in summary(result)),
+            f'<p class="caveat">{escape(warning)}</p>' if warning else "",
+            '<h2>Support</h2><div class="cards">',
+            *support,
+            '</div><h2>Queries</h2><div class="cards">',
+            *queries,
+            "</div></html>",
+        ]
+        write_atomically(path, "\n".join(page).encode(errors="backslashreplace"))
+
+    def _card(self, example: Example, answers: str) -> str:
+        pictures = _figure(load_image(example.path), "original") + self._views[example.path]
+        return (
+            f"<article><h3>{escape(example.label or 'unlabelled')}</h3>"
+            f'<div class="pictures">{pictures}</div>{answers}'
+            f"<p><small>{escape(example.name)}</small></p></article>"
+        )
+
+
+def _answers(prediction: Prediction, result: Result) -> str:
+    def line(title: str, answer: str, detail: str = "") -> str:
+        truth = prediction.query.label
+        style, mark = ("right", "✓ ") if answer == truth else ("wrong", "✗ ")
+        if truth is None:
+            style = mark = ""
+        return f'<p>{title}: <b class="{style}">{mark}{escape(answer)}</b> {detail}</p>'
+
+    score = f"({prediction.scores[prediction.label]:.2f})"
+    if not result.settings.views:
+        return line("Prediction", prediction.label, score)
+    return line("Without views", prediction.plain_label) + line(
+        "With views", prediction.label, score
+    )
+
+
+def _figure(image: Image.Image, caption: str) -> str:
+    image.thumbnail((_THUMBNAIL, _THUMBNAIL))
+    tiny = max(image.size) <= 64
+    kind = "png" if tiny else "jpeg"
+    encoded = io.BytesIO()
+    image.save(encoded, kind, quality=88)
+    source = f"data:image/{kind};base64,{base64.b64encode(encoded.getvalue()).decode()}"
+    return (
+        f'<figure><img class="{"tiny" * tiny}" alt="{caption}" src="{source}">'
+        f"<figcaption>{caption}</figcaption></figure>"
+    )

@@ -1,0 +1,1 @@
+"""Building one graph and running one graph, on TensorRT or ONNX Runtime."""

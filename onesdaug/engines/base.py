@@ -1,0 +1,94 @@
+"""What a backend provides. It only executes: the `device` module does the checking."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from onesdaug.bundle import Graph, StoredFile
+
+ALIGNMENT = 256
+"""TensorRT requires it of every tensor's address."""
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A contiguous tensor in a backend's memory. It does not own that memory."""
+
+    pointer: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def rows(self, start: int, stop: int) -> Buffer:
+        if not 0 <= start < stop <= self.shape[0]:
+            raise IndexError(f"rows {start}:{stop} are outside a buffer of shape {self.shape}")
+        offset = start * (self.nbytes // self.shape[0])
+        return Buffer(self.pointer + offset, (stop - start, *self.shape[1:]), self.dtype)
+
+    def as_array(self) -> np.ndarray:
+        """The same bytes as an array. Only for memory on the host."""
+        raw = (ctypes.c_byte * self.nbytes).from_address(self.pointer)
+        return np.frombuffer(memoryview(raw), self.dtype).reshape(self.shape)
+
+
+class Memory(ABC):
+    """A device's memory and its one queue of work, which runs in the order that it was given."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> int:
+        """An address, aligned to `ALIGNMENT`, that is valid until `free` or `close`."""
+
+    @abstractmethod
+    def free(self, pointer: int) -> None:
+        """Wait for queued work, then release an allocation."""
+
+    @abstractmethod
+    def upload(self, buffer: Buffer, array: np.ndarray) -> None:
+        """Queue a copy to the device. The caller may reuse `array` at once."""
+
+    @abstractmethod
+    def download(self, buffer: Buffer, array: np.ndarray) -> None:
+        """Queue a copy to the host. `array` is valid only after `synchronize`."""
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def in_use(self) -> int:
+        """Bytes that the run occupies now, weights and working memory included."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+Launch = Callable[[Mapping[str, Buffer]], None]
+"""Queues one run of a graph, given a buffer for each of its inputs and outputs."""
+
+
+class Backend(ABC):
+    name: str
+    """Recorded in every result."""
+    version: str
+    device: str
+    memory: Memory
+    needs_probe: bool = True
+    """False only where export has already run the same files on the same kind of device."""
+
+    @abstractmethod
+    def files(self, graph: Graph) -> list[StoredFile]:
+        """The files that `load` will read. The first is the one that it opens."""
+
+    @abstractmethod
+    def load(self, graph: Graph) -> Launch: ...
+
+    @abstractmethod
+    def close(self) -> None: ...

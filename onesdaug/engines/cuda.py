@@ -1,0 +1,122 @@
+"""A GPU's memory and one stream, through NVIDIA's `cuda-bindings`."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from onesdaug.engines.base import ALIGNMENT, Buffer, Memory
+from onesdaug.errors import BackendError
+
+_STAGING_BYTES = 32 << 20
+
+
+class NoGpuError(BackendError):
+    """CUDA cannot be used here. The message is only the reason: callers add their remedy."""
+
+
+def _runtime() -> Any:
+    try:
+        return import_module("cuda.bindings.runtime")
+    except ImportError as error:
+        raise NoGpuError("cuda-bindings is not installed") from error
+
+
+def _call(name: str, *arguments: object) -> Any:
+    """Call a CUDA runtime function, which returns its status followed by any results."""
+    status, *results = getattr(_runtime(), name)(*arguments)
+    if status.name == "cudaErrorMemoryAllocation":
+        raise BackendError(
+            "The GPU is out of memory. Lower --batch-size, close other programs that use the "
+            "GPU, or export with a smaller --size."
+        )
+    if status.name != "cudaSuccess":
+        raise BackendError(f"{name} failed with {status.name}. Check the GPU with nvidia-smi.")
+    return results[0] if len(results) == 1 else results
+
+
+def describe_gpu() -> str:
+    """The name and compute capability of CUDA device 0. Raises `NoGpuError` without one."""
+    try:
+        status, count = _runtime().cudaGetDeviceCount()
+    except RuntimeError as error:  # Some releases raise when they find no driver library.
+        raise NoGpuError(str(error)) from error
+    if status.name == "cudaErrorInsufficientDriver":
+        raise NoGpuError("the NVIDIA driver is absent, or older than cuda-bindings needs")
+    if status.name != "cudaSuccess" or not count:
+        raise NoGpuError(f"CUDA reports no device: {status.name}")
+    properties = _call("cudaGetDeviceProperties", 0)
+    name = properties.name.split(b"\0")[0].decode()
+    return f"{name} (compute capability {properties.major}.{properties.minor})"
+
+
+class CudaMemory(Memory):
+    """Copies pass through one page-locked block, since only such copies are asynchronous."""
+
+    def __init__(self) -> None:
+        self._kinds = _runtime().cudaMemcpyKind
+        self._free_at_start = _call("cudaMemGetInfo")[0]
+        self._stream = _call("cudaStreamCreate")
+        self._pointers: set[int] = set()
+        self._staging = int(_call("cudaMallocHost", _STAGING_BYTES))
+        self._staging_size = _STAGING_BYTES
+        self._staging_used = 0
+        self._arrivals: list[tuple[Buffer, np.ndarray]] = []
+
+    @property
+    def stream(self) -> int:
+        return int(self._stream)
+
+    def allocate(self, nbytes: int) -> int:
+        pointer = int(_call("cudaMalloc", nbytes))
+        self._pointers.add(pointer)
+        return pointer
+
+    def free(self, pointer: int) -> None:
+        self.synchronize()
+        self._pointers.remove(pointer)
+        _call("cudaFree", pointer)
+
+    def upload(self, buffer: Buffer, array: np.ndarray) -> None:
+        staged = self._stage(buffer)
+        staged.as_array()[...] = array
+        self._copy(buffer, staged, self._kinds.cudaMemcpyHostToDevice)
+
+    def download(self, buffer: Buffer, array: np.ndarray) -> None:
+        staged = self._stage(buffer)
+        self._copy(staged, buffer, self._kinds.cudaMemcpyDeviceToHost)
+        self._arrivals.append((staged, array))
+
+    def synchronize(self) -> None:
+        arrivals, self._arrivals = self._arrivals, []
+        _call("cudaStreamSynchronize", self._stream)
+        for staged, array in arrivals:
+            array[...] = staged.as_array()
+        self._staging_used = 0
+
+    def in_use(self) -> int:
+        return max(0, int(self._free_at_start - _call("cudaMemGetInfo")[0]))
+
+    def close(self) -> None:
+        self.synchronize()
+        while self._pointers:
+            _call("cudaFree", self._pointers.pop())
+        _call("cudaFreeHost", self._staging)
+        _call("cudaStreamDestroy", self._stream)
+
+    def _copy(self, target: Buffer, source: Buffer, kind: object) -> None:
+        _call("cudaMemcpyAsync", target.pointer, source.pointer, source.nbytes, kind, self._stream)
+
+    def _stage(self, like: Buffer) -> Buffer:
+        """A piece of the page-locked block that no queued copy uses."""
+        if self._staging_used + like.nbytes > self._staging_size:
+            self.synchronize()
+        if like.nbytes > self._staging_size:
+            larger = int(_call("cudaMallocHost", like.nbytes))
+            _call("cudaFreeHost", self._staging)
+            self._staging, self._staging_size = larger, like.nbytes
+        staged = Buffer(self._staging + self._staging_used, like.shape, like.dtype)
+        self._staging_used += like.nbytes + -like.nbytes % ALIGNMENT
+        return staged

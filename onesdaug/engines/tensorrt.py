@@ -1,0 +1,202 @@
+"""Running engines with TensorRT-RTX or classic TensorRT 10 and 11."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cache, partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onesdaug.bundle import Bundle, Graph, StoredFile
+from onesdaug.engines.base import Backend, Buffer, Launch
+from onesdaug.engines.cuda import CudaMemory
+from onesdaug.errors import BackendError, install_command
+from onesdaug.files import write_atomically
+from onesdaug.progress import Progress
+
+RTX = "tensorrt_rtx"
+CLASSIC = "tensorrt"
+
+
+@cache
+def _logger(trt: Any) -> Any:
+    """TensorRT keeps using the first logger that it is given, so that one must never be freed."""
+    return trt.Logger(trt.Logger.WARNING)
+
+
+class _Loaded:
+    """One engine and what depends on it."""
+
+    def __init__(self, graph: Graph, engine: Any) -> None:
+        self.graph = graph
+        self.engine = engine
+        self.config: Any = None
+        self.kernels: Any = None
+        self.context: Any = None
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.workspace_bytes = 0
+
+    def release(self) -> None:
+        """Each object must go before those that it refers to."""
+        self.context = None
+        self.config = None
+        self.kernels = None
+        self.engine = None
+
+
+class TensorRTBackend(Backend):
+    memory: CudaMemory
+
+    def __init__(self, bundle: Bundle, gpu: str, progress: Progress) -> None:
+        self._bundle = bundle
+        self._progress = progress
+        self._rebuild = f"Rebuild its engines here with: onesdaug build --bundle {bundle.folder}"
+        engines = bundle.manifest.engines
+        if engines.keys() != bundle.manifest.graphs.keys():
+            raise BackendError(f"The bundle lacks TensorRT engines. {self._rebuild}")
+        library = engines["encode"].library
+        try:
+            self._trt = import_module(library)
+        except ImportError as error:
+            extra = "trt" if library == RTX else "trt-classic"
+            raise BackendError(
+                f"The bundle's engines need {library}, which cannot be imported ({error}). Run: "
+                f"{install_command(extra)}. Or, with another TensorRT installed: {self._rebuild}"
+            ) from error
+        self._rtx = library == RTX
+        self.name = library.replace("_", "-")
+        self.version = self._trt.__version__
+        self.device = gpu
+        for record in engines.values():
+            if record.version != self.version:
+                raise BackendError(
+                    f"The bundle was built with {self.name} {record.version}, but "
+                    f"{self.version} is installed. {self._rebuild}"
+                )
+            if record.gpu not in (None, gpu):
+                raise BackendError(
+                    f"The bundle was built for {record.gpu}, but this GPU is {gpu}. {self._rebuild}"
+                )
+        self.memory = CudaMemory()
+        self._runtime = self._trt.Runtime(_logger(self._trt))
+        self._loaded: list[_Loaded] = []
+        self._workspace = 0
+        self._workspace_bytes = 0
+
+    def files(self, graph: Graph) -> list[StoredFile]:
+        return [self._bundle.manifest.engines[graph.name].file]
+
+    def load(self, graph: Graph) -> Launch:
+        plan = self._bundle.path(self.files(graph)[0]).read_bytes()
+        loaded = _Loaded(graph, self._runtime.deserialize_cuda_engine(plan))
+        if loaded.engine is None:
+            raise BackendError(
+                f"TensorRT could not load the {graph.name} engine on {self.device}; its log above "
+                f"says why. If the GPU's memory is full, free some. Otherwise: {self._rebuild}"
+            )
+        self._loaded.append(loaded)
+        self._check_interface(loaded)
+        shared = self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        if self._rtx:
+            self._configure_rtx(loaded, shared)
+        loaded.context = loaded.engine.create_execution_context(
+            loaded.config if self._rtx else shared
+        )
+        if loaded.context is None:
+            raise BackendError(
+                f"TensorRT could not prepare the {graph.name} engine, most often for lack of GPU "
+                "memory. Close other programs that use the GPU, or export with a smaller --size."
+            )
+        return partial(self._launch, loaded)
+
+    def close(self) -> None:
+        self.memory.synchronize()
+        while self._loaded:
+            loaded = self._loaded.pop()
+            if loaded.kernels is not None:
+                self._save_kernels(loaded)
+            loaded.release()
+        self._runtime = None
+        self.memory.close()
+
+    def _check_interface(self, loaded: _Loaded) -> None:
+        """An engine that differed from the manifest would read and write the wrong bytes."""
+        engine, graph = loaded.engine, loaded.graph
+        found = {
+            name: (
+                np.dtype(self._trt.nptype(engine.get_tensor_dtype(name))).name,
+                tuple(engine.get_tensor_shape(name)),
+            )
+            for name in map(engine.get_tensor_name, range(engine.num_io_tensors))
+        }
+        for name in found | graph.tensors:
+            spec = graph.tensors.get(name)
+            wanted = spec and (spec.dtype, spec.full_shape(-1 if graph.max_batch > 1 else 1))
+            dtype, shape = found.get(name, (None, ()))
+            # TensorRT may report any axis of an output as unknown until the batch is set.
+            if not (
+                wanted
+                and (dtype, len(shape)) == (wanted[0], len(wanted[1]))
+                and all(side in (-1, other) for side, other in zip(shape, wanted[1], strict=True))
+            ):
+                raise BackendError(
+                    f"The {graph.name} engine has {name} as {found.get(name)}, but the manifest "
+                    f"has {wanted}. {self._rebuild}"
+                )
+
+    def _configure_rtx(self, loaded: _Loaded, allocation: Any) -> None:
+        loaded.config = config = loaded.engine.create_runtime_config()
+        config.set_execution_context_allocation_strategy(allocation)
+        # The default runs slow generic kernels for an unknown time, which no warm-up can wait for.
+        config.dynamic_shapes_kernel_specialization_strategy = (
+            self._trt.DynamicShapesKernelSpecializationStrategy.EAGER
+        )
+        loaded.kernels = config.create_runtime_cache()
+        saved = self._kernels_path(loaded.graph)
+        if not (saved.is_file() and loaded.kernels.deserialize(saved.read_bytes())):
+            self._progress.update(f"compiling the {loaded.graph.name} kernels for this GPU (once)")
+        if not config.set_runtime_cache(loaded.kernels):
+            raise BackendError(f"TensorRT refused its runtime cache. Delete {saved} and retry.")
+
+    def _kernels_path(self, graph: Graph) -> Path:
+        return self._bundle.cache / f"{Path(self.files(graph)[0].path).stem}.kernels"
+
+    def _save_kernels(self, loaded: _Loaded) -> None:
+        path = self._kernels_path(loaded.graph)
+        try:
+            write_atomically(path, memoryview(loaded.kernels.serialize()))
+        except OSError as error:
+            self._progress.warn(f"Cannot write {path} ({error}), so each run compiles kernels.")
+
+    def _launch(self, loaded: _Loaded, buffers: Mapping[str, Buffer]) -> None:
+        context, graph = loaded.context, loaded.graph
+        shapes = {name: buffers[name].shape for name in graph.inputs}
+        if shapes != loaded.shapes:
+            for name, shape in shapes.items():
+                self._expect(context.set_input_shape(name, shape), graph, f"the shape of {name}")
+            loaded.workspace_bytes = context.update_device_memory_size_for_shapes()
+            loaded.shapes = shapes
+        self._reserve(loaded.workspace_bytes)
+        context.set_device_memory(self._workspace, self._workspace_bytes)
+        for name, buffer in buffers.items():
+            accepted = context.set_tensor_address(name, buffer.pointer)
+            self._expect(accepted, graph, f"the address of {name}")
+        self._expect(context.execute_async_v3(self.memory.stream), graph, "the launch")
+
+    def _reserve(self, nbytes: int) -> None:
+        """Engines take turns on one stream, so one block serves all their activations."""
+        if nbytes > self._workspace_bytes:
+            if self._workspace:
+                self.memory.free(self._workspace)
+                self._workspace = self._workspace_bytes = 0
+            self._workspace, self._workspace_bytes = self.memory.allocate(nbytes), nbytes
+
+    def _expect(self, accepted: bool, graph: Graph, what: str) -> None:
+        if not accepted:
+            raise BackendError(
+                f"TensorRT refused {what} for the {graph.name} engine; its log above says why. "
+                f"Try --batch-size 1. Otherwise: {self._rebuild}"
+            )

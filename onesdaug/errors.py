@@ -1,0 +1,44 @@
+"""The errors that onesdaug raises on purpose. Each message gives a cause and a remedy."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+
+_EXPORT = ("torch", "torchvision", "diffusers", "transformers", "timm", "spandrel", "onnxscript")
+_EXTRAS = {
+    "export": _EXPORT,
+    "demo": (*_EXPORT, "onnxruntime"),
+    "cpu": ("onnxruntime",),
+    "cuda": ("onnxruntime", "cuda"),
+    "trt": ("polygraphy", "cuda"),
+}
+
+
+class OnesdaugError(Exception):
+    """A failure that the command line reports without a traceback, with status 1."""
+
+
+class InputError(OnesdaugError, ValueError):
+    """Something that the user supplied is wrong: status 2."""
+
+
+class BackendError(OnesdaugError, RuntimeError):
+    """A backend is missing, or failed to build, load or run a graph."""
+
+
+class NumericalError(OnesdaugError, ArithmeticError):
+    """A graph gave NaN or infinity, or disagrees with its original model."""
+
+
+def install_command(extra: str) -> str:
+    return f'pip install ".[{extra}]" (in a clone of onesdaug)'
+
+
+def require(extra: str, purpose: str) -> None:
+    """Raise, with the install command, unless the packages of an extra are present."""
+    missing = [name for name in _EXTRAS[extra] if find_spec(name) is None]
+    if missing:
+        raise BackendError(
+            f"{purpose} needs packages that are not installed ({', '.join(missing)}). "
+            f"Run: {install_command(extra)}"
+        )

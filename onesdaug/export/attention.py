@@ -1,0 +1,57 @@
+"""Cross-attention over text and image, with the keys and values computed beforehand."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from diffusers.models.attention_processor import Attention
+from torch import Tensor
+from torch.nn import functional
+
+
+@dataclass(frozen=True)
+class Context:
+    """Travels through diffusers' blocks in the place of `encoder_hidden_states`."""
+
+    text: Sequence[Tensor]
+    """Key, value, key, value, ... for each layer: (2 branches, tokens, width)."""
+    image: Sequence[Tensor]
+    """Likewise: (2 x batch, tokens, width)."""
+    adapter_scale: Tensor
+
+
+class TabledAttention:
+    """A diffusers attention processor for the cross-attention layer with a given index."""
+
+    def __init__(self, index: int, *, joint: bool) -> None:
+        self.parts = slice(2 * index, 2 * index + 2)
+        self.joint = joint
+
+    def __call__(
+        self,
+        attn: Attention,
+        hidden_states: Tensor,
+        encoder_hidden_states: Context,
+        attention_mask: None = None,
+    ) -> Tensor:
+        def heads(tokens: Tensor) -> Tensor:
+            return tokens.to(hidden_states.dtype).unflatten(2, (attn.heads, -1)).transpose(1, 2)
+
+        def for_each_image(by_branch: Tensor) -> Tensor:
+            batch = hidden_states.shape[0] // 2
+            return by_branch[:, None].expand(-1, batch, -1, -1).flatten(0, 1)
+
+        context = encoder_hidden_states
+        query = heads(attn.to_q(hidden_states))
+        text = [heads(for_each_image(part)) for part in context.text[self.parts]]
+        image = [heads(part) for part in context.image[self.parts]]
+        scale = context.adapter_scale.to(hidden_states.dtype)
+        attend = functional.scaled_dot_product_attention
+        if self.joint:
+            key, value = (torch.cat([t, scale * i], 2) for t, i in zip(text, image, strict=True))
+            mixed = attend(query, key, value)
+        else:
+            mixed = attend(query, text[0], text[1]) + scale * attend(query, image[0], image[1])
+        return attn.to_out[0](mixed.transpose(1, 2).flatten(2))

@@ -1,0 +1,153 @@
+"""A whole export: which graphs a recipe needs, what each depends on, and in what order."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+import onnxruntime
+import torch
+from PIL import Image
+
+import onesdaug
+from onesdaug import workspace
+from onesdaug.bundle import Bundle, Graph, Manifest, Precision, StoredFile, Target, upscale_graph
+from onesdaug.engines.build import Builder, build_engines
+from onesdaug.errors import InputError
+from onesdaug.export import trials
+from onesdaug.export.store import Store
+from onesdaug.export.tables import compute_tables
+from onesdaug.files import file_digest, key_of
+from onesdaug.models.lookup import Generator, find_models
+from onesdaug.progress import SILENT, Progress
+from onesdaug.recipe import Recipe
+from onesdaug.runtime.images import identity, images_in, load_image
+from onesdaug.runtime.samples import photos
+
+PACKAGE = Path(onesdaug.__file__).parent
+_LIBRARIES = ("torch", "onnxscript", "diffusers", "transformers", "timm", "spandrel")
+_MOST_SAMPLES = 16
+_MOST_IMAGES = 32
+
+
+def export(
+    recipe: Recipe,
+    target: Target,
+    folder: Path,
+    *,
+    builder: Builder | None = None,
+    precision: Precision | None = None,
+    keep_fp32: Collection[str] = (),
+    random_weights: bool = False,
+    sample_folder: Path | None = None,
+    progress: Progress = SILENT,
+) -> Bundle:
+    """Bring the bundle in `folder` up to date. The `trt` target needs a `builder`."""
+    if (target == "trt") != (builder is not None):
+        raise ValueError("a builder goes with the trt target, and with no other")
+    if not recipe.generates:
+        recipe = recipe.replace(defaults={"views": 0})
+    samples = _samples(sample_folder)
+    models = find_models(recipe, progress, random_weights=random_weights)
+    libraries = {name: version(name) for name in _LIBRARIES}
+    code = sorted(file for part in ("export", "models") for file in (PACKAGE / part).glob("*.py"))
+    precision = precision or ("fp32" if target == "cpu" else "fp16")
+    key = key_of(
+        libraries, [file_digest(file) for file in code], precision, [identity(s) for s in samples]
+    )
+    with workspace.editing(folder):
+        store = Store(folder, precision, frozenset(keep_fp32), len(samples), key, progress)
+        encode = store.graph(
+            "encode",
+            models.encoder.digest,
+            _MOST_IMAGES,
+            lambda: trials.encode(models.encoder.load(), samples),
+        )
+        graphs, tables = [encode], None
+        if models.generator:
+            more, tables = _generator_graphs(store, recipe, models.generator, samples, encode)
+            graphs += more
+        manifest = Manifest(
+            target=target,
+            weights="random" if random_weights else "trained",
+            recipe=recipe,
+            graphs={graph.name: graph for graph in graphs},
+            tables=tables,
+            weight_digests=models.digests(),
+            libraries=libraries
+            | {"onnxruntime": onnxruntime.__version__, "onesdaug": onesdaug.__version__},
+        )
+        bundle = Bundle(folder, manifest)
+        if builder:
+            bundle = build_engines(bundle, builder, progress)
+        workspace.commit(bundle)
+    return bundle
+
+
+def _samples(folder: Path | None) -> list[Image.Image]:
+    paths = photos()
+    if folder is not None:
+        own = images_in(folder) if folder.is_dir() else []
+        if not 1 <= len(own) <= _MOST_SAMPLES:
+            raise InputError(
+                f"--samples needs a folder with 1 to {_MOST_SAMPLES} images directly in it, and "
+                f"{folder} has {len(own)}."
+            )
+        paths += own
+    return [load_image(path) for path in paths]
+
+
+def _generator_graphs(
+    store: Store, recipe: Recipe, models: Generator, samples: Sequence[Image.Image], encode: Graph
+) -> tuple[list[Graph], StoredFile]:
+    diffusion, conditioner, upscaler = models.diffusion, models.conditioner, models.upscaler
+    settings, size = recipe.generator, recipe.generator.size
+    dtype = torch.float16 if store.precision == "fp16" else torch.float32
+    batch, decode_batch = (4, 2) if size > 128 else (_MOST_IMAGES, _MOST_IMAGES)
+    unet_key = [diffusion.unet.digest, conditioner.adapter.digest, diffusion.scheduler.digest]
+    vae_key = [diffusion.vae.digest, diffusion.scheduler.digest, size]
+
+    # First, since a prompt that is too long or an adapter that does not fit shows here.
+    tables = store.tables(
+        [unet_key, diffusion.text.digest, settings.prompt, settings.negative_prompt],
+        partial(compute_tables, models, settings, dtype),
+    )
+
+    def upscale_trial(side: int) -> trials.Trial:
+        assert upscaler is not None
+        return trials.upscale(upscaler.load(), samples, side, size)
+
+    upscales = [
+        store.graph(upscale_graph(side), [upscaler.digest, size], 1, partial(upscale_trial, side))
+        for side in recipe.upscaler_sides
+        if upscaler
+    ]
+    condition_key = [conditioner.adapter.digest, conditioner.image_encoder.digest, size]
+    condition = store.graph(
+        "condition",
+        condition_key,
+        batch,
+        partial(trials.condition, conditioner, samples, size, dtype),
+    )
+    perturb = store.graph(
+        "perturb", vae_key, batch, partial(trials.perturb, diffusion, samples, size)
+    )
+    earlier = store.arrays(condition.probe) | store.arrays(perturb.probe)
+    table_arrays = store.arrays(tables)
+    # The prompt is left out of this key: it changes what the graph is fed, and not the graph.
+    denoise = store.graph(
+        "denoise",
+        [unet_key, vae_key, condition_key, settings.attention, table_arrays["text_kv"].shape],
+        batch,
+        partial(trials.denoise, models, table_arrays, earlier, joint=settings.attention == "joint"),
+    )
+    assert encode.preprocessing is not None
+    decode = store.graph(
+        "decode",
+        [vae_key, encode.preprocessing.model_dump()],
+        decode_batch,
+        partial(trials.decode, diffusion, earlier, size, encode.preprocessing),
+    )
+    return [*upscales, condition, perturb, denoise, decode], tables

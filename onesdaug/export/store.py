@@ -1,0 +1,171 @@
+"""Making one graph: measured, narrowed, written, checked, and stored under its key."""
+
+from __future__ import annotations
+
+import gc
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from pydantic import ValidationError
+
+from onesdaug.bundle import Graph, Precision, StoredFile, fault_in, read_arrays
+from onesdaug.engines.compare import split_probe, worst_error
+from onesdaug.engines.device import Device, Engine
+from onesdaug.engines.ort import CpuBackend
+from onesdaug.errors import NumericalError
+from onesdaug.export import precision
+from onesdaug.export.to_onnx import describe, write_onnx
+from onesdaug.export.trials import Arrays, Trial
+from onesdaug.files import key_of, remove, staged
+from onesdaug.progress import Progress
+from onesdaug.workspace import GRAPHS
+
+TOLERANCE = {"fp32": 1e-3, "fp16": 3e-2}
+"""Of `relative_error`, for the ONNX graph at export and for its engine on first load."""
+_RECORD = "record.json"
+
+
+@dataclass(frozen=True)
+class Store:
+    """The `graphs` folder of a bundle that is being exported."""
+
+    folder: Path
+    precision: Precision
+    keep_fp32: frozenset[str]
+    sample_count: int
+    common_key: str
+    """Covers what shapes every item: the code, the libraries and the precision."""
+    progress: Progress
+
+    def graph(self, name: str, key: object, max_batch: int, trial: Callable[[], Trial]) -> Graph:
+        """The stored graph for `key`. `trial`, which loads models, is called only to make it."""
+        kept = name.partition("-")[0] in self.keep_fp32
+        item = f"{GRAPHS}/{name}-{key_of(self.common_key, key, max_batch, kept)}"
+        graph = self._stored_graph(item)
+        if graph:
+            self.progress.note(f"{name}: up to date")
+        else:
+            started = time.monotonic()
+            remove(self.folder / item)
+            with staged(self.folder / item) as scratch:
+                scratch.mkdir()
+                graph = self._write(name, max_batch, trial, scratch, kept=kept)
+                gc.collect()  # The torch model must be gone before ONNX Runtime loads its copy.
+                graph = _moved(self._check(graph, scratch), item)
+                (scratch / _RECORD).write_text(graph.model_dump_json(indent=2))
+            self.progress.note(
+                f"{name}: {graph.precision}, error {graph.error:.1e} (tolerance "
+                f"{graph.tolerance:g}), largest activation {graph.largest_activation:,.0f}, "
+                f"{time.monotonic() - started:.0f} s"
+            )
+        if graph.fp32_parts and not kept:
+            self.progress.warn(
+                f"{name} would overflow FP16 (limit {precision.LIMIT:,.0f}), so this stays in "
+                f"FP32, which is slower: {', '.join(graph.fp32_parts)}."
+            )
+        return graph
+
+    def tables(self, key: object, compute: Callable[[], Arrays]) -> StoredFile:
+        item = f"{GRAPHS}/tables-{key_of(self.common_key, key)}"
+        try:
+            file = StoredFile.model_validate_json((self.folder / item / _RECORD).read_bytes())
+            if not fault_in(self.folder, file):
+                self.progress.note("tables: up to date")
+                return file
+        except (FileNotFoundError, ValidationError):
+            pass  # Not made yet, or its record is damaged.
+        self.progress.update("tables: encoding the prompt and the timesteps")
+        remove(self.folder / item)
+        with staged(self.folder / item) as scratch:
+            scratch.mkdir()
+            np.savez(scratch / "tables.npz", allow_pickle=False, **compute())
+            file = StoredFile.of(scratch / "tables.npz", f"{item}/tables.npz")
+            (scratch / _RECORD).write_text(file.model_dump_json(indent=2))
+        self.progress.note("tables: written")
+        return file
+
+    def arrays(self, file: StoredFile) -> Arrays:
+        return read_arrays(self.folder / file.path)
+
+    def _stored_graph(self, item: str) -> Graph | None:
+        try:
+            graph = Graph.model_validate_json((self.folder / item / _RECORD).read_bytes())
+        except (FileNotFoundError, ValidationError):
+            return None
+        files = (graph.onnx, graph.weights, graph.probe)
+        return None if any(fault_in(self.folder, file) for file in files) else graph
+
+    def _write(
+        self, name: str, max_batch: int, make: Callable[[], Trial], scratch: Path, *, kept: bool
+    ) -> Graph:
+        self.progress.update(f"{name}: loading")
+        with torch.no_grad():
+            trial = make()
+            answers = []
+            with precision.watch(trial.graph) as ranges:
+                for i in range(self.sample_count):
+                    self.progress.update(f"{name}: running the original", i, self.sample_count)
+                    answers.append(trial.original(i))
+        expected = {n: torch.cat([answer[n] for answer in answers]).numpy() for n in answers[0]}
+        if not all(np.isfinite(value).all() for value in expected.values()):
+            raise NumericalError(
+                f"The original model of {name} gives NaN or infinity even in FP32. Its weights "
+                "are damaged: download them again, or choose another model."
+            )
+        trial.detach()
+        fp32_parts: tuple[str, ...] = ()
+        if self.precision == "fp16":
+            fp32_parts = (precision.WHOLE_GRAPH,) if kept else ranges.fp32_parts
+            precision.narrow(trial.graph, fp32_parts)
+
+        self.progress.update(f"{name}: writing ONNX")
+        files = {"onnx": f"{name}.onnx", "weights": f"{name}.onnx.data", "probe": "probe.npz"}
+        write_onnx(trial.graph, trial.inputs, max_batch, scratch / files["onnx"], files["weights"])
+        np.savez(scratch / files["probe"], allow_pickle=False, **trial.inputs, **expected)
+        inputs, outputs, tflop = describe(trial.graph, trial.inputs)
+        return Graph(
+            name=name,
+            precision="fp16" if trial.graph.compute == torch.float16 else "fp32",
+            max_batch=max_batch,
+            inputs=inputs,
+            outputs=outputs,
+            error=0.0,
+            tolerance=TOLERANCE[self.precision],
+            largest_activation=ranges.largest,
+            fp32_parts=fp32_parts,
+            tflop=tflop,
+            preprocessing=trial.preprocessing,
+            **{role: StoredFile.of(scratch / file, file) for role, file in files.items()},
+        )
+
+    def _check(self, graph: Graph, scratch: Path) -> Graph:
+        self.progress.update(f"{graph.name}: comparing with the original")
+        probe = read_arrays(scratch / graph.probe.path)
+        inputs, expected = split_probe(graph, probe, min(graph.max_batch, 2))
+        with closing(CpuBackend(scratch, share_memory=False)) as backend:
+            error = worst_error(Engine(Device(backend), graph).run_once(inputs), expected)
+        if error > graph.tolerance:
+            remedy = (
+                f"Export with --keep-fp32 {graph.name.partition('-')[0]}"
+                if graph.precision == "fp16"
+                else "Upgrade torch and onnxscript"
+            )
+            raise NumericalError(
+                f"The {graph.name} graph is off by {error:.2g} from its original model, past the "
+                f"tolerance of {graph.tolerance:g}. {remedy}, or choose another model."
+            )
+        return graph.model_copy(update={"error": error})
+
+
+def _moved(graph: Graph, item: str) -> Graph:
+    files = {"onnx": graph.onnx, "weights": graph.weights, "probe": graph.probe}
+    return graph.model_copy(
+        update={
+            role: f.model_copy(update={"path": f"{item}/{f.path}"}) for role, f in files.items()
+        }
+    )

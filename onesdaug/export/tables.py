@@ -1,0 +1,56 @@
+"""What the denoise graph is fed and never changes: computed once, so no text encoder ships."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from onesdaug.errors import InputError, NumericalError
+from onesdaug.models.adapter import check_fits, cross_attention_layers
+from onesdaug.models.generator import Diffusion
+from onesdaug.models.lookup import Generator
+from onesdaug.recipe import GeneratorRecipe
+
+
+@torch.no_grad()
+def compute_tables(
+    models: Generator, recipe: GeneratorRecipe, dtype: torch.dtype
+) -> dict[str, np.ndarray]:
+    prompts = _encode_prompts(models.diffusion, [recipe.negative_prompt, recipe.prompt])
+    scheduler = models.diffusion.scheduler.load()
+    unet, adapter = models.diffusion.unet.load(), models.conditioner.adapter.load()
+    check_fits(adapter, unet)
+    layers = cross_attention_layers(unet)
+    fed = {
+        "text_kv": torch.cat([to(prompts) for x in layers for to in (x.to_k, x.to_v)], -1),
+        "blank_kv": adapter(torch.zeros(1, adapter.embedding))[0],
+        "time": unet.time_embedding(unet.time_proj(torch.arange(len(scheduler.alphas_cumprod)))),
+    }
+    tables = {name: table.to(dtype) for name, table in fed.items()}
+    for name, table in tables.items():
+        if not table.isfinite().all():
+            raise NumericalError(
+                f"The generator's {name} table is not finite in {dtype}. Check its weights, or "
+                "export with --precision fp32."
+            )
+    tables |= {
+        "alphas": scheduler.alphas_cumprod.double(),
+        "final_alpha": scheduler.final_alpha_cumprod.double(),
+        "prompts": prompts,  # For checking the denoise graph against the original UNet.
+    }
+    return {name: table.numpy() for name, table in tables.items()}
+
+
+def _encode_prompts(diffusion: Diffusion, prompts: list[str]) -> Tensor:
+    tokenizer, encoder = diffusion.text.load()
+    limit = min(tokenizer.model_max_length, encoder.config.max_position_embeddings)
+    for prompt in prompts:
+        length = len(tokenizer(prompt).input_ids)
+        if length > limit:
+            raise InputError(
+                f"The prompt {prompt!r} has {length} tokens, and this generator reads {limit}. "
+                "Shorten it."
+            )
+    tokens = tokenizer(prompts, padding="max_length", max_length=limit, return_tensors="pt")
+    return encoder(tokens.input_ids)[0]

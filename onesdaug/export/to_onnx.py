@@ -1,0 +1,104 @@
+"""Writing a graph as ONNX, with a variable batch and its weights in a file beside it."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from onesdaug.bundle import HEALTH, TensorSpec
+from onesdaug.errors import OnesdaugError
+from onesdaug.export.graphs import GraphModule
+
+OPSET = 18
+"""The newest that TensorRT 10.3 and ONNX Runtime's CUDA provider both cover for these graphs."""
+
+
+def _examples(
+    graph: GraphModule, inputs: Mapping[str, np.ndarray], batch: int
+) -> tuple[torch.Tensor, ...]:
+    return tuple(
+        torch.tensor(value if name in graph.shared else value[:1].repeat(batch, 0))
+        for name, value in inputs.items()
+    )
+
+
+def describe(
+    graph: GraphModule, inputs: Mapping[str, np.ndarray]
+) -> tuple[dict[str, TensorSpec], dict[str, TensorSpec], float]:
+    """The graph's inputs, its outputs and its TFLOP for one image, without computing anything."""
+    examples = _examples(graph, inputs, 1)
+    with (
+        torch.no_grad(),
+        FakeTensorMode(allow_non_fake_inputs=True) as fake,
+        sdpa_kernel(SDPBackend.MATH),  # The counter does not know the CPU's fused kernel.
+        FlopCounterMode(display=False) as counter,
+    ):
+        results = graph(*map(fake.from_tensor, examples))
+
+    def spec(name: str, tensor: torch.Tensor) -> TensorSpec:
+        batched = name not in graph.shared
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        return TensorSpec.model_validate(
+            {"dtype": dtype, "shape": tuple(tensor.shape[batched:]), "batched": batched}
+        )
+
+    return (
+        {n: spec(n, t) for n, t in zip(inputs, examples, strict=True)},
+        {n: spec(n, t) for n, t in zip((*graph.outputs, HEALTH), results, strict=True)},
+        counter.get_total_flops() / 1e12,
+    )
+
+
+def write_onnx(
+    graph: GraphModule, inputs: Mapping[str, np.ndarray], max_batch: int, path: Path, weights: str
+) -> None:
+    dynamic = [None if name in graph.shared else {0: "batch"} for name in inputs]
+    try:
+        with _quiet(), torch.no_grad():
+            program = torch.onnx.export(
+                graph.eval(),
+                _examples(graph, inputs, min(max_batch, 2)),
+                input_names=list(inputs),
+                output_names=[*graph.outputs, HEALTH],
+                dynamic_shapes=dynamic if max_batch > 1 else None,
+                opset_version=OPSET,
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise OnesdaugError(
+            f"torch {torch.__version__} cannot write the {path.stem} graph as ONNX: {cause}\n"
+            "Upgrade torch and onnxscript, or choose another model."
+        ) from error
+    assert program is not None
+    model = program.model
+    # The exporter's notes hold stack traces, and so the paths of the exporting machine.
+    model.graph.metadata_props.clear()
+    for node in model.graph.all_nodes():
+        node.metadata_props.clear()
+    ir.save(model, path, external_data=weights)
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter reports much that a user cannot act on. Its result is checked afterwards."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)

@@ -1,0 +1,121 @@
+"""Finding a model's files, in a local folder or on the Hugging Face hub."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError
+
+from onesdaug.errors import InputError, OnesdaugError
+from onesdaug.files import file_digest, key_of
+
+T = TypeVar("T", covariant=True)
+
+
+@dataclass(frozen=True)
+class Part(Generic[T]):
+    """A model that has been found but not loaded."""
+
+    digest: str
+    load: Callable[[], T]
+
+
+@dataclass(frozen=True)
+class Source:
+    spec: str
+    """A hub id or a local path."""
+    role: str
+    """Also the name of the option that sets it."""
+
+    @property
+    def local(self) -> Path | None:
+        path = Path(os.path.expanduser(self.spec))
+        return path if path.exists() else None
+
+    def weights(self, name: str) -> Path:
+        """The file `name` in the source, or the source itself if that is a file."""
+        return self.local if self.local and self.local.is_file() else self.file(name)
+
+    def file(self, *names: str) -> Path:
+        """The first of several files that the source has."""
+        failure: Exception | None = None
+        for name in names:
+            try:
+                return self._fetch(name)
+            except HFValidationError as error:
+                raise self._neither() from error
+            except RemoteEntryNotFoundError:
+                continue
+            except Exception as error:  # The hub's client passes on its HTTP library's errors.
+                # Offline, a missing file looks the same, and a later name may be in the cache.
+                failure = failure or error
+        if failure is None or self.local:
+            raise InputError(
+                f"The {self.role} {self.spec} has no {' or '.join(names)}. Give --{self.role} a "
+                "model in the published layout, which docs/export.md describes."
+            )
+        reason = str(failure).strip().splitlines()[0] if str(failure) else type(failure).__name__
+        raise OnesdaugError(
+            f"Cannot download the {self.role} {self.spec}: {reason}\nCheck the name and the "
+            f"network, or give a local copy with --{self.role} PATH. To try onesdaug with no "
+            "download, use --recipe pocket."
+        ) from failure
+
+    def files(self, folder: str, *names: str) -> list[Path]:
+        """A model's `config.json`, then the first of `names`, then its shards if it has any."""
+        found = [self.file(f"{folder}config.json"), self.file(*(folder + name for name in names))]
+        if found[1].suffix == ".json":
+            shards = json.loads(found[1].read_bytes())["weight_map"].values()
+            found += [self.file(folder + shard) for shard in sorted(set(shards))]
+        return found
+
+    def optional(self, *names: str) -> list[Path]:
+        """Those of the files that can be had."""
+        found = []
+        for name in names:
+            try:
+                found.append(self.file(name))
+            except OnesdaugError:
+                continue
+        return found
+
+    def part(self, files: Iterable[Path], load: Callable[[], T]) -> Part[T]:
+        def explained() -> T:
+            try:
+                return load()
+            except (OnesdaugError, MemoryError):
+                raise
+            except Exception as error:  # Each loader has its own ways to reject a file.
+                raise InputError(
+                    f"Cannot load the {self.role} {self.spec}: {type(error).__name__}: {error}\n"
+                    f"Check that its files are whole, or give another --{self.role}."
+                ) from error
+
+        return Part(key_of([file_digest(file) for file in files]), explained)
+
+    def _fetch(self, name: str) -> Path:
+        if self.local is None:
+            if self.spec.startswith((".", "/", "~")):
+                raise HFValidationError(self.spec)
+            return Path(hf_hub_download(self.spec, name))
+        if not (self.local / name).is_file():
+            raise FileNotFoundError(name)
+        return self.local / name
+
+    def _neither(self) -> InputError:
+        return InputError(
+            f"The {self.role} {self.spec} is neither an existing path nor a hub id such as "
+            f"owner/name. Correct --{self.role}."
+        )
+
+
+def refuse_missing(missing: Iterable[str]) -> None:
+    """Loaders fill absent weights with random ones and only warn."""
+    if names := sorted(missing):
+        raise ValueError(f"the checkpoint lacks {len(names)} weights, such as {names[0]}")

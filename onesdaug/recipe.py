@@ -1,0 +1,148 @@
+"""What to build: models, sizes and the defaults of a run."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from onesdaug.errors import InputError
+from onesdaug.schema import Schema, validate
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+BUILT_IN = Path(__file__).parent / "recipes"
+NONE = "none"
+"""The model name that leaves a part out."""
+
+ModelName = Annotated[str, Field(min_length=1)]
+
+
+class Settings(Schema):
+    """All that can change from run to run without a new export."""
+
+    views: int = Field(ge=0, le=64)
+    noise: float = Field(ge=0, le=1)
+    noise_map: Literal["variance", "strength"]
+    schedule_steps: int = Field(ge=1, le=500)
+    guidance: float = Field(ge=1, le=100)
+    adapter_scale: float = Field(ge=0, le=10)
+    shape_tweak: bool
+    original_weight: float = Field(ge=0, le=1)
+    metric: Literal["euclidean", "cosine"]
+    temperature: float = Field(ge=1e-6)
+    seed: int = Field(ge=0)
+
+    def replace(self, **changes: object) -> Settings:
+        """A checked copy. A change to None is no change."""
+        given = {name: value for name, value in changes.items() if value is not None}
+        return validate(Settings, self.model_dump() | given, "Invalid setting")
+
+
+class EncoderRecipe(Schema):
+    model: ModelName
+
+
+class GeneratorRecipe(Schema):
+    model: ModelName
+    # A multiple of 16 also keeps each image of a batch on the 256-byte boundary TensorRT needs.
+    size: int = Field(ge=16, le=1024, multiple_of=16)
+    prompt: str
+    negative_prompt: str
+    attention: Literal["decoupled", "joint"]
+
+
+class AdapterRecipe(Schema):
+    model: ModelName
+    weights: str
+    image_encoder: str
+
+
+class UpscalerRecipe(Schema):
+    model: ModelName
+    weights: str
+    sizes: tuple[Annotated[int, Field(ge=4)], ...] = Field(min_length=1)
+
+
+class Recipe(Schema):
+    version: Literal[1]
+    name: str
+    encoder: EncoderRecipe
+    generator: GeneratorRecipe
+    adapter: AdapterRecipe
+    upscaler: UpscalerRecipe
+    defaults: Settings
+
+    @property
+    def generates(self) -> bool:
+        return self.generator.model != NONE
+
+    @property
+    def small_side(self) -> int:
+        """The largest short side at which an image goes through the upscaler."""
+        return self.generator.size // 4
+
+    @property
+    def upscaler_sides(self) -> list[int]:
+        """The input side of each upscaler graph."""
+        if not self.generates or self.upscaler.model == NONE:
+            return []
+        return sorted({min(side, self.small_side) for side in self.upscaler.sizes})
+
+    def replace(self, **sections: Mapping[str, object]) -> Recipe:
+        """A checked copy with some fields of some sections changed. None is no change."""
+        given = {
+            section: {name: value for name, value in fields.items() if value is not None}
+            for section, fields in sections.items()
+        }
+        return validate(Recipe, _merge(self.model_dump(), given), "Invalid option")
+
+
+def load_recipe(name: str | Path) -> Recipe:
+    """A built-in recipe by name, or a TOML file that changes the built-in one it `extends`."""
+    built_in = {path.stem: path for path in sorted(BUILT_IN.glob("*.toml"))}
+    if name in built_in:
+        return validate(Recipe, _read(built_in[str(name)]), f"Recipe {name}")
+    path = Path(name)
+    if not path.is_file():
+        raise InputError(
+            f"There is no recipe {str(name)!r}. Give {', '.join(built_in)} or a TOML file's path."
+        )
+    fields = _read(path)
+    base = fields.pop("extends", "paper")
+    if not isinstance(base, str) or base not in built_in:
+        raise InputError(f"{path}: extends must be one of {', '.join(built_in)} (got {base!r})")
+    if fields.get("version", 1) != 1:
+        raise InputError(
+            f"{path} has version {fields['version']!r}, but this onesdaug reads version 1. "
+            "Correct the file or upgrade onesdaug."
+        )
+    return validate(Recipe, _merge(_read(built_in[base]) | {"name": path.stem}, fields), str(path))
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        fields = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read the recipe {path} as UTF-8 TOML: {error}") from error
+    for section in fields.values():
+        model = section.get("model") if isinstance(section, dict) else None
+        if isinstance(model, str) and model not in ("", NONE):
+            beside = path.parent / Path(model).expanduser()
+            if model.startswith(".") or beside.exists():
+                section["model"] = str(beside.resolve())
+    return fields
+
+
+def _merge(base: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for name, value in changes.items():
+        nested = isinstance(value, dict) and isinstance(base.get(name), dict)
+        merged[name] = base[name] | value if nested else value
+    return merged

@@ -1,0 +1,1 @@
+"""Running a bundle, with NumPy and Pillow and no torch."""

@@ -1,0 +1,132 @@
+"""The generator's graphs in a row: images go in, and their views stay on the device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from onesdaug.bundle import Bundle, upscale_graph
+from onesdaug.engines.base import Buffer
+from onesdaug.engines.device import Device, Engine
+from onesdaug.recipe import Settings
+from onesdaug.runtime.draws import draw_view
+from onesdaug.runtime.images import identity, square
+from onesdaug.runtime.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """Views of some images of the batch. The next `Decoded` overwrites them."""
+
+    pictures: Buffer
+    """At the generator's size."""
+    for_encoder: Buffer
+
+
+class Augmenter:
+    """Call `prepare` with up to `batch` images, then `generate` for each of their views."""
+
+    def __init__(
+        self, bundle: Bundle, device: Device, load: Callable[[str], Engine], batch: int
+    ) -> None:
+        assert bundle.manifest.tables is not None  # `Bundle.settings` refuses views without them.
+        self._recipe = bundle.manifest.recipe
+        self._device = device
+        self._load = load
+        self._condition, self._perturb, self._denoise, self._decode = (
+            load(name) for name in ("condition", "perturb", "denoise", "decode")
+        )
+        self._upscalers: dict[int, tuple[Engine, Buffer]] = {}
+
+        self._pictures = self._perturb.allocate("picture", batch)
+        self._drawn = {n: self._perturb.allocate(n, batch) for n in ("warp", "vae_noise", "noise")}
+        self._mix = self._perturb.allocate("mix")
+        self._image_kv = self._denoise.allocate("image_kv", batch)
+        self._latents = [self._denoise.allocate("latents", batch) for _ in range(2)]
+        # Decoding needs the most memory of any stage, so it takes fewer images at a time.
+        decoded = min(batch, self._decode.graph.max_batch)
+        self._decoded = {n: self._decode.allocate(n, decoded) for n in ("picture", "image")}
+
+        tables = bundle.arrays(bundle.manifest.tables)
+        self.schedule = Schedule.from_tables(tables)
+        self._time_table = tables["time"]
+        self._context = {name: self._denoise.allocate(name) for name in ("text_kv", "blank_kv")}
+        for name, buffer in self._context.items():
+            device.upload(buffer, tables[name])
+
+        self._step_buffers: list[dict[str, Buffer]] = []
+        self._step_count = 0
+        self._settings: Settings | None = None
+        self._identities: list[int] = []
+
+    def prepare(self, images: Sequence[Image.Image]) -> None:
+        """Upscale and condition: the work that all views of an image share."""
+        self._identities = [identity(image) for image in images]
+        for row, image in enumerate(images):
+            self.upscale(image, row)
+        self._condition.run(
+            picture=self._pictures.rows(0, len(images)),
+            image_kv=self._image_kv.rows(0, len(images)),
+        )
+
+    def upscale(self, image: Image.Image, row: int = 0) -> Buffer:
+        """Bring an image to the generator's size: by the upscaler if it is small."""
+        picture = self._pictures.rows(row, row + 1)
+        short, sides = min(image.size), self._recipe.upscaler_sides
+        if short > self._recipe.small_side or not sides:
+            self._device.upload(picture, square(image, self._recipe.generator.size)[None])
+            return picture
+        side = min(sides, key=lambda side: (abs(side - short), -side))
+        if side not in self._upscalers:
+            engine = self._load(upscale_graph(side))
+            self._upscalers[side] = engine, engine.allocate("image")
+        engine, small = self._upscalers[side]
+        self._device.upload(small, square(image, side)[None])
+        engine.run(image=small, picture=picture)
+        return picture
+
+    def generate(self, view: int, settings: Settings) -> Iterator[Decoded]:
+        """One view of each prepared image, in order, a few images at a time."""
+        self._configure(settings)
+        count = len(self._identities)
+        latents, spare = (buffer.rows(0, count) for buffer in self._latents)
+        draws = [
+            draw_view(settings.seed, i, view, latents.shape[1:], shape_tweak=settings.shape_tweak)
+            for i in self._identities
+        ]
+        drawn = {name: buffer.rows(0, count) for name, buffer in self._drawn.items()}
+        for name, buffer in drawn.items():
+            self._device.upload(buffer, np.stack([getattr(draw, name) for draw in draws]))
+        picture = self._pictures.rows(0, count)
+        self._perturb.run(picture=picture, mix=self._mix, latents=latents, **drawn)
+
+        context = self._context | {"image_kv": self._image_kv.rows(0, count)}
+        for constants in self._step_buffers[: self._step_count]:
+            self._denoise.run(latents=latents, next_latents=spare, **constants, **context)
+            latents, spare = spare, latents
+
+        chunk = self._decoded["picture"].shape[0]
+        for start in range(0, count, chunk):
+            size = min(chunk, count - start)
+            outputs = {name: buffer.rows(0, size) for name, buffer in self._decoded.items()}
+            self._decode.run(latents=latents.rows(start, start + size), **outputs)
+            yield Decoded(outputs["picture"], outputs["image"])
+
+    def _configure(self, settings: Settings) -> None:
+        """Give each step its constants on the device, so that the loop uploads nothing."""
+        if settings == self._settings:
+            return
+        self._settings = None
+        plan = self.schedule.plan(settings)
+        while len(self._step_buffers) < len(plan.steps):
+            self._step_buffers.append({n: self._denoise.allocate(n) for n in ("time", "step")})
+        self._device.upload(self._mix, np.array([plan.signal, plan.noise], np.float32))
+        for step, buffers in zip(plan.steps, self._step_buffers, strict=False):
+            constants = [step.keep, step.add, settings.guidance, settings.adapter_scale]
+            self._device.upload(buffers["step"], np.array(constants, np.float32))
+            self._device.upload(buffers["time"], self._time_table[step.time])
+        self._step_count = len(plan.steps)
+        self._settings = settings

@@ -1,0 +1,48 @@
+"""The base of every file schema, and how a failed validation is told to the user."""
+
+from __future__ import annotations
+
+from difflib import get_close_matches
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from onesdaug.errors import InputError
+
+
+class Schema(BaseModel):
+    """Immutable, and strict about field names: a misspelt field is never ignored."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_fields(cls, data: Any) -> Any:
+        for name in data if isinstance(data, dict) else ():
+            if name not in cls.model_fields:
+                close = get_close_matches(str(name).lower(), cls.model_fields, 1)
+                hint = (
+                    f"did you mean {close[0]!r}?"
+                    if close
+                    else f"the fields are {', '.join(cls.model_fields)}"
+                )
+                raise ValueError(f"unknown field {name!r}; {hint}")
+        return data
+
+
+S = TypeVar("S", bound=BaseModel)
+
+
+def validate(schema: type[S], data: object, origin: str) -> S:
+    """Parse `data`, or raise an error that gives `origin` and the place of each fault in it."""
+    try:
+        return schema.model_validate(data)
+    except ValidationError as error:
+        faults = []
+        for fault in error.errors()[:5]:
+            text = fault["msg"].removeprefix("Value error, ")
+            if isinstance(fault["input"], str | int | float):
+                text += f" (got {fault['input']!r})"
+            place = ".".join(map(str, fault["loc"]))
+            faults.append(f"{place}: {text}" if place else text)
+        raise InputError(f"{origin}: {'; '.join(faults)}") from error

@@ -1,0 +1,249 @@
+"""Training the pocket model: the whole chain in miniature, on Fashion-MNIST."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import timm
+import torch
+from diffusers import AutoencoderKL, UNet2DConditionModel
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
+
+from onesdaug.errors import InputError
+from onesdaug.files import write_atomically
+from onesdaug.models import layouts
+from onesdaug.models.adapter import Adapter, cross_attention_layers
+from onesdaug.models.architectures import POCKET, seeded
+from onesdaug.progress import SILENT, Progress
+from onesdaug.train import fashion
+
+ENCODER_CONFIG: dict[str, Any] = {
+    "architecture": "test_resnet",
+    "num_classes": len(fashion.SEEN),
+    "pretrained_cfg": {
+        "input_size": [3, 32, 32],
+        "interpolation": "bicubic",
+        "crop_pct": 1.0,
+        "crop_mode": "center",
+        "mean": [0.5, 0.5, 0.5],
+        "std": [0.5, 0.5, 0.5],
+        "num_classes": len(fashion.SEEN),
+        "first_conv": "conv1.0",
+        "classifier": "fc",
+    },
+}
+CONDITION_DROPOUT = 0.1
+
+
+@dataclass(frozen=True)
+class _Trainer:
+    """Fits one network after another, keeping each finished one as a checkpoint."""
+
+    checkpoints: Path
+    effort: float
+    progress: Progress
+
+    def fit(
+        self, name: str, model: nn.Module, loss: Callable[[], Tensor], steps: int, rate: float
+    ) -> None:
+        steps = max(1, round(steps * self.effort))
+        checkpoint = self.checkpoints / f"{name}-{steps}.pt"
+        if checkpoint.exists():
+            model.load_state_dict(torch.load(checkpoint, weights_only=True))
+            self.progress.note(f"{name}: already trained")
+        else:
+            with seeded(0):
+                last = self._optimise(name, model, loss, steps, rate)
+            saved = io.BytesIO()
+            torch.save(model.state_dict(), saved)
+            write_atomically(checkpoint, saved.getvalue())
+            self.progress.note(f"{name}: {steps} steps, loss {last:.4f}")
+        model.eval().requires_grad_(False)
+
+    def _optimise(
+        self, name: str, model: nn.Module, loss: Callable[[], Tensor], steps: int, rate: float
+    ) -> float:
+        optimiser = torch.optim.AdamW(model.parameters(), rate, weight_decay=0.02, fused=True)
+        history = []
+        model.train()
+        for step in range(steps):
+            self.progress.update(f"training the {name}", step, steps)
+            warm_up = min(1.0, (step + 1) / 100)
+            optimiser.param_groups[0]["lr"] = rate * warm_up * (1 - step / steps)
+            optimiser.zero_grad()
+            value = loss()
+            value.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimiser.step()
+            history.append(value.item())
+        return float(np.mean(history[-100:]))
+
+
+def train_pocket(
+    grey: np.ndarray,
+    labels: np.ndarray,
+    out: Path,
+    effort: float = 1.0,
+    progress: Progress = SILENT,
+) -> Path:
+    """Train every network on (n, 28, 28) images, and return the path of their recipe.
+
+    `effort` scales the number of steps.
+    """
+    trainer = _Trainer(out / "checkpoints", effort, progress)
+    if out.exists() and any(out.iterdir()) and not trainer.checkpoints.is_dir():
+        raise InputError(f"{out} holds other files. Give --out a new or empty folder.")
+    resized = [
+        np.asarray(Image.fromarray(g).resize((32, 32), Image.Resampling.BICUBIC)) for g in grey
+    ]
+    images, classes = torch.from_numpy(np.stack(resized)), torch.from_numpy(labels).long()
+
+    encoder = _train_encoder(trainer, images, classes)
+    upscaler = _train_upscaler(trainer, images)
+    conditioner = _train_conditioner(trainer, images, classes)
+    vae = _train_vae(trainer, images)
+
+    progress.update("encoding the training images")
+    with torch.no_grad():
+        chunks = images.split(250)
+        latents = torch.cat([vae.encode(_rgb(c) * 2 - 1).latent_dist.mean for c in chunks])
+        embeddings = torch.cat([conditioner(_clip_input(_rgb(c))).image_embeds for c in chunks])
+    vae.register_to_config(scaling_factor=round(1 / latents.std().item(), 4))
+    unet, adapter = _train_unet(trainer, latents * vae.config.scaling_factor, embeddings)
+
+    recipe = out / "recipe.toml"
+    recipe.unlink(missing_ok=True)
+    layouts.write_timm_encoder(out / "encoder", encoder, ENCODER_CONFIG)
+    layouts.write_upscaler(out / "upscaler", upscaler)
+    layouts.write_adapter(out / "adapter", adapter, conditioner)
+    layouts.write_generator(out / "generator", POCKET, unet, vae)
+    # The recipe comes last, so it never names models that are half written.
+    parts = ("encoder", "generator", "adapter", "upscaler")
+    sections = "".join(f'\n[{part}]\nmodel = "./{part}"\n' for part in parts)
+    write_atomically(recipe, f'version = 1\nextends = "pocket"\nname = "pocket"\n{sections}')
+    return recipe
+
+
+def _rgb(grey: Tensor) -> Tensor:
+    """(n, side, side) bytes to (n, 3, side, side) in [0, 1]."""
+    return (grey[:, None].float() / 255).expand(-1, 3, -1, -1).contiguous()
+
+
+def _draw(items: Tensor, count: int) -> Tensor:
+    return torch.randint(len(items), (count,))
+
+
+def _flip_half(pictures: Tensor) -> Tensor:
+    return torch.where(torch.rand(len(pictures), 1, 1, 1) < 0.5, pictures.flip(-1), pictures)
+
+
+def _clip_input(pictures: Tensor) -> Tensor:
+    side = POCKET.vision_config["image_size"]
+    pictures = functional.interpolate(pictures, side, mode="bicubic", antialias=True).clamp(0, 1)
+    mean, std = (torch.tensor(x)[:, None, None] for x in (OPENAI_CLIP_MEAN, OPENAI_CLIP_STD))
+    return (pictures - mean) / std
+
+
+def _train_encoder(trainer: _Trainer, images: Tensor, classes: Tensor) -> nn.Module:
+    """A classifier of the seen classes only, whose pooled features serve few-shot episodes."""
+    seen = torch.tensor(fashion.SEEN)
+    keep = torch.isin(classes, seen)
+    images, targets = images[keep], torch.searchsorted(seen, classes[keep])
+    with seeded(7):
+        encoder = timm.create_model(ENCODER_CONFIG["architecture"], num_classes=len(seen))
+
+    def loss() -> Tensor:
+        rows = _draw(images, 128)
+        logits = encoder(_flip_half(_rgb(images[rows])) * 2 - 1)
+        return functional.cross_entropy(logits, targets[rows])
+
+    trainer.fit("encoder", encoder, loss, steps=1000, rate=2e-3)
+    return encoder
+
+
+def _train_upscaler(trainer: _Trainer, images: Tensor) -> nn.Module:
+    upscaler = POCKET.upscaler()
+
+    def loss() -> Tensor:
+        sharp = _rgb(images[_draw(images, 32)])
+        small = functional.interpolate(sharp, 8, mode="bicubic", antialias=True).clamp(0, 1)
+        return functional.l1_loss(upscaler(small), sharp)
+
+    trainer.fit("upscaler", upscaler, loss, steps=500, rate=2e-3)
+    return upscaler
+
+
+def _train_conditioner(trainer: _Trainer, images: Tensor, classes: Tensor) -> Any:
+    """CLIP's stand-in. It learns the labels of all ten classes, as CLIP knows most classes."""
+    conditioner = POCKET.image_encoder()
+    with seeded(8):
+        head = nn.Linear(POCKET.vision_config["projection_dim"], 10)
+
+    def loss() -> Tensor:
+        rows = _draw(images, 128)
+        embedding = conditioner(_clip_input(_flip_half(_rgb(images[rows])))).image_embeds
+        return functional.cross_entropy(head(embedding), classes[rows], label_smoothing=0.1)
+
+    trainer.fit("conditioner", nn.ModuleList([conditioner, head]), loss, steps=6000, rate=2e-3)
+    return conditioner
+
+
+def _train_vae(trainer: _Trainer, images: Tensor) -> AutoencoderKL:
+    vae = POCKET.vae()
+
+    def loss() -> Tensor:
+        pictures = _flip_half(_rgb(images[_draw(images, 32)])) * 2 - 1
+        posterior = vae.encode(pictures).latent_dist
+        error = functional.l1_loss(vae.decode(posterior.sample()).sample, pictures)
+        return error + 1e-5 * posterior.kl().mean()
+
+    trainer.fit("vae", vae, loss, steps=2500, rate=3e-3)
+    return vae
+
+
+def _train_unet(
+    trainer: _Trainer, latents: Tensor, embeddings: Tensor
+) -> tuple[UNet2DConditionModel, Adapter]:
+    """The UNet and the adapter learn together, through diffusers' own adapter layers."""
+    unet, adapter, scheduler = POCKET.unet(), POCKET.adapter(), POCKET.scheduler()
+    unet._load_ip_adapter_weights([adapter.nested_state()], low_cpu_mem_usage=False)
+    tokenizer, text_encoder = POCKET.text()
+    with torch.no_grad():
+        tokens = tokenizer("", padding="max_length", return_tensors="pt").input_ids
+        prompt = text_encoder.eval()(tokens)[0]
+
+    def loss() -> Tensor:
+        rows = _draw(latents, 64)
+        noise = torch.randn_like(latents[rows])
+        times = torch.randint(scheduler.config.num_train_timesteps, (len(rows),))
+        kept = torch.rand(len(rows), 1, 1) >= CONDITION_DROPOUT
+        predicted = unet(
+            scheduler.add_noise(latents[rows], noise, times),
+            times,
+            prompt.expand(len(rows), -1, -1),
+            added_cond_kwargs={"image_embeds": [embeddings[rows, None] * kept]},
+        ).sample
+        return functional.mse_loss(predicted, noise)
+
+    trainer.fit("unet", unet, loss, steps=4000, rate=2e-3)
+
+    projection = unet.encoder_hid_proj.image_projection_layers[0]
+    adapter.image_proj["proj"].load_state_dict(projection.image_embeds.state_dict())
+    adapter.image_proj["norm"].load_state_dict(projection.norm.state_dict())
+    for target, layer in zip(
+        adapter.ip_adapter.values(), cross_attention_layers(unet), strict=True
+    ):
+        target.load_state_dict(
+            {key.replace(".0.", "."): value for key, value in layer.processor.state_dict().items()}
+        )
+    plain = POCKET.unet()
+    plain.load_state_dict({key: unet.state_dict()[key] for key in plain.state_dict()})
+    return plain, adapter

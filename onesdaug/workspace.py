@@ -1,0 +1,73 @@
+"""Changing a bundle's folder safely.
+
+Each stored item is named after all that shaped it and appears whole, and the manifest is replaced
+last. So an interrupted export leaves the old bundle working and its own finished items in place.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+
+from filelock import FileLock, Timeout
+
+from onesdaug.bundle import MANIFEST, Bundle
+from onesdaug.errors import InputError
+from onesdaug.files import PARTIAL_SUFFIX, remove
+
+GRAPHS = "graphs"
+ENGINES = "engines"
+_LOCK = ".lock"
+_ITEM = re.compile(r"[a-z]+(-\d+)?-[0-9a-f]{16}(\.[a-z]+)?")
+
+
+@contextmanager
+def editing(folder: Path) -> Iterator[None]:
+    """Hold the folder against other writers. It must be new, empty or a bundle."""
+    if folder.exists():
+        if not folder.is_dir():
+            raise InputError(f"{folder} is a file. Give --bundle a folder.")
+        names = {entry.name for entry in folder.iterdir() if not entry.name.startswith(".")}
+        if names - {GRAPHS, ENGINES, "cache"} and not _is_bundle(folder):
+            raise InputError(
+                f"{folder} holds other files and is not a bundle. Give --bundle a new or empty "
+                "folder."
+            )
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / _LOCK).acquire(timeout=0)
+    except Timeout as error:
+        raise InputError(
+            f"Another export is writing to {folder}. Wait for it, or choose another --bundle."
+        ) from error
+    with lock:
+        for part in (GRAPHS, ENGINES):
+            for abandoned in (folder / part).glob(f".*{PARTIAL_SUFFIX}"):
+                remove(abandoned)
+        yield
+
+
+def _is_bundle(folder: Path) -> bool:
+    """Whether the manifest is one of ours, even a damaged one, and not another program's."""
+    graphs = (folder / GRAPHS).glob("*")
+    manifest = folder / MANIFEST
+    return manifest.is_file() and (
+        any(_ITEM.fullmatch(entry.name) for entry in graphs)
+        or b'"weight_digests"' in manifest.read_bytes()
+    )
+
+
+def commit(bundle: Bundle) -> None:
+    """Make `bundle` the folder's content, then delete the stored items that it does not use."""
+    bundle.save()
+    manifest = bundle.manifest
+    files = [graph.onnx for graph in manifest.graphs.values()]
+    files += [engine.file for engine in manifest.engines.values()]
+    files += [manifest.tables] if manifest.tables else []
+    used = {PurePosixPath(file.path).parts[1].split(".")[0] for file in files}
+    for part in (bundle.folder / GRAPHS, bundle.folder / ENGINES, bundle.cache):
+        for entry in part.glob("*"):
+            if _ITEM.fullmatch(entry.name) and entry.stem not in used:
+                remove(entry)

@@ -1,0 +1,233 @@
+"""The TensorRT backend, driven through the strict doubles."""
+
+import gc
+import inspect
+
+import numpy as np
+import pytest
+
+from onesdaug.bundle import Bundle
+from onesdaug.engines import cuda as cuda_module
+from onesdaug.engines.base import Buffer
+from onesdaug.engines.cuda import CudaMemory
+from onesdaug.runtime.chain import Chain
+from tests.support import fake_tensorrt
+from tests.support.commands import run
+from tests.support.fake_cuda import FakeCuda, Status
+from tests.support.fake_tensorrt import FakeTensorRT
+from tests.support.pictures import features, mixed_images, relative
+
+QUICK = {"noise": 0.25, "views": 2}
+
+
+def with_engines(bundle, **changes):
+    engines = {n: e.model_copy(update=changes) for n, e in bundle.manifest.engines.items()}
+    changed = Bundle(bundle.folder, bundle.manifest.model_copy(update={"engines": engines}))
+    changed.save()
+    return changed
+
+
+@pytest.fixture
+def bundle(trt_bundle, copy_of):
+    return with_engines(copy_of(trt_bundle), library="tensorrt_rtx", gpu=None)
+
+
+@pytest.fixture
+def trt(bundle, cuda, monkeypatch):
+    """Whatever the test does, the backend must leave nothing behind."""
+    fake = FakeTensorRT(cuda, bundle, monkeypatch)
+    yield fake
+    gc.collect()
+    assert fake.faults == []
+    cuda.assert_released()
+
+
+def infer(episode, bundle):
+    return run("infer", episode, "--bundle", bundle.folder, "--noise", 0.25, "--views", 1, "--json")
+
+
+@pytest.mark.parametrize("library", ["tensorrt_rtx", "tensorrt"])
+def test_features_equal_those_of_the_cpu_backend(bundle, cuda, monkeypatch, library):
+    bundle = with_engines(bundle, library=library)
+    trt = FakeTensorRT(cuda, bundle, monkeypatch)
+    images = mixed_images(7)
+    found = features(bundle, images, batch_size=3, **QUICK)
+    assert relative(found, features(bundle, images, "cpu", batch_size=3, **QUICK)) < 1e-3
+    assert {name for name, _, _ in trt.launches} == set(bundle.manifest.graphs)
+    assert trt.faults == []
+    cuda.assert_released()
+
+
+def test_steady_state_allocates_nothing_shares_memory_and_waits_once_a_batch(bundle, trt, cuda):
+    settings = bundle.settings(**QUICK)
+    with Chain(bundle, batch_size=4) as chain:
+        list(chain.embed(mixed_images(4), settings))
+        allocations, waits = cuda.allocations, cuda.synchronisations
+        trt.launches.clear()
+        list(chain.embed(mixed_images(11), settings))
+        assert cuda.allocations == allocations
+        assert cuda.synchronisations == waits + 3
+        assert len({workspace for _, _, workspace in trt.launches}) == 1
+    assert cuda.streams_made == 1
+
+
+def test_copies_survive_a_staging_block_that_is_too_small(bundle, trt, monkeypatch):
+    expected = features(bundle, mixed_images(3), **QUICK)
+    monkeypatch.setattr(cuda_module, "_STAGING_BYTES", 512)
+    assert np.array_equal(features(bundle, mixed_images(3), **QUICK), expected)
+
+
+def test_kernels_are_compiled_and_probes_run_on_first_load_only(bundle, trt, episode):
+    first = infer(episode, bundle)
+    assert first.json()["backend"] == "tensorrt-rtx"
+    assert sorted(trt.compiled) == ["condition", "decode", "denoise", "encode", "perturb"]
+    assert "compiling the denoise kernels" in first.err
+    assert "checking denoise against its probe" in first.err
+    launches = len(trt.launches)
+    second = infer(episode, bundle)
+    assert second.json() == first.json()
+    assert len(trt.compiled) == 5
+    assert len(trt.launches) == 2 * launches - 5
+
+
+def test_a_damaged_kernel_cache_is_replaced(bundle, trt):
+    features(bundle, mixed_images(1), views=0)
+    (kernels,) = bundle.cache.glob("*.kernels")
+    kernels.write_bytes(b"junk")
+    features(bundle, mixed_images(1), views=0)
+    assert kernels.read_bytes() == b"kernels:encode"
+
+
+def test_a_bundle_whose_cache_cannot_be_written_still_runs(bundle, trt, episode):
+    bundle.cache.write_text("a file in the folder's place")
+    assert "each run compiles kernels" in infer(episode, bundle).succeeded().err
+
+
+def test_another_gpu_is_probed_again(bundle, trt, cuda, episode):
+    infer(episode, bundle).succeeded()
+    cuda.gpu = (b"Other RTX", 8, 9)
+    assert "checking denoise against its probe" in infer(episode, bundle).succeeded().err
+
+
+@pytest.mark.parametrize(
+    ("graph", "output"),
+    [
+        ("condition", "image_kv"),
+        ("perturb", "latents"),
+        ("denoise", "next_latents"),
+        ("decode", "picture"),
+        ("decode", "image"),
+        ("encode", "features"),
+    ],
+)
+def test_an_engine_with_a_solid_output_fails_its_probe(bundle, trt, episode, graph, output):
+    def flatten(name, outputs):
+        if name == graph:
+            outputs[output][...] = outputs[output].mean()
+
+    trt.tamper = flatten
+    for _ in range(2):  # A failed check is not remembered as passed.
+        infer(episode, bundle).failed(1, f"the {graph} engine is off by", f"--keep-fp32 {graph}")
+
+
+@pytest.mark.parametrize(
+    ("change", "phrases"),
+    [
+        ({"version": "0.9.1"}, ["built with tensorrt-rtx 0.9.1", "is installed"]),
+        ({"gpu": "Old (compute capability 7.5)"}, ["for Old (", "this GPU is Fake RTX"]),
+    ],
+)
+def test_engines_from_elsewhere_give_both_values_and_the_command(
+    bundle, trt, episode, change, phrases
+):
+    infer(episode, with_engines(bundle, **change)).failed(1, *phrases, "onesdaug build --bundle")
+
+
+@pytest.mark.parametrize(
+    ("call", "phrase"),
+    [("deserialize", "could not load"), ("context", "could not prepare"), ("launch", "refused")],
+)
+def test_a_refusal_by_tensorrt_names_the_engine(bundle, trt, episode, call, phrase):
+    trt.refuse = call
+    infer(episode, bundle).failed(1, phrase, "condition engine")
+
+
+def test_an_engine_of_another_graph_is_refused(bundle, trt, episode):
+    engines = bundle.manifest.engines | {"condition": bundle.manifest.engines["encode"]}
+    Bundle(bundle.folder, bundle.manifest.model_copy(update={"engines": engines})).save()
+    infer(episode, bundle).failed(1, "The condition engine has image as", "the manifest has None")
+
+
+def test_an_altered_engine_is_refused(bundle, trt, episode):
+    infer(episode, bundle).succeeded()
+    path = bundle.folder / bundle.manifest.engines["decode"].file.path
+    path.write_bytes(path.read_bytes()[::-1])
+    infer(episode, bundle).failed(2, path.name, "has changed")
+
+
+def test_a_full_gpu_names_the_option_to_lower(bundle, trt, cuda, episode):
+    cuda.capacity = 100_000
+    infer(episode, bundle).failed(1, "out of memory", "--batch-size")
+
+
+def test_the_bench_reports_the_memory_of_the_gpu(bundle, trt):
+    found = run(
+        "bench", "--bundle", bundle.folder, "--noise", 0.25, "--repeats", 1, "--json"
+    ).json()
+    assert found["device"] == "Fake RTX (compute capability 8.6)"
+    assert 0 < found["rows"][0]["peak_mib"] < 1
+
+
+def test_without_a_gpu_the_error_gives_the_flag_and_the_flag_works(trt_bundle, cuda, episode):
+    cuda.gpu = None
+    infer(episode, trt_bundle).failed(1, "needs an NVIDIA GPU", "--backend cpu")
+    found = run(
+        "infer", episode, "--bundle", trt_bundle.folder, "--backend", "cpu", "--views", 0, "--json"
+    )
+    assert found.json()["backend"] == "onnxruntime-cpu"
+
+
+class TestTheDoubles:
+    def test_they_catch_what_a_gpu_would_let_pass(self, cuda):
+        memory = CudaMemory()
+        buffer = Buffer(memory.allocate(16), (4,), np.dtype("float32"))
+        early = np.zeros(4, np.float32)
+        memory.upload(buffer, np.ones(4, np.float32))
+        memory.download(buffer, early)
+        assert not early.any()
+        with pytest.raises(AssertionError, match="while work is queued"):
+            cuda.cudaFree(buffer.pointer)
+        memory.synchronize()
+        assert early.all()
+        memory.download(Buffer(buffer.pointer + 4, (4,), buffer.dtype), early)
+        with pytest.raises(AssertionError, match="not in a live allocation"):
+            memory.synchronize()
+        memory.download(Buffer(memory.allocate(16), (4,), buffer.dtype), early)
+        with pytest.raises(AssertionError, match="read before it is written"):
+            memory.synchronize()
+
+    def test_cuda_calls_have_the_signatures_of_the_real_bindings(self):
+        real = pytest.importorskip("cuda.bindings.runtime")
+        functions = [
+            n for n, f in vars(FakeCuda).items() if n.startswith("cuda") and inspect.isfunction(f)
+        ]
+        assert len(functions) == 11
+        for name in functions:
+            ours = list(inspect.signature(getattr(FakeCuda(), name)).parameters)
+            assert ours == list(inspect.signature(getattr(real, name)).parameters), name
+        assert {*Status.__members__} <= {*real.cudaError_t.__members__}
+        assert {*FakeCuda.cudaMemcpyKind.__members__} <= {*real.cudaMemcpyKind.__members__}
+
+    @pytest.mark.parametrize(
+        "name", ["Runtime", "ICudaEngine", "IRuntimeConfig", "IRuntimeCache", "IExecutionContext"]
+    )
+    def test_tensorrt_members_exist_in_the_real_bindings(self, name):
+        real = getattr(pytest.importorskip("tensorrt_rtx"), name)
+        members = {member for member in vars(getattr(fake_tensorrt, name)) if member[0] != "_"}
+        assert members
+        assert members <= set(dir(real))
+
+    @pytest.mark.parametrize("enum", [fake_tensorrt.Allocation, fake_tensorrt.Specialisation])
+    def test_tensorrt_constants_exist_in_the_real_bindings(self, enum):
+        real = getattr(pytest.importorskip("tensorrt_rtx"), enum.__name__)
+        assert {*enum.__members__} <= {*real.__members__}
