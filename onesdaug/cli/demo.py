@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from onesdaug.cli import options
-from onesdaug.cli.display import progress_display, quieten_model_libraries
+from onesdaug.cli.display import progress_display, quieten_model_libraries, show
 from onesdaug.cli.infer import infer
 from onesdaug.errors import require
 
@@ -33,3 +33,8 @@ def demo(
 
         export(load_recipe("pocket"), "cpu", out / "bundle", progress=progress)
     infer(episode, out / "bundle", report=out / "report.html", seed=seed, as_json=as_json)
+    if not as_json:
+        show(
+            "One episode can go either way: --seed draws another, and docs/results.md has the "
+            "mean gain over thousands."
+        )

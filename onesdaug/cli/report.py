@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import io
 from html import escape
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 from PIL import Image
@@ -43,12 +43,19 @@ def caveat(manifest: Manifest) -> str | None:
             "THIS BUNDLE HAS RANDOM WEIGHTS. It is for timing, and its predictions mean nothing. "
             "Export without --random-weights to classify."
         )
-    if manifest.recipe.name == "pocket" and manifest.recipe.generates:
+    recipe = manifest.recipe
+
+    def from_pocket(model: str) -> bool:
+        return PureWindowsPath(model).parts[-3:-1] == ("data", "pocket")
+
+    if recipe.generates and (recipe.name == "pocket" or from_pocket(recipe.generator.model)):
         return (
             "The pocket model knows Fashion-MNIST only. Its conditioner was trained with the "
             "labels of all ten classes, so a gain shows that the chain works and is no evidence "
             "for the paper's figures."
         )
+    if from_pocket(recipe.encoder.model):
+        return "The pocket's encoder knows Fashion-MNIST only. For photos, export with --encoder."
     return None
 
 

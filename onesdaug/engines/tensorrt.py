@@ -28,7 +28,10 @@ def _logger(trt: Any) -> Any:
 
 
 class _Loaded:
-    """One engine and what depends on it."""
+    """One engine and what depends on it.
+
+    Keep no second reference to these in a local variable: a traceback would hold it past `release`.
+    """
 
     def __init__(self, graph: Graph, engine: Any) -> None:
         self.graph = graph
@@ -124,13 +127,13 @@ class TensorRTBackend(Backend):
 
     def _check_interface(self, loaded: _Loaded) -> None:
         """An engine that differed from the manifest would read and write the wrong bytes."""
-        engine, graph = loaded.engine, loaded.graph
+        graph = loaded.graph
         found = {
             name: (
-                np.dtype(self._trt.nptype(engine.get_tensor_dtype(name))).name,
-                tuple(engine.get_tensor_shape(name)),
+                np.dtype(self._trt.nptype(loaded.engine.get_tensor_dtype(name))).name,
+                tuple(loaded.engine.get_tensor_shape(name)),
             )
-            for name in map(engine.get_tensor_name, range(engine.num_io_tensors))
+            for name in map(loaded.engine.get_tensor_name, range(loaded.engine.num_io_tensors))
         }
         for name in found | graph.tensors:
             spec = graph.tensors.get(name)
@@ -148,17 +151,17 @@ class TensorRTBackend(Backend):
                 )
 
     def _configure_rtx(self, loaded: _Loaded, allocation: Any) -> None:
-        loaded.config = config = loaded.engine.create_runtime_config()
-        config.set_execution_context_allocation_strategy(allocation)
+        loaded.config = loaded.engine.create_runtime_config()
+        loaded.config.set_execution_context_allocation_strategy(allocation)
         # The default runs slow generic kernels for an unknown time, which no warm-up can wait for.
-        config.dynamic_shapes_kernel_specialization_strategy = (
+        loaded.config.dynamic_shapes_kernel_specialization_strategy = (
             self._trt.DynamicShapesKernelSpecializationStrategy.EAGER
         )
-        loaded.kernels = config.create_runtime_cache()
+        loaded.kernels = loaded.config.create_runtime_cache()
         saved = self._kernels_path(loaded.graph)
         if not (saved.is_file() and loaded.kernels.deserialize(saved.read_bytes())):
             self._progress.update(f"compiling the {loaded.graph.name} kernels for this GPU (once)")
-        if not config.set_runtime_cache(loaded.kernels):
+        if not loaded.config.set_runtime_cache(loaded.kernels):
             raise BackendError(f"TensorRT refused its runtime cache. Delete {saved} and retry.")
 
     def _kernels_path(self, graph: Graph) -> Path:
@@ -172,19 +175,21 @@ class TensorRTBackend(Backend):
             self._progress.warn(f"Cannot write {path} ({error}), so each run compiles kernels.")
 
     def _launch(self, loaded: _Loaded, buffers: Mapping[str, Buffer]) -> None:
-        context, graph = loaded.context, loaded.graph
+        graph = loaded.graph
         shapes = {name: buffers[name].shape for name in graph.inputs}
         if shapes != loaded.shapes:
             for name, shape in shapes.items():
-                self._expect(context.set_input_shape(name, shape), graph, f"the shape of {name}")
-            loaded.workspace_bytes = context.update_device_memory_size_for_shapes()
+                self._expect(
+                    loaded.context.set_input_shape(name, shape), graph, f"the shape of {name}"
+                )
+            loaded.workspace_bytes = loaded.context.update_device_memory_size_for_shapes()
             loaded.shapes = shapes
         self._reserve(loaded.workspace_bytes)
-        context.set_device_memory(self._workspace, self._workspace_bytes)
+        loaded.context.set_device_memory(self._workspace, self._workspace_bytes)
         for name, buffer in buffers.items():
-            accepted = context.set_tensor_address(name, buffer.pointer)
+            accepted = loaded.context.set_tensor_address(name, buffer.pointer)
             self._expect(accepted, graph, f"the address of {name}")
-        self._expect(context.execute_async_v3(self.memory.stream), graph, "the launch")
+        self._expect(loaded.context.execute_async_v3(self.memory.stream), graph, "the launch")
 
     def _reserve(self, nbytes: int) -> None:
         """Engines take turns on one stream, so one block serves all their activations."""

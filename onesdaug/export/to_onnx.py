@@ -88,7 +88,8 @@ def write_onnx(
     model.graph.metadata_props.clear()
     for node in model.graph.all_nodes():
         node.metadata_props.clear()
-    ir.save(model, path, external_data=weights)
+    # Shape inference must find small tensors, such as the sizes of a split, in the file itself.
+    ir.save(model, path, external_data=weights, size_threshold_bytes=4096)
 
 
 @contextlib.contextmanager

@@ -152,13 +152,12 @@ def _size_multiple(*configs: dict[str, Any]) -> int:
 def _load(kind: Any, files: list[Path]) -> Any:
     """Exactly the file that was digested, whatever else lies beside it."""
     weights = files[1]
-    dtype = "torch_dtype" if kind.__module__.startswith("diffusers") else "dtype"
     model, info = kind.from_pretrained(
         weights.parent,
         variant="fp16" if ".fp16." in weights.name else None,
         use_safetensors=weights.suffix == ".safetensors",
         output_loading_info=True,
-        **{dtype: torch.float32},
+        dtype=torch.float32,
     )
     refuse_missing(info["missing_keys"])
     return model.eval()

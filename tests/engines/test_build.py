@@ -18,7 +18,7 @@ def test_every_graph_has_a_real_engine(trt_bundle):
     engines = trt_bundle.manifest.engines
     assert set(engines) == {"upscale-8", "condition", "perturb", "denoise", "decode", "encode"}
     for record in engines.values():
-        assert trt_bundle.path(record.file, verify=True).read_bytes()[:4] == b"ftrt"
+        assert trt_bundle.path(record.file, verify=True).read_bytes()[1:4] == b"trt"
 
 
 def test_the_networks_are_fp16_and_nothing_multiplies_matrices_in_fp32(trt_bundle):

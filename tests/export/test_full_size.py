@@ -9,6 +9,7 @@ from onesdaug.models import layouts
 from onesdaug.models.architectures import FULL_SIZE
 from onesdaug.recipe import load_recipe
 from tests.support.commands import run
+from tests.support.half import in_half_precision
 from tests.support.oracle import diffusers_view, load_pipeline, our_view
 from tests.support.pictures import POCKET, photo, relative
 
@@ -31,14 +32,29 @@ def expected(models):
     return found
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("fp16", 3e-2)])
-def test_the_chain_matches_diffusers(models, expected, tmp_path, precision, tolerance):
+def export(models, folder, precision):
     exported = run(
-        *("export", "--target", "cpu", "--precision", precision, "--bundle", tmp_path),
+        *("export", "--target", "cpu", "--precision", precision, "--bundle", folder),
         *("--generator", models / "generator", "--adapter", models / "adapter"),
         *("--upscaler", "none", "--encoder", POCKET / "encoder"),
     ).succeeded()
-    latents, picture = map(relative, our_view(Bundle.open(tmp_path), IMAGE, noise=0.25), expected)
-    print(f"{exported.err}\n{precision}: latents {latents:.1e}, picture {picture:.1e}")
-    assert latents < tolerance
-    assert picture < tolerance
+    print(*(line for line in exported.err.splitlines() if "error" in line), sep="\n")
+    return Bundle.open(folder)
+
+
+def error(label, bundle, expected):
+    latents, picture = map(relative, our_view(bundle, IMAGE, noise=0.25), expected)
+    print(f"{label}: latents {latents:.1e}, picture {picture:.1e}")
+    return max(latents, picture)
+
+
+def test_the_fp32_chain_matches_diffusers(models, expected, tmp_path):
+    assert error("FP32", export(models, tmp_path, "fp32"), expected) < 1e-3
+
+
+def test_the_fp16_chain_stays_close_to_diffusers(models, expected, tmp_path):
+    bundle = export(models, tmp_path, "fp16")
+    assert error("FP16 graphs in ONNX Runtime", bundle, expected) < 3e-2
+    gc.collect()
+    with in_half_precision(bundle):
+        assert error("FP16 arithmetic in torch", bundle, expected) < 3e-2

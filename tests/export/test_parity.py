@@ -12,6 +12,7 @@ from onesdaug.bundle import Bundle
 from onesdaug.export.attention import Context, TabledAttention
 from onesdaug.runtime.chain import Chain
 from tests.support.commands import run
+from tests.support.half import in_half_precision
 from tests.support.oracle import diffusers_view, load_pipeline, our_view
 from tests.support.pictures import POCKET, garment, relative, view
 
@@ -78,6 +79,17 @@ def test_prompts_reach_the_right_branches(cpu_bundle, pipeline, copy_of, tmp_pat
 def test_the_fp16_graphs_stay_close_to_diffusers(trt_bundle, pipeline):
     theirs = diffusers_view(pipeline, IMAGE, trt_bundle.settings(noise=0.5), 5)
     assert relative(view(trt_bundle, IMAGE, "cpu", noise=0.5), theirs[1]) < 0.02
+
+
+def test_in_true_half_precision_every_probe_passes_and_the_chain_stays_close(
+    trt_bundle, copy_of, pipeline
+):
+    bundle = copy_of(trt_bundle)
+    theirs = diffusers_view(pipeline, IMAGE, bundle.settings(noise=0.5), 5)
+    with in_half_precision(bundle):
+        assert relative(view(bundle, IMAGE, "cpu", noise=0.5), theirs[1]) < 0.02
+        view(bundle, garment(size=(8, 8)), "cpu", noise=0)
+    assert len(list(bundle.cache.glob("*.checked"))) == 6
 
 
 def test_a_small_image_goes_through_the_upscaler_and_matches_spandrel(cpu_bundle):

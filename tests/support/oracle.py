@@ -16,7 +16,7 @@ from tests.support.pictures import view
 
 def load_pipeline(folder, *, adapter=True):
     pipeline = StableDiffusionImg2ImgPipeline.from_pretrained(
-        folder / "generator", variant="fp16", torch_dtype=torch.float32
+        folder / "generator", variant="fp16", dtype=torch.float32
     )
     pipeline.scheduler = DDIMScheduler.from_config(pipeline.scheduler.config)
     # transformers' other backend resizes with coarser coefficients than Pillow's.
