@@ -17,6 +17,7 @@ from onesdaug.schema import Schema, validate
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+LARGE_BATCH = 4
 HEALTH = "health"
 """An output of every graph: one number an image, which is finite unless its result is not."""
 
@@ -92,6 +93,11 @@ class Graph(Schema):
     @property
     def tensors(self) -> dict[str, TensorSpec]:
         return self.inputs | self.outputs
+
+    @property
+    def is_large(self) -> bool:
+        """Whether one image fills a device. Export gives such a graph a low `max_batch`."""
+        return self.max_batch <= LARGE_BATCH
 
 
 class EngineRecord(Schema):

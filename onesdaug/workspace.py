@@ -12,10 +12,12 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
 from filelock import FileLock, Timeout
+from pydantic import ValidationError
 
 from onesdaug.bundle import MANIFEST, Bundle
 from onesdaug.errors import InputError
 from onesdaug.files import PARTIAL_SUFFIX, remove
+from onesdaug.schema import S
 
 GRAPHS = "graphs"
 ENGINES = "engines"
@@ -57,6 +59,14 @@ def _is_bundle(folder: Path) -> bool:
         any(_ITEM.fullmatch(entry.name) for entry in graphs)
         or b'"weight_digests"' in manifest.read_bytes()
     )
+
+
+def read_record(schema: type[S], path: Path) -> S | None:
+    """What was noted when an item was stored, or None if that never happened or is damaged."""
+    try:
+        return schema.model_validate_json(path.read_bytes())
+    except (FileNotFoundError, ValidationError):
+        return None
 
 
 def commit(bundle: Bundle) -> None:

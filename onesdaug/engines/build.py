@@ -12,15 +12,13 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Literal
 
-from pydantic import ValidationError
-
 from onesdaug.bundle import Bundle, EngineRecord, Graph, StoredFile, fault_in
 from onesdaug.engines.cuda import NoGpuError, describe_gpu
 from onesdaug.engines.tensorrt import CLASSIC, RTX
 from onesdaug.errors import BackendError, install_command, require
 from onesdaug.files import key_of, staged, write_atomically
 from onesdaug.progress import SILENT, Progress
-from onesdaug.workspace import ENGINES
+from onesdaug.workspace import ENGINES, read_record
 
 Flavour = Literal["auto", "rtx", "classic"]
 
@@ -82,13 +80,10 @@ def _engine(bundle: Bundle, graph: Graph, builder: Builder, progress: Progress) 
     key = key_of(graph.onnx.sha256, graph.weights.sha256, profile, asdict(builder))
     path = f"{ENGINES}/{graph.name}-{key}.engine"
     record_path = (bundle.folder / path).with_suffix(".json")
-    try:
-        record = EngineRecord.model_validate_json(record_path.read_bytes())
-        if not fault_in(bundle.folder, record.file):
-            progress.note(f"{graph.name} engine: up to date")
-            return record
-    except (FileNotFoundError, ValidationError):
-        pass  # Not built yet, or its record is damaged.
+    record = read_record(EngineRecord, record_path)
+    if record and not fault_in(bundle.folder, record.file):
+        progress.note(f"{graph.name} engine: up to date")
+        return record
     started = time.monotonic()
     bundle.path(graph.weights, verify=True)
     with staged(bundle.folder / path) as scratch:

@@ -13,7 +13,16 @@ from PIL import Image
 
 import onesdaug
 from onesdaug import workspace
-from onesdaug.bundle import Bundle, Graph, Manifest, Precision, StoredFile, Target, upscale_graph
+from onesdaug.bundle import (
+    LARGE_BATCH,
+    Bundle,
+    Graph,
+    Manifest,
+    Precision,
+    StoredFile,
+    Target,
+    upscale_graph,
+)
 from onesdaug.engines.build import Builder, build_engines
 from onesdaug.errors import InputError
 from onesdaug.export import trials
@@ -105,7 +114,7 @@ def _generator_graphs(
     diffusion, conditioner, upscaler = models.diffusion, models.conditioner, models.upscaler
     settings, size = recipe.generator, recipe.generator.size
     dtype = torch.float16 if store.precision == "fp16" else torch.float32
-    batch, decode_batch = (4, 2) if size > 128 else (_MOST_IMAGES, _MOST_IMAGES)
+    batch, decode_batch = (LARGE_BATCH, 2) if size > 128 else (_MOST_IMAGES, _MOST_IMAGES)
     unet_key = [diffusion.unet.digest, conditioner.adapter.digest, diffusion.scheduler.digest]
     vae_key = [diffusion.vae.digest, diffusion.scheduler.digest, size]
 

@@ -159,5 +159,4 @@ def narrow(graph: GraphModule, fp32_parts: tuple[str, ...]) -> None:
             )
             module.register_forward_hook(lambda _, args, output: _cast(output, torch.float16))
         elif name and not _within(name, fp32_parts):
-            for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
-                tensor.data = _cast(tensor.data, torch.float16)
+            module._apply(partial(_cast, dtype=torch.float16), recurse=False)  # As `half` does.

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from pydantic import ValidationError
 
 from onesdaug.bundle import Graph, Precision, StoredFile, fault_in, read_arrays
 from onesdaug.engines.compare import split_probe, worst_error
@@ -23,7 +22,7 @@ from onesdaug.export.to_onnx import describe, write_onnx
 from onesdaug.export.trials import Arrays, Trial
 from onesdaug.files import key_of, remove, staged
 from onesdaug.progress import Progress
-from onesdaug.workspace import GRAPHS
+from onesdaug.workspace import GRAPHS, read_record
 
 TOLERANCE = {"fp32": 1e-3, "fp16": 3e-2}
 """Of `relative_error`, for the ONNX graph at export and for its engine on first load."""
@@ -46,8 +45,8 @@ class Store:
         """The stored graph for `key`. `trial`, which loads models, is called only to make it."""
         kept = name.partition("-")[0] in self.keep_fp32
         item = f"{GRAPHS}/{name}-{key_of(self.common_key, key, max_batch, kept)}"
-        graph = self._stored_graph(item)
-        if graph:
+        graph = read_record(Graph, self.folder / item / _RECORD)
+        if graph and not any(fault_in(self.folder, file) for file in _files(graph).values()):
             self.progress.note(f"{name}: up to date")
         else:
             started = time.monotonic()
@@ -72,13 +71,10 @@ class Store:
 
     def tables(self, key: object, compute: Callable[[], Arrays]) -> StoredFile:
         item = f"{GRAPHS}/tables-{key_of(self.common_key, key)}"
-        try:
-            file = StoredFile.model_validate_json((self.folder / item / _RECORD).read_bytes())
-            if not fault_in(self.folder, file):
-                self.progress.note("tables: up to date")
-                return file
-        except (FileNotFoundError, ValidationError):
-            pass  # Not made yet, or its record is damaged.
+        file = read_record(StoredFile, self.folder / item / _RECORD)
+        if file and not fault_in(self.folder, file):
+            self.progress.note("tables: up to date")
+            return file
         self.progress.update("tables: encoding the prompt and the timesteps")
         remove(self.folder / item)
         with staged(self.folder / item) as scratch:
@@ -91,14 +87,6 @@ class Store:
 
     def arrays(self, file: StoredFile) -> Arrays:
         return read_arrays(self.folder / file.path)
-
-    def _stored_graph(self, item: str) -> Graph | None:
-        try:
-            graph = Graph.model_validate_json((self.folder / item / _RECORD).read_bytes())
-        except (FileNotFoundError, ValidationError):
-            return None
-        files = (graph.onnx, graph.weights, graph.probe)
-        return None if any(fault_in(self.folder, file) for file in files) else graph
 
     def _write(
         self, name: str, max_batch: int, make: Callable[[], Trial], scratch: Path, *, kept: bool
@@ -146,7 +134,8 @@ class Store:
     def _check(self, graph: Graph, scratch: Path) -> Graph:
         self.progress.update(f"{graph.name}: comparing with the original")
         probe = read_arrays(scratch / graph.probe.path)
-        inputs, expected = split_probe(graph, probe, min(graph.max_batch, 2))
+        # A second image tests the batch axis. On a large graph it would cost gigabytes and minutes.
+        inputs, expected = split_probe(graph, probe, 1 if graph.is_large else 2)
         with closing(CpuBackend(scratch, share_memory=False)) as backend:
             error = worst_error(Engine(Device(backend), graph).run_once(inputs), expected)
         if error > graph.tolerance:
@@ -162,8 +151,12 @@ class Store:
         return graph.model_copy(update={"error": error})
 
 
+def _files(graph: Graph) -> dict[str, StoredFile]:
+    return {"onnx": graph.onnx, "weights": graph.weights, "probe": graph.probe}
+
+
 def _moved(graph: Graph, item: str) -> Graph:
-    files = {"onnx": graph.onnx, "weights": graph.weights, "probe": graph.probe}
+    files = _files(graph)
     return graph.model_copy(
         update={
             role: f.model_copy(update={"path": f"{item}/{f.path}"}) for role, f in files.items()

@@ -60,7 +60,8 @@ class Source:
                 f"The {self.role} {self.spec} has no {' or '.join(names)}. Give --{self.role} a "
                 "model in the published layout, which docs/export.md describes."
             )
-        reason = str(failure).strip().splitlines()[0] if str(failure) else type(failure).__name__
+        cause = failure.__cause__ or failure  # The client's own message hides the server's.
+        reason = f"{type(cause).__name__}: {cause}".splitlines()[0]
         raise OnesdaugError(
             f"Cannot download the {self.role} {self.spec}: {reason}\nCheck the name and the "
             f"network, or give a local copy with --{self.role} PATH. To try onesdaug with no "

@@ -43,9 +43,9 @@ class Chain:
         self.bundle = bundle
         self._progress = progress
         graphs = bundle.manifest.graphs
-        limit = graphs.get("denoise", graphs["encode"]).max_batch
-        # A generator with a low limit is a large one, which fills a device with a single image.
-        self.batch_size = min(batch_size or (limit if limit > 4 else 1), limit)
+        heaviest = graphs.get("denoise", graphs["encode"])
+        limit = heaviest.max_batch
+        self.batch_size = min(batch_size or (1 if heaviest.is_large else limit), limit)
         if batch_size and batch_size > limit:
             progress.note(f"This bundle takes {limit} images at a time, so batches are that size.")
         self.device = open_device(bundle, target, progress)

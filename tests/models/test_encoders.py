@@ -20,9 +20,9 @@ SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "p
 CROPPED = {"size": {"shortest_edge": 37}, "crop_size": 32}
 
 
-def export(encoder, bundle):
+def export(encoder, bundle, target="cpu"):
     options = ("--generator", "none", "--encoder", encoder, "--bundle", bundle)
-    return run("export", "--target", "cpu", *options)
+    return run("export", "--target", target, *options)
 
 
 def dinov2():
@@ -90,6 +90,14 @@ def test_timm_encoders_give_their_own_features(tmp_path, crop_mode):
         maps = model.forward_features(torch.stack([transform(image) for image in IMAGES]))
     found = features(Bundle.open(tmp_path / "bundle"), IMAGES)[:, 0]
     assert relative(found, np.asarray(maps.mean((2, 3)))) < 1e-5
+
+
+def test_an_encoder_with_batch_statistics_exports_in_fp16(tmp_path):
+    saved(resnet, tmp_path / "model")
+    export(tmp_path / "model", tmp_path / "bundle", "cuda").succeeded()
+    encode = Bundle.open(tmp_path / "bundle").manifest.graphs["encode"]
+    assert encode.precision == "fp16"
+    assert 1e-5 < encode.error < 1e-2
 
 
 def test_absent_weights_are_not_filled_with_random_ones(tmp_path):
