@@ -115,6 +115,8 @@ def load_recipe(name: str | Path) -> Recipe:
             f"There is no recipe {str(name)!r}. Give {', '.join(built_in)} or a TOML file's path."
         )
     fields = _read(path)
+    if not fields:
+        raise InputError(f"The recipe {path} is empty. Fill it in, or use --recipe paper.")
     base = fields.pop("extends", "paper")
     if not isinstance(base, str) or base not in built_in:
         raise InputError(f"{path}: extends must be one of {', '.join(built_in)} (got {base!r})")

@@ -36,6 +36,7 @@ def test_a_file_changes_the_paper_recipe_and_its_paths_start_beside_it(tmp_path)
         ("extends = 'other'", "paper, pocket"),
         ("version = 2", "upgrade onesdaug"),
         ("[defaults", "TOML"),
+        ("", "is empty"),
     ],
 )
 def test_a_fault_is_given_with_its_place(tmp_path, text, message):

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import platform
+from abc import abstractmethod
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,7 @@ class _OrtBackend(Backend):
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._sessions: dict[str, Any] = {}
 
     def files(self, graph: Graph) -> list[StoredFile]:
         return [graph.onnx, graph.weights]
@@ -48,7 +50,7 @@ class _OrtBackend(Backend):
         # Sessions take turns, so the threads of one must not spin while the next one works.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         try:
-            session = self._session(self._folder / graph.onnx.path, options)
+            self._sessions[graph.name] = self._session(self._folder / graph.onnx.path, options)
         except BackendError:
             raise
         except Exception as error:  # Its exception classes share no narrower base.
@@ -56,27 +58,29 @@ class _OrtBackend(Backend):
                 f"ONNX Runtime {self.version} could not load the {graph.name} graph: {error}. "
                 "Check that there is memory for it, or upgrade ONNX Runtime."
             ) from error
-        binding = session.io_binding()
-
-        def launch(buffers: Mapping[str, Buffer]) -> None:
-            for name, buffer in buffers.items():
-                bind = binding.bind_input if name in graph.inputs else binding.bind_output
-                bind(name, self._device_type, 0, buffer.dtype.type, buffer.shape, buffer.pointer)
-            try:
-                session.run_with_iobinding(binding)
-            except Exception as error:
-                raise BackendError(
-                    f"The {graph.name} graph failed in ONNX Runtime: {error}. If memory ran out, "
-                    "lower --batch-size."
-                ) from error
-
-        return launch
-
-    def _session(self, path: Path, options: ort.SessionOptions) -> Any:
-        raise NotImplementedError
+        return partial(self._launch, graph)
 
     def close(self) -> None:
+        self.memory.synchronize()
+        self._sessions.clear()  # Before the stream that they were given.
         self.memory.close()
+
+    @abstractmethod
+    def _session(self, path: Path, options: ort.SessionOptions) -> Any: ...
+
+    def _launch(self, graph: Graph, buffers: Mapping[str, Buffer]) -> None:
+        session = self._sessions[graph.name]
+        binding = session.io_binding()
+        for name, buffer in buffers.items():
+            bind = binding.bind_input if name in graph.inputs else binding.bind_output
+            bind(name, self._device_type, 0, buffer.dtype.type, buffer.shape, buffer.pointer)
+        try:
+            session.run_with_iobinding(binding)
+        except Exception as error:
+            raise BackendError(
+                f"The {graph.name} graph failed in ONNX Runtime: {error}. If memory ran out, "
+                "lower --batch-size."
+            ) from error
 
 
 class CpuBackend(_OrtBackend):

@@ -169,8 +169,11 @@ class TensorRTBackend(Backend):
 
     def _save_kernels(self, loaded: _Loaded) -> None:
         path = self._kernels_path(loaded.graph)
+        kernels = loaded.kernels.serialize()
         try:
-            write_atomically(path, memoryview(loaded.kernels.serialize()))
+            if kernels is None:
+                raise OSError("TensorRT could not serialise it")
+            write_atomically(path, memoryview(kernels))
         except OSError as error:
             self._progress.warn(f"Cannot write {path} ({error}), so each run compiles kernels.")
 

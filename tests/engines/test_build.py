@@ -2,11 +2,12 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import onnx
 import pytest
 
 from onesdaug.bundle import Bundle
-from onesdaug.engines import build
+from onesdaug.engines import build, tensorrt
 from tests.support.commands import run
 
 
@@ -19,6 +20,22 @@ def test_every_graph_has_a_real_engine(trt_bundle):
     assert set(engines) == {"upscale-8", "condition", "perturb", "denoise", "decode", "encode"}
     for record in engines.values():
         assert trt_bundle.path(record.file, verify=True).read_bytes()[1:4] == b"trt"
+
+
+def test_tensorrts_own_parser_sees_the_tensors_of_the_manifest(trt_bundle):
+    trt = pytest.importorskip("tensorrt_rtx")
+    logger = tensorrt._logger(trt)
+    builder = trt.Builder(logger)
+    for graph in trt_bundle.manifest.graphs.values():
+        network = builder.create_network()
+        parser = trt.OnnxParser(network, logger)
+        assert parser.parse_from_file(str(trt_bundle.path(graph.onnx)))
+        tensors = [network.get_input(i) for i in range(network.num_inputs)]
+        tensors += [network.get_output(i) for i in range(network.num_outputs)]
+        batch = -1 if graph.max_batch > 1 else 1
+        assert {t.name: (np.dtype(trt.nptype(t.dtype)).name, tuple(t.shape)) for t in tensors} == {
+            name: (spec.dtype, spec.full_shape(batch)) for name, spec in graph.tensors.items()
+        }
 
 
 def test_the_networks_are_fp16_and_nothing_multiplies_matrices_in_fp32(trt_bundle):
