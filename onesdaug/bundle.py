@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 import numpy as np
 from pydantic import Field, field_validator, model_validator
@@ -21,7 +21,9 @@ LARGE_BATCH = 4
 HEALTH = "health"
 """An output of every graph: one number an image, which is finite unless its result is not."""
 
-Target = Literal["trt", "cuda", "cpu"]
+Target = Literal["trt", "cuda", "cpu", "torch"]
+Form = Literal["cpu", "gpu"]
+FORMS: tuple[Form, ...] = get_args(Form)
 Precision = Literal["fp16", "fp32"]
 GraphName = Annotated[str, Field(pattern=r"^[a-z]+(-\d+)?$")]
 
@@ -78,6 +80,9 @@ class Graph(Schema):
     inputs: dict[str, TensorSpec]
     outputs: dict[str, TensorSpec]
     onnx: StoredFile
+    """In standard operators."""
+    fused: Annotated[dict[Form, StoredFile], Field(min_length=len(FORMS))]
+    """The same graph on the same weights, with ONNX Runtime's fused operators."""
     weights: StoredFile
     probe: StoredFile
     error: float
@@ -93,6 +98,10 @@ class Graph(Schema):
     @property
     def tensors(self) -> dict[str, TensorSpec]:
         return self.inputs | self.outputs
+
+    @property
+    def files(self) -> list[StoredFile]:
+        return [self.onnx, *self.fused.values(), self.weights, self.probe]
 
     @property
     def is_large(self) -> bool:

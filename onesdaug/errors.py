@@ -10,6 +10,8 @@ _EXTRAS = {
     "demo": (*_EXPORT, "onnxruntime"),
     "cpu": ("onnxruntime",),
     "cuda": ("onnxruntime", "cuda"),
+    "torch": ("torch", "onnx_ir"),
+    "plot": ("matplotlib",),
     "trt": ("polygraphy", "cuda"),
 }
 

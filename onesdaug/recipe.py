@@ -56,6 +56,7 @@ class GeneratorRecipe(Schema):
     prompt: str
     negative_prompt: str
     attention: Literal["decoupled", "joint"]
+    upsampling: Literal["transposed", "plain"]
 
 
 class AdapterRecipe(Schema):

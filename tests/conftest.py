@@ -42,15 +42,23 @@ def cpu_bundle(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def trt_bundle(tmp_path_factory):
-    """The pocket model in FP16, with real engines."""
+def half_bundle(tmp_path_factory):
+    """The pocket model in FP16, for the torch target."""
+    folder = tmp_path_factory.mktemp("half") / "bundle"
+    run("export", "--target", "torch", "--recipe", "pocket", "--bundle", folder).succeeded()
+    return Bundle.open(folder)
+
+
+@pytest.fixture(scope="session")
+def trt_bundle(tmp_path_factory, half_bundle):
+    """The same graphs, with real engines."""
     try:
         find_builder()
     except BackendError as reason:
         if os.environ.get("CI"):
             raise
         pytest.skip(str(reason))
-    folder = tmp_path_factory.mktemp("trt") / "bundle"
+    folder = shutil.copytree(half_bundle.folder, tmp_path_factory.mktemp("trt") / "bundle")
     run("export", "--target", "trt", "--recipe", "pocket", "--bundle", folder).succeeded()
     return Bundle.open(folder)
 

@@ -1,33 +1,41 @@
-"""Seconds per generated image, as Table 5 of the 1S-DAug paper counts them."""
+"""Seconds per generated image, as Table 5 of the 1S-DAug paper counts them, beside the peers'."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
-from time import perf_counter
+import platform
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import median
 
 import numpy as np
-from PIL import Image
 
+from onesdaug.bench import worker
+from onesdaug.bench.ours import RUNTIME, RUNTIME_WITH_ENCODER
+from onesdaug.bench.timing import OURS, STAGES, About, Job, Level, Repeats, Round, picture_path
 from onesdaug.bundle import Bundle, Target
-from onesdaug.errors import InputError
+from onesdaug.engines.compare import relative_error
+from onesdaug.engines.host import describe_cpu
+from onesdaug.errors import InputError, OnesdaugError, require
 from onesdaug.progress import SILENT, Progress
 from onesdaug.recipe import Settings
-from onesdaug.runtime import samples
-from onesdaug.runtime.chain import Chain
-from onesdaug.runtime.images import load_image, square
+from onesdaug.runtime.schedule import Schedule
+from onesdaug.schema import Schema
 
 PUBLISHED_SECONDS = {0.25: 0.41, 0.5: 0.68, 0.75: 0.92, 1.0: 1.42}
 PUBLISHED_SETUP = "RTX A5000, diffusers with attention slicing, 512 pixels"
-_REPEATS = range(3, 31)
-_SECONDS_A_ROW = 10.0
+PEERS = ("diffusers-sliced", "diffusers", "diffusers-compiled", "optimum")
+_OPTIMUM_SETUP = (
+    "In a clone of onesdaug, run: python -m venv optimum-env && optimum-env/bin/pip install . "
+    '"optimum-onnx[onnxruntime]==0.1.0" diffusers==0.35.2 accelerate (for a GPU, '
+    "[onnxruntime-gpu]). Then give --optimum-python optimum-env/bin/python."
+)
+_ROUNDS = 3
+_OTHER_PICTURE = 0.1
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(Schema):
     system: str
     noise: float
     steps: int
@@ -35,24 +43,43 @@ class Row:
     """The median."""
     p95: float
     repeats: int
+    ratio: float
+    """These seconds over onesdaug's."""
     peak_mib: float
+    images_per_second: float | None
+    """In batches."""
     tflop: float
+    tflop_per_second: float
+    stages: dict[str, float]
+    difference: float | None
+    """Of a peer's picture from onesdaug's."""
     published_seconds: float | None
 
 
-@dataclass(frozen=True)
-class Latency:
+class SystemRecord(About):
+    load_seconds: float
+    warmup_seconds: float
+
+
+class Latency(Schema):
     device: str
     backend: str
-    backend_version: str
+    host: str
     weights: str
     recipe: str
     size: int
-    precision: str
+    upsampling: str
     noise_map: str
-    load_seconds: float
-    warmup_seconds: float
+    rounds: int
+    batch_size: int
     rows: list[Row]
+    systems: dict[str, SystemRecord]
+    failures: dict[str, str]
+    """Peers that have no rows, and why."""
+    runtime_seconds: float
+    """What a row would take if the engines returned at once."""
+    runtime_seconds_with_encoder: float
+    """Likewise for classifying an image, which also resizes it for the encoder."""
     upscale_seconds: dict[int, float]
     """By the upscaler's input side. It is no part of `Row.seconds`."""
     published_setup: str | None
@@ -64,116 +91,182 @@ def measure_latency(
     levels: Sequence[float],
     *,
     target: Target | None = None,
+    compile: bool = False,
+    against: Sequence[str] = (),
+    optimum_python: Path | None = None,
     repeats: int | None = None,
+    rounds: int | None = None,
+    batch_size: int | None = None,
     progress: Progress = SILENT,
 ) -> Latency:
     """Batch 1 and one view: from an image of the generator's size to a picture on the host.
 
-    Without `repeats`, each row runs for about ten seconds, between 3 and 30 times.
+    `repeats` are spread over the rounds. Without it, a row takes 3 to 30 runs, as fit in 10 s.
     """
-    recipe, graphs = bundle.manifest.recipe, bundle.manifest.graphs
-    if not recipe.generates:
+    planned = _plan(bundle, settings, levels, batch_size)
+    peers = list(dict.fromkeys(against))
+    _check_peers(peers, planned, optimum_python)
+    rounds = rounds or (_ROUNDS if peers else 1)
+    rounds = min(rounds, repeats or rounds)
+    found: dict[str, list[Round]] = {name: [] for name in (OURS, *peers)}
+    failures = {}
+    with tempfile.TemporaryDirectory(prefix="onesdaug-bench-") as scratch:
+        job = Job(
+            system=OURS,
+            bundle=bundle.folder,
+            scratch=Path(scratch),
+            levels=planned,
+            repeats=_share(repeats, 0, rounds),
+            first_round=True,
+            batch_size=batch_size,
+            target=target,
+            compile=compile,
+        )
+        for number in range(rounds):
+            # Back and forth, so that a drift in the machine's speed falls on all alike.
+            for name in list(found)[:: -1 if number % 2 else 1]:
+                share = _share(repeats, number, rounds)
+                job = _changed(job, system=name, repeats=share, first_round=not number)
+                if peers:
+                    progress.update(f"round {number + 1} of {rounds}: {name}")
+                try:
+                    done = _run(job, bool(peers), optimum_python, progress)
+                except OnesdaugError as error:
+                    if name == OURS or isinstance(error, InputError):
+                        raise
+                    failures[name] = str(error)
+                    del found[name]
+                else:
+                    found[name].append(done)
+                    job = _changed(job, on_gpu=done.about.on_gpu, batch_size=done.batch_size)
+        return _summarise(bundle, job, found, failures, progress)
+
+
+def _changed(job: Job, **changes: object) -> Job:
+    return job.model_copy(update=changes)
+
+
+def _plan(
+    bundle: Bundle, settings: Settings, levels: Sequence[float], batch_size: int | None
+) -> list[Level]:
+    if bundle.manifest.tables is None:
         raise InputError(
             f"The bench times the generator, and the bundle at {bundle.folder} has none. Export "
             "without `--generator none`."
         )
+    limit = bundle.manifest.graphs["denoise"].max_batch
+    if batch_size and batch_size > limit:
+        raise InputError(f"This bundle takes {limit} images at a time. Lower --batch-size.")
+    schedule = Schedule.from_tables(bundle.arrays(bundle.manifest.tables))
     by_level = [settings.replace(noise=level, views=1) for level in levels]
-    photo = load_image(samples.photos()[0])
-    image = Image.fromarray(square(photo, recipe.generator.size))
+    return [Level(settings=one, steps=len(schedule.plan(one).steps)) for one in by_level]
+
+
+def _check_peers(peers: list[str], levels: list[Level], optimum_python: Path | None) -> None:
+    for name in peers:
+        if name not in PEERS:
+            raise InputError(f"--against takes {', '.join(PEERS)} (got {name!r}).")
+    if peers and not all(level.steps for level in levels):
+        raise InputError("A peer needs at least one step. Leave out the noise level 0.")
+    if peers:
+        require("export", "Running a peer")
+    if "optimum" not in peers:
+        return
+    if optimum_python is None:
+        raise InputError(f"Optimum needs an environment of its own. {_OPTIMUM_SETUP}")
+    check = "import importlib.metadata as m; m.version('optimum-onnx'); m.version('onesdaug')"
+    try:
+        subprocess.run([optimum_python, "-c", check], capture_output=True, check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise InputError(
+            f"{optimum_python} is not a Python with Optimum and onesdaug. {_OPTIMUM_SETUP}"
+        ) from error
+
+
+def _share(repeats: int | None, number: int, rounds: int) -> Repeats:
+    least, most = (
+        max(1, len(range(number, total, rounds))) for total in (repeats or 3, repeats or 30)
+    )
+    return Repeats(least=least, most=most, seconds=10 / rounds)
+
+
+def _run(job: Job, apart: bool, optimum_python: Path | None, progress: Progress) -> Round:
+    python = optimum_python if job.system == "optimum" else None
+    if python and job.first_round:
+        for task, where in ((worker.WRITE_MODELS, None), (worker.EXPORT_MODELS, python)):
+            progress.update(task)
+            worker.run_apart(_changed(job, system=task), progress, where)
+        progress.update("round 1: optimum")
+    done = worker.run_apart(job, progress, python) if apart else worker.run_here(job, progress)
+    assert done is not None
+    return done
+
+
+def _summarise(
+    bundle: Bundle,
+    job: Job,
+    found: dict[str, list[Round]],
+    failures: dict[str, str],
+    progress: Progress,
+) -> Latency:
+    recipe, first = bundle.manifest.recipe, found[OURS][0]
     published = PUBLISHED_SECONDS if recipe.name == "paper" else {}
-    once = sum(graphs[name].tflop for name in ("condition", "perturb", "decode"))
-
-    started = perf_counter()
-    with Chain(bundle, target, 1, progress) as chain:
-        augmenter, device, backend = chain.augmenter, chain.device, chain.device.backend
-        load_seconds = perf_counter() - started
-
-        def generate(settings: Settings) -> None:
-            augmenter.prepare([image])
-            for decoded in augmenter.generate(0, settings):
-                device.download(decoded.pictures)
-            device.synchronize()
-
-        def upscale(small: Image.Image) -> None:
-            augmenter.upscale(small)
-            device.synchronize()
-
-        progress.update("warming up")
-        # One step runs every kernel that a longer run does.
-        warmup_seconds = _timed(partial(generate, settings.replace(noise=1e-3)))
-        rows = []
-        for level in by_level:
-            steps = chain.steps(level)
-            with _peak(backend.memory.in_use) as readings:
-                times = _repeat(partial(generate, level), repeats, f"noise {level.noise}", progress)
+    rows = []
+    for index, level in enumerate(job.levels):
+        ours = median(t for done in found[OURS] for t in done.levels[index].seconds)
+        for name, rounds in found.items():
+            timed = [done.levels[index] for done in rounds]
+            times = [seconds for one in timed for seconds in one.seconds]
+            difference = None
+            if name != OURS and not rounds[0].about.note:
+                pictures = (np.load(picture_path(job, n, index)) for n in (OURS, name))
+                difference = relative_error(*pictures)
+                if difference > _OTHER_PICTURE:
+                    progress.warn(
+                        f"At noise {level.settings.noise:g} the picture of {name} differs from "
+                        f"onesdaug's by {difference:.2g}, so they may not do the same work."
+                    )
             rows.append(
                 Row(
-                    system="onesdaug",
-                    noise=level.noise,
-                    steps=steps,
-                    seconds=float(np.median(times)),
+                    system=name,
+                    noise=level.settings.noise,
+                    steps=level.steps,
+                    seconds=median(times),
                     p95=float(np.percentile(times, 95)),
                     repeats=len(times),
-                    peak_mib=max(readings) / 2**20,
-                    tflop=once + steps * graphs["denoise"].tflop,
-                    published_seconds=published.get(level.noise),
+                    ratio=median(times) / ours,
+                    peak_mib=max(one.peak_bytes for one in timed) / 2**20,
+                    images_per_second=timed[0].images_per_second,
+                    tflop=timed[0].tflop,
+                    tflop_per_second=timed[0].tflop / median(times),
+                    stages={s: median(one.stages[s] for one in timed) for s in STAGES},
+                    difference=difference,
+                    published_seconds=published.get(level.settings.noise),
                 )
             )
-        upscale_seconds = {}
-        for side in recipe.upscaler_sides:
-            run = partial(upscale, Image.fromarray(square(photo, side)))
-            run()  # Loads that graph and warms it up.
-            upscale_seconds[side] = float(np.median(_repeat(run, repeats, "upscaling", progress)))
     return Latency(
-        device=backend.device,
-        backend=backend.name,
-        backend_version=backend.version,
+        device=first.about.device,
+        backend=first.about.backend,
+        host=f"{describe_cpu()}; {platform.system()}; Python {platform.python_version()}",
         weights=bundle.manifest.weights,
         recipe=recipe.name,
         size=recipe.generator.size,
-        precision=graphs["denoise"].precision,
-        noise_map=settings.noise_map,
-        load_seconds=load_seconds,
-        warmup_seconds=warmup_seconds,
+        upsampling=recipe.generator.upsampling,
+        noise_map=job.levels[0].settings.noise_map,
+        rounds=len(found[OURS]),
+        batch_size=first.batch_size,
         rows=rows,
-        upscale_seconds=upscale_seconds,
+        systems={
+            name: SystemRecord(
+                **dict(rounds[0].about),
+                load_seconds=rounds[0].load_seconds,
+                warmup_seconds=rounds[0].warmup_seconds,
+            )
+            for name, rounds in found.items()
+        },
+        failures=failures,
+        runtime_seconds=first.apart[RUNTIME],
+        runtime_seconds_with_encoder=first.apart[RUNTIME_WITH_ENCODER],
+        upscale_seconds={side: first.apart[str(side)] for side in recipe.upscaler_sides},
         published_setup=PUBLISHED_SETUP if published else None,
     )
-
-
-def _timed(run: Callable[[], None]) -> float:
-    started = perf_counter()
-    run()
-    return perf_counter() - started
-
-
-def _repeat(
-    run: Callable[[], None], repeats: int | None, label: str, progress: Progress
-) -> list[float]:
-    times: list[float] = []
-    while len(times) < (repeats or _REPEATS[-1]):
-        if not repeats and len(times) in _REPEATS and sum(times) > _SECONDS_A_ROW:
-            break
-        progress.update(f"timing {label}", len(times), repeats)
-        times.append(_timed(run))
-    return times
-
-
-@contextmanager
-def _peak(in_use: Callable[[], int]) -> Iterator[list[int]]:
-    """Read the memory in use twenty times a second while the block runs, and at its end."""
-    readings: list[int] = []
-    finished = threading.Event()
-
-    def read() -> None:
-        while not finished.wait(0.05):
-            readings.append(in_use())
-
-    reader = threading.Thread(target=read, daemon=True)
-    reader.start()
-    try:
-        yield readings
-        readings.append(in_use())
-    finally:
-        finished.set()
-        reader.join()

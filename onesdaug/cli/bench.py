@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import Annotated
 
 from typer import Option
 
 from onesdaug.cli import options
 from onesdaug.cli.display import progress_display, show, show_json, show_table
+from onesdaug.errors import InputError, OnesdaugError, require
 
-if TYPE_CHECKING:
-    from onesdaug.bench.latency import Latency
+_PEERS = "Peers"
 
 
 def bench(
@@ -21,56 +21,84 @@ def bench(
     ] = None,
     bundle: options.BundleFolder = options.DEFAULT_BUNDLE,
     backend: options.Backend = None,
+    compile: options.Compile = False,
     repeats: Annotated[
         int | None, Option(min=1, help="Timed runs a level. Default: 3 to 30, as fit in 10 s.")
     ] = None,
+    batch_size: Annotated[
+        int | None,
+        Option(min=1, help="For images a second. Default: 4, but none for a large model on a CPU."),
+    ] = None,
+    against: Annotated[
+        list[str] | None,
+        Option(
+            metavar="PEER ...",
+            help="diffusers-sliced, diffusers, diffusers-compiled or optimum.",
+            rich_help_panel=_PEERS,
+        ),
+    ] = None,
+    rounds: Annotated[
+        int | None,
+        Option(min=1, help="Turns that share the runs. Default: 3.", rich_help_panel=_PEERS),
+    ] = None,
+    optimum_python: Annotated[
+        Path | None,
+        Option(
+            envvar="ONESDAUG_OPTIMUM_PYTHON",
+            metavar="FILE",
+            help="The Python of Optimum's own environment.",
+            rich_help_panel=_PEERS,
+        ),
+    ] = None,
     noise_map: options.NoiseMap = None,
     schedule_steps: options.ScheduleSteps = None,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="Also draw the times: .png, .svg or .pdf.")
+    ] = None,
+    as_markdown: Annotated[bool, Option("--markdown", help="Print Markdown.")] = False,
     as_json: options.AsJson = False,
 ) -> None:
     """Time one generated image at each noise level, as the paper's Table 5 does."""
     from onesdaug.bench.latency import PUBLISHED_SECONDS, measure_latency
     from onesdaug.bundle import Bundle
+    from onesdaug.cli import bench_page
 
+    if as_json and as_markdown:
+        raise InputError("--json and --markdown both print the result. Give one of them.")
+    if plot:
+        if plot.suffix.lower() not in (".png", ".svg", ".pdf") or plot.is_dir():
+            raise InputError(f"--plot needs a name that ends in .png, .svg or .pdf (got {plot}).")
+        require("plot", "--plot")
     opened = Bundle.open(bundle)
-    settings = opened.settings(noise_map=noise_map, schedule_steps=schedule_steps)
-    levels = noise or list(PUBLISHED_SECONDS)
     with progress_display() as progress:
         found = measure_latency(
-            opened, settings, levels, target=backend, repeats=repeats, progress=progress
+            opened,
+            opened.settings(noise_map=noise_map, schedule_steps=schedule_steps),
+            noise or list(PUBLISHED_SECONDS),
+            target=backend,
+            compile=compile,
+            against=against or (),
+            optimum_python=optimum_python,
+            repeats=repeats,
+            rounds=rounds,
+            batch_size=batch_size,
+            progress=progress,
         )
     if as_json:
-        show_json(asdict(found))
+        show_json(found.model_dump(mode="json"))
+    elif as_markdown:
+        show(bench_page.markdown(found))
     else:
-        _show(found)
+        for block in bench_page.page(found):
+            if isinstance(block, str):
+                show(block)
+            else:
+                show("")
+                show_table(block.headings, block.rows)
+                show("")
+    if plot:
+        from onesdaug.cli.bench_plot import write_plot
 
-
-def _show(found: Latency) -> None:
-    show(
-        f"The {found.recipe} recipe at {found.size} pixels, {found.precision} graphs, "
-        f"{found.weights} weights, {found.noise_map} noise map.\n"
-        f"On {found.backend} {found.backend_version} ({found.device}).\n"
-    )
-    headings = ["noise", "steps", "s/image", "p95", "runs", "peak MiB", "TFLOP"]
-    rows = [
-        [
-            f"{row.noise:g}",
-            str(row.steps),
-            f"{row.seconds:.3f}",
-            f"{row.p95:.3f}",
-            str(row.repeats),
-            f"{row.peak_mib:.0f}",
-            f"{row.tflop:.3g}",
-        ]
-        for row in found.rows
-    ]
-    if found.published_setup:
-        headings.append("published, RTX A5000")
-        for cells, row in zip(rows, found.rows, strict=True):
-            cells.append(f"{row.published_seconds or '-'}")
-    show_table(headings, rows)
-    apart = [f"load {found.load_seconds:.2f} s", f"warm-up {found.warmup_seconds:.2f} s"]
-    apart += [f"upscaling from {n} pixels {s:.3f} s" for n, s in found.upscale_seconds.items()]
-    show(f"\nNot in the table: {', '.join(apart)}.")
-    if found.published_setup:
-        show(f"Published: the paper's Table 5 ({found.published_setup}), not measured here.")
+        write_plot(found, plot)
+    if found.failures:
+        raise OnesdaugError("\n".join(f"{name}: {why}" for name, why in found.failures.items()))

@@ -25,8 +25,8 @@ def _model(help: str) -> object:
 
 def export(
     target: Annotated[
-        Literal["trt", "cuda", "cpu"],
-        Option(help="TensorRT engines, or ONNX Runtime on CUDA or on the CPU."),
+        options.Target,
+        Option(help="TensorRT engines, ONNX Runtime on CUDA or on the CPU, or PyTorch."),
     ],
     recipe: Annotated[str, Option(help="`paper`, `pocket` or a TOML file.")] = "paper",
     bundle: options.BundleFolder = options.DEFAULT_BUNDLE,
@@ -41,6 +41,10 @@ def export(
     attention: Annotated[
         Literal["decoupled", "joint"] | None,
         Option(help="Two softmaxes over text and image, or one.", rich_help_panel=_RECIPE),
+    ] = None,
+    upsampling: Annotated[
+        Literal["transposed", "plain"] | None,
+        Option(help="Two forms with the same output. Bench both.", rich_help_panel=_RECIPE),
     ] = None,
     precision: Annotated[
         Literal["fp16", "fp32"] | None,
@@ -70,7 +74,13 @@ def export(
             raise InputError(f"--keep-fp32 takes {', '.join(_GRAPHS)} (got {name!r}).")
     chosen = load_recipe(recipe).replace(
         encoder={"model": encoder},
-        generator={"model": generator, "size": size, "prompt": prompt, "attention": attention},
+        generator={
+            "model": generator,
+            "size": size,
+            "prompt": prompt,
+            "attention": attention,
+            "upsampling": upsampling,
+        },
         adapter={"model": adapter},
         upscaler={"model": upscaler},
     )

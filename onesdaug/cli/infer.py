@@ -19,6 +19,7 @@ def infer(
     episode: Annotated[Path, Argument(help="A JSON file of support images and queries.")],
     bundle: options.BundleFolder = options.DEFAULT_BUNDLE,
     backend: options.Backend = None,
+    compile: options.Compile = False,
     batch_size: options.BatchSize = None,
     report: Annotated[
         Path | None, Option(metavar="FILE.html", help="Write a page of each image and its views.")
@@ -64,7 +65,10 @@ def infer(
     if opened.manifest.weights == "random" and warning:  # Before a long run, and again after it.
         show_warning(warning)
     page = Report()
-    with progress_display() as progress, Chain(opened, backend, batch_size, progress) as chain:
+    with (
+        progress_display() as progress,
+        Chain(opened, backend, batch_size, progress, compile=compile) as chain,
+    ):
         result = classify(chain, loaded, settings, progress, page.add_views if report else None)
 
     if as_json:

@@ -11,12 +11,16 @@ from typer.core import TyperCommand
 DEFAULT_BUNDLE = Path("onesdaug-bundle")
 _RUN = "Settings (default: the recipe's)"
 
+Target = Literal["trt", "cuda", "cpu", "torch"]
 BundleFolder = Annotated[
     Path, Option("--bundle", envvar="ONESDAUG_BUNDLE", metavar="DIR", help="The bundle's folder.")
 ]
 Backend = Annotated[
-    Literal["trt", "cuda", "cpu"] | None,
+    Target | None,
     Option(help="Run on this backend, and not on the one that the bundle was exported for."),
+]
+Compile = Annotated[
+    bool, Option("--compile", help="On the torch backend, use torch.compile. It takes minutes.")
 ]
 TensorRT = Annotated[
     Literal["auto", "rtx", "classic"],

@@ -5,8 +5,9 @@ from __future__ import annotations
 import ctypes
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from onesdaug.bundle import Graph, StoredFile
 
 ALIGNMENT = 256
 """TensorRT requires it of every tensor's address."""
+NO_CUDA_GRAPHS = "ONESDAUG_NO_CUDA_GRAPHS"
+"""The environment variable that turns recording off."""
 
 
 @dataclass(frozen=True)
@@ -70,8 +73,26 @@ class Memory(ABC):
     def close(self) -> None: ...
 
 
-Launch = Callable[[Mapping[str, Buffer]], None]
-"""Queues one run of a graph, given a buffer for each of its inputs and outputs."""
+Buffers = Mapping[str, Buffer]
+"""One for each of a graph's inputs and outputs."""
+Launch = Callable[[], None]
+"""Queues work on buffers that were chosen beforehand."""
+
+
+class Program(ABC):
+    """One graph, loaded."""
+
+    @abstractmethod
+    def bind(self, buffers: Buffers) -> Launch:
+        """One run of the graph."""
+
+    def record(self, runs: Sequence[Buffers]) -> Launch | None:
+        """The runs in order as a CUDA graph, or None if this backend has none.
+
+        The same runs have just been made through `bind`, and the queue is empty. Recording may
+        overwrite their outputs.
+        """
+        return None
 
 
 class Backend(ABC):
@@ -80,15 +101,17 @@ class Backend(ABC):
     version: str
     device: str
     memory: Memory
-    needs_probe: bool = True
-    """False only where export has already run the same files on the same kind of device."""
+    records: Literal["nothing", "loops", "everything"] = "nothing"
+    """Which work is worth a CUDA graph."""
+    layout = 0
+    """Changes when the backend moves its working memory, which voids every recording."""
 
     @abstractmethod
     def files(self, graph: Graph) -> list[StoredFile]:
         """The files that `load` will read. The first is the one that it opens."""
 
     @abstractmethod
-    def load(self, graph: Graph) -> Launch: ...
+    def load(self, graph: Graph) -> Program: ...
 
     @abstractmethod
     def close(self) -> None: ...

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from onesdaug.engines.base import ALIGNMENT, Buffer, Memory
+from onesdaug.engines.base import ALIGNMENT, Buffer, Launch, Memory
 from onesdaug.errors import BackendError
 
 _STAGING_BYTES = 32 << 20
@@ -52,6 +52,12 @@ def describe_gpu() -> str:
     return f"{name} (compute capability {properties.major}.{properties.minor})"
 
 
+def driver_version() -> str:
+    """The newest CUDA that the driver supports."""
+    number = _call("cudaDriverGetVersion")
+    return f"{number // 1000}.{number % 1000 // 10}"
+
+
 class CudaMemory(Memory):
     """Copies pass through one page-locked block, since only such copies are asynchronous."""
 
@@ -64,6 +70,7 @@ class CudaMemory(Memory):
         self._staging_size = _STAGING_BYTES
         self._staging_used = 0
         self._arrivals: list[tuple[Buffer, np.ndarray]] = []
+        self._graphs: list[object] = []
 
     @property
     def stream(self) -> int:
@@ -99,8 +106,31 @@ class CudaMemory(Memory):
     def in_use(self) -> int:
         return max(0, int(self._free_at_start - _call("cudaMemGetInfo")[0]))
 
-    def close(self) -> None:
+    def capture(self, work: Launch) -> Launch:
+        """What `work` would queue, as a CUDA graph. It is valid until `drop_graphs`."""
+        # Other threads may go on using CUDA meanwhile.
+        mode = _runtime().cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal
+        _call("cudaStreamBeginCapture", self._stream, mode)
+        try:
+            work()
+        finally:
+            status, graph = _runtime().cudaStreamEndCapture(self._stream)
+        if status.name != "cudaSuccess":
+            raise BackendError(f"Capturing a CUDA graph failed with {status.name}.")
+        try:
+            ready = _call("cudaGraphInstantiate", graph, 0)
+        finally:
+            _call("cudaGraphDestroy", graph)
+        self._graphs.append(ready)
+        return lambda: _call("cudaGraphLaunch", ready, self._stream)
+
+    def drop_graphs(self) -> None:
         self.synchronize()
+        while self._graphs:
+            _call("cudaGraphExecDestroy", self._graphs.pop())
+
+    def close(self) -> None:
+        self.drop_graphs()
         while self._pointers:
             _call("cudaFree", self._pointers.pop())
         _call("cudaFreeHost", self._staging)

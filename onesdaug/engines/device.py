@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from onesdaug.bundle import HEALTH, Bundle, Graph, Target, TensorSpec
-from onesdaug.engines.base import ALIGNMENT, Backend, Buffer
-from onesdaug.engines.compare import split_probe, worst_error
-from onesdaug.engines.cuda import NoGpuError, describe_gpu
-from onesdaug.errors import BackendError, NumericalError, require
-from onesdaug.files import key_of, write_atomically
-from onesdaug.progress import SILENT, Progress
+from onesdaug.bundle import HEALTH, Graph, TensorSpec
+from onesdaug.engines.base import ALIGNMENT, NO_CUDA_GRAPHS, Backend, Buffer, Buffers, Launch
+from onesdaug.engines.compare import relative_error
+from onesdaug.errors import BackendError, NumericalError
 
 
 class Device:
@@ -23,6 +19,8 @@ class Device:
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
+        self.after_stage: Callable[[str], None] = lambda name: None
+        """Told the name of each graph whose work has been queued."""
         self._health: list[tuple[Graph, np.ndarray]] = []
 
     def allocate(self, spec: TensorSpec, batch: int = 1) -> Buffer:
@@ -61,24 +59,106 @@ class Device:
                 raise NumericalError(f"The {graph.name} stage gave NaN or infinity. {remedy}")
 
 
+@dataclass
+class _Bound:
+    """Runs of a graph on fixed buffers, which were checked when it was made."""
+
+    runs: list[Buffers]
+    launches: list[Launch]
+    layout: int | None = None
+    """The backend's, when these runs were last made."""
+    recorded: bool = False
+    replay: Launch | None = None
+
+    def launch_each(self) -> None:
+        for launch in self.launches:
+            launch()
+
+
 class Engine:
     """One loaded graph."""
 
     def __init__(self, device: Device, graph: Graph) -> None:
         self.graph = graph
         self._device = device
-        self._launch = device.backend.load(graph)
+        self._program = device.backend.load(graph)
         self._specs = {name: spec for name, spec in graph.tensors.items() if name != HEALTH}
         self._health = device.allocate(graph.outputs[HEALTH], graph.max_batch)
+        self._bound: dict[object, _Bound] = {}
 
     def allocate(self, tensor: str, batch: int = 1) -> Buffer:
         return self._device.allocate(self._specs[tensor], batch)
 
     def run(self, **buffers: Buffer) -> None:
-        """Queue one run, given a buffer for each input and output."""
-        health = self._health.rows(0, self._checked_batch(buffers))
-        self._launch({**buffers, HEALTH: health})
-        self._device.watch(self.graph, health)
+        """Queue one run, given a buffer for each input and output that outlives the engine."""
+        self._queue([buffers], record=self._device.backend.records == "everything")
+
+    def loop(self, runs: Sequence[Buffers]) -> None:
+        """Queue runs that each feed the next. From its second time, a loop is one CUDA graph.
+
+        Only the last run's health is read, so the graph must carry a NaN from input to output.
+        """
+        if runs:
+            self._queue(runs, record=self._device.backend.records != "nothing")
+
+    def _queue(self, runs: Sequence[Buffers], *, record: bool) -> None:
+        key = tuple(tuple(buffers.items()) for buffers in runs)
+        bound = self._bound.get(key) or self._bound.setdefault(key, self._bind(runs))
+        backend = self._device.backend
+        if bound.layout != backend.layout:
+            bound.recorded, bound.replay = False, None
+            bound.launch_each()
+            bound.layout = backend.layout
+        elif record and not bound.recorded:
+            bound.replay = self._record(bound)
+            bound.recorded = True
+        else:
+            (bound.replay or bound.launch_each)()
+        self._device.watch(self.graph, bound.runs[-1][HEALTH])
+        self._device.after_stage(self.graph.name)
+
+    def _bind(self, runs: Sequence[Buffers]) -> _Bound:
+        whole: list[Buffers] = [
+            {**buffers, HEALTH: self._health.rows(0, self._checked_batch(buffers))}
+            for buffers in runs
+        ]
+        return _Bound(whole, [self._program.bind(buffers) for buffers in whole])
+
+    def _record(self, bound: _Bound) -> Launch | None:
+        """Make the runs one by one and then as a recording, which must give the same outputs.
+
+        A recording freezes more than its runs' arguments, and a fault in it raises no error.
+        """
+        device, graph = self._device, self.graph
+        outputs = [bound.runs[-1][name] for name in graph.outputs if name != HEALTH]
+        written = {buffers[name] for buffers in bound.runs for name in graph.outputs}
+        start = {b: device.download(b) for n in graph.inputs if (b := bound.runs[0][n]) in written}
+        bound.launch_each()
+        expected = [device.download(buffer) for buffer in outputs]
+        device.watch(graph, bound.runs[-1][HEALTH])
+        device.synchronize()
+        try:
+            replay = self._program.record(bound.runs)
+        except RuntimeError as error:
+            raise BackendError(
+                f"{graph.name} could not be recorded as a CUDA graph. Set {NO_CUDA_GRAPHS}=1 to do "
+                f"without. The cause: {error}"
+            ) from error
+        for buffer, array in zip(outputs, expected, strict=True):
+            device.upload(buffer, np.zeros_like(array))
+        for buffer, array in start.items():
+            device.upload(buffer, array)
+        (replay or bound.launch_each)()
+        found = [device.download(buffer) for buffer in outputs]
+        device.synchronize()
+        off = max(map(relative_error, found, expected))
+        if off > graph.tolerance:
+            raise NumericalError(
+                f"On {device.backend.device}, the CUDA graph of {graph.name} is off by {off:.2g} "
+                f"from the same work launched directly. Set {NO_CUDA_GRAPHS}=1 to do without, and "
+                "report this as a bug."
+            )
+        return replay
 
     def run_once(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Arrays in and out, through buffers of its own. For checks, not for steady work."""
@@ -87,7 +167,9 @@ class Engine:
         try:
             for name in self.graph.inputs:
                 self._device.upload(buffers[name], inputs[name])
-            self.run(**buffers)
+            bound = self._bind([buffers])
+            bound.launch_each()
+            self._device.watch(self.graph, bound.runs[0][HEALTH])
             outputs = {n: self._device.download(b) for n, b in buffers.items() if n not in inputs}
             self._device.synchronize()
         finally:
@@ -95,7 +177,7 @@ class Engine:
                 self._device.backend.memory.free(buffer.pointer)
         return outputs
 
-    def _checked_batch(self, buffers: Mapping[str, Buffer]) -> int:
+    def _checked_batch(self, buffers: Buffers) -> int:
         graph = self.graph
         if buffers.keys() != self._specs.keys():
             raise TypeError(f"{graph.name} takes {sorted(self._specs)}, not {sorted(buffers)}")
@@ -112,64 +194,3 @@ class Engine:
             if buffer.pointer % ALIGNMENT:
                 raise TypeError(f"{name} of {graph.name} is not aligned to {ALIGNMENT} bytes")
         return batch
-
-
-def open_device(
-    bundle: Bundle, target: Target | None = None, progress: Progress = SILENT
-) -> Device:
-    """The backend that the bundle was made for, or the one asked for. Never any other."""
-    target = target or bundle.manifest.target
-    if target == "cpu":
-        require("cpu", "Running on the CPU")
-        from onesdaug.engines.ort import CpuBackend
-
-        return Device(CpuBackend(bundle.folder))
-    try:
-        gpu = describe_gpu()
-    except NoGpuError as error:
-        raise BackendError(
-            f"The {target} backend needs an NVIDIA GPU, and none can be used here: {error}. "
-            "To run the bundle's ONNX on the CPU instead, add --backend cpu."
-        ) from error
-    if target == "cuda":
-        require("cuda", "The cuda backend")
-        from onesdaug.engines.ort import CudaBackend
-
-        return Device(CudaBackend(bundle.folder, gpu))
-    from onesdaug.engines.tensorrt import TensorRTBackend
-
-    return Device(TensorRTBackend(bundle, gpu, progress))
-
-
-def load_engine(
-    device: Device, bundle: Bundle, name: str, batch: int, progress: Progress = SILENT
-) -> Engine:
-    """Load a graph. The first time on a device, check its files' digests and run its probe."""
-    backend, graph = device.backend, bundle.manifest.graphs[name]
-    files = backend.files(graph)
-    batch = min(batch, graph.max_batch, 2)
-    stats = [(file.sha256, bundle.path(file).stat().st_mtime_ns) for file in files]
-    stamp = key_of(stats, backend.name, backend.version, backend.device, batch)
-    item = Path(files[0].path).parts[1].partition(".")[0]
-    stamps = bundle.cache / f"{item}.checked"
-    passed = stamps.read_text(errors="replace").split() if stamps.is_file() else []
-    progress.update(f"loading {name}")
-    if stamp in passed:
-        return Engine(device, graph)
-
-    for file in files:
-        bundle.path(file, verify=True)
-    engine = Engine(device, graph)
-    if backend.needs_probe:
-        progress.update(f"checking {name} against its probe")
-        inputs, expected = split_probe(graph, bundle.arrays(graph.probe), batch)
-        error = worst_error(engine.run_once(inputs), expected)
-        if error > graph.tolerance:
-            raise NumericalError(
-                f"On {backend.device}, the {name} engine is off by {error:.2g} from its original "
-                f"model, past the tolerance of {graph.tolerance:g}. Export again with --keep-fp32 "
-                f"{name.partition('-')[0]}, or try another --backend."
-            )
-    with suppress(OSError):  # A read-only bundle is checked at every load.
-        write_atomically(stamps, "\n".join([*passed[-7:], stamp]))
-    return engine

@@ -1,6 +1,9 @@
-"""Memory for backends that compute on the CPU."""
+"""The CPU and its memory, for backends that compute there."""
 
 from __future__ import annotations
+
+import platform
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -35,3 +38,11 @@ class HostMemory(Memory):
 
     def close(self) -> None:
         self._blocks.clear()
+
+
+def describe_cpu() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    name = names[0] if names else platform.processor() or platform.machine()
+    return f"{name}, {psutil.cpu_count(logical=False) or psutil.cpu_count()} cores"

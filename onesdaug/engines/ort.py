@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import os
-import platform
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
-
-import psutil
 
 # A bundle runs with no network, so the telemetry built into the library is turned off.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import onnxruntime as ort
 
-from onesdaug.bundle import Graph, StoredFile
-from onesdaug.engines.base import Backend, Buffer, Launch
+from onesdaug.bundle import Form, Graph, StoredFile
+from onesdaug.engines.base import Backend, Buffers, Launch, Program
 from onesdaug.engines.cuda import CudaMemory
-from onesdaug.engines.host import HostMemory
+from onesdaug.engines.host import HostMemory, describe_cpu
 from onesdaug.errors import BackendError, install_command
+from onesdaug.progress import Progress
 
 _CPU = "CPUExecutionProvider"
 _CUDA = "CUDAExecutionProvider"
@@ -29,28 +27,75 @@ _CUDA = "CUDAExecutionProvider"
 # falling back cannot be used with a variable batch. These operators carry the real work.
 _HEAVY = frozenset(
     "Conv FusedConv ConvTranspose MatMul FusedMatMul Gemm Softmax InstanceNormalization "
-    "LayerNormalization".split()
+    "LayerNormalization MultiHeadAttention".split()
 )
+
+
+class _Session(Program):
+    def __init__(self, graph: Graph, session: Any, device_type: str) -> None:
+        self._graph = graph
+        self._session = session
+        self._device_type = device_type
+        self._bindings: list[tuple[Any, Any]] = []
+        self.can_record = False
+
+    def bind(self, buffers: Buffers, *, record: bool = False) -> Launch:
+        binding, options = self._session.io_binding(), ort.RunOptions()
+        for name, buffer in buffers.items():
+            bind = binding.bind_input if name in self._graph.inputs else binding.bind_output
+            bind(name, self._device_type, 0, buffer.dtype.type, buffer.shape, buffer.pointer)
+        number = len(self._bindings)
+        options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        options.add_run_config_entry("gpu_graph_id", str(number if record else -1))
+        self._bindings.append((binding, options))
+        return partial(self._run, number)
+
+    def record(self, runs: Sequence[Buffers]) -> Launch | None:
+        """ONNX Runtime captures one run at a time, so a loop is one CUDA graph a step."""
+        if not self.can_record:
+            return None
+        launches = [self.bind(buffers, record=True) for buffers in runs]
+
+        def replay() -> None:
+            for launch in launches:
+                launch()
+
+        replay()  # The first call captures.
+        return replay
+
+    def release(self) -> None:
+        self._bindings.clear()
+        self._session = None
+
+    def _run(self, number: int) -> None:
+        try:
+            self._session.run_with_iobinding(*self._bindings[number])
+        except Exception as error:
+            raise BackendError(
+                f"The {self._graph.name} graph failed in ONNX Runtime: {error}. If memory ran "
+                "out, lower --batch-size."
+            ) from error
 
 
 class _OrtBackend(Backend):
     version = ort.__version__
-    _device_type: str
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, form: Form | None) -> None:
         self._folder = folder
-        self._sessions: dict[str, Any] = {}
+        self._form = form
+        self._sessions: list[_Session] = []
 
     def files(self, graph: Graph) -> list[StoredFile]:
-        return [graph.onnx, graph.weights]
+        return [graph.fused[self._form] if self._form else graph.onnx, graph.weights]
 
-    def load(self, graph: Graph) -> Launch:
+    def load(self, graph: Graph) -> Program:
         options = ort.SessionOptions()
         options.log_severity_level = 3
         # Sessions take turns, so the threads of one must not spin while the next one works.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        path = self._folder / self.files(graph)[0].path
         try:
-            self._sessions[graph.name] = self._session(self._folder / graph.onnx.path, options)
+            self._sessions.append(self._open(graph, path, options))
         except BackendError:
             raise
         except Exception as error:  # Its exception classes share no narrower base.
@@ -58,59 +103,45 @@ class _OrtBackend(Backend):
                 f"ONNX Runtime {self.version} could not load the {graph.name} graph: {error}. "
                 "Check that there is memory for it, or upgrade ONNX Runtime."
             ) from error
-        return partial(self._launch, graph)
+        return self._sessions[-1]
 
     def close(self) -> None:
         self.memory.synchronize()
-        self._sessions.clear()  # Before the stream that they were given.
+        while self._sessions:
+            self._sessions.pop().release()  # Before the stream that they were given.
         self.memory.close()
 
     @abstractmethod
-    def _session(self, path: Path, options: ort.SessionOptions) -> Any: ...
-
-    def _launch(self, graph: Graph, buffers: Mapping[str, Buffer]) -> None:
-        session = self._sessions[graph.name]
-        binding = session.io_binding()
-        for name, buffer in buffers.items():
-            bind = binding.bind_input if name in graph.inputs else binding.bind_output
-            bind(name, self._device_type, 0, buffer.dtype.type, buffer.shape, buffer.pointer)
-        try:
-            session.run_with_iobinding(binding)
-        except Exception as error:
-            raise BackendError(
-                f"The {graph.name} graph failed in ONNX Runtime: {error}. If memory ran out, "
-                "lower --batch-size."
-            ) from error
+    def _open(self, graph: Graph, path: Path, options: ort.SessionOptions) -> _Session: ...
 
 
 class CpuBackend(_OrtBackend):
     name = "onnxruntime-cpu"
-    needs_probe = False
-    _device_type = "cpu"
 
-    def __init__(self, folder: Path, *, share_memory: bool = True) -> None:
-        """Shared working memory is kept until the process ends; otherwise none is kept."""
-        super().__init__(folder)
-        self.device = _describe_cpu()
+    def __init__(self, folder: Path, *, checking: bool = False) -> None:
+        """`checking` is for export: it runs the standard form, and keeps no working memory."""
+        super().__init__(folder, None if checking else "cpu")
+        self.device = describe_cpu()
         self.memory = HostMemory()
-        self._share_memory = share_memory
+        self._checking = checking
 
-    def _session(self, path: Path, options: ort.SessionOptions) -> Any:
+    def _open(self, graph: Graph, path: Path, options: ort.SessionOptions) -> _Session:
         options.enable_mem_pattern = False
-        if self._share_memory:
+        if self._checking:
+            options.enable_cpu_mem_arena = False
+        else:
             _register_shared_arena()
             options.add_session_config_entry("session.use_env_allocators", "1")
-        else:
-            options.enable_cpu_mem_arena = False
-        return ort.InferenceSession(str(path), options, providers=[_CPU], enable_fallback=0)
+        session = ort.InferenceSession(str(path), options, providers=[_CPU], enable_fallback=0)
+        return _Session(graph, session, "cpu")
 
 
 class CudaBackend(_OrtBackend):
     name = "onnxruntime-cuda"
-    _device_type = "cuda"
+    records = "loops"
     memory: CudaMemory
 
-    def __init__(self, folder: Path, gpu: str) -> None:
+    def __init__(self, folder: Path, gpu: str, progress: Progress) -> None:
         if _CUDA not in ort.get_available_providers():
             raise BackendError(
                 "This ONNX Runtime has no CUDA provider. Run `pip uninstall onnxruntime "
@@ -118,16 +149,32 @@ class CudaBackend(_OrtBackend):
                 f"{install_command('cuda')}. To run on the CPU instead, add --backend cpu."
             )
         ort.preload_dlls()
-        super().__init__(folder)
+        super().__init__(folder, "gpu")
+        self._progress = progress
         self.device = gpu
         self.memory = CudaMemory()
 
-    def _session(self, path: Path, options: ort.SessionOptions) -> Any:
+    def _open(self, graph: Graph, path: Path, options: ort.SessionOptions) -> _Session:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        record = graph.name == "denoise" and self.records != "nothing"
+        try:
+            session = self._session(path, options, record=record)
+        except Exception as error:
+            if not record or "graph capture" not in str(error):
+                raise
+            self._progress.warn(f"{graph.name} runs without CUDA graphs, so more slowly: {error}")
+            session, record = self._session(path, options, record=False), False
+        opened = _Session(graph, session, "cuda")
+        opened.can_record = record
+        return opened
+
+    def _session(self, path: Path, options: ort.SessionOptions, *, record: bool) -> Any:
         cuda = {
             "user_compute_stream": str(self.memory.stream),
             "use_tf32": "0",
             "arena_extend_strategy": "kSameAsRequested",
+            "prefer_nhwc": "1",
+            "enable_cuda_graph": str(int(record)),
         }
         session = ort.InferenceSession(
             str(path), options, providers=[(_CUDA, cuda)], enable_fallback=0
@@ -156,11 +203,3 @@ def _register_shared_arena() -> None:
         "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
     )
     ort.create_and_register_allocator(place, ort.OrtArenaCfg({}))
-
-
-def _describe_cpu() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    name = names[0] if names else platform.processor() or platform.machine()
-    return f"{name}, {psutil.cpu_count(logical=False) or psutil.cpu_count()} cores"

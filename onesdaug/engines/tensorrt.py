@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import zlib
+from collections.abc import Sequence
 from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
@@ -10,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from onesdaug.bundle import Bundle, Graph, StoredFile
-from onesdaug.engines.base import Backend, Buffer, Launch
+from onesdaug.bundle import HEALTH, Bundle, Graph, StoredFile
+from onesdaug.engines.base import Backend, Buffers, Launch, Program
 from onesdaug.engines.cuda import CudaMemory
 from onesdaug.errors import BackendError, install_command
 from onesdaug.files import write_atomically
@@ -27,24 +28,37 @@ def _logger(trt: Any) -> Any:
     return trt.Logger(trt.Logger.WARNING)
 
 
-class _Loaded:
+class _Loaded(Program):
     """One engine and what depends on it.
 
     Keep no second reference to these in a local variable: a traceback would hold it past `release`.
     """
 
-    def __init__(self, graph: Graph, engine: Any) -> None:
+    def __init__(self, backend: TensorRTBackend, graph: Graph, engine: Any) -> None:
+        self._backend = backend
         self.graph = graph
         self.engine = engine
         self.config: Any = None
         self.kernels: Any = None
-        self.context: Any = None
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self.workspace_bytes = 0
+        self.saved_kernels: int | None = None
+        """The checksum of the stored ones."""
+        self.contexts: dict[int, Any] = {}
+        """One for each batch size, since a CUDA graph depends on its context's shapes."""
+        self.workspace_bytes: dict[int, int] = {}
+
+    def bind(self, buffers: Buffers) -> Launch:
+        return partial(self._backend.launch, self, buffers)
+
+    def record(self, runs: Sequence[Buffers]) -> Launch:
+        def work() -> None:
+            for buffers in runs:
+                self._backend.launch(self, buffers)
+
+        return self._backend.memory.capture(work)
 
     def release(self) -> None:
         """Each object must go before those that it refers to."""
-        self.context = None
+        self.contexts.clear()
         self.config = None
         self.kernels = None
         self.engine = None
@@ -52,6 +66,7 @@ class _Loaded:
 
 class TensorRTBackend(Backend):
     memory: CudaMemory
+    records = "loops"
 
     def __init__(self, bundle: Bundle, gpu: str, progress: Progress) -> None:
         self._bundle = bundle
@@ -85,6 +100,7 @@ class TensorRTBackend(Backend):
                 )
         self.memory = CudaMemory()
         self._runtime = self._trt.Runtime(_logger(self._trt))
+        self._shared = self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
         self._loaded: list[_Loaded] = []
         self._workspace = 0
         self._workspace_bytes = 0
@@ -92,9 +108,9 @@ class TensorRTBackend(Backend):
     def files(self, graph: Graph) -> list[StoredFile]:
         return [self._bundle.manifest.engines[graph.name].file]
 
-    def load(self, graph: Graph) -> Launch:
+    def load(self, graph: Graph) -> Program:
         plan = self._bundle.path(self.files(graph)[0]).read_bytes()
-        loaded = _Loaded(graph, self._runtime.deserialize_cuda_engine(plan))
+        loaded = _Loaded(self, graph, self._runtime.deserialize_cuda_engine(plan))
         if loaded.engine is None:
             raise BackendError(
                 f"TensorRT could not load the {graph.name} engine on {self.device}; its log above "
@@ -102,21 +118,24 @@ class TensorRTBackend(Backend):
             )
         self._loaded.append(loaded)
         self._check_interface(loaded)
-        shared = self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
         if self._rtx:
-            self._configure_rtx(loaded, shared)
-        loaded.context = loaded.engine.create_execution_context(
-            loaded.config if self._rtx else shared
-        )
-        if loaded.context is None:
-            raise BackendError(
-                f"TensorRT could not prepare the {graph.name} engine, most often for lack of GPU "
-                "memory. Close other programs that use the GPU, or export with a smaller --size."
-            )
-        return partial(self._launch, loaded)
+            self._configure_rtx(loaded)
+        return loaded
+
+    def launch(self, loaded: _Loaded, buffers: Buffers) -> None:
+        graph, batch = loaded.graph, buffers[HEALTH].shape[0]
+        if batch not in loaded.workspace_bytes:
+            self._add_context(loaded, batch)
+        self._reserve(loaded.workspace_bytes[batch])
+        loaded.contexts[batch].set_device_memory(self._workspace, self._workspace_bytes)
+        for name, buffer in buffers.items():
+            accepted = loaded.contexts[batch].set_tensor_address(name, buffer.pointer)
+            self._expect(accepted, graph, f"the address of {name}")
+        accepted = loaded.contexts[batch].execute_async_v3(self.memory.stream)
+        self._expect(accepted, graph, "the launch")
 
     def close(self) -> None:
-        self.memory.synchronize()
+        self.memory.drop_graphs()
         while self._loaded:
             loaded = self._loaded.pop()
             if loaded.kernels is not None:
@@ -124,6 +143,22 @@ class TensorRTBackend(Backend):
             loaded.release()
         self._runtime = None
         self.memory.close()
+
+    def _add_context(self, loaded: _Loaded, batch: int) -> None:
+        graph = loaded.graph
+        loaded.contexts[batch] = loaded.engine.create_execution_context(
+            loaded.config if self._rtx else self._shared
+        )
+        if loaded.contexts[batch] is None:
+            raise BackendError(
+                f"TensorRT could not prepare the {graph.name} engine, most often for lack of GPU "
+                "memory. Close other programs that use the GPU, or export with a smaller --size."
+            )
+        for name, spec in graph.inputs.items():
+            accepted = loaded.contexts[batch].set_input_shape(name, spec.full_shape(batch))
+            self._expect(accepted, graph, f"the shape of {name}")
+        needed = loaded.contexts[batch].update_device_memory_size_for_shapes()
+        loaded.workspace_bytes[batch] = needed
 
     def _check_interface(self, loaded: _Loaded) -> None:
         """An engine that differed from the manifest would read and write the wrong bytes."""
@@ -150,16 +185,18 @@ class TensorRTBackend(Backend):
                     f"has {wanted}. {self._rebuild}"
                 )
 
-    def _configure_rtx(self, loaded: _Loaded, allocation: Any) -> None:
+    def _configure_rtx(self, loaded: _Loaded) -> None:
         loaded.config = loaded.engine.create_runtime_config()
-        loaded.config.set_execution_context_allocation_strategy(allocation)
+        loaded.config.set_execution_context_allocation_strategy(self._shared)
         # The default runs slow generic kernels for an unknown time, which no warm-up can wait for.
         loaded.config.dynamic_shapes_kernel_specialization_strategy = (
             self._trt.DynamicShapesKernelSpecializationStrategy.EAGER
         )
         loaded.kernels = loaded.config.create_runtime_cache()
         saved = self._kernels_path(loaded.graph)
-        if not (saved.is_file() and loaded.kernels.deserialize(saved.read_bytes())):
+        if saved.is_file() and loaded.kernels.deserialize(kernels := saved.read_bytes()):
+            loaded.saved_kernels = zlib.crc32(kernels)
+        else:
             self._progress.update(f"compiling the {loaded.graph.name} kernels for this GPU (once)")
         if not loaded.config.set_runtime_cache(loaded.kernels):
             raise BackendError(f"TensorRT refused its runtime cache. Delete {saved} and retry.")
@@ -173,31 +210,17 @@ class TensorRTBackend(Backend):
         try:
             if kernels is None:
                 raise OSError("TensorRT could not serialise it")
-            write_atomically(path, memoryview(kernels))
+            if zlib.crc32(memoryview(kernels)) != loaded.saved_kernels:
+                write_atomically(path, memoryview(kernels))
         except OSError as error:
             self._progress.warn(f"Cannot write {path} ({error}), so each run compiles kernels.")
-
-    def _launch(self, loaded: _Loaded, buffers: Mapping[str, Buffer]) -> None:
-        graph = loaded.graph
-        shapes = {name: buffers[name].shape for name in graph.inputs}
-        if shapes != loaded.shapes:
-            for name, shape in shapes.items():
-                self._expect(
-                    loaded.context.set_input_shape(name, shape), graph, f"the shape of {name}"
-                )
-            loaded.workspace_bytes = loaded.context.update_device_memory_size_for_shapes()
-            loaded.shapes = shapes
-        self._reserve(loaded.workspace_bytes)
-        loaded.context.set_device_memory(self._workspace, self._workspace_bytes)
-        for name, buffer in buffers.items():
-            accepted = loaded.context.set_tensor_address(name, buffer.pointer)
-            self._expect(accepted, graph, f"the address of {name}")
-        self._expect(loaded.context.execute_async_v3(self.memory.stream), graph, "the launch")
 
     def _reserve(self, nbytes: int) -> None:
         """Engines take turns on one stream, so one block serves all their activations."""
         if nbytes > self._workspace_bytes:
+            self.layout += 1
             if self._workspace:
+                self.memory.drop_graphs()
                 self.memory.free(self._workspace)
                 self._workspace = self._workspace_bytes = 0
             self._workspace, self._workspace_bytes = self.memory.allocate(nbytes), nbytes

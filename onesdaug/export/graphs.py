@@ -22,6 +22,7 @@ from torch.nn import functional
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from onesdaug.bundle import Preprocessing
+from onesdaug.export import rewrites
 from onesdaug.export.attention import Context, TabledAttention
 from onesdaug.models.adapter import Adapter, cross_attention_layers
 from onesdaug.models.encoders import Encoder
@@ -150,8 +151,10 @@ class Denoise(GraphModule):
         self.unet = unet
         self.widths = [layer.inner_dim for layer in cross_attention_layers(unet)]
 
-    def use_tables(self, *, joint: bool) -> None:
+    def specialise(self, *, joint: bool) -> None:
         """From here on the UNet takes ready keys and values, and only this graph can call it."""
+        rewrites.share_start(self.unet)
+        rewrites.fuse_projections(self.unet)
         for index, layer in enumerate(cross_attention_layers(self.unet)):
             layer.set_processor(TabledAttention(index, joint=joint))
 

@@ -67,7 +67,9 @@ def export(
         libraries, [file_digest(file) for file in code], precision, [identity(s) for s in samples]
     )
     with workspace.editing(folder):
-        store = Store(folder, precision, frozenset(keep_fp32), len(samples), key, progress)
+        transposed = recipe.generator.upsampling == "transposed"
+        kept = frozenset(keep_fp32)
+        store = Store(folder, precision, kept, transposed, len(samples), key, progress)
         encode = store.graph(
             "encode",
             models.encoder.digest,
@@ -129,7 +131,12 @@ def _generator_graphs(
         return trials.upscale(upscaler.load(), samples, side, size)
 
     upscales = [
-        store.graph(upscale_graph(side), [upscaler.digest, size], 1, partial(upscale_trial, side))
+        store.graph(
+            upscale_graph(side),
+            [upscaler.digest, size, settings.upsampling],
+            1,
+            partial(upscale_trial, side),
+        )
         for side in recipe.upscaler_sides
         if upscaler
     ]
@@ -145,17 +152,18 @@ def _generator_graphs(
     )
     earlier = store.arrays(condition.probe) | store.arrays(perturb.probe)
     table_arrays = store.arrays(tables)
+    forms = [settings.attention, settings.upsampling]
     # The prompt is left out of this key: it changes what the graph is fed, and not the graph.
     denoise = store.graph(
         "denoise",
-        [unet_key, vae_key, condition_key, settings.attention, table_arrays["text_kv"].shape],
+        [unet_key, vae_key, condition_key, forms, table_arrays["text_kv"].shape],
         batch,
         partial(trials.denoise, models, table_arrays, earlier, joint=settings.attention == "joint"),
     )
     assert encode.preprocessing is not None
     decode = store.graph(
         "decode",
-        [vae_key, encode.preprocessing.model_dump()],
+        [vae_key, settings.upsampling, encode.preprocessing.model_dump()],
         decode_batch,
         partial(trials.decode, diffusion, earlier, size, encode.preprocessing),
     )

@@ -18,6 +18,7 @@ from onesdaug.engines.device import Device, Engine
 from onesdaug.engines.ort import CpuBackend
 from onesdaug.errors import NumericalError
 from onesdaug.export import precision
+from onesdaug.export.rewrites import transpose_upsampling
 from onesdaug.export.to_onnx import describe, write_onnx
 from onesdaug.export.trials import Arrays, Trial
 from onesdaug.files import key_of, remove, staged
@@ -36,6 +37,8 @@ class Store:
     folder: Path
     precision: Precision
     keep_fp32: frozenset[str]
+    transposed: bool
+    """Whether upsampling layers become transposed convolutions."""
     sample_count: int
     common_key: str
     """Covers what shapes every item: the code, the libraries and the precision."""
@@ -46,7 +49,7 @@ class Store:
         kept = name.partition("-")[0] in self.keep_fp32
         item = f"{GRAPHS}/{name}-{key_of(self.common_key, key, max_batch, kept)}"
         graph = read_record(Graph, self.folder / item / _RECORD)
-        if graph and not any(fault_in(self.folder, file) for file in _files(graph).values()):
+        if graph and not any(fault_in(self.folder, file) for file in graph.files):
             self.progress.note(f"{name}: up to date")
         else:
             started = time.monotonic()
@@ -106,6 +109,8 @@ class Store:
                 "are damaged: download them again, or choose another model."
             )
         trial.detach()
+        if self.transposed and name != "encode":
+            transpose_upsampling(trial.graph)
         fp32_parts: tuple[str, ...] = ()
         if self.precision == "fp16":
             fp32_parts = (precision.WHOLE_GRAPH,) if kept else ranges.fp32_parts
@@ -113,7 +118,7 @@ class Store:
 
         self.progress.update(f"{name}: writing ONNX")
         files = {"onnx": f"{name}.onnx", "weights": f"{name}.onnx.data", "probe": "probe.npz"}
-        write_onnx(trial.graph, trial.inputs, max_batch, scratch / files["onnx"], files["weights"])
+        fused = write_onnx(trial.graph, trial.inputs, max_batch, scratch / files["onnx"], files["weights"])
         np.savez(scratch / files["probe"], allow_pickle=False, **trial.inputs, **expected)
         inputs, outputs, tflop = describe(trial.graph, trial.inputs)
         return Graph(
@@ -128,6 +133,7 @@ class Store:
             fp32_parts=fp32_parts,
             tflop=tflop,
             preprocessing=trial.preprocessing,
+            fused={form: StoredFile.of(path, path.name) for form, path in fused.items()},
             **{role: StoredFile.of(scratch / file, file) for role, file in files.items()},
         )
 
@@ -136,7 +142,7 @@ class Store:
         probe = read_arrays(scratch / graph.probe.path)
         # A second image tests the batch axis. On a large graph it would cost gigabytes and minutes.
         inputs, expected = split_probe(graph, probe, 1 if graph.is_large else 2)
-        with closing(CpuBackend(scratch, share_memory=False)) as backend:
+        with closing(CpuBackend(scratch, checking=True)) as backend:
             error = worst_error(Engine(Device(backend), graph).run_once(inputs), expected)
         if error > graph.tolerance:
             remedy = (
@@ -151,14 +157,10 @@ class Store:
         return graph.model_copy(update={"error": error})
 
 
-def _files(graph: Graph) -> dict[str, StoredFile]:
-    return {"onnx": graph.onnx, "weights": graph.weights, "probe": graph.probe}
-
-
 def _moved(graph: Graph, item: str) -> Graph:
-    files = _files(graph)
-    return graph.model_copy(
-        update={
-            role: f.model_copy(update={"path": f"{item}/{f.path}"}) for role, f in files.items()
-        }
-    )
+    def moved(file: StoredFile) -> StoredFile:
+        return file.model_copy(update={"path": f"{item}/{file.path}"})
+
+    files = {role: moved(getattr(graph, role)) for role in ("onnx", "weights", "probe")}
+    fused = {form: moved(file) for form, file in graph.fused.items()}
+    return graph.model_copy(update={**files, "fused": fused})

@@ -16,8 +16,9 @@ from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from onesdaug.bundle import HEALTH, TensorSpec
+from onesdaug.bundle import FORMS, HEALTH, Form, TensorSpec
 from onesdaug.errors import OnesdaugError
+from onesdaug.export.fusions import Marking, spell_out
 from onesdaug.export.graphs import GraphModule
 
 OPSET = 18
@@ -62,10 +63,11 @@ def describe(
 
 def write_onnx(
     graph: GraphModule, inputs: Mapping[str, np.ndarray], max_batch: int, path: Path, weights: str
-) -> None:
+) -> dict[Form, Path]:
+    """Write the standard form to `path`, and the fused forms beside it. All share the weights."""
     dynamic = [None if name in graph.shared else {0: "batch"} for name in inputs]
     try:
-        with _quiet(), torch.no_grad():
+        with _quiet(), torch.no_grad(), _marked(graph):
             program = torch.onnx.export(
                 graph.eval(),
                 _examples(graph, inputs, min(max_batch, 2)),
@@ -90,6 +92,25 @@ def write_onnx(
         node.metadata_props.clear()
     # Shape inference must find small tensors, such as the sizes of a split, in the file itself.
     ir.save(model, path, external_data=weights, size_threshold_bytes=4096)
+    fused = {form: path.with_suffix(f".{form}.onnx") for form in FORMS}
+    for form, target in (*fused.items(), (None, path)):
+        model = ir.load(path)
+        spell_out(model, form)
+        ir.save(model, target)
+    return fused
+
+
+@contextlib.contextmanager
+def _marked(graph: GraphModule) -> Iterator[None]:
+    """The mode must be entered inside the exporter's own, and so inside the graph's call."""
+    with contextlib.ExitStack() as hooks, contextlib.ExitStack() as mode:
+
+        def enter(*_: object) -> None:
+            mode.enter_context(Marking())
+
+        hooks.enter_context(graph.register_forward_pre_hook(enter))
+        hooks.enter_context(graph.register_forward_hook(lambda *_: mode.close(), always_call=True))
+        yield
 
 
 @contextlib.contextmanager

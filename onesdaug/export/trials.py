@@ -205,7 +205,7 @@ def denoise(models: Generator, tables: Arrays, earlier: Arrays, *, joint: bool) 
         "step": np.array([step.keep, step.add, _GUIDANCE, _ADAPTER_SCALE], np.float32),
     }
     graph = graphs.Denoise(unet)
-    return Trial(graph, inputs, original, detach=lambda: graph.use_tables(joint=joint))
+    return Trial(graph, inputs, original, detach=lambda: graph.specialise(joint=joint))
 
 
 def decode(models: Diffusion, earlier: Arrays, size: int, for_encoder: Preprocessing) -> Trial:

@@ -18,6 +18,15 @@ from onesdaug.runtime.schedule import Schedule
 
 
 @dataclass(frozen=True)
+class Source:
+    """What the host makes of an image, which it can do while the device is busy."""
+
+    identity: int
+    pixels: np.ndarray
+    """A square of the generator's size, or of an upscaler's."""
+
+
+@dataclass(frozen=True)
 class Decoded:
     """Views of some images of the batch. The next `Decoded` overwrites them."""
 
@@ -27,7 +36,7 @@ class Decoded:
 
 
 class Augmenter:
-    """Call `prepare` with up to `batch` images, then `generate` for each of their views."""
+    """Call `prepare` with up to `batch` sources, then `generate` for each of their views."""
 
     def __init__(
         self, bundle: Bundle, device: Device, load: Callable[[str], Engine], batch: int
@@ -62,29 +71,35 @@ class Augmenter:
         self._settings: Settings | None = None
         self._identities: list[int] = []
 
-    def prepare(self, images: Sequence[Image.Image]) -> None:
+    def source(self, image: Image.Image) -> Source:
+        short, sides = min(image.size), self._recipe.upscaler_sides
+        side = self._recipe.generator.size
+        if sides and short <= self._recipe.small_side:
+            side = min(sides, key=lambda side: (abs(side - short), -side))
+        pixels = square(image, side)
+        return Source(identity(pixels if image.size == (side, side) else image), pixels)
+
+    def prepare(self, sources: Sequence[Source]) -> None:
         """Upscale and condition: the work that all views of an image share."""
-        self._identities = [identity(image) for image in images]
-        for row, image in enumerate(images):
-            self.upscale(image, row)
+        self._identities = [source.identity for source in sources]
+        for row, source in enumerate(sources):
+            self.upscale(source, row)
         self._condition.run(
-            picture=self._pictures.rows(0, len(images)),
-            image_kv=self._image_kv.rows(0, len(images)),
+            picture=self._pictures.rows(0, len(sources)),
+            image_kv=self._image_kv.rows(0, len(sources)),
         )
 
-    def upscale(self, image: Image.Image, row: int = 0) -> Buffer:
-        """Bring an image to the generator's size: by the upscaler if it is small."""
-        picture = self._pictures.rows(row, row + 1)
-        short, sides = min(image.size), self._recipe.upscaler_sides
-        if short > self._recipe.small_side or not sides:
-            self._device.upload(picture, square(image, self._recipe.generator.size)[None])
+    def upscale(self, source: Source, row: int = 0) -> Buffer:
+        """Put an image on the device at the generator's size: by the upscaler if it is small."""
+        picture, side = self._pictures.rows(row, row + 1), len(source.pixels)
+        if side == self._recipe.generator.size:
+            self._device.upload(picture, source.pixels[None])
             return picture
-        side = min(sides, key=lambda side: (abs(side - short), -side))
         if side not in self._upscalers:
             engine = self._load(upscale_graph(side))
             self._upscalers[side] = engine, engine.allocate("image")
         engine, small = self._upscalers[side]
-        self._device.upload(small, square(image, side)[None])
+        self._device.upload(small, source.pixels[None])
         engine.run(image=small, picture=picture)
         return picture
 
@@ -104,9 +119,11 @@ class Augmenter:
         self._perturb.run(picture=picture, mix=self._mix, latents=latents, **drawn)
 
         context = self._context | {"image_kv": self._image_kv.rows(0, count)}
+        steps = []
         for constants in self._step_buffers[: self._step_count]:
-            self._denoise.run(latents=latents, next_latents=spare, **constants, **context)
+            steps.append({"latents": latents, "next_latents": spare, **constants, **context})
             latents, spare = spare, latents
+        self._denoise.loop(steps)
 
         chunk = self._decoded["picture"].shape[0]
         for start in range(0, count, chunk):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -12,11 +12,12 @@ from PIL import Image
 
 from onesdaug.bundle import Bundle, Target
 from onesdaug.engines.base import Buffer
-from onesdaug.engines.device import Engine, load_engine, open_device
+from onesdaug.engines.device import Device, Engine
+from onesdaug.engines.loading import load_engine, open_device
 from onesdaug.errors import InputError
 from onesdaug.progress import SILENT, Progress
 from onesdaug.recipe import Settings
-from onesdaug.runtime.augmenter import Augmenter
+from onesdaug.runtime.augmenter import Augmenter, Source
 from onesdaug.runtime.images import fit
 
 
@@ -28,6 +29,12 @@ class Embedding:
     """The views at the generator's size, if they were asked for."""
 
 
+@dataclass(frozen=True)
+class _Batch:
+    for_encoder: np.ndarray
+    sources: list[Source]
+
+
 class Chain:
     """Graphs load when they are first needed, so a run without views loads only the encoder."""
 
@@ -37,6 +44,8 @@ class Chain:
         target: Target | None = None,
         batch_size: int | None = None,
         progress: Progress = SILENT,
+        *,
+        compile: bool = False,
     ) -> None:
         if batch_size is not None and batch_size < 1:
             raise InputError(f"--batch-size must be at least 1 (got {batch_size}).")
@@ -48,7 +57,7 @@ class Chain:
         self.batch_size = min(batch_size or (1 if heaviest.is_large else limit), limit)
         if batch_size and batch_size > limit:
             progress.note(f"This bundle takes {limit} images at a time, so batches are that size.")
-        self.device = open_device(bundle, target, progress)
+        self.device = self._open(target, compile)
 
     def __enter__(self) -> Chain:
         return self
@@ -67,23 +76,38 @@ class Chain:
     def embed(
         self, images: Iterable[Image.Image], settings: Settings, *, keep_pictures: bool = False
     ) -> Iterator[Embedding]:
-        """Takes RGB images of any size, and holds only one batch of them at a time."""
-        stream = iter(images)
-        while batch := list(islice(stream, self.batch_size)):
-            yield from self._embed_batch(batch, settings, keep_pictures)
+        """Takes RGB images of any size, and reads one batch ahead of the one that it returns."""
+        batches = self._read(iter(images), settings)
+        batch = next(batches, None)
+        while batch:
+            collect = self._queue(batch, settings, keep_pictures)
+            try:
+                batch = next(batches, None)  # Decoded and resized while the device works.
+            except Exception:
+                yield from collect()
+                raise
+            yield from collect()
 
-    def _embed_batch(
-        self, images: list[Image.Image], settings: Settings, keep_pictures: bool
-    ) -> Iterator[Embedding]:
-        device, encoder, count = self.device, self._encoder, len(images)
+    def _read(self, images: Iterator[Image.Image], settings: Settings) -> Iterator[_Batch]:
+        while batch := list(islice(images, self.batch_size)):
+            yield _Batch(
+                np.stack([fit(image, self.bundle.preprocessing) for image in batch]),
+                [self.augmenter.source(image) for image in batch if settings.views],
+            )
+
+    def _queue(
+        self, batch: _Batch, settings: Settings, keep_pictures: bool
+    ) -> Callable[[], list[Embedding]]:
+        """Give the device all the work of a batch. The result waits for it."""
+        device, encoder, count = self.device, self._encoder, len(batch.for_encoder)
         originals, features = (self._encoder_buffers[n] for n in ("image", "features"))
         originals = originals.rows(0, count)
-        device.upload(originals, np.stack([fit(i, self.bundle.preprocessing) for i in images]))
+        device.upload(originals, batch.for_encoder)
         encoder.run(image=originals, features=features.rows(0, count))
         found = [device.download(features.rows(0, count))]
         pictures = []
         if settings.views:
-            self.augmenter.prepare(images)
+            self.augmenter.prepare(batch.sources)
         for view in range(settings.views):
             for decoded in self.augmenter.generate(view, settings):
                 rows = features.rows(0, decoded.for_encoder.shape[0])
@@ -91,12 +115,14 @@ class Chain:
                 found.append(device.download(rows))
                 if keep_pictures:
                     pictures.append(device.download(decoded.pictures))
-        device.synchronize()
 
-        by_view = np.concatenate(found).reshape(1 + settings.views, count, -1)
-        flat = [picture for chunk in pictures for picture in chunk]
-        for row in range(count):
-            yield Embedding(by_view[:, row], flat[row::count])
+        def collect() -> list[Embedding]:
+            device.synchronize()
+            by_view = np.concatenate(found).reshape(1 + settings.views, count, -1)
+            flat = [picture for chunk in pictures for picture in chunk]
+            return [Embedding(by_view[:, row], flat[row::count]) for row in range(count)]
+
+        return collect
 
     @cached_property
     def _encoder(self) -> Engine:
@@ -105,6 +131,9 @@ class Chain:
     @cached_property
     def _encoder_buffers(self) -> dict[str, Buffer]:
         return {n: self._encoder.allocate(n, self.batch_size) for n in ("image", "features")}
+
+    def _open(self, target: Target | None, compile: bool) -> Device:
+        return open_device(self.bundle, target, self._progress, compile=compile)
 
     def _load(self, name: str) -> Engine:
         return load_engine(self.device, self.bundle, name, self.batch_size, self._progress)

@@ -56,6 +56,8 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 
 def fit(image: Image.Image, how: Preprocessing) -> np.ndarray:
     """Resize and centre-crop to (crop, crop, 3) bytes."""
+    if image.size == (how.resize, how.resize) and how.crop == how.resize:
+        return np.asarray(image)
     short = min(image.size)
     width, height = (
         how.resize if how.squash else how.resize * side // short for side in image.size
@@ -77,8 +79,9 @@ def square(image: Image.Image, side: int) -> np.ndarray:
     return fit(image, Preprocessing(resize=side, crop=side))
 
 
-def identity(image: Image.Image) -> int:
+def identity(image: Image.Image | np.ndarray) -> int:
     """A number that depends on the pixels alone, from which the image's views are drawn."""
-    digest = hashlib.sha256(f"{image.width}x{image.height}".encode())
-    digest.update(image.tobytes())
+    pixels = np.ascontiguousarray(image)
+    digest = hashlib.sha256(f"{pixels.shape[1]}x{pixels.shape[0]}".encode())
+    digest.update(pixels.data)
     return int.from_bytes(digest.digest()[:16], "big")

@@ -4,7 +4,7 @@ import pytest
 
 from onesdaug.engines.base import Buffer
 from onesdaug.engines.compare import relative_error
-from onesdaug.engines.device import load_engine, open_device
+from onesdaug.engines.loading import load_engine, open_device
 from tests.support.commands import run
 
 
@@ -90,5 +90,5 @@ class TestCudaNeverBecomesTheCpu:
     def test_when_real_work_is_placed_on_the_cpu(self, infer):
         cuda = ["CUDAExecutionProvider"]
         infer(cuda, cuda, ["Shape", "Conv"]).failed(
-            1, "would run Conv of condition.onnx on the CPU"
+            1, "would run Conv of condition.gpu.onnx on the CPU"
         )

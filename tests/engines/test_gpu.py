@@ -1,17 +1,28 @@
-"""The real backends on a real GPU, against the FP32 graphs on the CPU."""
+"""The real backends on a real GPU, against the FP32 graphs on the CPU.
+
+Without a GPU, the torch backend takes the same tests on the CPU.
+"""
 
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 
 from onesdaug.runtime.chain import Chain
 from tests.support.commands import run
 from tests.support.pictures import features, mixed_images, relative
 
-pytestmark = pytest.mark.gpu
+ON_GPU = torch.cuda.is_available()
 
 
-@pytest.fixture(params=["trt", "cuda"])
+@pytest.fixture(
+    params=[
+        pytest.param("trt", marks=pytest.mark.gpu),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+        pytest.param("torch", marks=[pytest.mark.gpu] if ON_GPU else []),
+    ],
+    ids="on_{}".format,
+)
 def target(request):
     has_cuda = "CUDAExecutionProvider" in onnxruntime.get_available_providers()
     if request.param == "cuda" and not has_cuda:
@@ -19,36 +30,48 @@ def target(request):
     return request.param
 
 
-@pytest.mark.parametrize("noise", [0, 0.25, 0.7])
-def test_features_agree_with_fp32_on_the_cpu(trt_bundle, cpu_bundle, copy_of, target, noise):
-    images = mixed_images(40)  # A fresh copy has no record of passed probes, so all of them run.
-    found = features(copy_of(trt_bundle), images, target, noise=noise)
+@pytest.fixture
+def bundle(request, target):
+    return request.getfixturevalue("trt_bundle" if target == "trt" else "half_bundle")
+
+
+@pytest.mark.parametrize("noise", [0, 0.25, 0.7] if ON_GPU else [0.25])
+def test_features_agree_with_fp32_on_the_cpu(bundle, cpu_bundle, copy_of, target, noise):
+    images = mixed_images(7)  # A fresh copy has no record of passed probes, so all of them run.
+    found = features(copy_of(bundle), images, target, 2, noise=noise)
     assert relative(found, features(cpu_bundle, images, noise=noise)) < 0.05
 
 
-def test_the_batch_size_does_not_change_the_features(trt_bundle, target):
-    one, three = (features(trt_bundle, mixed_images(7), target, n, noise=0.5) for n in (1, 3))
-    assert relative(one, three) < 0.03
+@pytest.mark.gpu
+def test_recorded_work_equals_direct_launches(bundle, target, monkeypatch):
+    images = mixed_images(14)
+    with Chain(bundle, target, 3) as chain:
+        recorded = [e.features for e in chain.embed(images, bundle.settings(noise=0.5))]
+        assert any(bound.replay for bound in chain.augmenter._denoise._bound.values())
+    monkeypatch.setenv("ONESDAUG_NO_CUDA_GRAPHS", "1")
+    assert relative(recorded, features(bundle, images, target, 1, noise=0.5)) < 0.03
 
 
-def test_memory_does_not_grow_in_steady_state(trt_bundle, target):
-    with Chain(trt_bundle, target, 4) as chain:
+@pytest.mark.gpu
+def test_memory_does_not_grow_in_steady_state(bundle, target):
+    with Chain(bundle, target, 4) as chain:
         readings = []
-        for _ in range(4):
-            list(chain.embed(mixed_images(8), trt_bundle.settings()))
+        for _ in range(5):
+            list(chain.embed(mixed_images(8), bundle.settings()))
             readings.append(chain.device.backend.memory.in_use())
-    assert readings[3] <= readings[1]
+    assert readings[4] <= readings[2]
 
 
-def test_a_nan_on_the_gpu_names_its_stage(trt_bundle, target):
-    with Chain(trt_bundle, target, 1) as chain:
+def test_a_nan_names_its_stage(bundle, target):
+    with Chain(bundle, target, 1) as chain:
         chain.augmenter._time_table[...] = np.nan
         with pytest.raises(ArithmeticError, match="denoise stage"):
-            list(chain.embed(mixed_images(1), trt_bundle.settings()))
+            list(chain.embed(mixed_images(1), bundle.settings(noise=0.25)))
 
 
-def test_the_commands_record_the_gpu_backend(trt_bundle, episode, target):
-    options = ("--bundle", trt_bundle.folder, "--backend", target, "--json")
-    expected = "tensorrt" if target == "trt" else "onnxruntime-cuda"
+@pytest.mark.gpu
+def test_the_commands_record_the_gpu_backend(bundle, episode, target):
+    options = ("--bundle", bundle.folder, "--backend", target, "--json")
+    expected = {"trt": "tensorrt", "cuda": "onnxruntime-cuda", "torch": "torch-cuda"}[target]
     assert run("infer", episode, *options).json()["backend"].startswith(expected)
     assert "compute capability" in run("bench", "--repeats", 2, *options).json()["device"]

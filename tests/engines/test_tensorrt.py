@@ -42,8 +42,9 @@ def trt(bundle, cuda, monkeypatch):
     cuda.assert_released()
 
 
-def infer(episode, bundle):
-    return run("infer", episode, "--bundle", bundle.folder, "--noise", 0.25, "--views", 1, "--json")
+def infer(episode, bundle, views=1):
+    options = ("--noise", 0.25, "--views", views, "--json")
+    return run("infer", episode, "--bundle", bundle.folder, *options)
 
 
 @pytest.mark.parametrize("library", ["tensorrt_rtx", "tensorrt"])
@@ -58,17 +59,76 @@ def test_features_equal_those_of_the_cpu_backend(bundle, cuda, monkeypatch, libr
     cuda.assert_released()
 
 
-def test_steady_state_allocates_nothing_shares_memory_and_waits_once_a_batch(bundle, trt, cuda):
-    settings = bundle.settings(**QUICK)
+def test_steady_state_allocates_nothing_and_takes_one_graph_a_loop_and_one_wait_a_batch(
+    bundle, trt, cuda
+):
+    settings, images = bundle.settings(**QUICK), mixed_images(11)
     with Chain(bundle, batch_size=4) as chain:
-        list(chain.embed(mixed_images(4), settings))
-        allocations, waits = cuda.allocations, cuda.synchronisations
+        list(chain.embed(images, settings))
+        before = cuda.allocations, cuda.captures, cuda.synchronisations + 3, cuda.graph_launches + 6
         trt.launches.clear()
-        list(chain.embed(mixed_images(11), settings))
-        assert cuda.allocations == allocations
-        assert cuda.synchronisations == waits + 3
+        list(chain.embed(images, settings))
+        assert (cuda.allocations, cuda.captures, cuda.synchronisations, cuda.graph_launches) == before
+        assert "denoise" not in {name for name, _, _ in trt.launches}
         assert len({workspace for _, _, workspace in trt.launches}) == 1
     assert cuda.streams_made == 1
+
+
+def test_recorded_loops_follow_new_settings_batches_and_working_memory(bundle, trt, cuda):
+    """Each is compared with a chain that has recorded nothing."""
+    changes = [(1, {}), (1, {"guidance": 7}), (1, {"noise": 0.3}), (3, {}), (1, {"seed": 1})]
+    with Chain(bundle, batch_size=3) as chain, Chain(bundle, "cpu", 3) as direct:
+        for count, change in changes:
+            settings, images = bundle.settings(**QUICK | change), mixed_images(count)
+            found, expected = ([e.features for e in c.embed(images, settings)] for c in (chain, direct))
+            assert relative(found, expected) < 2e-3
+    assert cuda.captures == 4  # Two step counts, a larger batch, and then the first again.
+
+
+def test_the_next_images_are_read_while_the_gpu_has_work(bundle, trt, cuda):
+    busy = []
+
+    def images():
+        for _ in range(4):
+            busy.append(any(cuda.queues.values()))
+            yield mixed_images(1)[0]
+
+    with Chain(bundle, batch_size=1) as chain:
+        list(chain.embed(images(), bundle.settings(**QUICK)))
+    assert busy == [False, True, True, True]
+
+
+@pytest.mark.parametrize("replayed", [lambda work: [], lambda work: work[:1], lambda work: work[::-1]])
+def test_a_cuda_graph_that_differs_from_its_launches_is_refused(
+    bundle, trt, cuda, episode, replayed
+):
+    cuda.replayed = replayed
+    infer(episode, bundle, 2).failed(1, "CUDA graph of denoise is off", "ONESDAUG_NO_CUDA_GRAPHS=1")
+
+
+def test_a_failed_capture_names_the_way_out_and_that_works(bundle, trt, cuda, episode, monkeypatch):
+    trt.refuse = "capture"
+    infer(episode, bundle, 2).failed(1, "could not be recorded", "ONESDAUG_NO_CUDA_GRAPHS=1")
+    monkeypatch.setenv("ONESDAUG_NO_CUDA_GRAPHS", "1")
+    features(bundle, mixed_images(1), **QUICK)
+    assert cuda.graph_launches == 0
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_nan_in_the_first_step_of_a_recorded_loop_is_seen_at_its_end(bundle, trt, cuda, value):
+    spoiled = []
+
+    def spoil_once(name, outputs):
+        if name == "denoise" and not spoiled:
+            spoiled.append(name)
+            outputs["next_latents"].flat[0] = value
+
+    with Chain(bundle, batch_size=1) as chain:
+        list(chain.embed(mixed_images(1), bundle.settings(**QUICK)))
+        trt.tamper = spoil_once
+        with pytest.raises(ArithmeticError, match="denoise stage"):
+            list(chain.embed(mixed_images(1), bundle.settings(**QUICK)))
+    assert cuda.graph_launches == 3
 
 
 def test_copies_survive_a_staging_block_that_is_too_small(bundle, trt, monkeypatch):
@@ -96,6 +156,9 @@ def test_a_damaged_kernel_cache_is_replaced(bundle, trt):
     kernels.write_bytes(b"junk")
     features(bundle, mixed_images(1), views=0)
     assert kernels.read_bytes() == b"kernels:encode"
+    written = kernels.stat().st_ino
+    features(bundle, mixed_images(1), views=0)
+    assert kernels.stat().st_ino == written
 
 
 def test_a_bundle_whose_cache_cannot_be_written_still_runs(bundle, trt, episode):
@@ -170,12 +233,14 @@ def test_a_full_gpu_names_the_option_to_lower(bundle, trt, cuda, episode):
     infer(episode, bundle).failed(1, "out of memory", "--batch-size")
 
 
-def test_the_bench_reports_the_memory_of_the_gpu(bundle, trt):
+def test_the_bench_reports_the_gpu(bundle, trt):
     found = run(
         "bench", "--bundle", bundle.folder, "--noise", 0.25, "--repeats", 1, "--json"
     ).json()
     assert found["device"] == "Fake RTX (compute capability 8.6)"
+    assert found["systems"]["onesdaug"]["libraries"]["CUDA driver"] == "12.8"
     assert 0 < found["rows"][0]["peak_mib"] < 1
+    assert found["rows"][0]["images_per_second"] > 0
 
 
 def test_without_a_gpu_the_error_gives_the_flag_and_the_flag_works(trt_bundle, cuda, episode):
@@ -211,12 +276,13 @@ class TestTheDoubles:
         functions = [
             n for n, f in vars(FakeCuda).items() if n.startswith("cuda") and inspect.isfunction(f)
         ]
-        assert len(functions) == 11
+        assert len(functions) == 18
         for name in functions:
             ours = list(inspect.signature(getattr(FakeCuda(), name)).parameters)
             assert ours == list(inspect.signature(getattr(real, name)).parameters), name
         assert {*Status.__members__} <= {*real.cudaError_t.__members__}
-        assert {*FakeCuda.cudaMemcpyKind.__members__} <= {*real.cudaMemcpyKind.__members__}
+        for enum in (FakeCuda.cudaMemcpyKind, FakeCuda.cudaStreamCaptureMode):
+            assert {*enum.__members__} <= {*getattr(real, enum.__name__).__members__}
 
     @pytest.mark.parametrize(
         "name", ["Runtime", "ICudaEngine", "IRuntimeConfig", "IRuntimeCache", "IExecutionContext"]

@@ -9,7 +9,6 @@ from onesdaug.models import layouts
 from onesdaug.models.architectures import FULL_SIZE
 from onesdaug.recipe import load_recipe
 from tests.support.commands import run
-from tests.support.half import in_half_precision
 from tests.support.oracle import diffusers_view, load_pipeline, our_view
 from tests.support.pictures import POCKET, photo, relative
 
@@ -42,8 +41,8 @@ def export(models, folder, precision):
     return Bundle.open(folder)
 
 
-def error(label, bundle, expected):
-    latents, picture = map(relative, our_view(bundle, IMAGE, noise=0.25), expected)
+def error(label, bundle, expected, target="cpu"):
+    latents, picture = map(relative, our_view(bundle, IMAGE, target, noise=0.25), expected)
     print(f"{label}: latents {latents:.1e}, picture {picture:.1e}")
     return max(latents, picture)
 
@@ -56,5 +55,4 @@ def test_the_fp16_chain_stays_close_to_diffusers(models, expected, tmp_path):
     bundle = export(models, tmp_path, "fp16")
     assert error("FP16 graphs in ONNX Runtime", bundle, expected) < 3e-2
     gc.collect()
-    with in_half_precision(bundle):
-        assert error("FP16 arithmetic in torch", bundle, expected) < 3e-2
+    assert error("FP16 arithmetic in torch", bundle, expected, "torch") < 3e-2

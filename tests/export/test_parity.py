@@ -12,7 +12,6 @@ from onesdaug.bundle import Bundle
 from onesdaug.export.attention import Context, TabledAttention
 from onesdaug.runtime.chain import Chain
 from tests.support.commands import run
-from tests.support.half import in_half_precision
 from tests.support.oracle import diffusers_view, load_pipeline, our_view
 from tests.support.pictures import POCKET, garment, relative, view
 
@@ -25,10 +24,10 @@ def pipeline():
     return load_pipeline(POCKET)
 
 
-def assert_matches(bundle, pipeline, steps, prompts=(), **settings):
+def assert_matches(bundle, pipeline, steps, prompts=(), target="cpu", **settings):
     theirs = diffusers_view(pipeline, IMAGE, bundle.settings(**settings), steps, *prompts)
-    latents, picture = map(relative, our_view(bundle, IMAGE, **settings), theirs)
-    print(f"{settings}: latents {latents:.1e}, picture {picture:.1e}")
+    latents, picture = map(relative, our_view(bundle, IMAGE, target, **settings), theirs)
+    print(f"{target} {settings}: latents {latents:.1e}, picture {picture:.1e}")
     assert latents < 1e-3
     assert picture < 1e-3
 
@@ -63,6 +62,22 @@ def test_settings_change_without_a_new_export(cpu_bundle, pipeline, settings):
     assert_matches(cpu_bundle, pipeline, 4, noise_map="strength", **settings)
 
 
+def test_the_torch_backend_matches_diffusers(cpu_bundle, pipeline):
+    assert_matches(cpu_bundle, pipeline, 8, target="torch", noise=0.7, **PAPER)
+
+
+def test_plain_upsampling_gives_the_same_pictures_for_more_work(cpu_bundle, copy_of, pipeline):
+    folder = copy_of(cpu_bundle).folder
+    options = ("--target", "cpu", "--recipe", "pocket", "--bundle", folder, "--upscaler", "none")
+    run("export", *options, "--upsampling", "plain").succeeded()
+    plain, graphs = Bundle.open(folder), cpu_bundle.manifest.graphs
+    changed = {n: g for n, g in plain.manifest.graphs.items() if g != graphs[n]}
+    assert list(changed) == ["denoise", "decode"]
+    assert all(graph.tflop > graphs[name].tflop for name, graph in changed.items())
+    for target in ("cpu", "torch"):
+        assert_matches(plain, pipeline, 2, target=target, noise=0.25, **PAPER)
+
+
 def test_adapter_scale_zero_is_the_plain_unet(cpu_bundle):
     assert_matches(cpu_bundle, load_pipeline(POCKET, adapter=False), 5, noise=0.5, adapter_scale=0)
 
@@ -82,13 +97,12 @@ def test_the_fp16_graphs_stay_close_to_diffusers(trt_bundle, pipeline):
 
 
 def test_in_true_half_precision_every_probe_passes_and_the_chain_stays_close(
-    trt_bundle, copy_of, pipeline
+    half_bundle, copy_of, pipeline
 ):
-    bundle = copy_of(trt_bundle)
+    bundle = copy_of(half_bundle)
     theirs = diffusers_view(pipeline, IMAGE, bundle.settings(noise=0.5), 5)
-    with in_half_precision(bundle):
-        assert relative(view(bundle, IMAGE, "cpu", noise=0.5), theirs[1]) < 0.02
-        view(bundle, garment(size=(8, 8)), "cpu", noise=0)
+    assert 1e-5 < relative(view(bundle, IMAGE, noise=0.5), theirs[1]) < 0.02
+    view(bundle, garment(size=(8, 8)), noise=0)
     assert len(list(bundle.cache.glob("*.checked"))) == 6
 
 
@@ -99,7 +113,7 @@ def test_a_small_image_goes_through_the_upscaler_and_matches_spandrel(cpu_bundle
     expected = enlarged[0].permute(1, 2, 0).numpy() * 255
     with Chain(cpu_bundle) as chain:
         found, skipped = (
-            chain.augmenter.upscale(image).as_array()[0].copy()
+            chain.augmenter.upscale(chain.augmenter.source(image)).as_array()[0].copy()
             for image in (small, garment(size=(9, 9)))
         )
     assert np.abs(found - expected).max() <= 0.501

@@ -27,7 +27,7 @@ def written(monkeypatch):
 
     def recording(graph, inputs, batch, path, weights):
         names.append(path.stem)
-        write(graph, inputs, batch, path, weights)
+        return write(graph, inputs, batch, path, weights)
 
     monkeypatch.setattr(store, "write_onnx", recording)
     return names
@@ -84,9 +84,10 @@ def test_an_interruption_keeps_the_old_bundle_and_the_finished_graphs(
     write = store.write_onnx
 
     def interrupted(*arguments):
-        write(*arguments)
+        fused = write(*arguments)
         if len(written) == 2:
             raise KeyboardInterrupt
+        return fused
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(store, "write_onnx", interrupted)
@@ -165,4 +166,5 @@ def test_random_weights_need_no_download_and_infer_says_so(tmp_path, episode):
 
 def test_a_bundle_holds_no_path_of_the_exporting_machine_in_its_graphs(cpu_bundle):
     for graph in cpu_bundle.manifest.graphs.values():
-        assert b"site-packages" not in cpu_bundle.path(graph.onnx).read_bytes()
+        for file in (graph.onnx, *graph.fused.values()):
+            assert b"site-packages" not in cpu_bundle.path(file).read_bytes()

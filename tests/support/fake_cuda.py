@@ -18,6 +18,7 @@ OK = Status.cudaSuccess
 
 class FakeCuda:
     cudaMemcpyKind = Enum("cudaMemcpyKind", "cudaMemcpyHostToDevice cudaMemcpyDeviceToHost")
+    cudaStreamCaptureMode = Enum("cudaStreamCaptureMode", "cudaStreamCaptureModeThreadLocal")
 
     def __init__(self):
         self.gpu = (b"Fake RTX", 8, 6)
@@ -26,6 +27,10 @@ class FakeCuda:
         self.pinned = {}
         self.queues = {}
         self.allocations = self.synchronisations = self.streams_made = 0
+        self.graphs = {}  # Both the captured and the instantiated.
+        self.captured = None  # What has been queued since a capture began.
+        self.captures = self.graph_launches = 0
+        self.replayed = lambda work: work
         self._next = 1 << 56
 
     def install(self, monkeypatch):
@@ -33,9 +38,13 @@ class FakeCuda:
         return self
 
     def assert_released(self):
-        assert (self.blocks, self.pinned, self.queues) == ({}, {}, {})
+        assert (self.blocks, self.pinned, self.queues, self.graphs) == ({}, {}, {}, {})
+
+    def assert_not_capturing(self, action):
+        assert self.captured is None, f"{action} during a capture"
 
     def assert_idle(self, action):
+        self.assert_not_capturing(action)
         assert not any(self.queues.values()), f"{action} while work is queued"
 
     def span(self, pointer, size):
@@ -57,7 +66,7 @@ class FakeCuda:
 
     def enqueue(self, stream, work):
         assert int(stream) in self.queues, "work was given to the default stream, or a dead one"
-        self.queues[int(stream)].append(work)
+        (self.queues[int(stream)] if self.captured is None else self.captured).append(work)
 
     def _host(self, pointer, size):
         for start, block in self.pinned.items():
@@ -73,6 +82,9 @@ class FakeCuda:
         name, major, minor = self.gpu
         return OK, SimpleNamespace(name=name, major=major, minor=minor)
 
+    def cudaDriverGetVersion(self):
+        return OK, 12080
+
     def cudaMemGetInfo(self):
         used = sum(len(data) for data, _ in list(self.blocks.values()))
         return OK, self.capacity - used, self.capacity
@@ -83,6 +95,7 @@ class FakeCuda:
         return OK, 100 + self.streams_made
 
     def cudaStreamSynchronize(self, stream):
+        self.assert_not_capturing("the stream is synchronised")
         self.synchronisations += 1
         while self.queues[stream]:
             self.queues[stream].pop(0)()
@@ -92,7 +105,43 @@ class FakeCuda:
         assert self.queues.pop(stream) == []
         return (OK,)
 
+    def cudaStreamBeginCapture(self, stream, mode):
+        self.assert_not_capturing("a capture begins")
+        assert stream in self.queues
+        assert mode in self.cudaStreamCaptureMode
+        self.captured = []
+        return (OK,)
+
+    def cudaStreamEndCapture(self, stream):
+        self.captures += 1
+        graph = f"graph {self.captures}"
+        self.graphs[graph], self.captured = self.captured, None
+        return OK, graph
+
+    def cudaGraphInstantiate(self, graph, flags):
+        self.graphs[f"ready {graph}"] = self.graphs[graph]
+        return OK, f"ready {graph}"
+
+    def cudaGraphDestroy(self, graph):
+        assert graph.startswith("graph")
+        del self.graphs[graph]
+        return (OK,)
+
+    def cudaGraphLaunch(self, graphExec, stream):
+        assert graphExec.startswith("ready")
+        self.graph_launches += 1
+        for work in self.replayed(self.graphs[graphExec]):
+            self.enqueue(stream, work)
+        return (OK,)
+
+    def cudaGraphExecDestroy(self, graphExec):
+        self.assert_idle("a graph is destroyed")
+        assert graphExec.startswith("ready")
+        del self.graphs[graphExec]
+        return (OK,)
+
     def cudaMalloc(self, size):
+        self.assert_not_capturing("device memory is allocated")
         assert type(size) is int
         assert size > 0
         if size > self.cudaMemGetInfo()[1]:
@@ -118,6 +167,7 @@ class FakeCuda:
         return (OK,)
 
     def cudaMemcpyAsync(self, dst, src, count, kind, stream):
+        self.assert_not_capturing("a copy with the host is queued")
         if kind is self.cudaMemcpyKind.cudaMemcpyHostToDevice:
             as_queued = self._host(src, count).copy()
 

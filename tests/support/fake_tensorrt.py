@@ -164,7 +164,7 @@ class IExecutionContext(_Dependent):
         self._engine = weakref.proxy(engine)
         self._shapes = {}
         self._addresses = {}
-        self._needed = self._memory = None
+        self._needed = self._memory = self._has_run = None
 
     def set_input_shape(self, name, shape):
         assert type(shape) is tuple
@@ -195,7 +195,12 @@ class IExecutionContext(_Dependent):
             return False
         assert self._needed is not None, "the activation memory was not sized for these shapes"
         assert self._memory[1] >= self._needed
-        workspace = self._memory
+        workspace, shapes, context = self._memory, dict(self._shapes), weakref.ref(self)
+        if cuda.captured is not None:
+            assert self._has_run == (shapes, workspace), "captured before it has run that way"
+            if trt.refuse == "capture":
+                return False
+        self._has_run = shapes, workspace
         tensors = {}
         for name in engine._tensors:
             shape = [batch if side == -1 else side for side in engine.get_tensor_shape(name)]
@@ -211,6 +216,7 @@ class IExecutionContext(_Dependent):
 
         def execute():
             cuda.span(*workspace)
+            assert context()._shapes == shapes, "a context changed under its queued work"
             feeds = {
                 name: cuda.read(t.at, t.size).view(t.dtype).reshape(t.shape)
                 for name, t in tensors.items()

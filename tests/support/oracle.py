@@ -75,16 +75,16 @@ def diffusers_view(pipeline, image, settings, steps, prompt="", negative_prompt=
     return latents[-1], np.asarray(picture)
 
 
-def our_view(bundle, image, **settings):
-    """The same two things from our chain, on the CPU."""
+def our_view(bundle, image, target="cpu", **settings):
+    """The same two things from our chain."""
     latents = []
     run = Engine.run
 
     def recording(engine, **buffers):
         if engine.graph.name == "decode":
-            latents.append(buffers["latents"].as_array()[0].copy())
+            latents.append(engine._device.download(buffers["latents"]))
         run(engine, **buffers)
 
     with patch.object(Engine, "run", recording):
-        picture = view(bundle, image, "cpu", **settings)
-    return latents[-1], picture
+        picture = view(bundle, image, target, **settings)
+    return latents[-1][0], picture

@@ -1,0 +1,125 @@
+"""onesdaug as a system in its own bench."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from statistics import median
+
+import numpy as np
+from PIL import Image
+
+from onesdaug import __version__
+from onesdaug.bench.instant import InstantChain
+from onesdaug.bench.timing import (
+    About,
+    Job,
+    Lap,
+    Level,
+    Repeats,
+    System,
+    no_lap,
+    repeat,
+    sample_images,
+    versions,
+)
+from onesdaug.bundle import LARGE_BATCH, Bundle
+from onesdaug.engines.cuda import CudaMemory, driver_version
+from onesdaug.progress import Progress
+from onesdaug.runtime.chain import Chain
+
+RUNTIME, RUNTIME_WITH_ENCODER = "runtime", "runtime with encoder"
+_MANY = Repeats(least=10, most=200, seconds=0.2)
+
+
+def generate(chain: Chain, images: Sequence[Image.Image], level: Level, lap: Lap) -> np.ndarray:
+    augmenter, device = chain.augmenter, chain.device
+    device.after_stage = lap
+    try:
+        augmenter.prepare([augmenter.source(image) for image in images])
+        found = [device.download(part.pictures) for part in augmenter.generate(0, level.settings)]
+        device.synchronize()
+    finally:
+        device.after_stage = no_lap
+    lap("decode")
+    return found[0] if len(found) == 1 else np.concatenate(found)
+
+
+class Ours(System):
+    def __init__(self, bundle: Bundle, job: Job, progress: Progress) -> None:
+        self._bundle, self._job = bundle, job
+        self._open = partial(Chain, bundle, job.target, progress=progress, compile=job.compile)
+        self._chain: Chain | None = None
+        backend = self._chain_for(1).device.backend
+        denoise = bundle.manifest.graphs["denoise"]
+        on_gpu = isinstance(backend.memory, CudaMemory)
+        libraries = {"onesdaug": __version__, **versions("numpy", "pillow")}
+        if on_gpu:
+            libraries |= {**versions("cuda-bindings"), "CUDA driver": driver_version()}
+        self.about = About(
+            backend=backend.name,
+            version=backend.version,
+            device=backend.device,
+            on_gpu=on_gpu,
+            precision=denoise.precision,
+            libraries=libraries,
+        )
+        # One large image already fills a CPU, and a batch of them takes many minutes.
+        usual = LARGE_BATCH if on_gpu or not denoise.is_large else 1
+        self.batch_size = job.batch_size or usual
+
+    def generate(self, images: Sequence[Image.Image], level: Level, lap: Lap) -> np.ndarray:
+        return generate(self._chain_for(len(images)), images, level, lap)
+
+    def synchronize(self) -> None:
+        assert self._chain is not None
+        self._chain.device.synchronize()
+
+    def in_use(self) -> int:
+        assert self._chain is not None
+        return self._chain.device.backend.memory.in_use()
+
+    def tflop(self, steps: int) -> float:
+        graphs = self._bundle.manifest.graphs
+        once = sum(graphs[name].tflop for name in ("condition", "perturb", "decode"))
+        return once + steps * graphs["denoise"].tflop
+
+    def apart(self, repeats: Repeats) -> dict[str, float]:
+        """The runtime's own cost at the level with the most steps, and each upscaler's time."""
+        recipe, level = self._bundle.manifest.recipe, max(self._job.levels, key=lambda x: x.steps)
+        images = sample_images(recipe.generator.size, 1)
+        with InstantChain(self._bundle, batch_size=1) as instant:
+            runs = {
+                RUNTIME: partial(generate, instant, images, level, no_lap),
+                RUNTIME_WITH_ENCODER: lambda: list(instant.embed(images, level.settings)),
+            }
+            found = {name: median(repeat(run, _MANY)[1:]) for name, run in runs.items()}
+        augmenter = self._chain_for(1).augmenter
+
+        def upscale(image: Image.Image) -> None:
+            augmenter.upscale(augmenter.source(image))
+            self.synchronize()
+
+        for side in recipe.upscaler_sides:
+            run = partial(upscale, sample_images(side, 1)[0])
+            for _ in range(1 + self.about.on_gpu):  # Loads that graph, and records it.
+                run()
+            found[str(side)] = median(repeat(run, repeats))
+        return found
+
+    def close(self) -> None:
+        chain, self._chain = self._chain, None
+        if chain:
+            chain.device.backend.close()
+
+    def _chain_for(self, batch: int) -> Chain:
+        """A chain of its own for each batch size, so that one's memory is not another's."""
+        if self._chain is None or self._chain.batch_size != batch:
+            self.close()
+            self._chain = self._open(batch)
+            try:
+                _ = self._chain.augmenter
+            except BaseException:
+                self.close()
+                raise
+        return self._chain

@@ -1,0 +1,1 @@
+"""Other programs that make the same pictures, driven as their users drive them."""

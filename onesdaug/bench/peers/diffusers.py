@@ -1,0 +1,114 @@
+"""diffusers' own pipeline, on the weights that a bundle was exported from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from diffusers import StableDiffusionImg2ImgPipeline
+from torch import Tensor
+from torch._subclasses import FakeTensorMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import CLIPImageProcessorPil
+
+from onesdaug.bench.peers.pipeline import PipelinePeer, Work
+from onesdaug.bench.timing import Job
+from onesdaug.bundle import Bundle
+from onesdaug.errors import InputError
+from onesdaug.models.lookup import find_models
+from onesdaug.progress import SILENT
+
+_USED = ("unet", "vae", "text", "scheduler", "adapter", "image_encoder")
+
+
+def load_pipeline(bundle: Bundle, *, adapter: bool) -> Any:
+    """In FP32 on the CPU, without the safety checker, as in a bundle."""
+    manifest = bundle.manifest
+    models = find_models(manifest.recipe, SILENT, random_weights=manifest.weights == "random")
+    assert models.generator is not None
+    digests = models.digests()
+    changed = [name for name in _USED if digests[name] != manifest.weight_digests.get(name)]
+    if changed:
+        raise InputError(
+            f"A peer needs the weights that the bundle was exported from, and these differ: "
+            f"{', '.join(changed)}. Export the bundle again."
+        )
+    diffusion, conditioner = models.generator.diffusion, models.generator.conditioner
+    tokenizer, text_encoder = diffusion.text.load()
+    clip = conditioner.image_encoder.load() if adapter else None
+    side = clip.config.image_size if clip else 224
+    pipeline = StableDiffusionImg2ImgPipeline(
+        vae=diffusion.vae.load(),
+        text_encoder=text_encoder,
+        tokenizer=tokenizer,
+        unet=diffusion.unet.load(),
+        scheduler=diffusion.scheduler.load(),
+        image_encoder=clip,
+        feature_extractor=CLIPImageProcessorPil(size={"shortest_edge": side}, crop_size=side),
+        safety_checker=None,
+        requires_safety_checker=False,
+    )
+    if adapter:
+        pipeline.load_ip_adapter(conditioner.adapter.load().nested_state(), "", "", None)
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def count_work(pipeline: Any, size: int) -> Work:
+    """By the counter that export uses, on each network as the pipeline calls it."""
+
+    def count(call: Callable[[], object]) -> float:
+        with (
+            torch.no_grad(),
+            FakeTensorMode(allow_non_fake_inputs=True),
+            sdpa_kernel(SDPBackend.MATH),
+            FlopCounterMode(display=False) as counter,
+        ):
+            call()
+        return counter.get_total_flops() / 1e12
+
+    unet, clip, tokens = pipeline.unet, pipeline.image_encoder, pipeline.tokenizer.model_max_length
+    latent = (unet.config.in_channels, *[size // pipeline.vae_scale_factor] * 2)
+    once = 2 * count(lambda: pipeline.text_encoder(torch.zeros(1, tokens, dtype=torch.long)))
+    once += count(lambda: pipeline.vae.encode(torch.zeros(1, 3, size, size)))
+    once += count(lambda: pipeline.vae.decode(torch.zeros(1, *latent)))
+    if clip:
+        once += count(lambda: clip(torch.zeros(1, 3, *[clip.config.image_size] * 2)))
+
+    def step() -> object:
+        image = {"image_embeds": [torch.zeros(2, 1, clip.config.projection_dim)]} if clip else None
+        text = torch.zeros(2, tokens, unet.config.cross_attention_dim)
+        return unet(torch.zeros(2, *latent), 1, text, added_cond_kwargs=image)
+
+    return Work(once=once, step=count(step))
+
+
+class DiffusersPeer(PipelinePeer):
+    def __init__(self, bundle: Bundle, job: Job) -> None:
+        joint = bundle.manifest.recipe.generator.attention == "joint"
+        note = "It has no joint attention, so its pictures differ." if joint else None
+        super().__init__(bundle, job, "diffusers", note)
+        self.pipeline = pipeline = load_pipeline(bundle, adapter=True)
+        pipeline.set_ip_adapter_scale(job.levels[0].settings.adapter_scale)
+        self.work = count_work(pipeline, bundle.manifest.recipe.generator.size)
+        pipeline.to(self.place, self.dtype)
+        pipeline.prepare_ip_adapter_image_embeds = self._embed_each
+        if job.system == "diffusers-sliced":
+            # `enable_attention_slicing` would also replace the adapter's layers, and then fail.
+            for name, layer in pipeline.unet.named_modules():
+                if name.endswith("attn1"):
+                    layer.set_attention_slice(max(1, layer.sliceable_head_dim // 2))
+        if job.system == "diffusers-compiled":
+            mode = "reduce-overhead" if job.on_gpu else None
+            for network in (pipeline.unet, pipeline.vae.decoder):
+                network.to(memory_format=torch.channels_last)
+                network.compile(mode=mode, dynamic=False)
+
+    def _embed_each(
+        self, images: object, _embeds: None, device: object, _count: int, guided: bool
+    ) -> list[Tensor]:
+        """One image for each picture of a batch, where the pipeline would give all to each."""
+        conditioned, blank = self.pipeline.encode_image(images, device, 1)
+        return [(torch.cat([blank, conditioned]) if guided else conditioned)[:, None]]

@@ -1,0 +1,59 @@
+"""Optimum's ONNX Runtime pipeline. It pins an older transformers, so it has its own environment.
+
+The weights cross over as a diffusers folder, which `write_models` leaves in the job's scratch.
+"""
+
+from __future__ import annotations
+
+from onesdaug.bench.peers.pipeline import PipelinePeer, Work
+from onesdaug.bench.timing import Job
+from onesdaug.bundle import Bundle
+from onesdaug.errors import BackendError
+from onesdaug.files import remove
+
+_MODELS, _EXPORTED, _WORK = "optimum-models", "optimum-onnx", "optimum-work.json"
+
+
+def write_models(bundle: Bundle, job: Job) -> None:
+    """Runs in onesdaug's environment."""
+    from onesdaug.bench.peers.diffusers import count_work, load_pipeline
+
+    pipeline = load_pipeline(bundle, adapter=False)
+    work = count_work(pipeline, bundle.manifest.recipe.generator.size)
+    (job.scratch / _WORK).write_text(work.model_dump_json())
+    pipeline.register_modules(feature_extractor=None)
+    pipeline.save_pretrained(job.scratch / _MODELS)
+    # The older transformers reads a vocabulary only from these two files.
+    pipeline.tokenizer.backend_tokenizer.model.save(str(job.scratch / _MODELS / "tokenizer"))
+
+
+def export_models(job: Job) -> None:
+    from optimum.exporters.onnx import main_export
+
+    main_export(
+        str(job.scratch / _MODELS),
+        job.scratch / _EXPORTED,
+        task="image-to-image",
+        device="cuda" if job.on_gpu else "cpu",
+        dtype="fp16" if job.on_gpu else "fp32",
+        do_validation=False,
+    )
+    remove(job.scratch / _MODELS)
+
+
+class OptimumPeer(PipelinePeer):
+    takes_image = False
+
+    def __init__(self, bundle: Bundle, job: Job) -> None:
+        from optimum.onnxruntime import ORTStableDiffusionImg2ImgPipeline
+
+        note = "It does less: it has no IP-Adapter, so no image encoder, and its pictures differ."
+        super().__init__(bundle, job, "optimum", note)
+        provider = "CUDAExecutionProvider" if job.on_gpu else "CPUExecutionProvider"
+        self.work = Work.model_validate_json((job.scratch / _WORK).read_bytes())
+        self.pipeline = ORTStableDiffusionImg2ImgPipeline.from_pretrained(
+            job.scratch / _EXPORTED, provider=provider, export=False
+        )
+        if provider not in self.pipeline.unet.session.get_providers():
+            raise BackendError(f"Optimum has no {provider}. Install onnxruntime-gpu beside it.")
+        self.pipeline.set_progress_bar_config(disable=True)

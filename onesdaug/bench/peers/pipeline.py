@@ -1,0 +1,145 @@
+"""Driving a diffusers image-to-image pipeline with onesdaug's warp and noise."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import psutil
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional
+
+from onesdaug.bench.timing import About, Job, Lap, Level, System, versions
+from onesdaug.bundle import Bundle
+from onesdaug.engines.host import describe_cpu
+from onesdaug.errors import BackendError
+from onesdaug.runtime.draws import draw_view
+from onesdaug.runtime.images import identity
+from onesdaug.schema import Schema
+
+_NOISE_SOURCES = {
+    "vae_noise": "diffusers.models.autoencoders.vae",
+    "noise": "diffusers.pipelines.stable_diffusion.pipeline_stable_diffusion_img2img",
+}
+_STAGE_ENDS = {
+    "encode_prompt": "condition",
+    "prepare_ip_adapter_image_embeds": "condition",
+    "prepare_latents": "perturb",
+}
+
+
+class Work(Schema):
+    """In TFLOP."""
+
+    once: float
+    step: float
+
+
+class PipelinePeer(System):
+    """A subclass loads `pipeline` and sets `work`."""
+
+    pipeline: Any
+    work: Work
+    takes_image: bool = True
+
+    def __init__(self, bundle: Bundle, job: Job, library: str, note: str | None = None) -> None:
+        if job.on_gpu and not torch.cuda.is_available():
+            raise BackendError(
+                f"torch {torch.__version__} cannot use the GPU that onesdaug ran on. Install a "
+                "build of torch for this driver's CUDA."
+            )
+        self._recipe = bundle.manifest.recipe.generator
+        self._latent_shape = bundle.manifest.graphs["denoise"].inputs["latents"].shape
+        self._free_at_start = torch.cuda.mem_get_info()[0] if job.on_gpu else 0
+        self.place = torch.device("cuda" if job.on_gpu else "cpu")
+        self.dtype = torch.float16 if job.on_gpu else torch.float32
+        self.batch_size = job.batch_size or 1
+        libraries = versions(
+            *("torch", "diffusers", "transformers"),
+            *(("optimum-onnx", "onnxruntime", "onnxruntime-gpu") if library == "optimum" else ()),
+        )
+        self.about = About(
+            backend=library,
+            version=versions(library)[library],
+            device=torch.cuda.get_device_name() if job.on_gpu else describe_cpu(),
+            on_gpu=bool(job.on_gpu),
+            precision="fp16" if job.on_gpu else "fp32",
+            libraries=libraries,
+            note=note,
+        )
+
+    def generate(self, images: Sequence[Image.Image], level: Level, lap: Lap) -> np.ndarray:
+        pipeline, settings, count = self.pipeline, level.settings, len(images)
+        pixels = [np.asarray(image) for image in images]
+        draws = [
+            draw_view(
+                settings.seed, identity(p), 0, self._latent_shape, shape_tweak=settings.shape_tweak
+            )
+            for p in pixels
+        ]
+
+        def drawn(name: str) -> Tensor:
+            return torch.from_numpy(np.stack([getattr(d, name) for d in draws])).to(self.place)
+
+        def after_step(_pipeline: object, _index: int, _time: object, tensors: Any) -> Any:
+            lap("denoise")
+            return tensors
+
+        warped = _warp(torch.from_numpy(np.stack(pixels)).to(self.place), drawn("warp"))
+        lap("perturb")
+        with ExitStack() as stack:
+            for name, module in _NOISE_SOURCES.items():
+                given = _returning(drawn(name).to(self.dtype))
+                stack.enter_context(patch(f"{module}.randn_tensor", given))
+            for method, stage in _STAGE_ENDS.items():
+                lapped = _lapped(getattr(pipeline, method), lap, stage)
+                stack.enter_context(patch.object(pipeline, method, lapped))
+            pictures = pipeline(
+                [self._recipe.prompt] * count,
+                negative_prompt=[self._recipe.negative_prompt] * count,
+                image=warped,
+                strength=min(1, (level.steps + 0.5) / settings.schedule_steps),
+                num_inference_steps=settings.schedule_steps,
+                guidance_scale=settings.guidance,
+                callback_on_step_end=after_step,
+                **({"ip_adapter_image": list(images)} if self.takes_image else {}),
+            ).images
+        lap("decode")
+        return np.stack(pictures)
+
+    def synchronize(self) -> None:
+        if self.about.on_gpu:
+            torch.cuda.synchronize()
+
+    def in_use(self) -> int:
+        if self.about.on_gpu:
+            return self._free_at_start - torch.cuda.mem_get_info()[0]
+        return int(psutil.Process().memory_info().rss)
+
+    def tflop(self, steps: int) -> float:
+        return self.work.once + steps * self.work.step
+
+
+def _returning(value: Tensor) -> Callable[..., Tensor]:
+    return lambda *args, **kwargs: value
+
+
+def _lapped(method: Callable[..., Any], lap: Lap, stage: str) -> Callable[..., Any]:
+    def call(*args: object, **kwargs: object) -> Any:
+        result = method(*args, **kwargs)
+        lap(stage)
+        return result
+
+    return call
+
+
+def _warp(pictures: Tensor, matrices: Tensor) -> Tensor:
+    planes = pictures.permute(0, 3, 1, 2) / 255
+    source = functional.affine_grid(matrices[:, :2], list(planes.shape), align_corners=False)
+    depth = functional.affine_grid(matrices[:, [2, 2]], list(planes.shape), align_corners=False)
+    return functional.grid_sample(planes, source / depth, "bilinear", "reflection", False)

@@ -1,0 +1,255 @@
+"""One round of one system. onesdaug and every peer are timed by this same code."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+
+import numpy as np
+from PIL import Image
+
+from onesdaug.bundle import Target
+from onesdaug.progress import Progress
+from onesdaug.recipe import Settings
+from onesdaug.runtime import samples
+from onesdaug.runtime.images import load_image, square
+from onesdaug.schema import Schema
+
+OURS = "onesdaug"
+STAGES = ("condition", "perturb", "denoise", "decode")
+Lap = Callable[[str], None]
+"""Told a stage's name when some of its work has been queued."""
+
+
+class Level(Schema):
+    settings: Settings
+    steps: int
+
+
+class Repeats(Schema):
+    least: int
+    most: int
+    seconds: float
+    """Past `least`, runs go on until they have taken this long."""
+
+
+class Job(Schema):
+    system: str
+    bundle: Path
+    scratch: Path
+    levels: list[Level]
+    repeats: Repeats
+    first_round: bool
+    """What is reported apart from the times is measured only in the first round."""
+    batch_size: int | None
+    """For the throughput. None leaves the choice to onesdaug, which goes first."""
+    target: Target | None
+    compile: bool
+    on_gpu: bool | None = None
+    """Where onesdaug ran, and so where a peer must."""
+
+
+class About(Schema):
+    backend: str
+    version: str
+    device: str
+    on_gpu: bool
+    precision: str
+    libraries: dict[str, str]
+    note: str | None = None
+
+
+class Timed(Schema):
+    seconds: list[float]
+    peak_bytes: int
+    tflop: float
+    stages: dict[str, float]
+    images_per_second: float | None = None
+
+
+class Round(Schema):
+    about: About
+    load_seconds: float
+    warmup_seconds: float
+    batch_size: int
+    levels: list[Timed]
+    apart: dict[str, float]
+
+
+class System(ABC):
+    about: About
+    batch_size: int
+
+    @abstractmethod
+    def generate(self, images: Sequence[Image.Image], level: Level, lap: Lap) -> np.ndarray:
+        """One view of each image, on the host."""
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def in_use(self) -> int:
+        """Bytes of the device's memory."""
+
+    @abstractmethod
+    def tflop(self, steps: int) -> float: ...
+
+    def apart(self, repeats: Repeats) -> dict[str, float]:
+        """Seconds that are no part of a row, by name."""
+        return {}
+
+    def close(self) -> None:  # noqa: B027 - a peer's process simply ends.
+        pass
+
+
+def versions(*packages: str) -> dict[str, str]:
+    found = {}
+    for package in packages:
+        with suppress(PackageNotFoundError):
+            found[package] = version(package)
+    return found
+
+
+def sample_images(side: int, count: int) -> list[Image.Image]:
+    photos = [Image.fromarray(square(load_image(path), side)) for path in samples.photos()]
+    return [photos[index % len(photos)] for index in range(count)]
+
+
+def picture_path(job: Job, system: str, level: int) -> Path:
+    return job.scratch / f"{system}-{level}.npy"
+
+
+def measure_round(job: Job, side: int, start: Callable[[], System], progress: Progress) -> Round:
+    images = sample_images(side, 1)
+    began = perf_counter()
+    system = start()
+    try:
+        load_seconds = perf_counter() - began
+        progress.update("warming up")
+        warmup_seconds = _timed(partial(_warm_up, system, images, job.levels))
+        levels = []
+        for index, level in enumerate(job.levels):
+            progress.update(f"timing noise {level.settings.noise:g}", index, len(job.levels))
+            timed, picture = _time_level(system, images, level, job)
+            np.save(picture_path(job, job.system, index), picture)
+            levels.append(timed)
+        apart = system.apart(job.repeats) if job.first_round else {}
+        if job.first_round and system.batch_size > 1:
+            progress.update(f"timing batches of {system.batch_size}")
+            try:
+                rates = _throughput(system, sample_images(side, system.batch_size), job)
+            except (RuntimeError, MemoryError) as error:  # Too little memory, as a rule.
+                progress.warn(f"{job.system} failed on batches of {system.batch_size}: {error}")
+            else:
+                levels = [
+                    timed.model_copy(update={"images_per_second": rate})
+                    for timed, rate in zip(levels, rates, strict=True)
+                ]
+    finally:
+        system.close()
+    return Round(
+        about=system.about,
+        load_seconds=load_seconds,
+        warmup_seconds=warmup_seconds,
+        batch_size=system.batch_size,
+        levels=levels,
+        apart=apart,
+    )
+
+
+def repeat(run: Callable[[], object], repeats: Repeats) -> list[float]:
+    times: list[float] = []
+    while len(times) < repeats.least or (
+        len(times) < repeats.most and sum(times) < repeats.seconds
+    ):
+        times.append(_timed(run))
+    return times
+
+
+def _timed(run: Callable[[], object]) -> float:
+    began = perf_counter()
+    run()
+    return perf_counter() - began
+
+
+def no_lap(stage: str) -> None:
+    pass
+
+
+def _warm_up(system: System, images: list[Image.Image], levels: list[Level]) -> None:
+    """One step runs every kernel. A GPU also needs two runs a level to record its CUDA graphs."""
+    one_step = Level(settings=levels[0].settings.replace(noise=1e-3), steps=1)
+    for level in [one_step, *(2 * levels if system.about.on_gpu else [])]:
+        system.generate(images, level, no_lap)
+
+
+def _time_level(
+    system: System, images: list[Image.Image], level: Level, job: Job
+) -> tuple[Timed, np.ndarray]:
+    staged: list[dict[str, float]] = []
+    pictures: list[np.ndarray] = []
+
+    def whole() -> None:
+        pictures[:] = system.generate(images, level, no_lap)
+
+    def by_stage() -> None:
+        spent = dict.fromkeys(STAGES, 0.0)
+        last = perf_counter()
+
+        def lap(stage: str) -> None:
+            nonlocal last
+            system.synchronize()
+            now = perf_counter()
+            spent[stage], last = spent[stage] + now - last, now
+
+        pictures[:] = system.generate(images, level, lap)
+        staged.append(spent)
+
+    # Waiting after each stage costs nothing on the CPU. On a GPU it would leave gaps.
+    with _peak(system.in_use) as readings:
+        seconds = repeat(whole if system.about.on_gpu else by_stage, job.repeats)
+    if system.about.on_gpu:
+        repeat(by_stage, Repeats(least=1, most=3, seconds=job.repeats.seconds))
+    timed = Timed(
+        seconds=seconds,
+        peak_bytes=max(readings),
+        tflop=system.tflop(level.steps),
+        stages={stage: median(run[stage] for run in staged) for stage in STAGES},
+    )
+    return timed, pictures[0]
+
+
+def _throughput(system: System, images: list[Image.Image], job: Job) -> list[float]:
+    _warm_up(system, images, job.levels)
+    few = Repeats(least=1, most=min(3, job.repeats.most), seconds=job.repeats.seconds)
+    return [
+        len(images) / median(repeat(partial(system.generate, images, level, no_lap), few))
+        for level in job.levels
+    ]
+
+
+@contextmanager
+def _peak(in_use: Callable[[], int]) -> Iterator[list[int]]:
+    """Read the memory in use twenty times a second while the block runs, and at its end."""
+    readings: list[int] = []
+    finished = threading.Event()
+
+    def read() -> None:
+        while not finished.wait(0.05):
+            readings.append(in_use())
+
+    reader = threading.Thread(target=read, daemon=True)
+    reader.start()
+    try:
+        yield readings
+        readings.append(in_use())
+    finally:
+        finished.set()
+        reader.join()

@@ -1,0 +1,103 @@
+"""Running one job in a process of its own, so that no system shares memory with another."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+from onesdaug.bench.timing import OURS, Job, Round, System, measure_round
+from onesdaug.bundle import Bundle
+from onesdaug.errors import InputError, OnesdaugError
+from onesdaug.progress import Progress
+from onesdaug.schema import Schema
+
+WRITE_MODELS, EXPORT_MODELS = "writing the weights for optimum", "optimum's export"
+"""Jobs that prepare, and time nothing."""
+
+
+class _Reply(Schema):
+    round: Round | None = None
+    warnings: list[str]
+    error: str | None = None
+    users_fault: bool = False
+
+
+def run_here(job: Job, progress: Progress) -> Round | None:
+    bundle = Bundle.open(job.bundle)
+    if job.system in (WRITE_MODELS, EXPORT_MODELS):
+        from onesdaug.bench.peers import optimum
+
+        if job.system == WRITE_MODELS:
+            optimum.write_models(bundle, job)
+        else:
+            optimum.export_models(job)
+        return None
+    start = partial(_system(job.system, progress), bundle, job)
+    return measure_round(job, bundle.manifest.recipe.generator.size, start, progress)
+
+
+def _system(name: str, progress: Progress) -> partial[System]:
+    """Imports happen here, before the clock starts."""
+    if name == OURS:
+        from onesdaug.bench.ours import Ours
+
+        return partial(Ours, progress=progress)
+    if name == "optimum":
+        from onesdaug.bench.peers.optimum import OptimumPeer
+
+        return partial(OptimumPeer)
+    from onesdaug.bench.peers.diffusers import DiffusersPeer
+
+    return partial(DiffusersPeer)
+
+
+def run_apart(job: Job, progress: Progress, python: Path | None = None) -> Round | None:
+    answer = job.scratch / "reply.json"
+    answer.unlink(missing_ok=True)
+    worker = subprocess.run(
+        [python or sys.executable, "-m", __name__, answer],
+        input=job.model_dump_json(),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        check=False,
+    )
+    if not answer.exists():
+        ending = (
+            f"was killed by signal {-worker.returncode}, as happens when memory runs out"
+            if worker.returncode < 0
+            else f"failed with status {worker.returncode}"
+        )
+        log = "\n".join(worker.stdout.strip().splitlines()[-8:])
+        raise OnesdaugError(f"The process for {job.system} {ending}. Its last words:\n{log}")
+    reply = _Reply.model_validate_json(answer.read_bytes())
+    for warning in reply.warnings if job.first_round else ():
+        progress.warn(warning)
+    if reply.error:
+        raise (InputError if reply.users_fault else OnesdaugError)(reply.error)
+    return reply.round
+
+
+class _Warnings(Progress):
+    def __init__(self) -> None:
+        self.given: list[str] = []
+
+    def warn(self, message: str) -> None:
+        self.given.append(message)
+
+
+def _main(answer: Path) -> None:
+    job, progress = Job.model_validate_json(sys.stdin.read()), _Warnings()
+    try:
+        reply = _Reply(round=run_here(job, progress), warnings=progress.given)
+    except OnesdaugError as error:
+        fault = isinstance(error, InputError)
+        reply = _Reply(warnings=progress.given, error=str(error), users_fault=fault)
+    answer.write_text(reply.model_dump_json(), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    _main(Path(sys.argv[1]))

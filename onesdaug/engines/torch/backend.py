@@ -1,0 +1,154 @@
+"""The torch backend: on the GPU if there is one, and otherwise on the CPU, which it says."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor
+
+from onesdaug.bundle import HEALTH, Graph, StoredFile
+from onesdaug.engines.base import Backend, Buffer, Buffers, Launch, Program
+from onesdaug.engines.cuda import CudaMemory, NoGpuError, describe_gpu
+from onesdaug.engines.host import HostMemory, describe_cpu
+from onesdaug.engines.torch.translate import Translator
+from onesdaug.errors import BackendError, install_command
+from onesdaug.progress import Progress
+
+
+class TorchBackend(Backend):
+    version = str(torch.__version__)
+
+    def __init__(self, folder: Path, progress: Progress, *, compile: bool = False) -> None:
+        self._folder = folder
+        self._programs: list[_Module] = []
+        self.progress = progress
+        self.compile = compile
+        self.stream: torch.cuda.Stream | None = None
+        try:
+            self.device = describe_gpu()
+        except NoGpuError as error:
+            if torch.cuda.is_available():
+                raise BackendError(
+                    f"PyTorch sees a GPU, but {error}. Run: {install_command('torch')}"
+                ) from error
+            progress.warn(f"No GPU can be used ({error}), so PyTorch runs on the CPU.")
+            self.place = torch.device("cpu")
+            self.device = describe_cpu()
+            self.memory = HostMemory()
+        else:
+            if not torch.cuda.is_available():
+                raise BackendError(
+                    f"torch {self.version} cannot use the {self.device}. Install a build of torch "
+                    "for this driver's CUDA, or add --backend cpu."
+                )
+            self.place = torch.device("cuda", 0)
+            self.memory = memory = CudaMemory()
+            self.stream = torch.cuda.ExternalStream(memory.stream, self.place)
+            # Graphs take turns and copy their outputs out, so one pool serves all their activations.
+            self.pool = torch.cuda.graph_pool_handle()
+            self.records = "everything"
+        self.name = f"torch-{self.place.type}{'-compiled' if compile else ''}"
+
+    def files(self, graph: Graph) -> list[StoredFile]:
+        return [graph.fused["gpu"], graph.weights]
+
+    def load(self, graph: Graph) -> Program:
+        translator = Translator(self._folder / graph.fused["gpu"].path, self.place)
+        self._programs.append(_Module(self, graph, translator))
+        return self._programs[-1]
+
+    def close(self) -> None:
+        self.memory.synchronize()
+        while self._programs:
+            self._programs.pop().release()
+        if self.stream is not None:
+            torch.cuda.empty_cache()  # Its blocks belong to the stream, which goes next.
+        self.memory.close()
+
+    def view(self, buffer: Buffer) -> Tensor:
+        if self.stream is None:
+            return torch.from_numpy(buffer.as_array())
+        interface = {
+            "version": 2,
+            "data": (buffer.pointer, False),
+            "shape": buffer.shape,
+            "typestr": buffer.dtype.str,
+        }
+        return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
+
+    @contextmanager
+    def running(self, graph: Graph) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            if self.stream is not None:
+                stack.enter_context(torch.cuda.stream(self.stream))
+                tuned = torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False)
+                stack.enter_context(tuned)
+            try:
+                yield
+            except torch.OutOfMemoryError as error:
+                raise BackendError(
+                    f"Memory ran out in the {graph.name} graph. Lower --batch-size, close other "
+                    "programs, or export with a smaller --size."
+                ) from error
+            except torch._dynamo.exc.TorchDynamoException as error:
+                raise BackendError(
+                    f"torch.compile failed on the {graph.name} graph. It needs a C++ compiler, "
+                    f"and Triton on a GPU. Install them, or leave out --compile. It said: {error}"
+                ) from error
+
+
+class _Module(Program):
+    def __init__(self, backend: TorchBackend, graph: Graph, translator: Translator) -> None:
+        self._backend = backend
+        self._graph = graph
+        self._translator: Translator | None = translator
+        self._functions: dict[int, Callable[..., Sequence[Tensor]]] = {}
+        self._recordings: list[torch.cuda.CUDAGraph] = []
+
+    def bind(self, buffers: Buffers) -> Launch:
+        backend, graph, batch = self._backend, self._graph, buffers[HEALTH].shape[0]
+        inputs, outputs = (
+            [backend.view(buffers[name]) for name in names]
+            for names in (graph.inputs, graph.outputs)
+        )
+        if batch not in self._functions:
+            assert self._translator is not None
+            with backend.running(graph):
+                function = self._translator.function(inputs)
+            if backend.compile:
+                backend.progress.update(f"compiling {graph.name}")
+                function = torch.compile(function, fullgraph=True, dynamic=False)
+            self._functions[batch] = function
+
+        def launch() -> None:
+            with backend.running(graph):
+                for output, result in zip(outputs, self._functions[batch](*inputs), strict=True):
+                    output.copy_(result)
+
+        return launch
+
+    def record(self, runs: Sequence[Buffers]) -> Launch:
+        backend, number = self._backend, len(self._recordings)
+        launches = [self.bind(buffers) for buffers in runs]
+        self._recordings.append(torch.cuda.CUDAGraph())
+        with torch.cuda.graph(
+            self._recordings[number], backend.pool, backend.stream, capture_error_mode="thread_local"
+        ):
+            for launch in launches:
+                launch()
+
+        def replay() -> None:
+            with torch.cuda.stream(backend.stream):
+                self._recordings[number].replay()
+
+        return replay
+
+    def release(self) -> None:
+        self._recordings.clear()
+        self._functions.clear()
+        self._translator = None

@@ -1,0 +1,188 @@
+"""Operations that runtimes have fused kernels for, and how each runtime wants them spelt.
+
+While a graph is traced, each becomes one node, a mark. The marks are then spelt out three times:
+
+- The standard form uses plain ONNX operators, in the patterns that TensorRT fuses.
+- The `cpu` and `gpu` forms use ONNX Runtime's own operators. Its `GroupNorm` exists only on CUDA.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from onesdaug.bundle import Form
+
+_MARKS = "onesdaug"
+_ORT = "com.microsoft"
+_SWAP = [0, 2, 1, 3]
+
+
+def _mark(name: str, inputs: Sequence[Tensor], **attributes: Any) -> Tensor:
+    like = inputs[0]
+    return torch.onnx.ops.symbolic(
+        f"{_MARKS}::{name}", inputs, attributes, dtype=like.dtype, shape=like.shape, version=1
+    )
+
+
+def _mark_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor | None:
+    if attn_mask is not None or dropout_p or is_causal or query.ndim != 4:
+        return None
+    if any(t.shape[1::2] != query.shape[1::2] for t in (key, value)):
+        return None
+    # Tokens before heads, as the projections give them, so that the transposes cancel.
+    inputs = [t.transpose(1, 2) for t in (query, key, value)]
+    return _mark("Attention", inputs, scale=scale or query.shape[-1] ** -0.5).transpose(1, 2)
+
+
+def _mark_group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor | None:
+    if weight is None or bias is None:
+        return None
+    return _mark("GroupNorm", [input, weight, bias], groups=num_groups, epsilon=eps)
+
+
+_MARKERS: dict[object, Callable[..., Tensor | None]] = {
+    functional.scaled_dot_product_attention: _mark_attention,
+    functional.group_norm: _mark_group_norm,
+    functional.silu: lambda input, inplace=False: None if inplace else _mark("Silu", [input]),
+    functional.gelu: lambda input, approximate="none": (
+        _mark("Gelu", [input]) if approximate == "none" else None
+    ),
+}
+
+
+class Marking(TorchFunctionMode):
+    """Only for tracing: a mark computes nothing."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        marked = _MARKERS[func](*args, **kwargs) if func in _MARKERS else None
+        return func(*args, **kwargs) if marked is None else marked
+
+
+class _Spelling:
+    """The nodes that replace one mark."""
+
+    def __init__(self, mark: ir.Node, form: Form | None) -> None:
+        self.tape = ir.tape.Tape()
+        self.form = form
+        self.inputs = [value for value in mark.inputs if value is not None]
+        self.attributes = {name: attribute.value for name, attribute in mark.attributes.items()}
+        self.last = mark
+        """The last node that is replaced."""
+        result = mark.outputs[0]
+        assert result.dtype is not None
+        assert result.shape is not None
+        self.dtype, self.shape = result.dtype.numpy(), list(result.shape)
+
+    def op(self, name: str, *inputs: ir.Value, domain: str = "", **attributes: Any) -> ir.Value:
+        return self.tape.op(name, inputs, attributes, domain=domain)
+
+    def constant(self, value: object, dtype: Any = None) -> ir.Value:
+        return self.op("Constant", value=ir.tensor(np.array(value, dtype or self.dtype)))
+
+    def reshape(self, value: ir.Value, *shape: object) -> ir.Value:
+        return self.op("Reshape", value, self.constant(shape, np.int64))
+
+    def attention(self) -> ir.Value:
+        scale, (heads, width) = self.attributes["scale"], self.shape[2:]
+        if self.form:
+            flat = [self.reshape(value, 0, 0, -1) for value in self.inputs]
+            mixed = self.op("MultiHeadAttention", *flat, domain=_ORT, num_heads=heads, scale=scale)
+            return self.reshape(mixed, 0, 0, heads, width)
+        query, key, value = (
+            self.op("Transpose", tokens, perm=order)
+            for tokens, order in zip(self.inputs, (_SWAP, [0, 2, 3, 1], _SWAP), strict=True)
+        )
+        # Scaled before the product, which could otherwise overflow FP16.
+        scores = self.op("MatMul", self.op("Mul", query, self.constant(scale)), key)
+        mixed = self.op("MatMul", self.op("Softmax", scores, axis=-1), value)
+        return self.op("Transpose", mixed, perm=_SWAP)
+
+    def group_norm(self) -> ir.Value:
+        x, weight, bias = self.inputs
+        groups, epsilon = self.attributes["groups"], self.attributes["epsilon"]
+        channels, *space = self.shape[1:]
+        assert isinstance(channels, int)
+        # The CUDA kernel takes pictures with channels last, two channels of a group at a time.
+        if self.form == "gpu" and len(space) == 2 and channels // groups in range(2, 129, 2):
+            users = self.last.outputs[0].consumers()
+            silu = [(user.domain, user.op_type) for user in users] == [(_MARKS, "Silu")]
+            self.last = users[0] if silu else self.last
+            normalised = self.op(
+                "GroupNorm",
+                self.op("Transpose", x, perm=[0, 2, 3, 1]),
+                *(self.op("Cast", part, to=int(ir.DataType.FLOAT)) for part in (weight, bias)),
+                domain=_ORT,
+                activation=int(silu),
+                **self.attributes,
+            )
+            return self.op("Transpose", normalised, perm=[0, 3, 1, 2])
+        plain = self.constant([1] * groups), self.constant([0] * groups)
+        grouped = self.reshape(x, 0, groups, -1)
+        normalised = self.op("InstanceNormalization", grouped, *plain, epsilon=epsilon)
+        weight, bias = (self.reshape(part, -1, *[1] * len(space)) for part in (weight, bias))
+        scaled = self.op("Mul", self.reshape(normalised, 0, channels, *space), weight)
+        return self.op("Add", scaled, bias)
+
+    def silu(self) -> ir.Value:
+        (x,) = self.inputs
+        if self.form:
+            return self.op("QuickGelu", x, domain=_ORT, alpha=1.0)
+        return self.op("Mul", x, self.op("Sigmoid", x))
+
+    def gelu(self) -> ir.Value:
+        (x,) = self.inputs
+        if self.form:
+            return self.op("Gelu", x, domain=_ORT)
+        erf = self.op("Erf", self.op("Div", x, self.constant(2**0.5)))
+        share = self.op("Mul", self.constant(0.5), self.op("Add", erf, self.constant(1)))
+        return self.op("Mul", x, share)
+
+
+_SPELLERS = {
+    "Attention": _Spelling.attention,
+    "GroupNorm": _Spelling.group_norm,
+    "Silu": _Spelling.silu,
+    "Gelu": _Spelling.gelu,
+}
+
+
+def spell_out(model: ir.Model, form: Form | None) -> None:
+    """Replace every mark, in place. No form means standard ONNX."""
+    graph = model.graph
+    for mark in graph:
+        if mark.domain == _MARKS:
+            spelling = _Spelling(mark, form)
+            result = _SPELLERS[mark.op_type](spelling)
+            replaced = list(dict.fromkeys([mark, spelling.last]))
+            ir.convenience.replace_nodes_and_values(
+                graph, mark, replaced, spelling.tape.nodes, spelling.last.outputs, [result]
+            )
+    model.opset_imports.pop(_MARKS, None)
+    if form:
+        model.opset_imports[_ORT] = 1

@@ -1,0 +1,95 @@
+"""Changes to a network that leave its output as it was, up to rounding, and do less work."""
+
+from __future__ import annotations
+
+import torch
+from diffusers import UNet2DConditionModel
+from diffusers.models.attention_processor import Attention
+from diffusers.models.upsampling import Upsample2D
+from torch import Tensor, nn
+from torch.nn import functional
+
+# Which taps of a 3-wide kernel fall on the same source pixel after a nearest x2 upsample.
+_TAPS = torch.tensor([[0.0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]])
+
+
+class TransposedUpsample(nn.Module):
+    """A nearest x2 upsample and a 3 x 3 convolution as one 4 x 4 transposed one: 4/9 the work."""
+
+    def __init__(self, plain: nn.Conv2d) -> None:
+        super().__init__()
+        self.conv = nn.ConvTranspose2d(plain.in_channels, plain.out_channels, 4, 2, 1, device="meta")
+        weight = torch.einsum("ya,oiab,xb->ioyx", _TAPS, plain.weight.detach(), _TAPS)
+        self.conv.weight, self.conv.bias = nn.Parameter(weight.contiguous()), plain.bias
+
+    def forward(self, hidden: Tensor, output_size: None = None) -> Tensor:
+        return self.conv(hidden)
+
+
+def transpose_upsampling(network: nn.Module) -> None:
+    """For diffusers' upsampling layers, and for such pairs in a sequence, as Real-ESRGAN has."""
+    for name, module in list(network.named_modules()):
+        if isinstance(module, Upsample2D):
+            plain = module.interpolate and module.norm is None
+            if plain and _is_3x3(getattr(module, "conv", None)):
+                network.set_submodule(name, TransposedUpsample(module.conv))
+        elif isinstance(module, nn.Sequential):
+            for index in range(1, len(module)):
+                first, second = module[index - 1], module[index]
+                if _doubles(first) and isinstance(second, nn.Conv2d) and _is_3x3(second):
+                    module[index - 1], module[index] = nn.Identity(), TransposedUpsample(second)
+
+
+def _doubles(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Upsample) and (layer.mode, layer.scale_factor) == ("nearest", 2)
+
+
+def _is_3x3(layer: object) -> bool:
+    return (
+        type(layer) is nn.Conv2d
+        and (layer.kernel_size, layer.padding_mode, layer.groups) == ((3, 3), "zeros", 1)
+        and layer.stride == layer.padding == layer.dilation == (1, 1)
+    )
+
+
+def share_start(unet: UNet2DConditionModel) -> None:
+    """Compute the costly layers before the first cross-attention once for both guidance branches.
+
+    The UNet must then be given a batch whose two halves are equal.
+    """
+    block = unet.down_blocks[0]
+    if not getattr(block, "has_cross_attention", False):
+        layers = list(block.resnets)
+    else:
+        transformer = block.attentions[0]
+        first = transformer.transformer_blocks[0]
+        layers = [block.resnets[0], transformer.proj_in, first.attn1, first.attn2.to_q]
+    for layer in layers:
+        layer.register_forward_pre_hook(
+            lambda _, args: (args[0].unflatten(0, (2, -1))[0], *args[1:])
+        )
+        layer.register_forward_hook(lambda _, args, output: torch.cat([output, output]))
+
+
+class _FusedSelfAttention:
+    """A diffusers attention processor whose queries, keys and values come from one product."""
+
+    def __call__(
+        self,
+        attn: Attention,
+        hidden_states: Tensor,
+        encoder_hidden_states: None = None,
+        attention_mask: None = None,
+    ) -> Tensor:
+        parts = attn.to_qkv(hidden_states).split([attn.inner_dim] * 3, -1)
+        query, key, value = (part.unflatten(2, (attn.heads, -1)).transpose(1, 2) for part in parts)
+        mixed = functional.scaled_dot_product_attention(query, key, value)
+        return attn.to_out[0](mixed.transpose(1, 2).flatten(2))
+
+
+def fuse_projections(unet: UNet2DConditionModel) -> None:
+    for name, layer in list(unet.named_modules()):
+        if name.endswith("attn1"):
+            layer.fuse_projections()
+            layer.set_processor(_FusedSelfAttention())
+            del layer.to_q, layer.to_k, layer.to_v
