@@ -2,11 +2,16 @@ import os
 import shutil
 
 import pytest
+from filelock import FileLock
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # Read on import. No test may need the network.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.pop("ONESDAUG_BUNDLE", None)
 os.environ.pop("ONESDAUG_DEBUG", None)
+if os.environ.get("PYTEST_XDIST_WORKER"):
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+import onnxruntime
 
 from onesdaug.bundle import Bundle
 from onesdaug.engines.build import find_builder
@@ -15,6 +20,8 @@ from onesdaug.errors import BackendError
 from onesdaug.runtime.samples import write_episode
 from tests.support.commands import run
 from tests.support.fake_cuda import FakeCuda
+
+WORKER = os.environ.get("PYTEST_XDIST_WORKER")
 
 
 def pytest_addoption(parser):
@@ -31,22 +38,32 @@ def pytest_runtest_setup(item):
             pytest.skip(f"needs an NVIDIA GPU: {reason}")
 
 
+def exported(factory, target, start=None):
+    """Exported as a user would, to the default folder: once, for all of pytest's workers."""
+    base = factory.getbasetemp()
+    shared = (base.parent if WORKER else base) / f"exported-{target}"
+    shared.mkdir(exist_ok=True)
+    with FileLock(shared / "lock"), pytest.MonkeyPatch.context() as patch:
+        patch.chdir(shared)
+        if not (shared / "done").exists():
+            if start:
+                shutil.copytree(start.folder, "onesdaug-bundle", dirs_exist_ok=True)
+            run("export", "--target", target, "--recipe", "pocket").succeeded()
+            (shared / "done").touch()
+    own = factory.mktemp(target) / "onesdaug-bundle"
+    return Bundle.open(shutil.copytree(shared / "onesdaug-bundle", own))
+
+
 @pytest.fixture(scope="session")
 def cpu_bundle(tmp_path_factory):
-    """The pocket model in FP32, exported as a user would, to the default folder."""
-    folder = tmp_path_factory.mktemp("cpu")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)
-        run("export", "--target", "cpu", "--recipe", "pocket").succeeded()
-    return Bundle.open(folder / "onesdaug-bundle")
+    """The pocket model in FP32."""
+    return exported(tmp_path_factory, "cpu")
 
 
 @pytest.fixture(scope="session")
 def half_bundle(tmp_path_factory):
     """The pocket model in FP16, for the torch target."""
-    folder = tmp_path_factory.mktemp("half") / "bundle"
-    run("export", "--target", "torch", "--recipe", "pocket", "--bundle", folder).succeeded()
-    return Bundle.open(folder)
+    return exported(tmp_path_factory, "torch")
 
 
 @pytest.fixture(scope="session")
@@ -58,9 +75,22 @@ def trt_bundle(tmp_path_factory, half_bundle):
         if os.environ.get("CI"):
             raise
         pytest.skip(str(reason))
-    folder = shutil.copytree(half_bundle.folder, tmp_path_factory.mktemp("trt") / "bundle")
-    run("export", "--target", "trt", "--recipe", "pocket", "--bundle", folder).succeeded()
-    return Bundle.open(folder)
+    return exported(tmp_path_factory, "trt", half_bundle)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_thread_a_worker():
+    """Two thread pools that spin on the same cores are several times slower than one."""
+
+    class OneThread(onnxruntime.SessionOptions):
+        def __init__(self):
+            super().__init__()
+            self.intra_op_num_threads = 1
+
+    with pytest.MonkeyPatch.context() as patch:
+        if WORKER:
+            patch.setattr(onnxruntime, "SessionOptions", OneThread)
+        yield
 
 
 @pytest.fixture

@@ -86,7 +86,8 @@ class _Warnings(Progress):
         self.given: list[str] = []
 
     def warn(self, message: str) -> None:
-        self.given.append(message)
+        if message not in self.given:
+            self.given.append(message)
 
 
 def _main(answer: Path) -> None:

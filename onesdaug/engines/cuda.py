@@ -113,10 +113,12 @@ class CudaMemory(Memory):
         _call("cudaStreamBeginCapture", self._stream, mode)
         try:
             work()
-        finally:
+        except BaseException:
             status, graph = _runtime().cudaStreamEndCapture(self._stream)
-        if status.name != "cudaSuccess":
-            raise BackendError(f"Capturing a CUDA graph failed with {status.name}.")
+            if status.name == "cudaSuccess":
+                _call("cudaGraphDestroy", graph)
+            raise
+        graph = _call("cudaStreamEndCapture", self._stream)
         try:
             ready = _call("cudaGraphInstantiate", graph, 0)
         finally:

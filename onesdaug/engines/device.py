@@ -13,6 +13,8 @@ from onesdaug.engines.base import ALIGNMENT, NO_CUDA_GRAPHS, Backend, Buffer, Bu
 from onesdaug.engines.compare import relative_error
 from onesdaug.errors import BackendError, NumericalError
 
+_SAME = 1e-3
+
 
 class Device:
     """A backend's queue of work. Nothing that it computes is valid until `synchronize`."""
@@ -133,26 +135,32 @@ class Engine:
         outputs = [bound.runs[-1][name] for name in graph.outputs if name != HEALTH]
         written = {buffers[name] for buffers in bound.runs for name in graph.outputs}
         start = {b: device.download(b) for n in graph.inputs if (b := bound.runs[0][n]) in written}
-        bound.launch_each()
-        expected = [device.download(buffer) for buffer in outputs]
-        device.watch(graph, bound.runs[-1][HEALTH])
         device.synchronize()
+
+        def results(launch: Launch) -> list[np.ndarray]:
+            for buffer in outputs:
+                device.upload(buffer, np.zeros(buffer.shape, buffer.dtype))
+            for buffer, array in start.items():
+                device.upload(buffer, array)
+            launch()
+            found = [device.download(buffer) for buffer in outputs]
+            device.watch(graph, bound.runs[-1][HEALTH])
+            device.synchronize()
+            return found
+
+        def error(launch: Launch) -> float:
+            return max(map(relative_error, results(launch), expected))
+
+        expected = results(bound.launch_each)
         try:
             replay = self._program.record(bound.runs)
-        except RuntimeError as error:
+        except RuntimeError as cause:
             raise BackendError(
                 f"{graph.name} could not be recorded as a CUDA graph. Set {NO_CUDA_GRAPHS}=1 to do "
-                f"without. The cause: {error}"
-            ) from error
-        for buffer, array in zip(outputs, expected, strict=True):
-            device.upload(buffer, np.zeros_like(array))
-        for buffer, array in start.items():
-            device.upload(buffer, array)
-        (replay or bound.launch_each)()
-        found = [device.download(buffer) for buffer in outputs]
-        device.synchronize()
-        off = max(map(relative_error, found, expected))
-        if off > graph.tolerance:
+                f"without. The cause: {cause}"
+            ) from cause
+        # Some kernels add in no fixed order, so even direct launches can differ from each other.
+        if replay and (off := error(replay)) > _SAME and off > 4 * error(bound.launch_each):
             raise NumericalError(
                 f"On {device.backend.device}, the CUDA graph of {graph.name} is off by {off:.2g} "
                 f"from the same work launched directly. Set {NO_CUDA_GRAPHS}=1 to do without, and "

@@ -48,10 +48,14 @@ class TabledAttention:
         text = [heads(for_each_image(part)) for part in context.text[self.parts]]
         image = [heads(part) for part in context.image[self.parts]]
         scale = context.adapter_scale.to(hidden_states.dtype)
-        attend = functional.scaled_dot_product_attention
+
+        def attend(key: Tensor, value: Tensor) -> Tensor:
+            mixed = functional.scaled_dot_product_attention(query, key, value)
+            return mixed.transpose(1, 2).flatten(2)
+
         if self.joint:
             key, value = (torch.cat([t, scale * i], 2) for t, i in zip(text, image, strict=True))
-            mixed = attend(query, key, value)
+            mixed = attend(key, value)
         else:
-            mixed = attend(query, text[0], text[1]) + scale * attend(query, image[0], image[1])
-        return attn.to_out[0](mixed.transpose(1, 2).flatten(2))
+            mixed = attend(*text) + scale * attend(*image)
+        return attn.to_out[0](mixed)

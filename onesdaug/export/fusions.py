@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import torch
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
@@ -25,10 +26,12 @@ _ORT = "com.microsoft"
 _SWAP = [0, 2, 1, 3]
 
 
-def _mark(name: str, inputs: Sequence[Tensor], **attributes: Any) -> Tensor:
-    like = inputs[0]
+def _mark(
+    name: str, inputs: Sequence[Tensor], shape: Sequence[int] = (), **attributes: Any
+) -> Tensor:
+    dtype, shape = inputs[0].dtype, shape or inputs[0].shape
     return torch.onnx.ops.symbolic(
-        f"{_MARKS}::{name}", inputs, attributes, dtype=like.dtype, shape=like.shape, version=1
+        f"{_MARKS}::{name}", inputs, attributes, dtype=dtype, shape=shape, version=1
     )
 
 
@@ -63,8 +66,22 @@ def _mark_group_norm(
     return _mark("GroupNorm", [input, weight, bias], groups=num_groups, epsilon=eps)
 
 
+def _mark_doubling(
+    input: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any
+) -> Tensor | None:
+    """The transposed convolution of `rewrites.TransposedUpsample`."""
+    if bias is None or (weight.shape[2:], geometry) != (
+        (4, 4),
+        ((2, 2), (1, 1), (0, 0), 1, (1, 1)),
+    ):
+        return None
+    batch, _, height, width = input.shape
+    return _mark("Doubling", [input, weight, bias], (batch, len(bias), 2 * height, 2 * width))
+
+
 _MARKERS: dict[object, Callable[..., Tensor | None]] = {
     functional.scaled_dot_product_attention: _mark_attention,
+    functional.conv_transpose2d: _mark_doubling,
     functional.group_norm: _mark_group_norm,
     functional.silu: lambda input, inplace=False: None if inplace else _mark("Silu", [input]),
     functional.gelu: lambda input, approximate="none": (
@@ -110,13 +127,14 @@ class _Spelling:
 
     def attention(self) -> ir.Value:
         scale, (heads, width) = self.attributes["scale"], self.shape[2:]
+        inputs = [_before_swaps(value) for value in self.inputs]
         if self.form:
-            flat = [self.reshape(value, 0, 0, -1) for value in self.inputs]
+            flat = [self.reshape(value, 0, 0, -1) for value in inputs]
             mixed = self.op("MultiHeadAttention", *flat, domain=_ORT, num_heads=heads, scale=scale)
             return self.reshape(mixed, 0, 0, heads, width)
         query, key, value = (
             self.op("Transpose", tokens, perm=order)
-            for tokens, order in zip(self.inputs, (_SWAP, [0, 2, 3, 1], _SWAP), strict=True)
+            for tokens, order in zip(inputs, (_SWAP, [0, 2, 3, 1], _SWAP), strict=True)
         )
         # Scaled before the product, which could otherwise overflow FP16.
         scores = self.op("MatMul", self.op("Mul", query, self.constant(scale)), key)
@@ -149,6 +167,22 @@ class _Spelling:
         scaled = self.op("Mul", self.reshape(normalised, 0, channels, *space), weight)
         return self.op("Add", scaled, bias)
 
+    def doubling(self) -> ir.Value:
+        x, weight, bias = self.inputs
+        if self.form != "cpu":
+            return self.op("ConvTranspose", x, weight, bias, pads=[1] * 4, strides=[2, 2])
+        # One 2 x 2 convolution for each pixel of a 2 x 2 block: only those have a quick CPU kernel.
+        weight = self.op("Transpose", weight, perm=[1, 0, 2, 3])
+        taps = [self.constant(pair, np.int64) for pair in ([3, 1], [2, 0])]
+        phases = []
+        for down in (0, 1):
+            rows = self.op("Gather", weight, taps[down], axis=2)
+            for across in (0, 1):
+                kernel = self.op("Gather", rows, taps[across], axis=3)
+                pads = [1 - down, 1 - across, down, across]
+                phases.append(self.op("Conv", x, kernel, bias, pads=pads))
+        return self.op("DepthToSpace", self.op("Concat", *phases, axis=1), blocksize=2)
+
     def silu(self) -> ir.Value:
         (x,) = self.inputs
         if self.form:
@@ -164,7 +198,24 @@ class _Spelling:
         return self.op("Mul", x, share)
 
 
+def _before_swaps(value: ir.Value) -> ir.Value:
+    """Skip two swaps of tokens and heads. The exporter leaves them if the first is shared."""
+    source: ir.Value | None = value
+    for _ in range(2):
+        node = source.producer() if source is not None else None
+        if (
+            node is None
+            or node.op_type != "Transpose"
+            or list(node.attributes["perm"].value) != _SWAP
+        ):
+            return value
+        source = node.inputs[0]
+    assert source is not None
+    return source
+
+
 _SPELLERS = {
+    "Doubling": _Spelling.doubling,
     "Attention": _Spelling.attention,
     "GroupNorm": _Spelling.group_norm,
     "Silu": _Spelling.silu,
@@ -183,6 +234,7 @@ def spell_out(model: ir.Model, form: Form | None) -> None:
             ir.convenience.replace_nodes_and_values(
                 graph, mark, replaced, spelling.tape.nodes, spelling.last.outputs, [result]
             )
+    RemoveUnusedNodesPass()(model)
     model.opset_imports.pop(_MARKS, None)
     if form:
         model.opset_imports[_ORT] = 1

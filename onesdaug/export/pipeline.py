@@ -24,6 +24,7 @@ from onesdaug.bundle import (
     upscale_graph,
 )
 from onesdaug.engines.build import Builder, build_engines
+from onesdaug.engines.torch.translate import check_operators
 from onesdaug.errors import InputError
 from onesdaug.export import trials
 from onesdaug.export.store import Store
@@ -93,6 +94,9 @@ def export(
         bundle = Bundle(folder, manifest)
         if builder:
             bundle = build_engines(bundle, builder, progress)
+        if target == "torch":
+            for graph in graphs:
+                check_operators(bundle.path(graph.fused["gpu"]))
         workspace.commit(bundle)
     return bundle
 

@@ -18,7 +18,9 @@ class TransposedUpsample(nn.Module):
 
     def __init__(self, plain: nn.Conv2d) -> None:
         super().__init__()
-        self.conv = nn.ConvTranspose2d(plain.in_channels, plain.out_channels, 4, 2, 1, device="meta")
+        self.conv = nn.ConvTranspose2d(
+            plain.in_channels, plain.out_channels, 4, 2, 1, device="meta"
+        )
         weight = torch.einsum("ya,oiab,xb->ioyx", _TAPS, plain.weight.detach(), _TAPS)
         self.conv.weight, self.conv.bias = nn.Parameter(weight.contiguous()), plain.bias
 
@@ -64,10 +66,13 @@ def share_start(unet: UNet2DConditionModel) -> None:
         transformer = block.attentions[0]
         first = transformer.transformer_blocks[0]
         layers = [block.resnets[0], transformer.proj_in, first.attn1, first.attn2.to_q]
+
+    def first_half(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        # The time embedding is the same for every row.
+        return args[0].unflatten(0, (2, -1))[0], *(time[:1] for time in args[1:])
+
     for layer in layers:
-        layer.register_forward_pre_hook(
-            lambda _, args: (args[0].unflatten(0, (2, -1))[0], *args[1:])
-        )
+        layer.register_forward_pre_hook(first_half)
         layer.register_forward_hook(lambda _, args, output: torch.cat([output, output]))
 
 

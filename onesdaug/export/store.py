@@ -118,7 +118,9 @@ class Store:
 
         self.progress.update(f"{name}: writing ONNX")
         files = {"onnx": f"{name}.onnx", "weights": f"{name}.onnx.data", "probe": "probe.npz"}
-        fused = write_onnx(trial.graph, trial.inputs, max_batch, scratch / files["onnx"], files["weights"])
+        fused = write_onnx(
+            trial.graph, trial.inputs, max_batch, scratch / files["onnx"], files["weights"]
+        )
         np.savez(scratch / files["probe"], allow_pickle=False, **trial.inputs, **expected)
         inputs, outputs, tflop = describe(trial.graph, trial.inputs)
         return Graph(

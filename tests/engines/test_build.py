@@ -40,7 +40,8 @@ def test_tensorrts_own_parser_sees_the_tensors_of_the_manifest(trt_bundle):
 
 def test_the_networks_are_fp16_and_nothing_multiplies_matrices_in_fp32(trt_bundle):
     for graph in trt_bundle.manifest.graphs.values():
-        model = onnx.load(trt_bundle.path(graph.onnx), load_external_data=False).graph
+        stored = onnx.load(trt_bundle.path(graph.onnx), load_external_data=False)
+        model = onnx.shape_inference.infer_shapes(stored).graph
         types = {v.name: v.type.tensor_type.elem_type for v in [*model.value_info, *model.output]}
         products = [node for node in model.node if node.op_type in ("Conv", "MatMul", "Gemm")]
         assert {types[node.output[0]] for node in products} == {onnx.TensorProto.FLOAT16}

@@ -68,7 +68,12 @@ def test_steady_state_allocates_nothing_and_takes_one_graph_a_loop_and_one_wait_
         before = cuda.allocations, cuda.captures, cuda.synchronisations + 3, cuda.graph_launches + 6
         trt.launches.clear()
         list(chain.embed(images, settings))
-        assert (cuda.allocations, cuda.captures, cuda.synchronisations, cuda.graph_launches) == before
+        assert (
+            cuda.allocations,
+            cuda.captures,
+            cuda.synchronisations,
+            cuda.graph_launches,
+        ) == before
         assert "denoise" not in {name for name, _, _ in trt.launches}
         assert len({workspace for _, _, workspace in trt.launches}) == 1
     assert cuda.streams_made == 1
@@ -80,7 +85,9 @@ def test_recorded_loops_follow_new_settings_batches_and_working_memory(bundle, t
     with Chain(bundle, batch_size=3) as chain, Chain(bundle, "cpu", 3) as direct:
         for count, change in changes:
             settings, images = bundle.settings(**QUICK | change), mixed_images(count)
-            found, expected = ([e.features for e in c.embed(images, settings)] for c in (chain, direct))
+            found, expected = (
+                [e.features for e in c.embed(images, settings)] for c in (chain, direct)
+            )
             assert relative(found, expected) < 2e-3
     assert cuda.captures == 4  # Two step counts, a larger batch, and then the first again.
 
@@ -98,12 +105,26 @@ def test_the_next_images_are_read_while_the_gpu_has_work(bundle, trt, cuda):
     assert busy == [False, True, True, True]
 
 
-@pytest.mark.parametrize("replayed", [lambda work: [], lambda work: work[:1], lambda work: work[::-1]])
+@pytest.mark.parametrize(
+    "replayed", [lambda work: [], lambda work: work[:1], lambda work: work[::-1]]
+)
 def test_a_cuda_graph_that_differs_from_its_launches_is_refused(
     bundle, trt, cuda, episode, replayed
 ):
     cuda.replayed = replayed
     infer(episode, bundle, 2).failed(1, "CUDA graph of denoise is off", "ONESDAUG_NO_CUDA_GRAPHS=1")
+
+
+def test_kernels_that_never_repeat_exactly_do_not_fail_the_recording(bundle, trt, cuda):
+    random = np.random.default_rng(0)
+
+    def jitter(name, outputs):
+        if name == "denoise":
+            outputs["next_latents"] += random.normal(0, 0.005, outputs["next_latents"].shape)
+
+    trt.tamper = jitter
+    features(bundle, mixed_images(1), noise=0.25, views=3)
+    assert cuda.graph_launches == 2
 
 
 def test_a_failed_capture_names_the_way_out_and_that_works(bundle, trt, cuda, episode, monkeypatch):

@@ -79,3 +79,16 @@ def test_a_nan_or_infinity_stops_the_run_and_names_the_stage(
     outcome = run("infer", episode, "--bundle", bundle.folder, "--noise", 0.25, "--report", report)
     outcome.failed(1, f"The {stage} stage gave NaN or infinity")
     assert not report.exists()
+
+
+def test_an_image_that_cannot_be_read_does_not_cost_those_before_it(cpu_bundle):
+    def images():
+        yield from mixed_images(2)
+        raise OSError("unreadable")
+
+    with Chain(cpu_bundle, batch_size=2) as chain:
+        found = chain.embed(images(), cpu_bundle.settings(views=0))
+        both = np.stack([next(found).features for _ in range(2)])
+        with pytest.raises(OSError, match="unreadable"):
+            next(found)
+    assert np.array_equal(both, features(cpu_bundle, mixed_images(2), views=0))

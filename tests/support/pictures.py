@@ -27,8 +27,8 @@ def mixed_images(count):
     return [garment(names[i % 5], i // 5, sizes[i % 7]) for i in range(count)]
 
 
-def features(bundle, images, target=None, batch_size=None, **settings):
-    with Chain(bundle, target, batch_size) as chain:
+def features(bundle, images, target=None, batch_size=None, compile=False, **settings):
+    with Chain(bundle, target, batch_size, compile=compile) as chain:
         return np.stack([e.features for e in chain.embed(images, bundle.settings(**settings))])
 
 

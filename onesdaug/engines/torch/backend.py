@@ -48,7 +48,7 @@ class TorchBackend(Backend):
             self.place = torch.device("cuda", 0)
             self.memory = memory = CudaMemory()
             self.stream = torch.cuda.ExternalStream(memory.stream, self.place)
-            # Graphs take turns and copy their outputs out, so one pool serves all their activations.
+            # Graphs take turns and copy their outputs out, so one pool holds all activations.
             self.pool = torch.cuda.graph_pool_handle()
             self.records = "everything"
         self.name = f"torch-{self.place.type}{'-compiled' if compile else ''}"
@@ -137,7 +137,10 @@ class _Module(Program):
         launches = [self.bind(buffers) for buffers in runs]
         self._recordings.append(torch.cuda.CUDAGraph())
         with torch.cuda.graph(
-            self._recordings[number], backend.pool, backend.stream, capture_error_mode="thread_local"
+            self._recordings[number],
+            backend.pool,
+            backend.stream,
+            capture_error_mode="thread_local",
         ):
             for launch in launches:
                 launch()

@@ -33,12 +33,32 @@ class _Computed:
 _Value = _Computed | Tensor | None
 
 
+def check_operators(path: Path) -> ir.Graph:
+    """The graph in a file, without reading its weights. Raises if an operator is not known."""
+    graph = ir.load(path).graph
+    for node in graph:
+        if _kind(node) not in {*OPERATORS, "Constant", "Shape"}:
+            raise _refusal(node, path, "it is not implemented")
+    return graph
+
+
+def _kind(node: ir.Node) -> str:
+    return f"{node.domain}.{node.op_type}".lstrip(".")
+
+
+def _refusal(node: ir.Node, path: Path, reason: object) -> BackendError:
+    return BackendError(
+        f"The torch backend cannot run the {node.op_type} operator of the "
+        f"{path.name.partition('.')[0]} graph ({reason}). Use another target, or another model."
+    )
+
+
 class Translator:
     """Holds a graph's weights, which all of its batch sizes share."""
 
     def __init__(self, path: Path, device: torch.device) -> None:
-        self._name = path.name.partition(".")[0]
-        self._graph = ir.load(path).graph
+        self._path = path
+        self._graph = check_operators(path)
         self._device = device
         self._weights: dict[ir.Value, Tensor] = {}
 
@@ -54,15 +74,12 @@ class Translator:
                 try:
                     self._translate(node)
                 except (NotImplementedError, TypeError, KeyError) as error:
-                    raise BackendError(
-                        f"The torch backend cannot run the {node.op_type} operator of the "
-                        f"{self._name} graph ({error}). Use another target, or another model."
-                    ) from error
+                    raise _refusal(node, self._path, error) from error
         self._fx.output([self._argument(self._value(value)) for value in self._graph.outputs])
         return fx.GraphModule(self._root, self._fx)
 
     def _translate(self, node: ir.Node) -> None:
-        kind = f"{node.domain}.{node.op_type}".lstrip(".")
+        kind = _kind(node)
         attributes = {name: _attribute(given) for name, given in node.attributes.items()}
         inputs, outputs = list(node.inputs), node.outputs
         if kind == "Constant":
@@ -74,8 +91,6 @@ class Translator:
             part = shape[attributes.get("start") : attributes.get("end")]
             self._values[outputs[0]] = torch.tensor(part, dtype=torch.int64)
             return
-        if kind not in OPERATORS:
-            raise NotImplementedError("it is not implemented")
         chosen = OPERATORS[kind]
         if kind == "MatMul" and (biased := _bias_after(node)):
             chosen, inputs, outputs = Operator(linear), [*inputs, biased[0]], [biased[1]]
