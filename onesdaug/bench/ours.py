@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import median
 
@@ -89,7 +89,7 @@ class Ours(System):
         recipe, level = self._bundle.manifest.recipe, max(self._job.levels, key=lambda x: x.steps)
         images = sample_images(recipe.generator.size, 1)
         with InstantChain(self._bundle, batch_size=1) as instant:
-            runs = {
+            runs: dict[str, Callable[[], object]] = {
                 RUNTIME: partial(generate, instant, images, level, no_lap),
                 RUNTIME_WITH_ENCODER: lambda: list(instant.embed(images, level.settings)),
             }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import subprocess
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -38,8 +39,7 @@ def run_here(job: Job, progress: Progress) -> Round | None:
     return measure_round(job, bundle.manifest.recipe.generator.size, start, progress)
 
 
-def _system(name: str, progress: Progress) -> partial[System]:
-    """Imports happen here, before the clock starts."""
+def _system(name: str, progress: Progress) -> Callable[[Bundle, Job], System]:
     if name == OURS:
         from onesdaug.bench.ours import Ours
 
@@ -47,10 +47,10 @@ def _system(name: str, progress: Progress) -> partial[System]:
     if name == "optimum":
         from onesdaug.bench.peers.optimum import OptimumPeer
 
-        return partial(OptimumPeer)
+        return OptimumPeer
     from onesdaug.bench.peers.diffusers import DiffusersPeer
 
-    return partial(DiffusersPeer)
+    return DiffusersPeer
 
 
 def run_apart(job: Job, progress: Progress, python: Path | None = None) -> Round | None:

@@ -6,8 +6,7 @@ import ctypes
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -19,8 +18,7 @@ NO_CUDA_GRAPHS = "ONESDAUG_NO_CUDA_GRAPHS"
 """The environment variable that turns recording off."""
 
 
-@dataclass(frozen=True)
-class Buffer:
+class Buffer(NamedTuple):
     """A contiguous tensor in a backend's memory. It does not own that memory."""
 
     pointer: int

@@ -10,17 +10,19 @@ import time
 from dataclasses import asdict, dataclass
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Literal
 
 from onesdaug.bundle import Bundle, EngineRecord, Graph, StoredFile, fault_in
 from onesdaug.engines.cuda import NoGpuError, describe_gpu
 from onesdaug.engines.tensorrt import CLASSIC, RTX
 from onesdaug.errors import BackendError, install_command, require
-from onesdaug.files import key_of, staged, write_atomically
+from onesdaug.files import file_digest, key_of, staged, write_atomically
 from onesdaug.progress import SILENT, Progress
 from onesdaug.workspace import ENGINES, read_record
 
 Flavour = Literal["auto", "rtx", "classic"]
+_WORKER = Path(__file__).with_name("build_worker.py")
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,9 @@ def _engine(bundle: Bundle, graph: Graph, builder: Builder, progress: Progress) 
         name: [spec.full_shape(1), spec.full_shape(1), spec.full_shape(graph.max_batch)]
         for name, spec in graph.inputs.items()
     }
-    key = key_of(graph.onnx.sha256, graph.weights.sha256, profile, asdict(builder))
+    key = key_of(
+        graph.onnx.sha256, graph.weights.sha256, profile, asdict(builder), file_digest(_WORKER)
+    )
     path = f"{ENGINES}/{graph.name}-{key}.engine"
     record_path = (bundle.folder / path).with_suffix(".json")
     record = read_record(EngineRecord, record_path)

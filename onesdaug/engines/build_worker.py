@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import sys
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -17,20 +19,25 @@ from polygraphy.backend.trt import (
 from polygraphy.logger import G_LOGGER
 
 
-def build(job: dict[str, Any]) -> None:
-    G_LOGGER.module_severity = G_LOGGER.WARNING
+def configure(job: dict[str, Any], builder: Any, network: Any) -> Any:
     profile = Profile()
     for name, (smallest, tuned, largest) in job["profile"].items():
         profile.add(name, smallest, tuned, largest)
-    if config.USE_TENSORRT_RTX:
-        from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
+    if not config.USE_TENSORRT_RTX:
+        return CreateConfig(profiles=[profile])(builder, network)
+    from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
 
-        settings = CreateConfigRTX(profiles=[profile], use_gpu=job["current_gpu"])
-    else:
-        settings = CreateConfig(profiles=[profile])
+    settings = CreateConfigRTX(profiles=[profile], use_gpu=job["current_gpu"])(builder, network)
+    # Otherwise an engine may allocate as it runs, which a CUDA graph cannot capture.
+    settings.set_flag(import_module("tensorrt_rtx").BuilderFlag.REQUIRE_USER_ALLOCATION)
+    return settings
+
+
+def build(job: dict[str, Any]) -> None:
+    G_LOGGER.module_severity = G_LOGGER.WARNING
     # Strongly typed: each layer's precision is the one in the ONNX file, and no flag sets it.
     network = network_from_onnx_path(job["onnx"], strongly_typed=True)
-    Path(job["engine"]).write_bytes(engine_bytes_from_network(network, settings))
+    Path(job["engine"]).write_bytes(engine_bytes_from_network(network, partial(configure, job)))
 
 
 if __name__ == "__main__":

@@ -138,10 +138,8 @@ class Engine:
         device.synchronize()
 
         def results(launch: Launch) -> list[np.ndarray]:
-            for buffer in outputs:
-                device.upload(buffer, np.zeros(buffer.shape, buffer.dtype))
-            for buffer, array in start.items():
-                device.upload(buffer, array)
+            for buffer in written:  # Nothing that an earlier run left may stand in for a result.
+                device.upload(buffer, start.get(buffer, np.zeros(buffer.shape, buffer.dtype)))
             launch()
             found = [device.download(buffer) for buffer in outputs]
             device.watch(graph, bound.runs[-1][HEALTH])

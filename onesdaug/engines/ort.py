@@ -138,7 +138,6 @@ class CpuBackend(_OrtBackend):
 
 class CudaBackend(_OrtBackend):
     name = "onnxruntime-cuda"
-    records = "loops"
     memory: CudaMemory
 
     def __init__(self, folder: Path, gpu: str, progress: Progress) -> None:
@@ -151,6 +150,7 @@ class CudaBackend(_OrtBackend):
         ort.preload_dlls()
         super().__init__(folder, "gpu")
         self._progress = progress
+        self.records = "loops"
         self.device = gpu
         self.memory = CudaMemory()
 

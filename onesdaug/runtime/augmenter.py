@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from onesdaug.bundle import Bundle, upscale_graph
-from onesdaug.engines.base import Buffer
+from onesdaug.engines.base import Buffer, Buffers
 from onesdaug.engines.device import Device, Engine
 from onesdaug.recipe import Settings
 from onesdaug.runtime.draws import draw_view
@@ -107,7 +107,7 @@ class Augmenter:
         """One view of each prepared image, in order, a few images at a time."""
         self._configure(settings)
         count = len(self._identities)
-        latents, spare = (buffer.rows(0, count) for buffer in self._latents)
+        latents = self._latents[0].rows(0, count)
         draws = [
             draw_view(settings.seed, i, view, latents.shape[1:], shape_tweak=settings.shape_tweak)
             for i in self._identities
@@ -118,12 +118,9 @@ class Augmenter:
         picture = self._pictures.rows(0, count)
         self._perturb.run(picture=picture, mix=self._mix, latents=latents, **drawn)
 
-        context = self._context | {"image_kv": self._image_kv.rows(0, count)}
-        steps = []
-        for constants in self._step_buffers[: self._step_count]:
-            steps.append({"latents": latents, "next_latents": spare, **constants, **context})
-            latents, spare = spare, latents
+        steps = self._steps(count)
         self._denoise.loop(steps)
+        latents = steps[-1]["next_latents"] if steps else latents
 
         chunk = self._decoded["picture"].shape[0]
         for start in range(0, count, chunk):
@@ -131,6 +128,16 @@ class Augmenter:
             outputs = {name: buffer.rows(0, size) for name, buffer in self._decoded.items()}
             self._decode.run(latents=latents.rows(start, start + size), **outputs)
             yield Decoded(outputs["picture"], outputs["image"])
+
+    def _steps(self, count: int) -> list[Buffers]:
+        """The buffers of each step. The two for the latents take turns."""
+        latents, spare = (buffer.rows(0, count) for buffer in self._latents)
+        context = self._context | {"image_kv": self._image_kv.rows(0, count)}
+        steps: list[Buffers] = []
+        for constants in self._step_buffers[: self._step_count]:
+            steps.append({"latents": latents, "next_latents": spare, **constants, **context})
+            latents, spare = spare, latents
+        return steps
 
     def _configure(self, settings: Settings) -> None:
         """Give each step its constants on the device, so that the loop uploads nothing."""

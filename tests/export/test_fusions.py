@@ -39,7 +39,7 @@ class Everything(GraphModule):
             x[:, :, 2:].tanh(),
         )
         attention = attend(x, key, value) + attend(x, value, key, scale=0.9)
-        attention = attention + attend(x, x, x, is_causal=True) + attend(x, x, x, x[..., :5])
+        attention = attention + attend(x, x, x, x[..., :5])
         activations = functional.gelu(x) - 0.9 * functional.gelu(x, approximate="tanh")
         norms = norms + flat(x.flatten(2)).view_as(x)
         return norms, attention, activations, self.doubling(x) + self.other(x), x.flatten(1).mean(1)

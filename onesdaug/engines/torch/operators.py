@@ -257,7 +257,7 @@ def _slice(
     for index, axis in enumerate(axes or range(len(starts))):
         step = steps[index] if steps else 1
         _only(forwards=(step > 0, True))
-        parts[axis] = slice(starts[index], min(ends[index], x.shape[axis]), step)
+        parts[axis] = slice(*slice(starts[index], ends[index], step).indices(x.shape[axis]))
     return x[tuple(parts)]
 
 
@@ -276,7 +276,8 @@ def _unsqueeze(x: Tensor, axes: Ints) -> Tensor:
 def _gather(x: Tensor, indices: Tensor | int, *, axis: int = 0) -> Tensor:
     if isinstance(indices, int):
         return x.select(axis, indices)
-    return x[(*[slice(None)] * (axis % x.ndim), indices)]
+    before: list[slice | Tensor] = [slice(None)] * (axis % x.ndim)
+    return x[(*before, indices)]
 
 
 def _divide(a: Tensor, b: Tensor) -> Tensor:
@@ -299,7 +300,7 @@ def _reduction(function: Callable[..., Tensor]) -> Operator:
     return Operator(reduce, (1,))
 
 
-_ELEMENTWISE = {
+_ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "Abs": torch.abs, "Add": torch.add, "And": torch.logical_and, "Equal": torch.eq,
     "Erf": torch.erf, "Exp": torch.exp, "Floor": torch.floor, "Greater": torch.gt,
     "IsNaN": torch.isnan, "Less": torch.lt, "Log": torch.log, "Max": torch.maximum,
