@@ -36,7 +36,7 @@ def _root(
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """Few-shot image classification with generated views, on TensorRT or ONNX Runtime."""
+    """Few-shot image classification with generated views, on TensorRT, ONNX Runtime or torch."""
 
 
 def _explain(error: Exception) -> str:

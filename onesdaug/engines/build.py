@@ -133,5 +133,5 @@ def _run_worker(job: dict[str, object], graph: Graph, builder: Builder) -> None:
         raise BackendError(
             f"The builder of {builder.library} {builder.version} {ending} on the {graph.name} "
             "graph. Finished graphs and engines are kept. If memory ran out, free some or lower "
-            "--size; otherwise try the other --tensorrt, or --target cuda. Its last words:\n" + log
+            "--size; otherwise try the other --tensorrt, or --target torch. Its last words:\n" + log
         )

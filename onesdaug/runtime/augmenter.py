@@ -114,7 +114,7 @@ class Augmenter:
         ]
         drawn = {name: buffer.rows(0, count) for name, buffer in self._drawn.items()}
         for name, buffer in drawn.items():
-            self._device.upload(buffer, np.stack([getattr(draw, name) for draw in draws]))
+            self._device.upload(buffer, np.array([getattr(draw, name) for draw in draws]))
         picture = self._pictures.rows(0, count)
         self._perturb.run(picture=picture, mix=self._mix, latents=latents, **drawn)
 

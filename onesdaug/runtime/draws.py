@@ -46,6 +46,6 @@ def random_warp(random: np.random.Generator) -> np.ndarray:
 
 def _homography(source: np.ndarray, target: np.ndarray) -> np.ndarray:
     equations = []
-    for (x, y), (u, v) in zip(source, target, strict=True):
+    for (x, y), (u, v) in zip(source.tolist(), target.tolist(), strict=True):
         equations += [[x, y, 1, 0, 0, 0, -u * x, -u * y], [0, 0, 0, x, y, 1, -v * x, -v * y]]
-    return np.append(np.linalg.solve(equations, target.ravel()), 1.0).reshape(3, 3)
+    return np.array([*np.linalg.solve(equations, target.ravel()), 1.0]).reshape(3, 3)

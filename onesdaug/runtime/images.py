@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import hashlib
 from pathlib import Path
 
 import numpy as np
+import xxhash
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from onesdaug.bundle import Preprocessing
@@ -82,6 +82,7 @@ def square(image: Image.Image, side: int) -> np.ndarray:
 def identity(image: Image.Image | np.ndarray) -> int:
     """A number that depends on the pixels alone, from which the image's views are drawn."""
     pixels = np.ascontiguousarray(image)
-    digest = hashlib.sha256(f"{pixels.shape[1]}x{pixels.shape[0]}".encode())
+    # SHA-256 would be over a quarter of the runtime's own time for an image.
+    digest = xxhash.xxh3_128(f"{pixels.shape[1]}x{pixels.shape[0]}".encode())
     digest.update(pixels.data)
-    return int.from_bytes(digest.digest()[:16], "big")
+    return digest.intdigest()
