@@ -12,14 +12,12 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 import torch
-from torch._subclasses import FakeTensorMode
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
 
 from onesdaug.bundle import FORMS, HEALTH, Form, TensorSpec
 from onesdaug.errors import OnesdaugError
 from onesdaug.export.fusions import Marking, spell_out
 from onesdaug.export.graphs import GraphModule
+from onesdaug.models.counting import count_tflop
 
 OPSET = 18
 """The newest that TensorRT 10.3 and ONNX Runtime's CUDA provider both cover for these graphs."""
@@ -39,13 +37,7 @@ def describe(
 ) -> tuple[dict[str, TensorSpec], dict[str, TensorSpec], float]:
     """The graph's inputs, its outputs and its TFLOP for one image, without computing anything."""
     examples = _examples(graph, inputs, 1)
-    with (
-        torch.no_grad(),
-        FakeTensorMode(allow_non_fake_inputs=True) as fake,
-        sdpa_kernel(SDPBackend.MATH),  # The counter does not know the CPU's fused kernel.
-        FlopCounterMode(display=False) as counter,
-    ):
-        results = graph(*map(fake.from_tensor, examples))
+    results, tflop = count_tflop(graph, *examples)
 
     def spec(name: str, tensor: torch.Tensor) -> TensorSpec:
         batched = name not in graph.shared
@@ -57,7 +49,7 @@ def describe(
     return (
         {n: spec(n, t) for n, t in zip(inputs, examples, strict=True)},
         {n: spec(n, t) for n, t in zip((*graph.outputs, HEALTH), results, strict=True)},
-        counter.get_total_flops() / 1e12,
+        tflop,
     )
 
 

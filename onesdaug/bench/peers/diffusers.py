@@ -8,15 +8,13 @@ from typing import Any
 import torch
 from diffusers import StableDiffusionImg2ImgPipeline
 from torch import Tensor
-from torch._subclasses import FakeTensorMode
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
 from transformers import CLIPImageProcessorPil
 
 from onesdaug.bench.peers.pipeline import PipelinePeer, Work
 from onesdaug.bench.timing import Job
 from onesdaug.bundle import Bundle
 from onesdaug.errors import InputError
+from onesdaug.models.counting import count_tflop
 from onesdaug.models.lookup import find_models
 from onesdaug.progress import SILENT
 
@@ -60,14 +58,7 @@ def count_work(pipeline: Any, size: int) -> Work:
     """By the counter that export uses, on each network as the pipeline calls it."""
 
     def count(call: Callable[[], object]) -> float:
-        with (
-            torch.no_grad(),
-            FakeTensorMode(allow_non_fake_inputs=True),
-            sdpa_kernel(SDPBackend.MATH),
-            FlopCounterMode(display=False) as counter,
-        ):
-            call()
-        return counter.get_total_flops() / 1e12
+        return count_tflop(call)[1]
 
     unet, clip, tokens = pipeline.unet, pipeline.image_encoder, pipeline.tokenizer.model_max_length
     latent = (unet.config.in_channels, *[size // pipeline.vae_scale_factor] * 2)

@@ -36,8 +36,9 @@ _Value = _Computed | Tensor | None
 def check_operators(path: Path) -> ir.Graph:
     """The graph in a file, without reading its weights. Raises if an operator is not known."""
     graph = ir.load(path).graph
+    known = {*OPERATORS, "Constant", "Shape"}
     for node in graph:
-        if _kind(node) not in {*OPERATORS, "Constant", "Shape"}:
+        if _kind(node) not in known:
             raise _refusal(node, path, "it is not implemented")
     return graph
 
