@@ -12,7 +12,7 @@ from pydantic import Field, field_validator, model_validator
 
 from onesdaug.errors import InputError
 from onesdaug.files import file_digest, write_atomically
-from onesdaug.recipe import Recipe, Settings
+from onesdaug.recipe import Filter, Recipe, Settings
 from onesdaug.schema import Schema, validate
 
 FORMAT_VERSION = 1
@@ -64,7 +64,7 @@ class Preprocessing(Schema):
     """The short side after resizing, or both sides if `squash`."""
     crop: int
     squash: bool = False
-    filter: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"] = "bicubic"
+    filter: Filter = "bicubic"
     odd_margin: Literal["floor", "round"] = "floor"
     """How an odd margin is halved: transformers floors it and torchvision rounds it."""
 
@@ -93,7 +93,13 @@ class Graph(Schema):
     """Modules of an FP16 graph that stay in FP32 because they would overflow."""
     tflop: float
     """For one image."""
+    # The rest are for the encoder.
     preprocessing: Preprocessing | None = None
+    head: StoredFile | None = None
+    """The weights of a FEAT head."""
+    temperature: float = 1.0
+    usage: str | None = None
+    """In words, for the user to check."""
 
     @property
     def tensors(self) -> dict[str, TensorSpec]:
@@ -101,7 +107,8 @@ class Graph(Schema):
 
     @property
     def files(self) -> list[StoredFile]:
-        return [self.onnx, *self.fused.values(), self.weights, self.probe]
+        head = [self.head] if self.head else []
+        return [self.onnx, *self.fused.values(), self.weights, self.probe, *head]
 
     @property
     def is_large(self) -> bool:
@@ -180,6 +187,12 @@ class Bundle:
         preprocessing = self.manifest.graphs["encode"].preprocessing
         assert preprocessing is not None  # The manifest's validator saw to it.
         return preprocessing
+
+    @property
+    def max_batch(self) -> int:
+        """Of the whole chain."""
+        graphs = self.manifest.graphs
+        return min(graphs[name].max_batch for name in ("encode", "denoise") if name in graphs)
 
     @property
     def cache(self) -> Path:

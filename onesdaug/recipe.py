@@ -22,6 +22,10 @@ NONE = "none"
 """The model name that leaves a part out."""
 
 ModelName = Annotated[str, Field(min_length=1)]
+Filter = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
+# Of pixels from 0 to 1. The upper limits catch figures meant for pixels up to 255.
+_Level = Annotated[float, Field(ge=0, le=1)]
+_Spread = Annotated[float, Field(gt=0, le=1)]
 
 
 class Settings(Schema):
@@ -36,7 +40,8 @@ class Settings(Schema):
     shape_tweak: bool
     original_weight: float = Field(ge=0, le=1)
     metric: Literal["euclidean", "cosine"]
-    temperature: float = Field(ge=1e-6)
+    temperature: float = Field(default=1.0, ge=1e-6)
+    """Where a recipe leaves it out, export takes the one that the encoder was trained with."""
     seed: int = Field(ge=0)
 
     def replace(self, **changes: object) -> Settings:
@@ -47,6 +52,13 @@ class Settings(Schema):
 
 class EncoderRecipe(Schema):
     model: ModelName
+    # Each of these is the model's own unless it is given.
+    resize: int | None = Field(default=None, ge=16, le=4096)
+    crop: int | None = Field(default=None, ge=16, le=4096)
+    filter: Filter | None = None
+    mean: tuple[_Level, _Level, _Level] | None = None
+    std: tuple[_Spread, _Spread, _Spread] | None = None
+    output: str | None = None
 
 
 class GeneratorRecipe(Schema):
@@ -102,7 +114,9 @@ class Recipe(Schema):
             section: {name: value for name, value in fields.items() if value is not None}
             for section, fields in sections.items()
         }
-        return validate(Recipe, _merge(self.model_dump(), given), "Invalid option")
+        return validate(
+            Recipe, _merge(self.model_dump(exclude_unset=True), given), "Invalid option"
+        )
 
 
 def load_recipe(name: str | Path) -> Recipe:

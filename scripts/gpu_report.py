@@ -30,7 +30,8 @@ sys.path.insert(0, str(ROOT))
 
 from onesdaug.bench.latency import Latency  # noqa: E402
 from onesdaug.bench.timing import OURS  # noqa: E402
-from onesdaug.cli.bench_page import markdown  # noqa: E402
+from onesdaug.cli.bench_page import page  # noqa: E402
+from onesdaug.cli.pages import markdown  # noqa: E402
 from onesdaug.engines.cuda import NoGpuError, describe_gpu  # noqa: E402
 from onesdaug.files import write_atomically  # noqa: E402
 
@@ -157,7 +158,7 @@ def report(device: str, stages: list[Stage], results: dict[str, Any], *, rehears
         measured = stage.name.startswith("bench") and result["output"].rstrip().endswith("}")
         if measured:
             found = Latency.model_validate_json(result["output"])
-            sections += [markdown(found), "", *([] if rehearse else goals(found))]
+            sections += [markdown(page(found)), "", *([] if rehearse else goals(found))]
         said = (result["log"] + ("" if measured else result["output"])).splitlines()
         said = [line for line in said if not line.startswith("... ")] or said
         if not measured or result["state"] != PASSED or "WARNING" in result["log"]:

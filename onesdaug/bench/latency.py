@@ -154,7 +154,7 @@ def _plan(
             f"The bench times the generator, and the bundle at {bundle.folder} has none. Export "
             "without `--generator none`."
         )
-    limit = bundle.manifest.graphs["denoise"].max_batch
+    limit = bundle.max_batch
     if batch_size and batch_size > limit:
         raise InputError(f"This bundle takes {limit} images at a time. Lower --batch-size.")
     schedule = Schedule.from_tables(bundle.arrays(bundle.manifest.tables))

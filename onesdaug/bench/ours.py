@@ -66,7 +66,7 @@ class Ours(System):
         )
         # One large image already fills a CPU, and a batch of them takes many minutes.
         usual = LARGE_BATCH if on_gpu or not denoise.is_large else 1
-        self.batch_size = job.batch_size or usual
+        self.batch_size = job.batch_size or min(usual, bundle.max_batch)
 
     def generate(self, images: Sequence[Image.Image], level: Level, lap: Lap) -> np.ndarray:
         return generate(self._chain_for(len(images)), images, level, lap)

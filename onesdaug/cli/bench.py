@@ -8,8 +8,9 @@ from typing import Annotated
 from typer import Option
 
 from onesdaug.cli import options
-from onesdaug.cli.display import progress_display, show, show_json, show_table
-from onesdaug.errors import InputError, OnesdaugError, require
+from onesdaug.cli.display import progress_display, show_json
+from onesdaug.cli.pages import check_output, show_page
+from onesdaug.errors import OnesdaugError
 
 _PEERS = "Peers"
 
@@ -52,10 +53,8 @@ def bench(
     ] = None,
     noise_map: options.NoiseMap = None,
     schedule_steps: options.ScheduleSteps = None,
-    plot: Annotated[
-        Path | None, Option(metavar="FILE", help="Also draw the times: .png, .svg or .pdf.")
-    ] = None,
-    as_markdown: Annotated[bool, Option("--markdown", help="Print Markdown.")] = False,
+    plot: options.Plot = None,
+    as_markdown: options.AsMarkdown = False,
     as_json: options.AsJson = False,
 ) -> None:
     """Time one generated image at each noise level, as the paper's Table 5 does."""
@@ -63,12 +62,7 @@ def bench(
     from onesdaug.bundle import Bundle
     from onesdaug.cli import bench_page
 
-    if as_json and as_markdown:
-        raise InputError("--json and --markdown both print the result. Give one of them.")
-    if plot:
-        if plot.suffix.lower() not in (".png", ".svg", ".pdf") or plot.is_dir():
-            raise InputError(f"--plot needs a name that ends in .png, .svg or .pdf (got {plot}).")
-        require("plot", "--plot")
+    check_output(plot, as_json=as_json, as_markdown=as_markdown)
     opened = Bundle.open(bundle)
     with progress_display() as progress:
         found = measure_latency(
@@ -86,19 +80,11 @@ def bench(
         )
     if as_json:
         show_json(found.model_dump(mode="json"))
-    elif as_markdown:
-        show(bench_page.markdown(found))
     else:
-        for block in bench_page.page(found):
-            if isinstance(block, str):
-                show(block)
-            else:
-                show("")
-                show_table(block.headings, block.rows)
-                show("")
+        show_page(bench_page.page(found), as_markdown=as_markdown)
     if plot:
-        from onesdaug.cli.bench_plot import write_plot
+        from onesdaug.cli.plots import draw_latency, save
 
-        write_plot(found, plot)
+        save(draw_latency(found), plot)
     if found.failures:
         raise OnesdaugError("\n".join(f"{name}: {why}" for name, why in found.failures.items()))

@@ -1,18 +1,12 @@
-"""The bench's results as text and tables, for the terminal or as Markdown."""
+"""The bench's results as text and tables."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 from onesdaug.bench.latency import Latency, Row
 from onesdaug.bench.timing import OURS, STAGES
-
-
-@dataclass(frozen=True)
-class Table:
-    headings: list[str]
-    rows: list[list[str]]
+from onesdaug.cli.pages import Table
 
 
 def title(found: Latency) -> str:
@@ -60,19 +54,6 @@ def page(found: Latency) -> Iterator[str | Table]:
     yield "Seconds in each stage, and the work done:"
     yield table(work)
     yield from _notes(found)
-
-
-def markdown(found: Latency) -> str:
-    def line(cells: list[str]) -> str:
-        return "| " + " | ".join(cell.replace("*", r"\*") for cell in cells) + " |"
-
-    blocks = [
-        block.replace("*", r"\*")
-        if isinstance(block, str)
-        else "\n".join(map(line, [block.headings, ["---"] * len(block.headings), *block.rows]))
-        for block in page(found)
-    ]
-    return "\n\n".join(blocks)
 
 
 def _stage(stage: str) -> Callable[[Row], str]:

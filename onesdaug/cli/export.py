@@ -16,11 +16,16 @@ if TYPE_CHECKING:
 
 _RECIPE = "Changes to the recipe"
 _PRECISION = "Precision"
+_Colour = tuple[float, float, float]
 _GRAPHS = ("upscale", "condition", "perturb", "denoise", "decode", "encode")
 
 
 def _model(help: str) -> object:
     return Option(metavar="SPEC", help=help, rich_help_panel=_RECIPE)
+
+
+def _encoder(metavar: str, help: str) -> object:
+    return Option(metavar=metavar, help=help, rich_help_panel="The encoder (default: its own)")
 
 
 def export(
@@ -30,9 +35,13 @@ def export(
     ],
     recipe: Annotated[str, Option(help="`paper`, `pocket` or a TOML file.")] = "paper",
     bundle: options.BundleFolder = options.DEFAULT_BUNDLE,
-    encoder: Annotated[str | None, _model("A timm or transformers hub id or folder.")] = None,
+    encoder: Annotated[str | None, _model("A hub id, a folder, a checkpoint or ONNX.")] = None,
     generator: Annotated[str | None, _model("A diffusers hub id or folder, or `none`.")] = None,
     adapter: Annotated[str | None, _model("IP-Adapter's hub id or folder.")] = None,
+    adapter_weights: Annotated[
+        str | None,
+        Option(metavar="FILE", help="Within the adapter: light or plus.", rich_help_panel=_RECIPE),
+    ] = None,
     upscaler: Annotated[str | None, _model("A hub id, folder or file, or `none`.")] = None,
     size: Annotated[
         int | None, Option(help="The generator's side in pixels.", rich_help_panel=_RECIPE)
@@ -46,6 +55,11 @@ def export(
         Literal["transposed", "plain"] | None,
         Option(help="Two forms with the same output. Bench both.", rich_help_panel=_RECIPE),
     ] = None,
+    resize: Annotated[int | None, _encoder("N", "The short side, before the crop.")] = None,
+    crop: Annotated[int | None, _encoder("N", "The side of the centre crop.")] = None,
+    mean: Annotated[_Colour | None, _encoder("R G B", "For pixels from 0 to 1.")] = None,
+    std: Annotated[_Colour | None, _encoder("R G B", "For pixels from 0 to 1.")] = None,
+    encoder_output: Annotated[str | None, _encoder("NAME", "Of an ONNX encoder.")] = None,
     precision: Annotated[
         Literal["fp16", "fp32"] | None,
         Option(help="Default: fp32 for the cpu target, else fp16.", rich_help_panel=_PRECISION),
@@ -73,7 +87,14 @@ def export(
         if name not in _GRAPHS:
             raise InputError(f"--keep-fp32 takes {', '.join(_GRAPHS)} (got {name!r}).")
     chosen = load_recipe(recipe).replace(
-        encoder={"model": encoder},
+        encoder={
+            "model": encoder,
+            "resize": resize,
+            "crop": crop,
+            "mean": mean,
+            "std": std,
+            "output": encoder_output,
+        },
         generator={
             "model": generator,
             "size": size,
@@ -81,7 +102,7 @@ def export(
             "attention": attention,
             "upsampling": upsampling,
         },
-        adapter={"model": adapter},
+        adapter={"model": adapter, "weights": adapter_weights},
         upscaler={"model": upscaler},
     )
     builder = find_builder(tensorrt) if target == "trt" else None

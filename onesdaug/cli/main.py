@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from onesdaug import __version__
-from onesdaug.cli import bench, demo, export, infer, pocket
+from onesdaug.cli import bench, demo, evaluate, export, infer, pocket, train
 from onesdaug.cli.display import show_error
 from onesdaug.cli.options import SpacedLists
 from onesdaug.errors import InputError, OnesdaugError
@@ -21,6 +21,8 @@ app.command(cls=SpacedLists)(export.export)
 app.command()(export.build)
 app.command()(infer.infer)
 app.command(cls=SpacedLists)(bench.bench)
+app.command("eval", cls=SpacedLists)(evaluate.evaluate)
+app.command()(train.train)
 app.add_typer(pocket.app, name="pocket")
 
 

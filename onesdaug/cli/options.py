@@ -27,7 +27,19 @@ TensorRT = Annotated[
     Option(help="Which TensorRT builds the engines. `auto` prefers TensorRT-RTX."),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON document.")]
+AsMarkdown = Annotated[bool, Option("--markdown", help="Print Markdown.")]
+Plot = Annotated[Path | None, Option(metavar="FILE", help="Also draw it: .png, .svg or .pdf.")]
 BatchSize = Annotated[int | None, Option(min=1, help="The most images to work on at once.")]
+
+Images = Annotated[
+    Path | None, Option(metavar="DIR", help="Where a CSV's images are, if not beside it.")
+]
+PerClass = Annotated[
+    int | None, Option(min=1, metavar="N", help="Take the first N files of each class by name.")
+]
+Way = Annotated[int, Option(min=2, help="Classes in an episode.")]
+Shot = Annotated[int, Option(min=1, help="Support images of each class in an episode.")]
+Queries = Annotated[int, Option(min=1, help="Queries of each class in an episode.")]
 
 Views = Annotated[int | None, Option(help="Generated views of each image.", rich_help_panel=_RUN)]
 Noise = Annotated[float | None, Option(help="Noise level, from 0 to 1.", rich_help_panel=_RUN)]
@@ -71,6 +83,10 @@ class SpacedLists(TyperCommand):
                 name = word.partition("=")[0]
                 current = name if name in lists else None
             elif current and spread[-1] != current:
-                spread.append(current)
+                # In `--views 0 1 DATASET`, the last word is the command's argument.
+                if current == "--views" and not word.lstrip("-").isdigit():
+                    current = None
+                else:
+                    spread.append(current)
             spread.append(word)
         return super().parse_args(ctx, spread)

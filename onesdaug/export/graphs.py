@@ -108,7 +108,7 @@ class Condition(GraphModule):
 
     def forward(self, picture: Tensor) -> tuple[Tensor, Tensor]:
         pixels = self._normalised(self._resized(_levels(picture)))
-        image_kv = self.adapter(self.clip(pixel_values=pixels).image_embeds).to(self.kv_type)
+        image_kv = self.adapter(self.adapter.embed(self.clip, pixels)).to(self.kv_type)
         return image_kv, _health(image_kv)
 
 
@@ -221,7 +221,7 @@ class Encode(GraphModule):
     def __init__(self, encoder: Encoder) -> None:
         super().__init__()
         self.network = encoder.network
-        self._keep_statistics(encoder.mean, encoder.std)
+        self._keep_statistics(encoder.pixels.mean, encoder.pixels.std)
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
         features = self.network(self._normalised(_levels(image))).float()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -27,10 +27,13 @@ from onesdaug.engines.build import Builder, build_engines
 from onesdaug.engines.torch.translate import check_operators
 from onesdaug.errors import InputError
 from onesdaug.export import trials
-from onesdaug.export.store import Store
+from onesdaug.export.foreign.wrapping import write_foreign
+from onesdaug.export.store import Store, Writer
 from onesdaug.export.tables import compute_tables
+from onesdaug.export.writing import Order, Written, write_trial
 from onesdaug.files import file_digest, key_of
 from onesdaug.models.lookup import Generator, find_models
+from onesdaug.models.onnx_encoders import OnnxEncoder
 from onesdaug.progress import SILENT, Progress
 from onesdaug.recipe import Recipe
 from onesdaug.runtime.images import identity, images_in, load_image
@@ -62,21 +65,24 @@ def export(
     samples = _samples(sample_folder)
     models = find_models(recipe, progress, random_weights=random_weights)
     libraries = {name: version(name) for name in _LIBRARIES}
-    code = sorted(file for part in ("export", "models") for file in (PACKAGE / part).glob("*.py"))
+    code = sorted(file for part in ("export", "models") for file in (PACKAGE / part).rglob("*.py"))
     precision = precision or ("fp32" if target == "cpu" else "fp16")
     key = key_of(
         libraries, [file_digest(file) for file in code], precision, [identity(s) for s in samples]
     )
+
+    def write_encode(order: Order) -> Written:
+        encoder = models.encoder.load()
+        if isinstance(encoder, OnnxEncoder):
+            return write_foreign(encoder, samples, order)
+        return write_trial(trials.encode(encoder, samples), order)
+
     with workspace.editing(folder):
-        transposed = recipe.generator.upsampling == "transposed"
-        kept = frozenset(keep_fp32)
-        store = Store(folder, precision, kept, transposed, len(samples), key, progress)
-        encode = store.graph(
-            "encode",
-            models.encoder.digest,
-            _MOST_IMAGES,
-            lambda: trials.encode(models.encoder.load(), samples),
-        )
+        store = Store(folder, precision, frozenset(keep_fp32), key, progress)
+        encoder_key = [models.encoder.digest, recipe.encoder.model_dump(exclude={"model"})]
+        encode = store.graph("encode", encoder_key, _MOST_IMAGES, write_encode)
+        if "temperature" not in recipe.defaults.model_fields_set:
+            recipe = recipe.replace(defaults={"temperature": encode.temperature})
         graphs, tables = [encode], None
         if models.generator:
             more, tables = _generator_graphs(store, recipe, models.generator, samples, encode)
@@ -123,12 +129,17 @@ def _generator_graphs(
     batch, decode_batch = (LARGE_BATCH, 2) if size > 128 else (_MOST_IMAGES, _MOST_IMAGES)
     unet_key = [diffusion.unet.digest, conditioner.adapter.digest, diffusion.scheduler.digest]
     vae_key = [diffusion.vae.digest, diffusion.scheduler.digest, size]
+    condition_key = [conditioner.adapter.digest, conditioner.image_encoder.digest, size]
 
     # First, since a prompt that is too long or an adapter that does not fit shows here.
     tables = store.tables(
-        [unet_key, diffusion.text.digest, settings.prompt, settings.negative_prompt],
+        [unet_key, condition_key, diffusion.text.digest, settings.prompt, settings.negative_prompt],
         partial(compute_tables, models, settings, dtype),
     )
+
+    def writer(trial: Callable[..., trials.Trial], *given: object, **named: object) -> Writer:
+        transposed = settings.upsampling == "transposed"
+        return lambda order: write_trial(trial(*given, **named), order, transposed=transposed)
 
     def upscale_trial(side: int) -> trials.Trial:
         assert upscaler is not None
@@ -139,20 +150,19 @@ def _generator_graphs(
             upscale_graph(side),
             [upscaler.digest, size, settings.upsampling],
             1,
-            partial(upscale_trial, side),
+            writer(upscale_trial, side),
         )
         for side in recipe.upscaler_sides
         if upscaler
     ]
-    condition_key = [conditioner.adapter.digest, conditioner.image_encoder.digest, size]
     condition = store.graph(
         "condition",
         condition_key,
         batch,
-        partial(trials.condition, conditioner, samples, size, dtype),
+        writer(trials.condition, conditioner, samples, size, dtype),
     )
     perturb = store.graph(
-        "perturb", vae_key, batch, partial(trials.perturb, diffusion, samples, size)
+        "perturb", vae_key, batch, writer(trials.perturb, diffusion, samples, size)
     )
     earlier = store.arrays(condition.probe) | store.arrays(perturb.probe)
     table_arrays = store.arrays(tables)
@@ -162,13 +172,13 @@ def _generator_graphs(
         "denoise",
         [unet_key, vae_key, condition_key, forms, table_arrays["text_kv"].shape],
         batch,
-        partial(trials.denoise, models, table_arrays, earlier, joint=settings.attention == "joint"),
+        writer(trials.denoise, models, table_arrays, earlier, joint=settings.attention == "joint"),
     )
     assert encode.preprocessing is not None
     decode = store.graph(
         "decode",
         [vae_key, settings.upsampling, encode.preprocessing.model_dump()],
         decode_batch,
-        partial(trials.decode, diffusion, earlier, size, encode.preprocessing),
+        writer(trials.decode, diffusion, earlier, size, encode.preprocessing),
     )
     return [*upscales, condition, perturb, denoise, decode], tables

@@ -1,4 +1,4 @@
-"""Making one graph: measured, narrowed, written, checked, and stored under its key."""
+"""Keeping graphs: each is written once, checked, and stored under its key."""
 
 from __future__ import annotations
 
@@ -18,9 +18,8 @@ from onesdaug.engines.device import Device, Engine
 from onesdaug.engines.ort import CpuBackend
 from onesdaug.errors import NumericalError
 from onesdaug.export import precision
-from onesdaug.export.rewrites import transpose_upsampling
-from onesdaug.export.to_onnx import describe, write_onnx
-from onesdaug.export.trials import Arrays, Trial
+from onesdaug.export.trials import Arrays
+from onesdaug.export.writing import Order, Written
 from onesdaug.files import key_of, remove, staged
 from onesdaug.progress import Progress
 from onesdaug.workspace import GRAPHS, read_record
@@ -28,6 +27,7 @@ from onesdaug.workspace import GRAPHS, read_record
 TOLERANCE = {"fp32": 1e-3, "fp16": 3e-2}
 """Of `relative_error`, for the ONNX graph at export and for its engine on first load."""
 _RECORD = "record.json"
+Writer = Callable[[Order], Written]
 
 
 @dataclass(frozen=True)
@@ -37,15 +37,12 @@ class Store:
     folder: Path
     precision: Precision
     keep_fp32: frozenset[str]
-    transposed: bool
-    """Whether upsampling layers become transposed convolutions."""
-    sample_count: int
     common_key: str
     """Covers what shapes every item: the code, the libraries and the precision."""
     progress: Progress
 
-    def graph(self, name: str, key: object, max_batch: int, trial: Callable[[], Trial]) -> Graph:
-        """The stored graph for `key`. `trial`, which loads models, is called only to make it."""
+    def graph(self, name: str, key: object, max_batch: int, write: Writer) -> Graph:
+        """The stored graph for `key`. `write`, which loads models, is called only to make it."""
         kept = name.partition("-")[0] in self.keep_fp32
         item = f"{GRAPHS}/{name}-{key_of(self.common_key, key, max_batch, kept)}"
         graph = read_record(Graph, self.folder / item / _RECORD)
@@ -56,7 +53,7 @@ class Store:
             remove(self.folder / item)
             with staged(self.folder / item) as scratch:
                 scratch.mkdir()
-                graph = self._write(name, max_batch, trial, scratch, kept=kept)
+                graph = self._write(name, max_batch, write, scratch, kept=kept)
                 gc.collect()  # The torch model must be gone before ONNX Runtime loads its copy.
                 graph = _moved(self._check(graph, scratch), item)
                 (scratch / _RECORD).write_text(graph.model_dump_json(indent=2))
@@ -65,6 +62,8 @@ class Store:
                 f"{graph.tolerance:g}), largest activation {graph.largest_activation:,.0f}, "
                 f"{time.monotonic() - started:.0f} s"
             )
+        if graph.usage:
+            self.progress.note(f"{name}: {graph.usage}")
         if graph.fp32_parts and not kept:
             self.progress.warn(
                 f"{name} would overflow FP16 (limit {precision.LIMIT:,.0f}), so this stays in "
@@ -92,51 +91,30 @@ class Store:
         return read_arrays(self.folder / file.path)
 
     def _write(
-        self, name: str, max_batch: int, make: Callable[[], Trial], scratch: Path, *, kept: bool
+        self, name: str, max_batch: int, write: Writer, scratch: Path, *, kept: bool
     ) -> Graph:
         self.progress.update(f"{name}: loading")
-        with torch.no_grad():
-            trial = make()
-            answers = []
-            with precision.watch(trial.graph) as ranges:
-                for i in range(self.sample_count):
-                    self.progress.update(f"{name}: running the original", i, self.sample_count)
-                    answers.append(trial.original(i))
-        expected = {n: torch.cat([answer[n] for answer in answers]).numpy() for n in answers[0]}
-        if not all(np.isfinite(value).all() for value in expected.values()):
-            raise NumericalError(
-                f"The original model of {name} gives NaN or infinity even in FP32. Its weights "
-                "are damaged: download them again, or choose another model."
-            )
-        trial.detach()
-        if self.transposed and name != "encode":
-            transpose_upsampling(trial.graph)
-        fp32_parts: tuple[str, ...] = ()
-        if self.precision == "fp16":
-            fp32_parts = (precision.WHOLE_GRAPH,) if kept else ranges.fp32_parts
-            precision.narrow(trial.graph, fp32_parts)
-
-        self.progress.update(f"{name}: writing ONNX")
         files = {"onnx": f"{name}.onnx", "weights": f"{name}.onnx.data", "probe": "probe.npz"}
-        fused = write_onnx(
-            trial.graph, trial.inputs, max_batch, scratch / files["onnx"], files["weights"]
-        )
-        np.savez(scratch / files["probe"], allow_pickle=False, **trial.inputs, **expected)
-        inputs, outputs, tflop = describe(trial.graph, trial.inputs)
+        half = self.precision == "fp16"
+        path = scratch / files["onnx"]
+        with torch.no_grad():
+            written = write(
+                Order(name, path, files["weights"], max_batch, half and not kept, self.progress)
+            )
+        np.savez(scratch / files["probe"], allow_pickle=False, **written.probe)
+        if written.head:
+            files["head"] = "head.npz"
+            np.savez(scratch / files["head"], allow_pickle=False, **written.head)
+        fields = dict(written.fields)
+        fields |= {role: StoredFile.of(scratch / file, file) for role, file in files.items()}
+        if half and kept:
+            fields["fp32_parts"] = (precision.WHOLE_GRAPH,)
         return Graph(
             name=name,
-            precision="fp16" if trial.graph.compute == torch.float16 else "fp32",
-            max_batch=max_batch,
-            inputs=inputs,
-            outputs=outputs,
             error=0.0,
-            tolerance=TOLERANCE[self.precision],
-            largest_activation=ranges.largest,
-            fp32_parts=fp32_parts,
-            tflop=tflop,
-            preprocessing=trial.preprocessing,
-            fused={form: StoredFile.of(path, path.name) for form, path in fused.items()},
-            **{role: StoredFile.of(scratch / file, file) for role, file in files.items()},
+            tolerance=TOLERANCE["fp16" if half else fields["precision"]],
+            fused={form: StoredFile.of(path, path.name) for form, path in written.fused.items()},
+            **fields,
         )
 
     def _check(self, graph: Graph, scratch: Path) -> Graph:
@@ -163,6 +141,7 @@ def _moved(graph: Graph, item: str) -> Graph:
     def moved(file: StoredFile) -> StoredFile:
         return file.model_copy(update={"path": f"{item}/{file.path}"})
 
-    files = {role: moved(getattr(graph, role)) for role in ("onnx", "weights", "probe")}
+    roles = ["onnx", "weights", "probe", *(["head"] if graph.head else [])]
+    files = {role: moved(getattr(graph, role)) for role in roles}
     fused = {form: moved(file) for form, file in graph.fused.items()}
     return graph.model_copy(update={**files, "fused": fused})

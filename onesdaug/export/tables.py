@@ -21,10 +21,11 @@ def compute_tables(
     scheduler = models.diffusion.scheduler.load()
     unet, adapter = models.diffusion.unet.load(), models.conditioner.adapter.load()
     check_fits(adapter, unet)
+    blank = adapter.blank(models.conditioner.image_encoder.load)
     layers = cross_attention_layers(unet)
     fed = {
         "text_kv": torch.cat([to(prompts) for x in layers for to in (x.to_k, x.to_v)], -1),
-        "blank_kv": adapter(torch.zeros(1, adapter.embedding))[0],
+        "blank_kv": adapter(blank)[0],
         "time": unet.time_embedding(unet.time_proj(torch.arange(len(scheduler.alphas_cumprod)))),
     }
     tables = {name: table.to(dtype) for name, table in fed.items()}
@@ -37,7 +38,9 @@ def compute_tables(
     tables |= {
         "alphas": scheduler.alphas_cumprod.double(),
         "final_alpha": scheduler.final_alpha_cumprod.double(),
-        "prompts": prompts,  # For checking the denoise graph against the original UNet.
+        # For checking the denoise graph against the original UNet.
+        "prompts": prompts,
+        "blank_embedding": blank[0],
     }
     return {name: table.numpy() for name, table in tables.items()}
 

@@ -59,7 +59,7 @@ def write_onnx(
     """Write the standard form to `path`, and the fused forms beside it. All share the weights."""
     dynamic = [None if name in graph.shared else {0: "batch"} for name in inputs]
     try:
-        with _quiet(), torch.no_grad(), _marked(graph):
+        with quiet(), torch.no_grad(), _marked(graph):
             program = torch.onnx.export(
                 graph.eval(),
                 _examples(graph, inputs, min(max_batch, 2)),
@@ -77,7 +77,10 @@ def write_onnx(
             "Upgrade torch and onnxscript, or choose another model."
         ) from error
     assert program is not None
-    model = program.model
+    return save_forms(program.model, path, weights)
+
+
+def save_forms(model: ir.Model, path: Path, weights: str) -> dict[Form, Path]:
     # The exporter's notes hold stack traces, and so the paths of the exporting machine.
     model.graph.metadata_props.clear()
     for node in model.graph.all_nodes():
@@ -106,7 +109,7 @@ def _marked(graph: GraphModule) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """The exporter reports much that a user cannot act on. Its result is checked afterwards."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)

@@ -6,7 +6,7 @@ networks with the original, so that one pass also shows their largest activation
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -27,6 +27,7 @@ from onesdaug.models.adapter import cross_attention_layers
 from onesdaug.models.encoders import Encoder
 from onesdaug.models.generator import Conditioner, Diffusion
 from onesdaug.models.lookup import Generator
+from onesdaug.models.pixels import Pixels
 from onesdaug.runtime.draws import draw_view
 from onesdaug.runtime.images import fit, square
 from onesdaug.runtime.schedule import Schedule
@@ -49,7 +50,9 @@ class Trial:
     """The outputs for one sample, and any values that the trials of later graphs start from."""
     detach: Callable[[], None] = field(default=lambda: None)
     """Changes to the networks that the graph needs and the original cannot run with."""
-    preprocessing: Preprocessing | None = None
+    fields: dict[str, object] = field(default_factory=dict)
+    """More of `bundle.Graph`."""
+    head: Mapping[str, np.ndarray] | None = None
 
 
 def _planes(picture: np.ndarray) -> Tensor:
@@ -60,21 +63,38 @@ def _bytes(image: Image.Image | np.ndarray) -> Tensor:
     return torch.tensor(np.asarray(image))[None]
 
 
-def encode(encoder: Encoder, samples: Samples) -> Trial:
-    images = np.stack([fit(sample, encoder.preprocessing) for sample in samples])
-    mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (encoder.mean, encoder.std))
+def encoder_images(pixels: Pixels, samples: Samples) -> np.ndarray:
+    """The samples as the runtime will give them, which must be as the model's library would."""
+    images = np.stack([fit(sample, pixels.preprocessing) for sample in samples])
+    mean, std = _statistics(pixels)
     for sample, image in zip(samples, images, strict=True):
-        theirs, ours = encoder.own_transform(sample) * std + mean, _planes(image)[0]
+        if pixels.own_transform is None:
+            break
+        theirs, ours = pixels.own_transform(sample) * std + mean, _planes(image)[0]
         if theirs.shape != ours.shape or (theirs - ours).abs().mean() > 0.5 / 255:
             raise InputError(
                 "This encoder's preprocessing is more than a resize, a centre crop and a "
                 "normalisation, which is all that a bundle can carry. Give another --encoder."
             )
+    return images
+
+
+def _statistics(pixels: Pixels) -> list[Tensor]:
+    return [torch.tensor(values).view(-1, 1, 1) for values in (pixels.mean, pixels.std)]
+
+
+def encode(encoder: Encoder, samples: Samples) -> Trial:
+    images, (mean, std) = encoder_images(encoder.pixels, samples), _statistics(encoder.pixels)
     return Trial(
         graphs.Encode(encoder),
         {"image": images},
         lambda i: {"features": encoder.network((_planes(images[i]) - mean) / std)},
-        preprocessing=encoder.preprocessing,
+        fields={
+            "preprocessing": encoder.pixels.preprocessing,
+            "temperature": encoder.temperature,
+            "usage": f"{encoder.pixels}{'; with a FEAT head' if encoder.head else ''}",
+        },
+        head=encoder.head,
     )
 
 
@@ -92,18 +112,14 @@ def upscale(upscaler: ImageModelDescriptor, samples: Samples, side: int, size: i
 
 def condition(models: Conditioner, samples: Samples, size: int, dtype: torch.dtype) -> Trial:
     clip, adapter = models.image_encoder.load(), models.adapter.load()
-    if clip.config.projection_dim != adapter.embedding:
-        raise InputError(
-            f"The adapter takes embeddings of {adapter.embedding} numbers, but its image encoder "
-            f"gives {clip.config.projection_dim}. Name a matching pair in the recipe's [adapter]."
-        )
+    adapter.check_reads(clip)
     side = clip.config.image_size
     pictures = np.stack([square(sample, size) for sample in samples])
     processor = CLIPImageProcessor(do_resize=False, do_center_crop=False)
 
     def original(i: int) -> dict[str, Tensor]:
         resized = Image.fromarray(pictures[i]).resize((side, side), Image.Resampling.BICUBIC)
-        embedding = clip(**processor(resized, return_tensors="pt")).image_embeds
+        embedding = adapter.embed(clip, processor(resized, return_tensors="pt").pixel_values)
         # The denoise trial holds these keys and values to diffusers' own adapter layers.
         return {"image_kv": adapter(embedding), "embedding": embedding}
 
@@ -182,12 +198,12 @@ def denoise(models: Generator, tables: Arrays, earlier: Arrays, *, joint: bool) 
 
     def predict(i: int, time: int) -> tuple[Tensor, Tensor]:
         latents = scheduler.add_noise(clean[i, None], noise[i, None], torch.tensor([time]))
-        embedding = embeddings[i].view(1, 1, -1)
+        both = torch.stack([torch.tensor(tables["blank_embedding"]), embeddings[i]])
         blank, conditioned = unet(
             torch.cat([latents, latents]),
             time,
             torch.tensor(tables["prompts"]),
-            added_cond_kwargs={"image_embeds": [torch.cat([0 * embedding, embedding])]},
+            added_cond_kwargs={"image_embeds": [both[:, None]]},
         ).sample
         return latents, (blank + _GUIDANCE * (conditioned - blank))[None]
 

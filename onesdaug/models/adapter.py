@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from diffusers import UNet2DConditionModel
 from diffusers.models.attention_processor import Attention
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from onesdaug.errors import InputError
+from onesdaug.models.checkpoints import load_tensors
+from onesdaug.models.projections import Projection, Resampler
 
 IMAGE_TOKENS = 4
 
@@ -31,25 +33,46 @@ def cross_attention_layers(unet: UNet2DConditionModel) -> list[Attention]:
 class Adapter(nn.Module):
     """The adapter's weights. `state_dict()` has the keys of the published safetensors file."""
 
-    def __init__(self, embedding: int, context: int, widths: Sequence[int], tokens: int) -> None:
+    def __init__(self, image_proj: Projection | Resampler, widths: Sequence[int]) -> None:
         super().__init__()
-        self.embedding = embedding
-        self.context = context
+        self.image_proj = image_proj
+        self.context = context = image_proj.context
         self.widths = list(widths)
-        self.tokens = tokens
-        self.image_proj = nn.ModuleDict(
-            {"proj": nn.Linear(embedding, tokens * context), "norm": nn.LayerNorm(context)}
-        )
         # Even numbers belong to self-attention layers, which have no adapter weights.
         self.ip_adapter = nn.ModuleDict(
             {str(2 * index + 1): _KeyValue(context, width) for index, width in enumerate(widths)}
         )
 
+    @property
+    def plus(self) -> bool:
+        return isinstance(self.image_proj, Resampler)
+
     def forward(self, embedding: Tensor) -> Tensor:
-        """(batch, embedding) to (batch, tokens, 2 x sum(widths)): key, value, key, value, ..."""
-        tokens = self.image_proj["proj"](embedding).unflatten(1, (self.tokens, self.context))
-        tokens = self.image_proj["norm"](tokens)
+        """To (batch, tokens, 2 x sum(widths)): key, value, key, value, ..."""
+        tokens = self.image_proj(embedding)
         return torch.cat([part for layer in self.ip_adapter.values() for part in layer(tokens)], -1)
+
+    def embed(self, clip: nn.Module, pixels: Tensor) -> Tensor:
+        """What this adapter takes from CLIP: the embedding, or every token of a late layer."""
+        if self.plus:
+            return clip(pixel_values=pixels, output_hidden_states=True).hidden_states[-2]
+        return clip(pixel_values=pixels).image_embeds
+
+    def blank(self, load_clip: Callable[[], Any]) -> Tensor:
+        """The embedding of the unconditional branch, as in the adapter's own code."""
+        if not self.plus:
+            return torch.zeros(1, self.image_proj.embedding)
+        clip = load_clip()
+        self.check_reads(clip)
+        return self.embed(clip, torch.zeros(1, 3, *[clip.config.image_size] * 2))
+
+    def check_reads(self, clip: Any) -> None:
+        given = clip.config.hidden_size if self.plus else clip.config.projection_dim
+        if given != self.image_proj.embedding:
+            raise InputError(
+                f"The adapter takes embeddings of {self.image_proj.embedding} numbers, but its "
+                f"image encoder gives {given}. Name a matching pair in the recipe's [adapter]."
+            )
 
     def nested_state(self) -> dict[str, dict[str, Tensor]]:
         """The layout of the published `.bin` file, which is also what diffusers takes."""
@@ -68,21 +91,31 @@ class _KeyValue(nn.Module):
 
 def load_adapter(path: Path) -> Adapter:
     """Read a `.safetensors` or `.bin` adapter, without running any code from the file."""
-    if path.suffix == ".safetensors":
-        state = load_file(path)
-    else:
-        nested = torch.load(path, map_location="cpu", weights_only=True)
-        state = {f"{top}.{key}": value for top in nested for key, value in nested[top].items()}
-    if "image_proj.proj.weight" not in state:
-        raise InputError(
-            f"{path} is not a plain IP-Adapter: it has no image_proj.proj.weight. The plus and "
-            "face variants are not supported; use ip-adapter_sd15.safetensors."
+    state = load_tensors(path)
+    if "image_proj" in state:
+        state = {f"{top}.{key}": value for top in state for key, value in state[top].items()}
+    image_proj: Projection | Resampler
+    if "image_proj.proj.weight" in state:
+        projected, embedding = state["image_proj.proj.weight"].shape
+        (context,) = state["image_proj.norm.weight"].shape
+        image_proj = Projection(embedding, context, projected // context)
+    elif "image_proj.latents" in state:
+        image_proj = Resampler(
+            embedding=state["image_proj.proj_in.weight"].shape[1],
+            context=len(state["image_proj.proj_out.weight"]),
+            tokens=state["image_proj.latents"].shape[1],
+            width=state["image_proj.latents"].shape[2],
+            inner=len(state["image_proj.layers.0.0.to_q.weight"]),
+            depth=sum(key.endswith(".to_kv.weight") for key in state),
         )
-    projected, embedding = state["image_proj.proj.weight"].shape
-    (context,) = state["image_proj.norm.weight"].shape
+    else:
+        raise InputError(
+            f"{path} is not a plain, light or plus IP-Adapter. The full-face and FaceID variants "
+            "are not supported. Give --adapter-weights models/ip-adapter_sd15.safetensors."
+        )
     layers = sum(key.endswith("to_k_ip.weight") for key in state)
     widths = [len(state[f"ip_adapter.{2 * i + 1}.to_k_ip.weight"]) for i in range(layers)]
-    adapter = Adapter(embedding, context, widths, projected // context)
+    adapter = Adapter(image_proj, widths)
     adapter.load_state_dict(state)
     return adapter
 

@@ -22,6 +22,7 @@ from transformers import (
 )
 
 from onesdaug.models.adapter import IMAGE_TOKENS, Adapter, cross_attention_layers
+from onesdaug.models.projections import Projection
 
 
 @contextmanager
@@ -76,12 +77,8 @@ class Architecture:
     def adapter(self) -> Adapter:
         with torch.device("meta"):
             layers = cross_attention_layers(UNet2DConditionModel(**self.unet_config))
-        return Adapter(
-            self.vision_config["projection_dim"],
-            self.unet_config["cross_attention_dim"],
-            [layer.inner_dim for layer in layers],
-            IMAGE_TOKENS,
-        )
+        sizes = self.vision_config["projection_dim"], self.unet_config["cross_attention_dim"]
+        return Adapter(Projection(*sizes, IMAGE_TOKENS), [layer.inner_dim for layer in layers])
 
     @seeded(6)
     def upscaler(self) -> nn.Module:

@@ -1,59 +1,83 @@
-"""Few-shot encoders from timm and transformers, each with its own preprocessing."""
+"""Finding a few-shot encoder of any kind, and loading those that are torch networks."""
 
 from __future__ import annotations
 
 import json
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import timm
 import torch
-from PIL import Image
-from timm.data import create_transform, resolve_model_data_config
+from timm.data import resolve_model_data_config
 from torch import Tensor, nn
-from transformers import AutoImageProcessor, AutoModel, CLIPVisionModelWithProjection
+from transformers import AutoModel, CLIPVisionModelWithProjection
 
-from onesdaug.bundle import Preprocessing
 from onesdaug.errors import InputError
 from onesdaug.models.architectures import seeded
+from onesdaug.models.checkpoints import load_checkpoint
+from onesdaug.models.onnx_encoders import OnnxEncoder, find_onnx_encoder
+from onesdaug.models.pixels import Pixels, overridden, processor_pixels, timm_pixels
 from onesdaug.models.sources import Part, Source, refuse_missing
-from onesdaug.schema import validate
+from onesdaug.recipe import EncoderRecipe
+
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 
 
 @dataclass(frozen=True)
 class Encoder:
     network: nn.Module
     """From normalised pixels (batch, 3, side, side) to features (batch, width)."""
-    preprocessing: Preprocessing
-    mean: Sequence[float]
-    std: Sequence[float]
-    """Of pixels in [0, 1]."""
-    own_transform: Callable[[Image.Image], Tensor]
-    """The preprocessing of the model's own library, which export checks ours against."""
+    pixels: Pixels
+    head: Mapping[str, np.ndarray] | None = None
+    """FEAT's weights."""
+    temperature: float = 1.0
 
 
-def find_encoder(spec: str) -> Part[Encoder]:
-    source = Source(spec, "encoder")
-    files = source.files(
-        "", "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"
-    )
-    try:
-        config = json.loads(files[0].read_bytes())
-    except ValueError as error:
-        raise InputError(f"{files[0]} is not valid JSON ({error}). Copy it again.") from error
-    folder = files[0].parent
-    if "architecture" in config:
-        return source.part(files, lambda: _load_timm(folder))
-    files.append(source.file("preprocessor_config.json"))
-    return source.part(files, lambda: _load_transformers(folder, config))
+def find_encoder(recipe: EncoderRecipe) -> Part[Encoder | OnnxEncoder]:
+    source = Source(recipe.model, "encoder")
+    weights = source.weights(*_WEIGHTS, "model.onnx", "onnx/model.onnx")
+    if weights.suffix.lower() == ".onnx":
+        return find_onnx_encoder(source, weights, recipe)
+    if recipe.output:
+        raise InputError(
+            f"--encoder-output is for ONNX files, and not {source.spec}. Leave it out."
+        )
+    load: Callable[[], Encoder]
+    if weights == source.local:
+        files, load = [weights], partial(_load_few_shot, weights)
+    else:
+        files = source.files("", *_WEIGHTS)
+        config = source.part([], lambda: dict(json.loads(files[0].read_bytes()))).load()
+        if "architecture" in config:
+            load = partial(_load_timm, weights.parent)
+        else:
+            files.append(source.file("preprocessor_config.json"))
+            load = partial(_load_transformers, weights.parent, config)
+    return source.part(files, lambda: _finished(load(), recipe))
 
 
 @seeded(0)
-def random_timm_encoder(hub_id: str) -> Encoder:
-    return _from_timm(timm.create_model(hub_id.removeprefix("timm/"), num_classes=0))
+def random_timm_encoder(recipe: EncoderRecipe) -> Encoder:
+    network = timm.create_model(recipe.model.removeprefix("timm/"), num_classes=0)
+    return _finished(_from_timm(network), recipe)
+
+
+def _finished(encoder: Encoder, recipe: EncoderRecipe) -> Encoder:
+    pixels = overridden(encoder.pixels, recipe)
+    with torch.no_grad():  # Here a model that cannot take such an image fails with its name.
+        encoder.network(torch.zeros(1, 3, *[pixels.preprocessing.crop] * 2))
+    return replace(encoder, pixels=pixels)
+
+
+def _load_few_shot(path: Path) -> Encoder:
+    checkpoint = load_checkpoint(path)
+    usage = checkpoint.usage
+    pixels = Pixels(usage.preprocessing, usage.mean, usage.std)
+    return Encoder(checkpoint.network, pixels, checkpoint.head, usage.temperature)
 
 
 def _load_timm(folder: Path) -> Encoder:
@@ -61,23 +85,7 @@ def _load_timm(folder: Path) -> Encoder:
 
 
 def _from_timm(network: nn.Module) -> Encoder:
-    data = resolve_model_data_config(network)
-    channels, height, width = data["input_size"]
-    if (channels, height) != (3, width) or data["crop_mode"] not in ("center", "squash"):
-        raise ValueError(
-            "only square RGB input with a centre or squash crop is supported, and it takes "
-            f"{data['input_size']} with a {data['crop_mode']} crop"
-        )
-    preprocessing = Preprocessing(
-        resize=math.floor(height / data["crop_pct"]),
-        crop=height,
-        squash=data["crop_mode"] == "squash",
-        filter=data["interpolation"],
-        odd_margin="round",
-    )
-    return Encoder(
-        network.eval(), preprocessing, data["mean"], data["std"], create_transform(**data)
-    )
+    return Encoder(network.eval(), timm_pixels(resolve_model_data_config(network)))
 
 
 class _Pooled(nn.Module):
@@ -107,36 +115,4 @@ def _load_transformers(folder: Path, config: dict[str, Any]) -> Encoder:
     if pooler := {key for key in missing if key.startswith("pooler.")}:
         model.pooler, output = None, "last_hidden_state"
     refuse_missing(missing - pooler)
-
-    processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
-    settings = processor.to_dict()
-    normalised = settings.get("do_normalize", False)
-    encoder = Encoder(
-        _Pooled(model, output).eval(),
-        _processor_geometry(settings),
-        settings["image_mean"] if normalised else (0.0, 0.0, 0.0),
-        settings["image_std"] if normalised else (1.0, 1.0, 1.0),
-        lambda image: processor(image, return_tensors="pt").pixel_values[0],
-    )
-    with torch.no_grad():  # Here a model that is no image encoder fails with its name attached.
-        side = encoder.preprocessing.crop
-        encoder.network(torch.zeros(1, 3, side, side))
-    return encoder
-
-
-def _processor_geometry(settings: dict[str, Any]) -> Preprocessing:
-    size = settings["size"]
-    resize = crop = size.get("shortest_edge") or size["height"]
-    squash = not size.get("shortest_edge")
-    if settings.get("crop_pct") and not squash:  # ConvNeXt's processor, which ResNet shares.
-        squash = crop >= 384
-        resize = crop if squash else int(crop / settings["crop_pct"])
-    elif settings.get("do_center_crop"):
-        crop = settings["crop_size"]["height"]
-    geometry = {
-        "resize": resize,
-        "crop": crop,
-        "squash": squash,
-        "filter": Image.Resampling(settings["resample"]).name.lower(),
-    }
-    return validate(Preprocessing, geometry, "The encoder's preprocessing")
+    return Encoder(_Pooled(model, output).eval(), processor_pixels(folder))

@@ -11,6 +11,7 @@ from onesdaug.errors import InputError
 from onesdaug.models import generator
 from onesdaug.models.encoders import Encoder, find_encoder, random_timm_encoder
 from onesdaug.models.generator import Conditioner, Diffusion
+from onesdaug.models.onnx_encoders import OnnxEncoder
 from onesdaug.models.sources import Part
 from onesdaug.progress import Progress
 from onesdaug.recipe import Recipe, load_recipe
@@ -25,7 +26,7 @@ class Generator:
 
 @dataclass(frozen=True)
 class Models:
-    encoder: Part[Encoder]
+    encoder: Part[Encoder | OnnxEncoder]
     generator: Generator | None
 
     def digests(self) -> dict[str, str]:
@@ -82,7 +83,7 @@ def find_models(recipe: Recipe, progress: Progress, *, random_weights: bool = Fa
                 else generator.find_upscaler(recipe.upscaler)
             )
         found = Generator(diffusion, conditioner, upscaler)
-    name = recipe.encoder.model
     if chosen("encoder"):
-        return Models(generator.random_part(name, partial(random_timm_encoder, name)), found)
-    return Models(find_encoder(name), found)
+        make = partial(random_timm_encoder, recipe.encoder)
+        return Models(generator.random_part(recipe.encoder.model, make), found)
+    return Models(find_encoder(recipe.encoder), found)

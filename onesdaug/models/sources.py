@@ -38,9 +38,13 @@ class Source:
         path = Path(os.path.expanduser(self.spec))
         return path if path.exists() else None
 
-    def weights(self, name: str) -> Path:
-        """The file `name` in the source, or the source itself if that is a file."""
-        return self.local if self.local and self.local.is_file() else self.file(name)
+    def weights(self, *names: str) -> Path:
+        """The first of `names` in the source, or the source itself if that is a file."""
+        if self.local is None and self.spec.endswith(
+            (".pth", ".pt", ".onnx", ".tar", ".safetensors")
+        ):
+            raise self._neither()
+        return self.local if self.local and self.local.is_file() else self.file(*names)
 
     def file(self, *names: str) -> Path:
         """The first of several files that the source has."""

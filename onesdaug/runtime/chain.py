@@ -31,7 +31,8 @@ class Embedding:
 
 @dataclass(frozen=True)
 class _Batch:
-    for_encoder: np.ndarray
+    count: int
+    for_encoder: list[np.ndarray]
     sources: list[Source]
 
 
@@ -53,7 +54,7 @@ class Chain:
         self._progress = progress
         graphs = bundle.manifest.graphs
         heaviest = graphs.get("denoise", graphs["encode"])
-        limit = heaviest.max_batch
+        limit = bundle.max_batch
         self.batch_size = min(batch_size or (1 if heaviest.is_large else limit), limit)
         if batch_size and batch_size > limit:
             progress.note(f"This bundle takes {limit} images at a time, so batches are that size.")
@@ -74,13 +75,21 @@ class Chain:
         return len(self.augmenter.schedule.plan(settings).steps) if settings.views else 0
 
     def embed(
-        self, images: Iterable[Image.Image], settings: Settings, *, keep_pictures: bool = False
+        self,
+        images: Iterable[Image.Image],
+        settings: Settings,
+        *,
+        keep_pictures: bool = False,
+        skip: int = 0,
     ) -> Iterator[Embedding]:
-        """Takes RGB images of any size, and reads one batch ahead of the one that it returns."""
-        batches = self._read(iter(images), settings)
+        """Takes RGB images of any size, and reads one batch ahead of the one that it returns.
+
+        `skip` leaves out the first features, for a caller that has them: the original's, and so on.
+        """
+        batches = self._read(iter(images), settings, skip)
         batch = next(batches, None)
         while batch:
-            collect = self._queue(batch, settings, keep_pictures)
+            collect = self._queue(batch, settings, keep_pictures, skip)
             try:
                 batch = next(batches, None)  # Decoded and resized while the device works.
             except Exception:
@@ -88,27 +97,30 @@ class Chain:
                 raise
             yield from collect()
 
-    def _read(self, images: Iterator[Image.Image], settings: Settings) -> Iterator[_Batch]:
+    def _read(
+        self, images: Iterator[Image.Image], settings: Settings, skip: int
+    ) -> Iterator[_Batch]:
         while batch := list(islice(images, self.batch_size)):
             yield _Batch(
-                np.stack([fit(image, self.bundle.preprocessing) for image in batch]),
+                len(batch),
+                [fit(image, self.bundle.preprocessing) for image in batch if not skip],
                 [self.augmenter.source(image) for image in batch if settings.views],
             )
 
     def _queue(
-        self, batch: _Batch, settings: Settings, keep_pictures: bool
+        self, batch: _Batch, settings: Settings, keep_pictures: bool, skip: int
     ) -> Callable[[], list[Embedding]]:
         """Give the device all the work of a batch. The result waits for it."""
-        device, encoder, count = self.device, self._encoder, len(batch.for_encoder)
+        device, encoder, count = self.device, self._encoder, batch.count
         originals, features = (self._encoder_buffers[n] for n in ("image", "features"))
-        originals = originals.rows(0, count)
-        device.upload(originals, batch.for_encoder)
-        encoder.run(image=originals, features=features.rows(0, count))
-        found = [device.download(features.rows(0, count))]
-        pictures = []
+        found, pictures = [], []
+        if batch.for_encoder:
+            device.upload(originals.rows(0, count), np.stack(batch.for_encoder))
+            encoder.run(image=originals.rows(0, count), features=features.rows(0, count))
+            found.append(device.download(features.rows(0, count)))
         if settings.views:
             self.augmenter.prepare(batch.sources)
-        for view in range(settings.views):
+        for view in range(max(skip - 1, 0), settings.views):
             for decoded in self.augmenter.generate(view, settings):
                 rows = features.rows(0, decoded.for_encoder.shape[0])
                 encoder.run(image=decoded.for_encoder, features=rows)
@@ -118,7 +130,7 @@ class Chain:
 
         def collect() -> list[Embedding]:
             device.synchronize()
-            by_view = np.concatenate(found).reshape(1 + settings.views, count, -1)
+            by_view = np.concatenate(found).reshape(1 + settings.views - skip, count, -1)
             flat = [picture for chunk in pictures for picture in chunk]
             return [Embedding(by_view[:, row], flat[row::count]) for row in range(count)]
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from onesdaug.progress import SILENT, Progress
 from onesdaug.recipe import Settings
-from onesdaug.runtime import heads
 from onesdaug.runtime.chain import Chain
 from onesdaug.runtime.episodes import Episode, Example
+from onesdaug.runtime.heads import Head, softmax
 from onesdaug.runtime.images import load_image
 
 
@@ -57,7 +57,7 @@ def classify(
 ) -> Result:
     """`on_views` is given the generated pictures of each image, support first."""
     examples = episode.support + episode.queries
-    steps = chain.steps(settings)
+    head, steps = Head.of(chain.bundle, settings), chain.steps(settings)
     images = (load_image(example.path) for example in examples)
     embeddings = chain.embed(images, settings, keep_pictures=on_views is not None)
     found = []
@@ -72,16 +72,13 @@ def classify(
     numbers = {name: number for number, name in enumerate(episode.classes)}
     labels = np.array([numbers[str(example.label)] for example in episode.support])
     augmented, plain = (
-        heads.logits(
-            queries[:, used], heads.prototypes(support[:, used], labels, settings), settings
-        )
-        for used in (slice(None), slice(1))
+        head.logits(support[:, used], labels, queries[:, used]) for used in (slice(None), slice(1))
     )
     predictions = [
         Prediction(
             query,
             episode.classes[scores.argmax()],
-            dict(zip(episode.classes, heads.softmax(scores).tolist(), strict=True)),
+            dict(zip(episode.classes, softmax(scores).tolist(), strict=True)),
             episode.classes[plain_scores.argmax()],
         )
         for query, scores, plain_scores in zip(episode.queries, augmented, plain, strict=True)

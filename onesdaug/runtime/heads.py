@@ -1,12 +1,17 @@
-"""The ProtoNet head (Snell et al., 2017), with 1S-DAug's weighting of an image and its views.
+"""The ProtoNet and FEAT heads, with 1S-DAug's weighting of an image and its views.
 
-Features are (images, 1 + views, width), with the original first.
+Features are (..., 1 + views, width), with the original first. Leading axes may count episodes.
 """
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
 import numpy as np
 
+from onesdaug.bundle import Bundle
 from onesdaug.recipe import Settings
 
 
@@ -16,22 +21,74 @@ def view_weights(views: int, original_weight: float) -> np.ndarray:
     return np.array([original_weight, *[(1 - original_weight) / views] * views])
 
 
-def prototypes(features: np.ndarray, labels: np.ndarray, settings: Settings) -> np.ndarray:
-    """(classes, width), from support features and their class numbers, which count from 0."""
-    merged = view_weights(features.shape[1] - 1, settings.original_weight) @ features
-    return np.stack([merged[labels == label].mean(0) for label in range(labels.max() + 1)])
+@dataclass(frozen=True)
+class Head:
+    metric: Literal["euclidean", "cosine"] = "euclidean"
+    temperature: float = 1.0
+    original_weight: float = 0.5
+    attention: Mapping[str, np.ndarray] | None = None
+    """FEAT's weights (Ye et al., 2020). Without them this is ProtoNet (Snell et al., 2017)."""
 
+    @classmethod
+    def of(cls, bundle: Bundle, settings: Settings) -> Head:
+        stored = bundle.manifest.graphs["encode"].head
+        attention = bundle.arrays(stored) if stored else None
+        return cls(settings.metric, settings.temperature, settings.original_weight, attention)
 
-def logits(features: np.ndarray, centres: np.ndarray, settings: Settings) -> np.ndarray:
-    """(queries, classes). Each view is scored, and it is the scores that are averaged."""
-    features = features.astype(np.float64)
-    if settings.metric == "cosine":
-        scores = _unit(features) @ _unit(centres).T
-    else:
-        lengths = np.square(features).sum(-1, keepdims=True) + np.square(centres).sum(-1)
-        scores = 2 * features @ centres.T - lengths
-    weights = view_weights(features.shape[1] - 1, settings.original_weight)
-    return weights @ scores / settings.temperature
+    def merge(self, features: np.ndarray) -> np.ndarray:
+        """One vector an image: the weighted mean of the original and its views."""
+        weights = view_weights(features.shape[-2] - 1, self.original_weight)
+        return weights.astype(features.dtype) @ features
+
+    def merge_queries(self, features: np.ndarray) -> np.ndarray:
+        """One vector a query, whose `scores` rank classes as the mean score of its views does."""
+        return self.merge(_unit(features) if self.metric == "cosine" else features)
+
+    def merge_support(self, features: np.ndarray) -> np.ndarray:
+        """One vector a support image, to be averaged over its class.
+
+        FEAT's projections are linear, so they are joined on here, once an image and not an episode.
+        """
+        merged, weights = self.merge(features), self.attention
+        if weights is None:
+            return merged
+        flat = merged.reshape(-1, merged.shape[-1])
+        query, key, value = (
+            flat @ weights[f"{name}.weight"].T for name in ("w_qs", "w_ks", "w_vs")
+        )
+        value = value @ weights["fc.weight"].T + weights["fc.bias"]
+        return np.hstack([flat, query, key, value]).reshape(*merged.shape[:-1], -1)
+
+    def prototypes(self, means: np.ndarray) -> np.ndarray:
+        """(..., classes, width), from each class's mean of `merge_support`."""
+        if self.attention is None:
+            return means
+        means, query, key, value = np.split(means, 4, -1)
+        summed = means + softmax(query @ key.swapaxes(-1, -2) / means.shape[-1] ** 0.5) @ value
+        centred = summed - summed.mean(-1, keepdims=True)
+        normal = centred / np.sqrt(np.square(centred).mean(-1, keepdims=True) + 1e-5)
+        return normal * self.attention["layer_norm.weight"] + self.attention["layer_norm.bias"]
+
+    def scores(self, queries: np.ndarray, prototypes: np.ndarray) -> np.ndarray:
+        """(..., queries, classes), from merged queries: the logits, but for a constant a query."""
+        if self.metric == "cosine":
+            return queries @ _unit(prototypes).swapaxes(-1, -2) / self.temperature
+        lengths = np.square(prototypes).sum(-1)[..., None, :]
+        return (2 * (queries @ prototypes.swapaxes(-1, -2)) - lengths) / self.temperature
+
+    def logits(self, support: np.ndarray, labels: np.ndarray, queries: np.ndarray) -> np.ndarray:
+        """(queries, classes) for one episode. `labels` number the classes of `support` from 0."""
+        merged, queries = self.merge_support(support.astype(np.float64)), queries.astype(np.float64)
+        means = np.stack([merged[labels == label].mean(0) for label in range(labels.max() + 1)])
+        scores = self.scores(self.merge_queries(queries), self.prototypes(means))
+        if self.metric == "cosine":
+            return scores
+        return scores - self.merge(np.square(queries).sum(-1, keepdims=True)) / self.temperature
+
+    def answers(self, queries: np.ndarray, prototypes: np.ndarray) -> np.ndarray:
+        """The class chosen for each merged query of (..., classes, queries, width)."""
+        flat = queries.reshape(*queries.shape[:-3], -1, queries.shape[-1])
+        return self.scores(flat, prototypes).argmax(-1).reshape(queries.shape[:-1])
 
 
 def softmax(scores: np.ndarray) -> np.ndarray:

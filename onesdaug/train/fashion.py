@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from onesdaug.errors import InputError
+from onesdaug.files import staged
 
 SEEN = (0, 1, 2, 5, 8)
 """The classes that the few-shot encoder is trained on."""
-UNSEEN = (3, 4, 6, 7, 9)
-"""Dress, coat, shirt, sneaker and ankle boot."""
+UNSEEN = {3: "dress", 4: "coat", 6: "shirt", 7: "sneaker", 9: "ankle-boot"}
 
 Split = Literal["train", "validation", "test"]
 # No network sees the last 5,000 training images, so settings can be chosen on them.
@@ -34,13 +34,17 @@ def load(folder: Path, split: Split) -> tuple[NDArray[np.uint8], NDArray[np.uint
     return images[rows], labels[rows]
 
 
-def load_unseen(
-    folder: Path, split: Split, per_class: int
-) -> tuple[list[Image.Image], NDArray[np.uint8]]:
-    """The first `per_class` images of each unseen class, in RGB, and their labels."""
+def write_unseen(folder: Path, split: Split, out: Path) -> int:
+    """A folder of PNG files for each unseen class, named in their order. Returns their number."""
+    if out.exists():
+        raise InputError(f"{out} exists already. Give --out a new folder.")
     images, labels = load(folder, split)
-    rows = np.concatenate([np.flatnonzero(labels == label)[:per_class] for label in UNSEEN])
-    return [Image.fromarray(image).convert("RGB") for image in images[rows]], labels[rows]
+    with staged(out) as scratch:
+        for label, name in UNSEEN.items():
+            (scratch / name).mkdir(parents=True)
+            for row in np.flatnonzero(labels == label):
+                Image.fromarray(images[row]).save(scratch / name / f"{row:05}.png")
+    return int(np.isin(labels, list(UNSEEN)).sum())
 
 
 def _read_idx(path: Path) -> NDArray[np.uint8]:

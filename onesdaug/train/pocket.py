@@ -236,8 +236,8 @@ def _train_unet(
     trainer.fit("unet", unet, loss, steps=4000, rate=2e-3)
 
     projection = unet.encoder_hid_proj.image_projection_layers[0]
-    adapter.image_proj["proj"].load_state_dict(projection.image_embeds.state_dict())
-    adapter.image_proj["norm"].load_state_dict(projection.norm.state_dict())
+    adapter.image_proj.get_submodule("proj").load_state_dict(projection.image_embeds.state_dict())
+    adapter.image_proj.get_submodule("norm").load_state_dict(projection.norm.state_dict())
     for target, layer in zip(
         adapter.ip_adapter.values(), cross_attention_layers(unet), strict=True
     ):

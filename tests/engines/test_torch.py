@@ -34,10 +34,11 @@ def case(kind, *constants, x=X, outputs=1, **attributes):
     return pytest.param(kind, x, constants, outputs, attributes, id=kind)
 
 
+OF_CONSTANTS = {"ConstantOfShape", "Range"}
 POOL = {"kernel_shape": [3, 2], "strides": [2, 2], "ceil_mode": 1}
 CASES = [
     *map(case, "Abs Erf Exp Floor GlobalAveragePool HardSwish Identity IsNaN Neg Relu".split()),
-    *map(case, "Sigmoid Tanh HardSigmoid LeakyRelu Softmax Flatten ReduceMax".split()),
+    *map(case, "Sigmoid Tanh HardSigmoid LeakyRelu Softmax Flatten ReduceMax Sin Cos".split()),
     *(case(kind, x=abs(X)) for kind in "Log Reciprocal Sqrt".split()),
     *(case(kind, floats(4, 1, 1)) for kind in "Add Sub Mul Div Max Min PRelu Less Greater".split()),
     *(case(kind, ints(1, -1), keepdims=0) for kind in "ReduceL2 ReduceMean ReduceSum".split()),
@@ -48,6 +49,7 @@ CASES = [
     case("Cast", x=abs(X) * 50, to=2),
     case("Clip", None, np.float32(0.5)),
     case("Concat", X[:, :, :2], axis=-2),
+    case("ConstantOfShape", ints(2, 3), value=numpy_helper.from_array(ints(7))),
     case("Conv", floats(6, 2, 3, 2), floats(6), group=2, pads=[0, 1, 1, 2], strides=[2, 1]),
     case("Conv", floats(3, 4, 2, 2), dilations=[2, 1], pads=[1, 2, 1, 2]),
     case("ConvTranspose", floats(4, 3, 4, 4), floats(3), pads=[1] * 4, strides=[2, 2]),
@@ -57,6 +59,7 @@ CASES = [
     case("Expand", ints(3, 1, 4, 1, 1)),
     case("Gather", np.int64(-2), axis=2),
     case("Gather", ints([0, -1], [2, 2]), axis=-2),
+    case("Gelu", approximate="tanh"),
     case("Gemm", floats(3, 6), floats(3), x=X[0, 0], transB=1),
     case("Gemm", floats(5, 3), x=X[0, 0], transA=1),
     case("GridSample", 2 * X[..., :2], padding_mode="reflection"),
@@ -65,9 +68,12 @@ CASES = [
     case("MatMul", floats(6, 2)),
     case("MaxPool", pads=[1, 0, 1, 0], **POOL),
     case("MaxPool", kernel_shape=[2, 2], pads=[0, 0, 1, 1], x=-abs(X)),
+    case("Mod", ints(3), x=ints(-7, 7)),
+    case("Mod", np.float32(0.3), fmod=1),
     case("Not", x=X > 0),
     case("Pad", ints(0, 0, 1, 2, 0, 1, 0, 3), np.float32(2)),
     case("Pow", np.float32(3)),
+    case("Range", *np.float32([1, 4, 0.75])),
     case("Reshape", ints(0, -1, 2)),
     case(
         "Resize",
@@ -89,6 +95,7 @@ CASES = [
     case("Split", ints(1, 4), outputs=2, axis=2),
     case("Split", outputs=2, axis=2, num_outputs=2),
     case("Squeeze", ints(1), x=X[:1, :1]),
+    case("Tile", ints(1, 2, 1, 3)),
     case("Transpose", perm=[0, 2, 3, 1]),
     case("Unsqueeze", ints(-1, 1)),
     case("Where", X, -X, x=X > 0),
@@ -98,8 +105,13 @@ CASES = [
 def one_node(tmp_path, kind, x, constants, outputs, attributes):
     names = ["" if value is None else f"c{i}" for i, value in enumerate(constants)]
     results = [f"y{i}" for i in range(outputs)]
+    opset = 20 if kind == "Gelu" else 18
     graph = helper.make_graph(
-        [helper.make_node(kind, ["x", *names], results, **attributes)],
+        [
+            helper.make_node(
+                kind, names if kind in OF_CONSTANTS else ["x", *names], results, **attributes
+            )
+        ],
         "test",
         [helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)],
         [helper.make_empty_tensor_value_info(name) for name in results],
@@ -109,7 +121,7 @@ def one_node(tmp_path, kind, x, constants, outputs, attributes):
             if n
         ],
     )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
     onnx.save(model, tmp_path / "mine.onnx")
     return tmp_path / "mine.onnx"
 

@@ -37,7 +37,7 @@ def data(tmp_path_factory):
 def test_the_last_5000_training_images_are_held_out(data):
     assert fashion.load(data, "train")[0].shape == (40, 28, 28)
     assert not fashion.load(data, "validation")[0].any()
-    assert sorted(fashion.SEEN + fashion.UNSEEN) == list(range(10))
+    assert sorted([*fashion.SEEN, *fashion.UNSEEN]) == list(range(10))
 
 
 def test_training_writes_the_shipped_layout_and_resumes(data, tmp_path):
@@ -62,9 +62,11 @@ def test_the_shipped_model_is_under_5_mb():
     assert sum(path.stat().st_size for path in POCKET.rglob("*") if path.is_file()) < 5_000_000
 
 
-def test_views_help_on_the_shipped_samples_and_only_with_conditioning(cpu_bundle, data):
-    options = ("pocket", "score", data, "--bundle", cpu_bundle.folder, "--json")
+def test_views_help_on_the_shipped_samples_and_only_with_conditioning(cpu_bundle, data, tmp_path):
+    write = ("pocket", "images", data, "--out", tmp_path / "test")
+    assert "80 images" in run(*write).succeeded().out
+    run(*write).failed(2, "exists already")
+    options = ("eval", tmp_path / "test", "--bundle", cpu_bundle.folder, "--json")
     conditioned, blind = run(*options).json(), run(*options, "--adapter-scale", 0).json()
-    assert conditioned["images"] == 80
-    assert conditioned["gain"] > 1
-    assert blind["gain"] < 0
+    assert conditioned["rows"][1]["gain"] > 1
+    assert blind["rows"][1]["gain"] < 0

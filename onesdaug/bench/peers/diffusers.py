@@ -54,6 +54,16 @@ def load_pipeline(bundle: Bundle, *, adapter: bool) -> Any:
     return pipeline
 
 
+def _plus(pipeline: Any) -> bool:
+    return hasattr(pipeline.unet.encoder_hid_proj.image_projection_layers[0], "latents")
+
+
+def _embedding(pipeline: Any) -> tuple[int, ...]:
+    clip = pipeline.image_encoder.config
+    tokens = 1 + (clip.image_size // clip.patch_size) ** 2
+    return (tokens, clip.hidden_size) if _plus(pipeline) else (clip.projection_dim,)
+
+
 def count_work(pipeline: Any, size: int) -> Work:
     """By the counter that export uses, on each network as the pipeline calls it."""
 
@@ -69,7 +79,7 @@ def count_work(pipeline: Any, size: int) -> Work:
         once += count(lambda: clip(torch.zeros(1, 3, *[clip.config.image_size] * 2)))
 
     def step() -> object:
-        image = {"image_embeds": [torch.zeros(2, 1, clip.config.projection_dim)]} if clip else None
+        image = {"image_embeds": [torch.zeros(2, 1, *_embedding(pipeline))]} if clip else None
         text = torch.zeros(2, tokens, unet.config.cross_attention_dim)
         return unet(torch.zeros(2, *latent), 1, text, added_cond_kwargs=image)
 
@@ -101,5 +111,5 @@ class DiffusersPeer(PipelinePeer):
         self, images: object, _embeds: None, device: object, _count: int, guided: bool
     ) -> list[Tensor]:
         """One image for each picture of a batch, where the pipeline would give all to each."""
-        conditioned, blank = self.pipeline.encode_image(images, device, 1)
+        conditioned, blank = self.pipeline.encode_image(images, device, 1, _plus(self.pipeline))
         return [(torch.cat([blank, conditioned]) if guided else conditioned)[:, None]]

@@ -280,6 +280,10 @@ def _gather(x: Tensor, indices: Tensor | int, *, axis: int = 0) -> Tensor:
     return x[(*before, indices)]
 
 
+def _filled(shape: Ints, *, value: Tensor | None = None) -> Tensor:
+    return torch.zeros(shape) if value is None else value.new_full(shape, value.item())
+
+
 def _divide(a: Tensor, b: Tensor) -> Tensor:
     return a / b if a.is_floating_point() else torch.div(a, b, rounding_mode="trunc")
 
@@ -307,7 +311,7 @@ _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "Min": torch.minimum, "Mul": torch.mul, "Neg": torch.neg, "Not": torch.logical_not,
     "Pow": torch.pow, "Reciprocal": torch.reciprocal, "Relu": torch.relu,
     "Sigmoid": torch.sigmoid, "Sqrt": torch.sqrt, "Sub": torch.sub, "Tanh": torch.tanh,
-    "Where": torch.where,
+    "Where": torch.where, "Sin": torch.sin, "Cos": torch.cos,
 }  # fmt: skip
 
 OPERATORS = {name: Operator(function) for name, function in _ELEMENTWISE.items()} | {
@@ -316,6 +320,7 @@ OPERATORS = {name: Operator(function) for name, function in _ELEMENTWISE.items()
     "Cast": Operator(lambda x, *, to: x.to(TYPES[to])),
     "Clip": Operator(lambda x, low=None, high=None: x.clamp(low, high), (1, 2)),
     "Concat": Operator(lambda *parts, axis: torch.cat(parts, axis)),
+    "ConstantOfShape": Operator(_filled, (0,)),
     "Conv": Operator(_conv),
     "ConvTranspose": Operator(_conv_transpose),
     "DepthToSpace": Operator(_depth_to_space),
@@ -323,6 +328,7 @@ OPERATORS = {name: Operator(function) for name, function in _ELEMENTWISE.items()
     "Expand": Operator(lambda x, to: x.expand(torch.broadcast_shapes(x.shape, to)), (1,)),
     "Flatten": Operator(lambda x, *, axis=1: x.reshape(math.prod(x.shape[:axis]), -1)),
     "Gather": Operator(_gather),
+    "Gelu": Operator(lambda x, *, approximate="none": functional.gelu(x, approximate=approximate)),
     "Gemm": Operator(_gemm),
     "GlobalAveragePool": Operator(lambda x: x.mean(list(range(2, x.ndim)), keepdim=True)),
     "GridSample": Operator(_grid_sample),
@@ -334,8 +340,10 @@ OPERATORS = {name: Operator(function) for name, function in _ELEMENTWISE.items()
     "LeakyRelu": Operator(lambda x, *, alpha=0.01: functional.leaky_relu(x, alpha)),
     "MatMul": Operator(lambda a, b: _product(torch.matmul, a, b)),
     "MaxPool": Operator(_max_pool),
+    "Mod": Operator(lambda a, b, *, fmod=0: torch.fmod(a, b) if fmod else a % b),
     "PRelu": Operator(lambda x, slope: torch.where(x < 0, x * slope, x)),
     "Pad": Operator(_pad, (1, 2)),
+    "Range": Operator(lambda *ends: torch.arange(*(e.item() for e in ends), dtype=ends[0].dtype)),
     "ReduceL2": _reduction(torch.linalg.vector_norm),
     "ReduceMax": _reduction(torch.amax),
     "ReduceMean": _reduction(torch.mean),
@@ -346,6 +354,7 @@ OPERATORS = {name: Operator(function) for name, function in _ELEMENTWISE.items()
     "Softmax": Operator(lambda x, *, axis=-1: x.softmax(axis)),
     "Split": Operator(_split, (1,)),
     "Squeeze": Operator(lambda x, axes=None: x.squeeze(axes) if axes else x.squeeze(), (1,)),
+    "Tile": Operator(torch.tile, (1,)),
     "Transpose": Operator(lambda x, *, perm: x.permute(perm)),
     "Unsqueeze": Operator(_unsqueeze, (1,)),
     "com.microsoft.Gelu": Operator(functional.gelu),

@@ -1,0 +1,93 @@
+"""Feature vectors on disk, in SQLite, so that an interrupted run keeps what it had computed."""
+
+from __future__ import annotations
+
+import sqlite3
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from onesdaug.errors import InputError, OnesdaugError
+
+FORMAT_VERSION = 1
+FILE = "features.sqlite"
+_WRITE_SECONDS = 2.0
+_CREATE = f"""
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS features (
+    maker TEXT, image BLOB, view INTEGER, vector BLOB, checksum INTEGER,
+    PRIMARY KEY (maker, image, view)
+);
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+
+
+class FeatureCache:
+    """`maker` is a key of all that shaped a vector but its image, which is a file's digest."""
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+        self._unwritten: list[tuple[str, bytes, int, bytes, int]] = []
+        self._written_at = time.monotonic()
+
+    def get(self, maker: str, image: bytes, views: int) -> list[np.ndarray]:
+        """The first views, up to one that is missing or damaged."""
+        query = "SELECT view, vector, checksum FROM features WHERE maker = ? AND image = ?"
+        whole = {
+            view: vector
+            for view, vector, checksum in self._database.execute(query, (maker, image))
+            if zlib.crc32(vector) == checksum
+        }
+        count = next((view for view in range(views) if view not in whole), views)
+        return [np.frombuffer(whole[view], "<f4") for view in range(count)]
+
+    def put(self, maker: str, image: bytes, first: int, vectors: np.ndarray) -> None:
+        for view, vector in enumerate(vectors, first):
+            data = vector.astype("<f4").tobytes()
+            self._unwritten.append((maker, image, view, data, zlib.crc32(data)))
+        if time.monotonic() - self._written_at > _WRITE_SECONDS:
+            self.write()
+
+    def write(self) -> None:
+        rows, self._unwritten = self._unwritten, []
+        if rows:
+            with self._database:
+                self._database.executemany("REPLACE INTO features VALUES (?, ?, ?, ?, ?)", rows)
+        self._written_at = time.monotonic()
+
+
+@contextmanager
+def open_cache(folder: Path) -> Iterator[FeatureCache]:
+    """Several processes may share one."""
+    path = folder / FILE
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"Cannot make the cache's folder ({error}). Give another --cache."
+        ) from error
+    try:
+        with closing(sqlite3.connect(path, timeout=60)) as database:
+            (version,) = database.execute("PRAGMA user_version").fetchone()
+            if version > FORMAT_VERSION:
+                raise InputError(
+                    f"{path} has format version {version}, but this onesdaug reads up to "
+                    f"{FORMAT_VERSION}. Upgrade onesdaug, or give another --cache."
+                )
+            if not version:
+                database.executescript(_CREATE)
+            cache = FeatureCache(database)
+            try:
+                yield cache
+            finally:
+                cache.write()
+    except sqlite3.Error as error:
+        raise OnesdaugError(
+            f"Cannot use the cache {path}: {error}. Free some space if the disk is full, delete "
+            "the file if it is damaged, or give another --cache."
+        ) from error

@@ -1,0 +1,210 @@
+"""From a bundle, a dataset and the rows that are wanted, to each row's accuracy and gain."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from onesdaug.bench.accuracy.cache import FeatureCache
+from onesdaug.bench.accuracy.features import Features
+from onesdaug.bench.accuracy.scoring import Scorer, Tally, view_source
+from onesdaug.bench.accuracy.variants import Origin, Variant
+from onesdaug.progress import SILENT, Progress
+from onesdaug.recipe import Settings
+from onesdaug.runtime.chain import Chain
+from onesdaug.runtime.datasets import Dataset
+from onesdaug.runtime.heads import Head
+from onesdaug.runtime.sampling import Shape, draw_episodes
+from onesdaug.schema import Schema
+
+QUERIES = 15_000
+"""In all, unless the number of episodes is given."""
+_IMAGES_AT_ONCE = 2000
+
+
+class Row(Schema):
+    """In percent. Each `ci95` is half the width of an interval."""
+
+    name: str
+    support_views: int
+    query_views: int
+    accuracy: float
+    ci95: float
+    gain: float
+    gain_ci95: float
+
+
+class GainSplit(Schema):
+    """How a vote of the original and one view changes the risk on query-prototype pairs."""
+
+    plain_risk: float
+    accuracy_gap: float
+    accuracy_gap_ci95: float
+    diversity: float
+    diversity_ci95: float
+    risk_change: float
+    risk_change_ci95: float
+
+
+class Accuracy(Schema):
+    dataset: str
+    classes: int
+    images: int
+    """That the episodes use."""
+    way: int
+    shot: int
+    queries: int
+    episodes: int
+    head: str
+    backend: str
+    device: str
+    weights: str
+    settings: Settings
+    computed: int
+    rows: list[Row]
+    split: GainSplit | None
+
+
+@dataclass(frozen=True)
+class Study:
+    """What to measure. Making one refuses episodes that the dataset cannot give."""
+
+    dataset: Dataset
+    shape: Shape
+    variants: Sequence[Variant]
+    """The first has no views."""
+    episodes: int | None = None
+    split: Origin | None = None
+    """The views whose gain is to be split."""
+
+    def __post_init__(self) -> None:
+        self.shape.check(self.dataset, self.spares)
+
+    @property
+    def settings(self) -> Settings:
+        return self.variants[0].settings
+
+    @property
+    def count(self) -> int:
+        return self.episodes or math.ceil(QUERIES / (self.shape.way * self.shape.queries))
+
+    @property
+    def scored(self) -> list[Variant]:
+        """The variants, and last the first view on its own if the split needs it."""
+        alone = self.settings.replace(original_weight=0.0)
+        return [*self.variants, *([Variant("", self.split, alone, 1, 1)] if self.split else [])]
+
+    @property
+    def spares(self) -> int:
+        return max((one.views for one in self.scored if one.origin == "oracle"), default=0)
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        """The same episodes every time, stacked a few at a time."""
+        drawn = draw_episodes(self.dataset, self.shape, [self.settings.seed], self.spares)
+        limited = islice(drawn, self.count)
+        size = math.ceil(_IMAGES_AT_ONCE / (self.shape.way * self.shape.per_class))
+        while chunk := list(islice(limited, size)):
+            yield np.stack(chunk)
+
+
+def evaluate(
+    study: Study, chain: Chain, cache: FeatureCache, progress: Progress = SILENT
+) -> Accuracy:
+    head, shape = Head.of(chain.bundle, study.settings), study.shape
+    used, in_episode = _images_used(study)
+    rows = np.cumsum(used) - 1
+    paths = [path for path, wanted in zip(study.dataset.paths, used, strict=True) if wanted]
+    features = Features(chain, cache, paths, progress)
+    if copies := _copies(features.digests):
+        progress.warn(
+            f"{len(copies)} images are copies of others, such as {paths[copies[0][1]]} of "
+            f"{paths[copies[0][0]]}. A query may meet itself as a support, which inflates accuracy."
+        )
+    originals = features.originals()  # First, so that a bad image is found before the long work.
+    views = _views(study.scored, features, rows[in_episode].tolist())
+    scorer = Scorer(head, originals, views, shape.shot)
+
+    tallies: dict[tuple[str, int], Tally] = defaultdict(Tally)
+    truth, done, scored = np.arange(shape.way)[:, None], 0, study.scored
+    for chunk in study.chunks():
+        progress.update("scoring", done, study.count)
+        answers = scorer.answers(scored, rows[chunk])
+        right = [(found == truth).sum((1, 2)) for found in answers]
+        for index, counts in enumerate(right):
+            tallies["accuracy", index].add(counts)
+            tallies["gain", index].add(counts - right[0])
+        if study.split:
+            # A changed answer flips two of a query's `way` decisions, so E[fy] and E[fg] are each
+            # 1 - 4 / way times a share of the queries. These counts are in halves of 1 / way.
+            gap, diversity = 2 * (right[0] - right[-1]), -(answers[0] != answers[-1]).sum((1, 2))
+            terms = {"accuracy_gap": gap, "diversity": diversity, "risk_change": gap + diversity}
+            for name, counts in terms.items():
+                tallies[name, 0].add(counts)
+        done += len(chunk)
+
+    def figures(name: str, index: int, of: int, interval: str | None = None) -> dict[str, float]:
+        names = (name, interval or f"{name}_ci95")
+        return dict(zip(names, tallies[name, index].percent(of), strict=True))
+
+    queries, backend = shape.way * shape.queries, chain.device.backend
+    table = [
+        Row(
+            name=one.name,
+            support_views=one.support_views,
+            query_views=one.query_views,
+            **figures("accuracy", index, queries, "ci95") | figures("gain", index, queries),
+        )
+        for index, one in enumerate(study.variants)
+    ]
+    split = None
+    if study.split:
+        parts = [figures(name, 0, 2 * shape.way * queries) for name in terms]
+        plain_risk = 2 * (100 - table[0].accuracy) / shape.way
+        split = GainSplit(plain_risk=plain_risk, **parts[0], **parts[1], **parts[2])
+    return Accuracy(
+        dataset=str(study.dataset.origin),
+        classes=len(study.dataset.classes),
+        images=len(paths),
+        **vars(shape),
+        episodes=study.count,
+        head="feat" if head.attention else "protonet",
+        backend=backend.name,
+        device=backend.device,
+        weights=chain.bundle.manifest.weights,
+        settings=study.settings,
+        computed=features.computed,
+        rows=table,
+        split=split,
+    )
+
+
+def _images_used(study: Study) -> tuple[np.ndarray, np.ndarray]:
+    """Which images are used at all, and which of them as a support or a query."""
+    used, in_episode = np.zeros((2, len(study.dataset.paths)), bool)
+    for chunk in study.chunks():
+        used[chunk], in_episode[chunk[..., 0]] = True, True
+        if in_episode.all():
+            break
+    return used, in_episode
+
+
+def _copies(digests: Sequence[bytes]) -> list[tuple[int, int]]:
+    first: dict[bytes, int] = {}
+    return [(first[d], row) for row, d in enumerate(digests) if first.setdefault(d, row) != row]
+
+
+def _views(
+    variants: Sequence[Variant], features: Features, wanted: Sequence[int]
+) -> dict[Hashable, np.ndarray]:
+    most = {view_source(one): one for one in sorted(variants, key=lambda one: one.views)}
+    make = {"generator": features.generated, "classical": features.classical}
+    return {
+        source: make[one.origin](wanted, one.settings.replace(views=one.views))
+        for source, one in most.items()
+        if one.views and one.origin in make
+    }

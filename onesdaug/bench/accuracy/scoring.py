@@ -1,0 +1,96 @@
+"""Answering many episodes from stored features, a few at a time and for all variants at once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+
+from onesdaug.bench.accuracy.features import view_settings
+from onesdaug.bench.accuracy.variants import Variant
+from onesdaug.runtime.heads import Head
+
+_Merge = Callable[[Head, np.ndarray], np.ndarray]
+
+
+def view_source(variant: Variant) -> Hashable:
+    """Equal for variants that can share their views."""
+    return variant.origin, *view_settings(variant.settings).items()
+
+
+@dataclass(frozen=True)
+class _Side:
+    """The supports or the queries of a variant."""
+
+    source: Hashable
+    views: int
+    original_weight: float
+    oracle: bool
+
+    @classmethod
+    def of(cls, variant: Variant, views: int) -> _Side:
+        if not views:
+            return cls(None, 0, 1.0, False)
+        weight = variant.settings.original_weight
+        return cls(view_source(variant), views, weight, variant.origin == "oracle")
+
+
+class Scorer:
+    def __init__(
+        self, head: Head, originals: np.ndarray, views: Mapping[Hashable, np.ndarray], shot: int
+    ) -> None:
+        """The features are (images, vectors, width), and `views` is by `view_source`."""
+        self._head = head
+        self._originals = originals
+        self._views = views
+        self._shot = shot
+        self._tables: dict[tuple[_Side, _Merge], np.ndarray] = {}
+
+    def answers(self, variants: Sequence[Variant], episodes: np.ndarray) -> list[np.ndarray]:
+        """(episodes, way, queries) for each variant, from a stack of what `draw_episodes` gives."""
+        support, queries = np.split(episodes, [self._shot], 2)
+
+        @cache
+        def prototypes(side: _Side) -> np.ndarray:
+            return self._head.prototypes(self._merged(side, Head.merge_support, support).mean(2))
+
+        @cache
+        def merged(side: _Side) -> np.ndarray:
+            return self._merged(side, Head.merge_queries, queries)
+
+        return [
+            self._head.answers(
+                merged(_Side.of(one, one.query_views)), prototypes(_Side.of(one, one.support_views))
+            )
+            for one in variants
+        ]
+
+    def _merged(self, side: _Side, merge: _Merge, images: np.ndarray) -> np.ndarray:
+        head = replace(self._head, original_weight=side.original_weight)
+        if side.oracle:  # Its views change from episode to episode.
+            return merge(head, self._originals[images[..., : 1 + side.views], 0])
+        if (side, merge) not in self._tables:
+            views = [self._views[side.source][:, : side.views]] if side.views else []
+            self._tables[side, merge] = merge(head, np.concatenate([self._originals, *views], 1))
+        return self._tables[side, merge][images[..., 0]]
+
+
+class Tally:
+    """A mean over episodes and its 95% interval, in constant memory. It counts, so it is exact."""
+
+    def __init__(self) -> None:
+        self._episodes = self._sum = self._squares = 0
+
+    def add(self, counts: np.ndarray) -> None:
+        self._episodes += len(counts)
+        self._sum += int(counts.sum())
+        self._squares += int(np.square(counts).sum())
+
+    def percent(self, of: float) -> tuple[float, float]:
+        """The interval is 1.96 standard errors, from the population's deviation, as in FEAT."""
+        spread = math.sqrt(self._episodes * self._squares - self._sum**2) / self._episodes
+        scale = 100 / of
+        return scale * self._sum / self._episodes, scale * 1.96 * spread / self._episodes**0.5

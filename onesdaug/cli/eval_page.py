@@ -1,0 +1,64 @@
+"""An evaluation's results as text and tables."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Literal
+
+from onesdaug.bench.accuracy.evaluation import Accuracy, GainSplit, Row
+from onesdaug.cli.pages import Table
+
+Layout = Literal["views", "grid", "ablations"]
+_HEADS = {"protonet": "ProtoNet", "feat": "FEAT"}
+
+
+def title(found: Accuracy) -> str:
+    return (
+        f"{found.way}-way {found.shot}-shot, {found.episodes:,} episodes of {found.images:,} "
+        f"images in {found.dataset}.\n{_HEADS[found.head]} head, {found.settings.metric} metric, "
+        f"{found.weights} weights, on {found.backend}."
+    )
+
+
+def grid_of(found: Accuracy) -> dict[int, list[Row]]:
+    """By support views, in the order of their query views."""
+    counts = sorted({row.support_views for row in found.rows})
+    return {n: [row for row in found.rows if row.support_views == n] for n in counts}
+
+
+def terms(split: GainSplit) -> dict[str, tuple[float, float]]:
+    return {
+        "accuracy gap": (split.accuracy_gap, split.accuracy_gap_ci95),
+        "diversity": (split.diversity, split.diversity_ci95),
+        "change in risk": (split.risk_change, split.risk_change_ci95),
+    }
+
+
+def page(found: Accuracy, layout: Layout) -> Iterator[str | Table]:
+    def accuracy(row: Row) -> str:
+        return f"{row.accuracy:.2f} ± {row.ci95:.2f}"
+
+    def gain(row: Row) -> str:
+        return "" if row is found.rows[0] else f"{row.gain:+.2f} ± {row.gain_ci95:.2f}"
+
+    yield title(found)
+    if layout == "grid":
+        grid = grid_of(found)
+        for name, cell in (("accuracy", accuracy), ("gain", gain)):
+            yield Table(
+                [name, *(f"query views {n}" for n in grid)],
+                [[f"support views {n}", *map(cell, rows)] for n, rows in grid.items()],
+            )
+    else:
+        yield Table(
+            ["", "views", "accuracy", "gain"],
+            [[row.name, str(row.query_views), accuracy(row), gain(row)] for row in found.rows],
+        )
+    if split := found.split:
+        yield (
+            "A vote of the original and one view, on query-prototype pairs. The plain risk is "
+            f"{split.plain_risk:.2f}, and lower is better:"
+        )
+        named = terms(split)
+        yield Table(list(named), [[f"{mean:+.2f} ± {ci:.2f}" for mean, ci in named.values()]])
+    yield "In percent, with 95% intervals over episodes. A gain is paired with the plain row."

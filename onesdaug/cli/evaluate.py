@@ -1,0 +1,142 @@
+"""`onesdaug eval`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from onesdaug.cli import options
+from onesdaug.cli.display import progress_display, show_json, show_warning
+from onesdaug.cli.pages import check_output, show_page
+from onesdaug.errors import InputError
+
+_TABLES = "Tables"
+
+
+def _flag(name: str, help: str) -> object:
+    return Option(name, help=help, rich_help_panel=_TABLES)
+
+
+def evaluate(
+    dataset: Annotated[Path, Argument(help="A folder per class, or a CSV of filename,label.")],
+    bundle: options.BundleFolder = options.DEFAULT_BUNDLE,
+    images: options.Images = None,
+    per_class: options.PerClass = None,
+    way: options.Way = 5,
+    shot: options.Shot = 1,
+    queries: options.Queries = 15,
+    episodes: Annotated[
+        int | None, Option(min=2, help="Default: as many as make 15,000 queries.")
+    ] = None,
+    views: Annotated[
+        list[int] | None,
+        Option(metavar="N ...", help="A row for each number of views.", rich_help_panel=_TABLES),
+    ] = None,
+    grid: Annotated[bool, _flag("--grid", "Support views against query views.")] = False,
+    ablations: Annotated[
+        bool, _flag("--ablations", "One change at a time, and the classical and oracle rows.")
+    ] = False,
+    split_gain: Annotated[
+        bool, _flag("--split-gain", "Split the gain into accuracy gap and diversity.")
+    ] = False,
+    views_from: Annotated[
+        Literal["generator", "classical", "oracle"],
+        _flag("--views-from", "Or a warp with colour jitter, or other real images of the class."),
+    ] = "generator",
+    cache: Annotated[
+        Path | None, Option(metavar="DIR", help="Where features are kept. Default: the bundle's.")
+    ] = None,
+    backend: options.Backend = None,
+    compile: options.Compile = False,
+    batch_size: options.BatchSize = None,
+    noise: options.Noise = None,
+    noise_map: options.NoiseMap = None,
+    schedule_steps: options.ScheduleSteps = None,
+    guidance: options.Guidance = None,
+    adapter_scale: options.AdapterScale = None,
+    shape_tweak: options.ShapeTweak = None,
+    original_weight: options.OriginalWeight = None,
+    metric: options.Metric = None,
+    seed: Annotated[int | None, Option(help="Seeds the episodes and the views.")] = None,
+    plot: options.Plot = None,
+    as_markdown: options.AsMarkdown = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Accuracy with and without views, on the same episodes of your labelled images."""
+    from onesdaug.bench.accuracy import variants
+    from onesdaug.bench.accuracy.cache import open_cache
+    from onesdaug.bench.accuracy.evaluation import Study
+    from onesdaug.bench.accuracy.evaluation import evaluate as run_study
+    from onesdaug.bundle import Bundle
+    from onesdaug.cli.eval_page import page
+    from onesdaug.cli.report import caveat
+    from onesdaug.runtime.chain import Chain
+    from onesdaug.runtime.datasets import load_dataset
+    from onesdaug.runtime.sampling import Shape
+
+    check_output(plot, as_json=as_json, as_markdown=as_markdown)
+    opened = Bundle.open(bundle)
+    settings = opened.settings(
+        noise=noise,
+        noise_map=noise_map,
+        schedule_steps=schedule_steps,
+        guidance=guidance,
+        adapter_scale=adapter_scale,
+        shape_tweak=shape_tweak,
+        original_weight=original_weight,
+        metric=metric,
+        seed=seed,
+    )
+    for count in views or ():
+        settings.replace(views=count)
+    generates = opened.manifest.recipe.generates
+    if ablations:
+        counts = set(views or [1]) - {0}
+        if grid or views_from != "generator" or len(counts) != 1:
+            raise InputError(
+                "--ablations takes one number of views above 0, and neither --grid nor "
+                "--views-from. Run those apart: they share the cache."
+            )
+        rows = variants.ablations(settings, *counts, generates=generates)
+    else:
+        usual = max(settings.views, int(split_gain or views_from != "generator"))
+        chosen = views or ([1, 2, 3] if grid else [usual])
+        rows = variants.by_views(settings, chosen, views_from, grid=grid)
+    study = Study(
+        load_dataset(dataset, images).first(per_class),
+        Shape(way, shot, queries),
+        rows,
+        episodes,
+        views_from if split_gain else None,
+    )
+    if not generates and any(row.views and row.origin == "generator" for row in study.scored):
+        raise InputError(
+            f"The bundle at {bundle} has no generator, so it cannot make views. Add --views-from "
+            "classical or oracle, or export without `--generator none`."
+        )
+    warning = caveat(opened.manifest)
+    with (
+        progress_display() as progress,
+        Chain(opened, backend, batch_size, progress, compile=compile) as chain,
+        open_cache(cache or opened.cache) as stored,
+    ):
+        if opened.manifest.weights == "random" and warning:  # Before a long run, and after it.
+            progress.warn(warning)
+        if ablations and not generates:
+            progress.note("This bundle has no generator, so the rows that need one are left out.")
+        found = run_study(study, chain, stored, progress)
+
+    layout: Literal["views", "grid", "ablations"]
+    layout = "ablations" if ablations else "grid" if grid else "views"
+    if as_json:
+        show_json(found.model_dump())
+    else:
+        show_page(page(found, layout), as_markdown=as_markdown)
+    if plot:
+        from onesdaug.cli.plots import draw_accuracy, save
+
+        save(draw_accuracy(found, layout), plot)
+    if warning:
+        show_warning(warning)

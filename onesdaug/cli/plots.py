@@ -1,0 +1,85 @@
+"""Charts of the results of `bench` and `eval`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from onesdaug.bench.accuracy.evaluation import Accuracy, Row
+from onesdaug.bench.latency import Latency
+from onesdaug.cli import bench_page, eval_page
+from onesdaug.files import staged
+
+
+def draw_latency(found: Latency) -> Figure:
+    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    axes = figure.subplots()
+    width = 0.8 / len(found.systems)
+    for index, (name, system) in enumerate(found.systems.items()):
+        rows = [row for row in found.rows if row.system == name]
+        places = np.arange(len(rows))
+        bars = axes.bar(
+            places - 0.4 + (index + 0.5) * width,
+            [row.seconds for row in rows],
+            width,
+            yerr=[[0] * len(rows), [max(0, row.p95 - row.seconds) for row in rows]],
+            label=f"{name} (other pictures)" if system.note else name,
+            hatch="//" if system.note else None,
+        )
+        axes.bar_label(bars, [f"{row.seconds:.3g}" for row in rows], fontsize=8, padding=2)
+        axes.set_xticks(places, [f"noise {row.noise:g}\n{row.steps} steps" for row in rows])
+    axes.set_title(bench_page.title(found), fontsize=10, parse_math=False)
+    axes.set_ylabel("seconds an image (median, and up to p95)")
+    axes.margins(y=0.1)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    return figure
+
+
+def draw_accuracy(found: Accuracy, layout: eval_page.Layout) -> Figure:
+    figure = Figure(figsize=(11 if found.split else 8, 4.5), layout="constrained")
+    figure.suptitle(eval_page.title(found), fontsize=10, parse_math=False)
+    panels = figure.add_gridspec(1, 3 if found.split else 2)
+    axes = figure.add_subplot(panels[:2])
+    if layout == "ablations":
+        gains = {row.name: (row.gain, row.gain_ci95) for row in found.rows[1:]}
+        _bars(axes, gains, f"points gained on {found.rows[0].accuracy:.2f}% without views")
+    elif layout == "grid":
+        for count, rows in eval_page.grid_of(found).items():
+            _line(axes, rows, f"support views {count}")
+        axes.set_xlabel("query views")
+        axes.legend(frameon=False)
+    else:
+        _line(axes, found.rows)
+        axes.set_xlabel(f"views ({found.rows[-1].name})")
+    if found.split:
+        _bars(figure.add_subplot(panels[2]), eval_page.terms(found.split), "lower is better")
+    for each in figure.axes:
+        each.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def _line(axes: Axes, rows: list[Row], label: str | None = None) -> None:
+    views, accuracies = [row.query_views for row in rows], [row.accuracy for row in rows]
+    axes.errorbar(views, accuracies, [row.ci95 for row in rows], marker="o", capsize=3, label=label)
+    axes.set_xticks(views)
+    axes.set_ylabel("accuracy in percent, with its 95% interval")
+
+
+def _bars(axes: Axes, figures: dict[str, tuple[float, float]], label: str) -> None:
+    means, intervals = zip(*figures.values(), strict=True)
+    bars = axes.barh(list(figures), means, xerr=intervals)
+    axes.bar_label(bars, [f"{mean:+.2f}" for mean in means], fontsize=8, padding=3)
+    axes.axvline(0, color="black", linewidth=0.8)
+    axes.use_sticky_edges = False
+    axes.margins(x=0.2)
+    axes.invert_yaxis()
+    axes.set_xlabel(label)
+
+
+def save(figure: Figure, path: Path) -> None:
+    with staged(path) as scratch:
+        figure.savefig(scratch, format=path.suffix[1:].lower(), dpi=120)

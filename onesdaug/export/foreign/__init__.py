@@ -1,0 +1,1 @@
+"""The encode graph from an ONNX file that another program wrote."""

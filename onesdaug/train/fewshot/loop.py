@@ -1,0 +1,194 @@
+"""Running the phases: steps, validation, and saving often enough to lose little."""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from onesdaug.errors import BackendError, InputError, NumericalError
+from onesdaug.files import file_digest, key_of
+from onesdaug.models.checkpoints import Checkpoint, load_checkpoint
+from onesdaug.models.fewshot import NETWORKS, ResNet12
+from onesdaug.progress import SILENT, Progress
+from onesdaug.runtime.datasets import Dataset
+from onesdaug.runtime.heads import Head
+from onesdaug.runtime.images import load_image
+from onesdaug.runtime.sampling import draw_episodes
+from onesdaug.train.fewshot.batches import Batches, step_seed
+from onesdaug.train.fewshot.phases import Episodes, Phase, Pretraining
+from onesdaug.train.fewshot.plan import Plan
+from onesdaug.train.fewshot.runs import BEST, Position, Run, open_run
+
+SAVE_SECONDS = 60.0
+_VALIDATION_EPISODES = 600
+
+
+@dataclass(frozen=True)
+class Trained:
+    checkpoint: Path
+    accuracy: float
+    """On the validation classes, in percent."""
+    device: str
+    history: dict[str, list[dict[str, float]]]
+
+
+def train(
+    plan: Plan,
+    base: Dataset,
+    validation: Dataset,
+    out: Path,
+    *,
+    init: Path | None = None,
+    device: str = "auto",
+    progress: Progress = SILENT,
+) -> Trained:
+    """Go on from wherever the run in `out` stopped. `init` takes the place of pretraining."""
+    place = _choose_device(device)
+    start = load_checkpoint(init) if init else None
+    if start and not isinstance(start.network, NETWORKS[plan.arch]):
+        raise InputError(f"{init} is not a {plan.arch}. Give the --arch that it has.")
+    # The number of episode epochs shapes no earlier step, so a run may be given more.
+    asked = plan.model_dump(exclude={"epochs"}) | {
+        "init": init and file_digest(init)[:16],
+        "dataset": _fingerprint(base),
+        "validation": _fingerprint(validation),
+    }
+    name = torch.cuda.get_device_name(place) if place.type == "cuda" else "the CPU"
+    with open_run(out, asked) as run:
+        progress.note(
+            f"Training on {name}: {len(base.paths):,} images of {len(base.classes)} classes, "
+            f"validated on {len(validation.classes)} other classes."
+        )
+        if not run.positions:
+            paths = base.paths + validation.paths
+            for done, path in enumerate(paths):
+                progress.update("checking the images", done, len(paths))
+                load_image(path)
+            run.save()
+        trainer = _Trainer(run, validation, place, progress)
+        torch.manual_seed(plan.seed)
+        network = start.network if start else NETWORKS[plan.arch]()
+        if plan.pretrain_epochs:
+            best, accuracy = trainer.finish(Pretraining(plan, base, network))
+            start = load_checkpoint(best)
+        if plan.epochs:
+            torch.manual_seed(plan.seed)
+            phase = Episodes(plan, base, start.network if start else network, start)
+            best, accuracy = trainer.finish(phase)
+        return Trained(best, accuracy, name, {n: p.history for n, p in run.positions.items()})
+
+
+def _choose_device(device: str) -> torch.device:
+    if device == "cuda" and not torch.cuda.is_available():
+        raise BackendError(
+            f"torch {torch.__version__} finds no GPU. Check nvidia-smi, or use --device cpu."
+        )
+    return torch.device("cuda" if device != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def _fingerprint(dataset: Dataset) -> str:
+    names = {name: [path.name for path in paths] for name, paths in dataset.classes.items()}
+    return f"{len(dataset.paths)} images ({key_of(names)})"
+
+
+@dataclass(frozen=True)
+class _Trainer:
+    run: Run
+    validation: Dataset
+    device: torch.device
+    progress: Progress
+
+    def finish(self, phase: Phase) -> tuple[Path, float]:
+        """The checkpoint that validated best, and its accuracy."""
+        at, path = self.run.positions.setdefault(phase.name, Position()), self._best(phase)
+        phase.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        optimizer = phase.optimizer()
+        if at.weights:
+            phase.load_state_dict(at.weights)
+            optimizer.load_state_dict(at.optimizer)
+            if at.epoch < phase.epochs:
+                self.progress.note(f"{phase.name}: resuming epoch {at.epoch + 1} at step {at.step}")
+        elif isinstance(phase, Episodes) and phase.attention is None:
+            self._validate(phase, at, {})  # Episodes do not always improve on their start.
+        while at.epoch < phase.epochs:
+            try:
+                with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+                    self._epoch(phase, optimizer, at)
+            except torch.OutOfMemoryError as error:
+                raise BackendError(
+                    "The GPU ran out of memory. Close other programs that use it, or start a new "
+                    "run with a lower --batch-size or fewer --queries."
+                ) from error
+        assert at.best is not None
+        return path, at.best["accuracy"]
+
+    def _best(self, phase: Phase) -> Path:
+        return self.run.folder / BEST[phase.name]
+
+    def _epoch(self, phase: Phase, optimizer: torch.optim.Optimizer, at: Position) -> None:
+        def save() -> float:
+            at.weights, at.optimizer = phase.state_dict(), optimizer.state_dict()
+            self.run.save()
+            return time.monotonic()
+
+        batches, saved = phase.batches(at.epoch), time.monotonic()
+        steps, activity = len(batches.groups), f"{phase.name}: epoch {at.epoch + 1}/{phase.epochs}"
+        phase.train()
+        for batch in batches.read(self.device, at.step):
+            self.progress.update(activity, at.step, steps)
+            done = at.epoch * steps + at.step
+            torch.manual_seed(step_seed(phase.plan.seed, done))  # For dropout.
+            if isinstance(phase.network, ResNet12):
+                phase.network.steps = done
+            for group, rate in zip(optimizer.param_groups, phase.rates(done / steps), strict=True):
+                group["lr"] = rate
+            loss = phase(*batch)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            at.step, at.loss = at.step + 1, at.loss + loss.item()
+            if not math.isfinite(at.loss):
+                raise NumericalError(
+                    f"The loss is not finite ({activity}). The best weights so far are kept. Start "
+                    "a new run with a lower --pretrain-rate or --rate."
+                )
+            if time.monotonic() - saved > SAVE_SECONDS:
+                saved = save()
+        mean = at.loss / steps
+        at.epoch, at.step, at.loss = at.epoch + 1, 0, 0.0
+        self._validate(phase, at, {"loss": mean})
+        save()
+
+    def _validate(self, phase: Phase, at: Position, found: dict[str, float]) -> None:
+        self.progress.update(f"{phase.name}: validating")
+        accuracy = self._accuracy(phase.eval().model, phase.plan)
+        at.history.append({"epoch": at.epoch, **found, "accuracy": accuracy})
+        if improved := at.best is at.history[-1]:
+            phase.model.save(self._best(phase))
+        loss = f"loss {found['loss']:.3f}, " if found else ""
+        self.progress.note(
+            f"{phase.name}, epoch {at.epoch}/{phase.epochs}: {loss}validation {accuracy:.2f}%"
+            + (" (best, saved)" if improved else "")
+        )
+
+    @torch.no_grad()
+    def _accuracy(self, model: Checkpoint, plan: Plan) -> float:
+        """On the same episodes each time, through the head that a bundle will run."""
+        count = len(self.validation.paths)
+        groups = np.array_split(np.arange(count), math.ceil(count / plan.batch_size))
+        batches = Batches(self.validation, model.usage, groups).read(self.device)
+        features = torch.cat([model.network(pixels) for pixels, _ in batches]).cpu().numpy()
+        head, truth = Head(attention=model.head), np.arange(plan.way)[:, None]
+        support = head.merge_support(features[:, None])
+        drawn = islice(draw_episodes(self.validation, plan.shape, [0]), _VALIDATION_EPISODES)
+        right = [
+            head.answers(features[queries], head.prototypes(support[shots].mean(1))) == truth
+            for shots, queries in (np.split(episode[..., 0], [plan.shot], 1) for episode in drawn)
+        ]
+        return 100 * float(np.mean(right))

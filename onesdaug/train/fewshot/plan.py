@@ -1,0 +1,111 @@
+"""What a training run does. It needs no torch, so that a bad option fails at once."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import Field
+
+from onesdaug.errors import InputError
+from onesdaug.runtime.datasets import Dataset, find_split, load_dataset
+from onesdaug.runtime.sampling import Shape
+from onesdaug.schema import Schema, validate
+
+_VALIDATION_IMAGES = 100
+"""Of each class."""
+
+
+class Plan(Schema):
+    arch: Literal["convnet", "resnet12"]
+    head: Literal["protonet", "feat"]
+    optimizer: Literal["adam", "sgd"]
+    pretrain_epochs: int = Field(ge=0)
+    pretrain_rate: float = Field(gt=0)
+    batch_size: int = Field(ge=2)
+    augment: Literal["full", "light", "none"]
+    epochs: int = Field(ge=0)
+    episodes: int = Field(ge=1)
+    way: int = Field(ge=2)
+    shot: int = Field(ge=1)
+    queries: int = Field(ge=1)
+    rate: float = Field(gt=0)
+    decay: float = Field(gt=0, le=1)
+    decay_every: int = Field(ge=1)
+    temperature: float = Field(ge=1e-6)
+    auxiliary_temperature: float = Field(ge=1e-6)
+    auxiliary_weight: float = Field(ge=0)
+    seed: int = Field(ge=0, lt=2**63)
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.way, self.shot, self.queries)
+
+
+def make_plan(arch: str = "convnet", head: str = "protonet", **changes: object) -> Plan:
+    """The method's recipe, and the FEAT repository's where the method is silent. None is as is."""
+    small, feat = arch == "convnet", head == "feat"
+    recipe: dict[str, Any] = {
+        "arch": arch,
+        "head": head,
+        "optimizer": "adam" if small else "sgd",
+        "pretrain_epochs": 100,
+        "batch_size": 16 if small else 128,
+        "augment": "full",
+        "epochs": 200,
+        "episodes": 100,
+        "way": 5,
+        "shot": 1,
+        "queries": 15,
+        "rate": 2e-4 if feat else 1e-4,
+        "decay": 0.5 if feat else 0.2,
+        "decay_every": 40 if feat and not small else 20,
+        "temperature": 64.0 if feat else 1.0,
+        "auxiliary_temperature": 32.0 if small else 64.0,
+        "auxiliary_weight": 1.0 if small else 0.01,
+        "seed": 0,
+    } | {name: value for name, value in changes.items() if value is not None}
+    recipe.setdefault("pretrain_rate", 1e-3 if recipe["optimizer"] == "adam" else 0.1)
+    plan = validate(Plan, recipe, "Invalid option")
+    if not plan.epochs and (feat or not plan.pretrain_epochs):
+        raise InputError(
+            "With --epochs 0 nothing would train "
+            f"{'the FEAT head' if feat else 'at all'}. Give --epochs 1 or more."
+        )
+    return plan
+
+
+def load_splits(
+    path: Path, validation: Path | None, images: Path | None, plan: Plan, per_class: int | None
+) -> tuple[Dataset, Dataset]:
+    """The base classes and the validation classes. Without the latter, a fifth are held out."""
+    if path.is_dir() and (split := find_split(path, "train")):
+        path, validation = split, validation or find_split(path, "val", "validation", "valid")
+    base = load_dataset(path, images).first(per_class)
+    if validation:
+        held = load_dataset(validation, None if validation.is_dir() else images)
+        if shared := sorted(base.classes.keys() & held.classes.keys()):
+            raise InputError(
+                f"{len(shared)} classes, such as {shared[0]}, are in both {path} and {validation}. "
+                f"Validation needs classes that training never sees. Give {path} alone to hold "
+                "some out, or another --validation."
+            )
+    else:
+        names = list(base.classes)
+        count = max(plan.way, len(names) // 5)
+        if len(names) - count < plan.way:
+            raise InputError(
+                f"{path} has {len(names)} classes, and {plan.way}-way training needs {plan.way} to "
+                f"train on and {plan.way} to validate on. Lower --way, or give --validation."
+            )
+        chosen = set(np.random.default_rng(0).choice(names, count, replace=False))
+        held, base = (
+            Dataset(path, {n: files for n, files in base.classes.items() if (n in chosen) == side})
+            for side in (True, False)
+        )
+    held = held.first(max(_VALIDATION_IMAGES, plan.shape.per_class))
+    plan.shape.check(held)
+    if plan.epochs:
+        plan.shape.check(base)
+    return base, held

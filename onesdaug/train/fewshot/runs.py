@@ -1,0 +1,86 @@
+"""A training run's folder: what it was asked to do, how far it has come, and its best weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from onesdaug.errors import InputError
+from onesdaug.files import PARTIAL_SUFFIX, remove
+from onesdaug.models.checkpoints import load_tensors, save_tensors
+
+FORMAT_VERSION = 1
+STATE = "state.pt"
+BEST = {"pretraining": "pretrained.pth", "episodes": "encoder.pth"}
+
+
+@dataclass
+class Position:
+    """How far one phase has come."""
+
+    epoch: int = 0
+    step: int = 0
+    """Within the epoch, as is the sum of the losses."""
+    loss: float = 0.0
+    history: list[dict[str, float]] = field(default_factory=list)
+    weights: dict[str, Any] = field(default_factory=dict)
+    optimizer: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def best(self) -> dict[str, float] | None:
+        return max(self.history, key=lambda entry: entry["accuracy"], default=None)
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    asked: dict[str, object]
+    positions: dict[str, Position]
+
+    def save(self) -> None:
+        positions = {name: vars(position) for name, position in self.positions.items()}
+        state = {"version": FORMAT_VERSION, "asked": self.asked, "positions": positions}
+        save_tensors(state, self.folder / STATE)
+
+
+@contextmanager
+def open_run(folder: Path, asked: dict[str, object]) -> Iterator[Run]:
+    """A new run, or the one in `folder` if it was asked for the same. No other can write there."""
+    if folder.is_file() or (any(folder.glob("[!.]*")) and not (folder / STATE).is_file()):
+        raise InputError(f"{folder} is not a training run. Give --out a new or empty folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".lock").acquire(timeout=0)
+    except Timeout as error:
+        raise InputError(f"Another run is training in {folder}. Give another --out.") from error
+    with lock:
+        for abandoned in folder.glob(f".*{PARTIAL_SUFFIX}"):
+            remove(abandoned)
+        resumed = (folder / STATE).is_file()
+        yield Run(folder, asked, _positions(folder / STATE, asked) if resumed else {})
+
+
+def _positions(path: Path, asked: dict[str, object]) -> dict[str, Position]:
+    state = load_tensors(path)
+    version = state.get("version") if isinstance(state, dict) else None
+    if version != FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this onesdaug reads {FORMAT_VERSION}. "
+            "Upgrade onesdaug, or give another --out."
+        )
+    changed = [
+        f"{name.replace('_', '-')} was {before} and is now {asked.get(name)}"
+        for name, before in state["asked"].items()
+        if asked.get(name) != before
+    ]
+    if changed:
+        raise InputError(
+            f"{path.parent} holds another run: {'; '.join(changed)}. Repeat its options to go on "
+            "with it, or give another --out."
+        )
+    return {name: Position(**saved) for name, saved in state["positions"].items()}
