@@ -53,9 +53,7 @@ def narrow(model: ir.Model, seen: dict[ir.Value, Seen]) -> tuple[str, ...]:
             continue
         from_image.update(node.outputs)
         floats = [value for value in (*inputs, *node.outputs) if single(value)]
-        follows = node.op_type in _FOLLOWERS and widened >= from_image & set(inputs)
-        if node.op_type == "Div" and inputs[1] in from_image:
-            follows = False
+        follows = _may_follow(node, from_image) and widened >= from_image & set(inputs)
         if node.domain or not single(node.outputs[0]) or not (follows or node.op_type in PRODUCTS):
             continue
         largest = [seen[value].largest for value in floats]
@@ -79,6 +77,13 @@ def narrow(model: ir.Model, seen: dict[ir.Value, Seen]) -> tuple[str, ...]:
             from_image.add(wide)
     RemoveUnusedNodesPass()(model)
     return tuple(kept)
+
+
+def _may_follow(node: ir.Node, from_image: set[ir.Value]) -> bool:
+    if node.op_type == "Div" and node.inputs[1] in from_image:
+        return False
+    # ONNX Runtime would fuse the cast into a spelt-out normalisation, and then reject its types.
+    return node.op_type in _FOLLOWERS and all(n.op_type != "ReduceMean" for n in node.successors())
 
 
 def _cast(value: ir.Value, dtype: ir.DataType) -> ir.Value:
