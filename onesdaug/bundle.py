@@ -196,7 +196,7 @@ class Bundle:
 
     @property
     def cache(self) -> Path:
-        """What runs leave behind to start faster next time. It is safe to delete."""
+        """What runs leave behind to go faster next time. All of it can be made again."""
         return self.folder / "cache"
 
     def settings(self, **changes: object) -> Settings:
