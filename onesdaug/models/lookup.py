@@ -48,6 +48,8 @@ def find_models(recipe: Recipe, progress: Progress, *, random_weights: bool = Fa
         for role in used
         if random_weights and getattr(recipe, role).model == getattr(paper, role).model
     }
+    if recipe.adapter.weights != paper.adapter.weights:
+        random.discard("adapter")
     if random_weights and not random:
         raise InputError(
             "--random-weights stands in for the models of the paper recipe, and this export uses "

@@ -37,7 +37,7 @@ class Resampler(nn.Module):
         self.norm_out = nn.LayerNorm(context)
 
     def forward(self, patches: Tensor) -> Tensor:
-        patches, tokens = self.proj_in(patches), self.latents.expand(patches.shape[0], -1, -1)
+        patches, tokens = self.proj_in(patches), self.latents.repeat(patches.shape[0], 1, 1)
         for layer in self.layers:
             tokens = layer(patches, tokens)
         return self.norm_out(self.proj_out(tokens))

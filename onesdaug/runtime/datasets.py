@@ -6,6 +6,7 @@ import codecs
 import csv
 import io
 import os
+import unicodedata
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
@@ -122,7 +123,7 @@ def _read_csv(path: Path, images: Path | None) -> Classes:
             )
         if lines.setdefault(file, line) != line:
             raise InputError(f"{path} names {name!r} on lines {lines[file]} and {line}. Keep one.")
-        classes[label].append(file)
+        classes[unicodedata.normalize("NFC", label)].append(file)
     return classes
 
 

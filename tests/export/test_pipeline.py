@@ -7,7 +7,7 @@ from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
 from onesdaug.bundle import Bundle
-from onesdaug.export import graphs, store
+from onesdaug.export import graphs, writing
 from tests.support.commands import run
 from tests.support.pictures import POCKET, features, garment
 
@@ -23,13 +23,13 @@ def stored(folder):
 @pytest.fixture
 def written(monkeypatch):
     """The names of the graphs that export writes."""
-    names, write = [], store.write_onnx
+    names, write = [], writing.write_onnx
 
     def recording(graph, inputs, batch, path, weights):
         names.append(path.stem)
         return write(graph, inputs, batch, path, weights)
 
-    monkeypatch.setattr(store, "write_onnx", recording)
+    monkeypatch.setattr(writing, "write_onnx", recording)
     return names
 
 
@@ -81,7 +81,7 @@ def test_an_interruption_keeps_the_old_bundle_and_the_finished_graphs(
     bundle = copy_of(cpu_bundle)
     recipe = tmp_path / "mine.toml"
     recipe.write_text('extends = "pocket"\n[upscaler]\nsizes = [5, 6]')
-    write = store.write_onnx
+    write = writing.write_onnx
 
     def interrupted(*arguments):
         fused = write(*arguments)
@@ -90,7 +90,7 @@ def test_an_interruption_keeps_the_old_bundle_and_the_finished_graphs(
         return fused
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(store, "write_onnx", interrupted)
+        patch.setattr(writing, "write_onnx", interrupted)
         export(bundle.folder, "--recipe", recipe).failed(130)
     assert Bundle.open(bundle.folder) == bundle
     assert features(bundle, [garment(size=(8, 8))], noise=0).shape[0] == 1

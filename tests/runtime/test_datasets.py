@@ -59,7 +59,7 @@ def test_a_csv_finds_its_images_in_the_usual_places(tmp_path, place):
 @pytest.mark.parametrize(
     "content",
     [
-        ROWS.encode(),
+        ROWS.replace("ö", "o\u0308").encode(),
         ("filename, label, concept_label\n" + ROWS.replace("\n", ",7,14,2\n")).encode(),
         ("Filename;Label\r\n\r\n" + ROWS.replace(",", ";").replace("\n", "\r\n")).encode(
             "utf-8-sig"
