@@ -38,7 +38,7 @@ class Head:
     def merge(self, features: np.ndarray) -> np.ndarray:
         """One vector an image: the weighted mean of the original and its views."""
         weights = view_weights(features.shape[-2] - 1, self.original_weight)
-        return weights.astype(features.dtype) @ features
+        return np.einsum("v,...vd->...d", weights.astype(features.dtype), features)
 
     def merge_queries(self, features: np.ndarray) -> np.ndarray:
         """One vector a query, whose `scores` rank classes as the mean score of its views does."""
@@ -53,18 +53,16 @@ class Head:
         if weights is None:
             return merged
         flat = merged.reshape(-1, merged.shape[-1])
-        query, key, value = (
-            flat @ weights[f"{name}.weight"].T for name in ("w_qs", "w_ks", "w_vs")
-        )
-        value = value @ weights["fc.weight"].T + weights["fc.bias"]
-        return np.hstack([flat, query, key, value]).reshape(*merged.shape[:-1], -1)
+        asking = flat @ (weights["w_qs.weight"].T @ weights["w_ks.weight"])
+        value = flat @ (weights["fc.weight"] @ weights["w_vs.weight"]).T + weights["fc.bias"]
+        return np.hstack([flat, asking, value]).reshape(*merged.shape[:-1], -1)
 
     def prototypes(self, means: np.ndarray) -> np.ndarray:
         """(..., classes, width), from each class's mean of `merge_support`."""
         if self.attention is None:
             return means
-        means, query, key, value = np.split(means, 4, -1)
-        summed = means + softmax(query @ key.swapaxes(-1, -2) / means.shape[-1] ** 0.5) @ value
+        means, asking, value = np.split(means, 3, -1)
+        summed = means + softmax(asking @ means.swapaxes(-1, -2) / means.shape[-1] ** 0.5) @ value
         centred = summed - summed.mean(-1, keepdims=True)
         normal = centred / np.sqrt(np.square(centred).mean(-1, keepdims=True) + 1e-5)
         return normal * self.attention["layer_norm.weight"] + self.attention["layer_norm.bias"]

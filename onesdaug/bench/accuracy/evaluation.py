@@ -24,7 +24,7 @@ from onesdaug.schema import Schema
 
 QUERIES = 15_000
 """In all, unless the number of episodes is given."""
-_IMAGES_AT_ONCE = 2000
+_IMAGES_AT_ONCE = 800
 
 
 class Row(Schema):

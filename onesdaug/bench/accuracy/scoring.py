@@ -33,9 +33,12 @@ class _Side:
     @classmethod
     def of(cls, variant: Variant, views: int) -> _Side:
         if not views:
-            return cls(None, 0, 1.0, False)
+            return _ORIGINALS
         weight = variant.settings.original_weight
         return cls(view_source(variant), views, weight, variant.origin == "oracle")
+
+
+_ORIGINALS = _Side(None, 0, 1.0, False)
 
 
 class Scorer:
@@ -70,12 +73,12 @@ class Scorer:
 
     def _merged(self, side: _Side, merge: _Merge, images: np.ndarray) -> np.ndarray:
         head = replace(self._head, original_weight=side.original_weight)
-        if side.oracle:  # Its views change from episode to episode.
-            return merge(head, self._originals[images[..., : 1 + side.views], 0])
+        if side.oracle:  # Its views change from episode to episode, and are merged as they come.
+            return head.merge(self._merged(_ORIGINALS, merge, images[..., : 1 + side.views, None]))
         if (side, merge) not in self._tables:
             views = [self._views[side.source][:, : side.views]] if side.views else []
             self._tables[side, merge] = merge(head, np.concatenate([self._originals, *views], 1))
-        return self._tables[side, merge][images[..., 0]]
+        return self._tables[side, merge].take(images[..., 0], 0)
 
 
 class Tally:
