@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Annotated, Literal, get_args
@@ -20,12 +21,14 @@ MANIFEST = "manifest.json"
 LARGE_BATCH = 4
 HEALTH = "health"
 """An output of every graph: one number an image, which is finite unless its result is not."""
+SHALLOW = "denoise-shallow"
+"""The graph of a step that reuses deep features."""
 
 Target = Literal["trt", "cuda", "cpu", "torch"]
 Form = Literal["cpu", "gpu"]
 FORMS: tuple[Form, ...] = get_args(Form)
 Precision = Literal["fp16", "fp32"]
-GraphName = Annotated[str, Field(pattern=r"^[a-z]+(-\d+)?$")]
+GraphName = Annotated[str, Field(pattern=r"^[a-z]+(-\d+|-[a-z]+)?$")]
 
 
 class StoredFile(Schema):
@@ -52,9 +55,12 @@ class TensorSpec(Schema):
     shape: tuple[int, ...]
     """Without the batch axis, which comes first if `batched`."""
     batched: bool
+    branched: bool = False
+    """Whether `shape` starts with the guidance branches, of which a run has two or one."""
 
-    def full_shape(self, batch: int) -> tuple[int, ...]:
-        return (batch, *self.shape) if self.batched else self.shape
+    def full_shape(self, batch: int, branches: int = 2) -> tuple[int, ...]:
+        shape = (branches, *self.shape[1:]) if self.branched else self.shape
+        return (batch, *shape) if self.batched else shape
 
 
 class Preprocessing(Schema):
@@ -93,6 +99,7 @@ class Graph(Schema):
     """Modules of an FP16 graph that stay in FP32 because they would overflow."""
     tflop: float
     """For one image."""
+    tflop_unguided: float | None = None
     # The rest are for the encoder.
     preprocessing: Preprocessing | None = None
     head: StoredFile | None = None
@@ -104,6 +111,12 @@ class Graph(Schema):
     @property
     def tensors(self) -> dict[str, TensorSpec]:
         return self.inputs | self.outputs
+
+    def sizes(self, shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, int]:
+        """The batch and the number of branches of a run, from the shapes of its inputs."""
+        batch = next(shapes[name][0] for name, spec in self.inputs.items() if spec.batched)
+        branches = (shapes[n][spec.batched] for n, spec in self.inputs.items() if spec.branched)
+        return batch, next(branches, 2)
 
     @property
     def files(self) -> list[StoredFile]:
@@ -140,6 +153,7 @@ class Manifest(Schema):
         needed = ["encode", *map(upscale_graph, self.recipe.upscaler_sides)]
         if self.recipe.generates:
             needed += ["condition", "perturb", "denoise", "decode"]
+            needed += [SHALLOW] * self.recipe.generator.feature_reuse
         missing = [name for name in needed if name not in self.graphs]
         if self.recipe.generates and self.tables is None:
             missing.append("tables")
@@ -199,13 +213,19 @@ class Bundle:
         """What runs leave behind to go faster next time. All of it can be made again."""
         return self.folder / "cache"
 
-    def settings(self, **changes: object) -> Settings:
-        """The recipe's defaults with `changes`, checked against what this bundle can do."""
-        settings = self.manifest.recipe.defaults.replace(**changes)
+    def settings(self, start: Mapping[str, object] | None = None, **changes: object) -> Settings:
+        """The recipe's defaults, then `start`, then `changes`, if this bundle can run them."""
+        settings = self.manifest.recipe.defaults.replace(**(start or {})).replace(**changes)
+        graphs = self.manifest.graphs
         if settings.views and not self.manifest.recipe.generates:
             raise InputError(
                 f"The bundle at {self.folder} has no generator, so it cannot make views. Leave "
                 "out --views, or export without `--generator none`."
+            )
+        if settings.reuse_interval > 1 and "denoise" in graphs and SHALLOW not in graphs:
+            raise InputError(
+                f"The bundle at {self.folder} cannot reuse features. Give --reuse-interval 1, or "
+                "export with --feature-reuse."
             )
         return settings
 

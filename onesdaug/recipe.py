@@ -35,7 +35,14 @@ class Settings(Schema):
     noise: float = Field(ge=0, le=1)
     noise_map: Literal["variance", "strength"]
     schedule_steps: int = Field(ge=1, le=500)
+    sampler: Literal["ddim", "dpm++", "lcm"] = "ddim"
+    steps: int = Field(default=0, ge=0, le=500)
+    """The most steps from the start time. 0 leaves them to the schedule."""
     guidance: float = Field(ge=1, le=100)
+    guided_share: float = Field(default=1.0, ge=0, le=1)
+    reuse_interval: int = Field(default=1, ge=1, le=500)
+    gate: float = Field(default=1.0, ge=0, le=1)
+    """A query gets views if its margin is under this. At 1, all do."""
     adapter_scale: float = Field(ge=0, le=10)
     shape_tweak: bool
     original_weight: float = Field(ge=0, le=1)
@@ -69,6 +76,18 @@ class GeneratorRecipe(Schema):
     negative_prompt: str
     attention: Literal["decoupled", "joint"]
     upsampling: Literal["transposed", "plain"]
+    feature_reuse: bool = False
+
+
+class VaeRecipe(Schema):
+    model: ModelName = NONE
+    """A tiny VAE in the place of the generator's own."""
+
+
+class LoraRecipe(Schema):
+    model: ModelName = NONE
+    weights: str = "pytorch_lora_weights.safetensors"
+    scale: float = Field(default=1.0, ge=0, le=10)
 
 
 class AdapterRecipe(Schema):
@@ -90,6 +109,8 @@ class Recipe(Schema):
     generator: GeneratorRecipe
     adapter: AdapterRecipe
     upscaler: UpscalerRecipe
+    vae: VaeRecipe = VaeRecipe()
+    lora: LoraRecipe = LoraRecipe()
     defaults: Settings
 
     @property
@@ -123,7 +144,7 @@ def load_recipe(name: str | Path) -> Recipe:
     """A built-in recipe by name, or a TOML file that changes the built-in one it `extends`."""
     built_in = {path.stem: path for path in sorted(BUILT_IN.glob("*.toml"))}
     if name in built_in:
-        return validate(Recipe, _read(built_in[str(name)]), f"Recipe {name}")
+        return validate(Recipe, _built_in(str(name)), f"Recipe {name}")
     path = Path(name)
     if not path.is_file():
         raise InputError(
@@ -140,7 +161,12 @@ def load_recipe(name: str | Path) -> Recipe:
             f"{path} has version {fields['version']!r}, but this onesdaug reads version 1. "
             "Correct the file or upgrade onesdaug."
         )
-    return validate(Recipe, _merge(_read(built_in[base]) | {"name": path.stem}, fields), str(path))
+    return validate(Recipe, _merge(_built_in(base) | {"name": path.stem}, fields), str(path))
+
+
+def _built_in(name: str) -> dict[str, Any]:
+    fields = _read(BUILT_IN / f"{name}.toml")
+    return _merge(_built_in(fields.pop("extends")), fields) if "extends" in fields else fields
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from onesdaug.schema import S
 GRAPHS = "graphs"
 ENGINES = "engines"
 _LOCK = ".lock"
-_ITEM = re.compile(r"[a-z]+(-\d+)?-[0-9a-f]{16}(\.[a-z]+)?")
+_ITEM = re.compile(r"[a-z]+(-\d+|-[a-z]+)?-[0-9a-f]{16}(\.[a-z]+)?")
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from onesdaug.errors import BackendError
 from onesdaug.runtime.samples import write_episode
 from tests.support.commands import run
 from tests.support.fake_cuda import FakeCuda
+from tests.support.levers import write_levers
 
 WORKER = os.environ.get("PYTEST_XDIST_WORKER")
 
@@ -38,17 +39,19 @@ def pytest_runtest_setup(item):
             pytest.skip(f"needs an NVIDIA GPU: {reason}")
 
 
-def exported(factory, target, start=None):
+def exported(factory, target, start=None, recipe=None):
     """Exported as a user would, to the default folder: once, for all of pytest's workers."""
     base = factory.getbasetemp()
-    shared = (base.parent if WORKER else base) / f"exported-{target}"
+    shared = (base.parent if WORKER else base) / f"exported-{target}{'-own' * bool(recipe)}"
     shared.mkdir(exist_ok=True)
     with FileLock(shared / "lock"), pytest.MonkeyPatch.context() as patch:
         patch.chdir(shared)
         if not (shared / "done").exists():
             if start:
                 shutil.copytree(start.folder, "onesdaug-bundle", dirs_exist_ok=True)
-            run("export", "--target", target, "--recipe", "pocket").succeeded()
+            run(
+                "export", "--target", target, "--recipe", recipe(shared) if recipe else "pocket"
+            ).succeeded()
             (shared / "done").touch()
     own = factory.mktemp(target) / "onesdaug-bundle"
     return Bundle.open(shutil.copytree(shared / "onesdaug-bundle", own))
@@ -58,6 +61,12 @@ def exported(factory, target, start=None):
 def cpu_bundle(tmp_path_factory):
     """The pocket model in FP32."""
     return exported(tmp_path_factory, "cpu")
+
+
+@pytest.fixture(scope="session")
+def lever_bundle(tmp_path_factory, cpu_bundle):
+    """In FP32: pruned, with a LoRA, a tiny VAE and feature reuse."""
+    return exported(tmp_path_factory, "cpu", cpu_bundle, write_levers)
 
 
 @pytest.fixture(scope="session")

@@ -8,24 +8,35 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
 
 from onesdaug.bench import worker
 from onesdaug.bench.ours import RUNTIME, RUNTIME_WITH_ENCODER
-from onesdaug.bench.timing import OURS, STAGES, About, Job, Level, Repeats, Round, picture_path
+from onesdaug.bench.timing import (
+    OURS,
+    SAME_LEVERS,
+    STAGES,
+    About,
+    Job,
+    Level,
+    Repeats,
+    Round,
+    picture_path,
+)
 from onesdaug.bundle import Bundle, Target
 from onesdaug.engines.compare import relative_error
 from onesdaug.engines.host import describe_cpu
 from onesdaug.errors import InputError, OnesdaugError, require
 from onesdaug.progress import SILENT, Progress
-from onesdaug.recipe import Settings
+from onesdaug.recipe import NONE, Settings, load_recipe
 from onesdaug.runtime.schedule import Schedule
 from onesdaug.schema import Schema
 
 PUBLISHED_SECONDS = {0.25: 0.41, 0.5: 0.68, 0.75: 0.92, 1.0: 1.42}
 PUBLISHED_SETUP = "RTX A5000, diffusers with attention slicing, 512 pixels"
-PEERS = ("diffusers-sliced", "diffusers", "diffusers-compiled", "optimum")
+PEERS = ("diffusers-sliced", "diffusers", "diffusers-compiled", SAME_LEVERS, "optimum")
 _OPTIMUM_SETUP = (
     "In a clone of onesdaug, run: python -m venv optimum-env && optimum-env/bin/pip install . "
     '"optimum-onnx[onnxruntime]==0.1.0" diffusers==0.35.2 accelerate (for a GPU, '
@@ -115,6 +126,7 @@ def measure_latency(
             system=OURS,
             bundle=bundle.folder,
             scratch=Path(scratch),
+            side=bundle.manifest.recipe.generator.size,
             levels=planned,
             repeats=_share(repeats, 0, rounds),
             first_round=True,
@@ -122,11 +134,15 @@ def measure_latency(
             target=target,
             compile=compile,
         )
+        own = job.model_dump(include={"side", "baseline"}) | {"levels": planned}
+        baseline = _baseline(bundle, settings, levels) or own
+        chains = {name: own if name in (OURS, SAME_LEVERS) else baseline for name in found}
         for number in range(rounds):
             # Back and forth, so that a drift in the machine's speed falls on all alike.
             for name in list(found)[:: -1 if number % 2 else 1]:
                 share = _share(repeats, number, rounds)
                 job = _changed(job, system=name, repeats=share, first_round=not number)
+                job = _changed(job, **chains[name])
                 if peers:
                     progress.update(f"round {number + 1} of {rounds}: {name}")
                 try:
@@ -139,7 +155,7 @@ def measure_latency(
                 else:
                     found[name].append(done)
                     job = _changed(job, on_gpu=done.about.on_gpu, batch_size=done.batch_size)
-        return _summarise(bundle, job, found, failures, progress)
+        return _summarise(bundle, _changed(job, **own), found, failures, progress)
 
 
 def _changed(job: Job, **changes: object) -> Job:
@@ -160,6 +176,20 @@ def _plan(
     schedule = Schedule.from_tables(bundle.arrays(bundle.manifest.tables))
     by_level = [settings.replace(noise=level, views=1) for level in levels]
     return [Level(settings=one, steps=len(schedule.plan(one).steps)) for one in by_level]
+
+
+def _baseline(bundle: Bundle, settings: Settings, levels: Sequence[float]) -> dict[str, Any] | None:
+    """How a job changes to run the paper's chain, or None if that is what the bundle runs."""
+    recipe, paper = bundle.manifest.recipe, load_recipe("paper")
+    levers = {"sampler", "steps", "guided_share", "reuse_interval"}
+    without = settings.replace(**paper.defaults.model_dump(include=levers))
+    if without == settings and recipe.vae.model == recipe.lora.model == NONE:
+        return None
+    if without.guidance == 1:
+        without = without.replace(guidance=paper.defaults.guidance)
+    sized = paper if recipe.generator.model == paper.generator.model else recipe
+    planned = _plan(bundle, without, levels, None)
+    return {"side": sized.generator.size, "baseline": True, "levels": planned}
 
 
 def _check_peers(peers: list[str], levels: list[Level], optimum_python: Path | None) -> None:
@@ -210,7 +240,7 @@ def _summarise(
     progress: Progress,
 ) -> Latency:
     recipe, first = bundle.manifest.recipe, found[OURS][0]
-    published = PUBLISHED_SECONDS if recipe.name == "paper" else {}
+    published = PUBLISHED_SECONDS if recipe.name in ("paper", "fast", "turbo") else {}
     rows = []
     for index, level in enumerate(job.levels):
         ours = median(t for done in found[OURS] for t in done.levels[index].seconds)
@@ -230,7 +260,7 @@ def _summarise(
                 Row(
                     system=name,
                     noise=level.settings.noise,
-                    steps=level.steps,
+                    steps=timed[0].steps,
                     seconds=median(times),
                     p95=float(np.percentile(times, 95)),
                     repeats=len(times),

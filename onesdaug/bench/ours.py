@@ -23,7 +23,7 @@ from onesdaug.bench.timing import (
     sample_images,
     versions,
 )
-from onesdaug.bundle import LARGE_BATCH, Bundle
+from onesdaug.bundle import LARGE_BATCH, SHALLOW, Bundle
 from onesdaug.engines.cuda import CudaMemory, driver_version
 from onesdaug.progress import Progress
 from onesdaug.runtime.chain import Chain
@@ -79,10 +79,14 @@ class Ours(System):
         assert self._chain is not None
         return self._chain.device.backend.memory.in_use()
 
-    def tflop(self, steps: int) -> float:
+    def tflop(self, level: Level) -> float:
         graphs = self._bundle.manifest.graphs
-        once = sum(graphs[name].tflop for name in ("condition", "perturb", "decode"))
-        return once + steps * graphs["denoise"].tflop
+        total = sum(graphs[name].tflop for name in ("condition", "perturb", "decode"))
+        assert self._chain is not None
+        for step in self._chain.augmenter.schedule.plan(level.settings).steps:
+            graph = graphs[SHALLOW if step.shallow else "denoise"]
+            total += graph.tflop if step.guided else graph.tflop_unguided or 0
+        return total
 
     def apart(self, repeats: Repeats) -> dict[str, float]:
         """The runtime's own cost at the level with the most steps, and each upscaler's time."""

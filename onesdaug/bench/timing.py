@@ -23,6 +23,7 @@ from onesdaug.runtime.images import load_image, square
 from onesdaug.schema import Schema
 
 OURS = "onesdaug"
+SAME_LEVERS = "diffusers-levers"
 STAGES = ("condition", "perturb", "denoise", "decode")
 Lap = Callable[[str], None]
 """Told a stage's name when some of its work has been queued."""
@@ -44,6 +45,9 @@ class Job(Schema):
     system: str
     bundle: Path
     scratch: Path
+    side: int
+    baseline: bool = False
+    """Whether a peer is to leave out the bundle's levers, and run the paper's chain."""
     levels: list[Level]
     repeats: Repeats
     first_round: bool
@@ -67,6 +71,7 @@ class About(Schema):
 
 
 class Timed(Schema):
+    steps: int
     seconds: list[float]
     peak_bytes: int
     tflop: float
@@ -99,7 +104,7 @@ class System(ABC):
         """Bytes of the device's memory."""
 
     @abstractmethod
-    def tflop(self, steps: int) -> float: ...
+    def tflop(self, level: Level) -> float: ...
 
     def apart(self, repeats: Repeats) -> dict[str, float]:
         """Seconds that are no part of a row, by name."""
@@ -126,8 +131,8 @@ def picture_path(job: Job, system: str, level: int) -> Path:
     return job.scratch / f"{system}-{level}.npy"
 
 
-def measure_round(job: Job, side: int, start: Callable[[], System], progress: Progress) -> Round:
-    images = sample_images(side, 1)
+def measure_round(job: Job, start: Callable[[], System], progress: Progress) -> Round:
+    images = sample_images(job.side, 1)
     began = perf_counter()
     system = start()
     try:
@@ -144,7 +149,7 @@ def measure_round(job: Job, side: int, start: Callable[[], System], progress: Pr
         if job.first_round and system.batch_size > 1:
             progress.update(f"timing batches of {system.batch_size}")
             try:
-                rates = _throughput(system, sample_images(side, system.batch_size), job)
+                rates = _throughput(system, sample_images(job.side, system.batch_size), job)
             except (RuntimeError, MemoryError) as error:  # Too little memory, as a rule.
                 progress.warn(f"{job.system} failed on batches of {system.batch_size}: {error}")
             else:
@@ -184,9 +189,17 @@ def no_lap(stage: str) -> None:
 
 
 def _warm_up(system: System, images: list[Image.Image], levels: list[Level]) -> None:
-    """One step runs every kernel. A GPU also needs two runs a level to record its CUDA graphs."""
-    one_step = Level(settings=levels[0].settings.replace(noise=1e-3), steps=1)
-    for level in [one_step, *(2 * levels if system.about.on_gpu else [])]:
+    """A step of each graph runs every kernel. A GPU needs two runs a level to record them."""
+    settings = levels[0].settings
+    steps = min(2, settings.reuse_interval, settings.schedule_steps)
+    share = min(1, (steps + 0.5) / settings.schedule_steps)
+    short = Level(
+        settings=settings.replace(
+            noise_map="strength", noise=share, steps=steps * bool(settings.steps)
+        ),
+        steps=steps,
+    )
+    for level in [short, *(2 * levels if system.about.on_gpu else [])]:
         system.generate(images, level, no_lap)
 
 
@@ -207,7 +220,8 @@ def _time_level(
             nonlocal last
             system.synchronize()
             now = perf_counter()
-            spent[stage], last = spent[stage] + now - last, now
+            spent[stage.partition("-")[0]] += now - last
+            last = now
 
         pictures[:] = system.generate(images, level, lap)
         staged.append(spent)
@@ -218,9 +232,10 @@ def _time_level(
     if system.about.on_gpu:
         repeat(by_stage, Repeats(least=1, most=3, seconds=job.repeats.seconds))
     timed = Timed(
+        steps=level.steps,
         seconds=seconds,
         peak_bytes=max(readings),
-        tflop=system.tflop(level.steps),
+        tflop=system.tflop(level),
         stages={stage: median(run[stage] for run in staged) for stage in STAGES},
     )
     return timed, pictures[0]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from onesdaug.bench.timing import OURS, Job, Round, System, measure_round
+from onesdaug.bench.timing import OURS, SAME_LEVERS, Job, Round, System, measure_round
 from onesdaug.bundle import Bundle
 from onesdaug.errors import InputError, OnesdaugError
 from onesdaug.progress import Progress
@@ -36,7 +36,7 @@ def run_here(job: Job, progress: Progress) -> Round | None:
             optimum.export_models(job)
         return None
     start = partial(_system(job.system, progress), bundle, job)
-    return measure_round(job, bundle.manifest.recipe.generator.size, start, progress)
+    return measure_round(job, start, progress)
 
 
 def _system(name: str, progress: Progress) -> Callable[[Bundle, Job], System]:
@@ -48,9 +48,9 @@ def _system(name: str, progress: Progress) -> Callable[[Bundle, Job], System]:
         from onesdaug.bench.peers.optimum import OptimumPeer
 
         return OptimumPeer
-    from onesdaug.bench.peers.diffusers import DiffusersPeer
+    from onesdaug.bench.peers.diffusers import DiffusersPeer, LeversPeer
 
-    return DiffusersPeer
+    return LeversPeer if name == SAME_LEVERS else DiffusersPeer
 
 
 def run_apart(job: Job, progress: Progress, python: Path | None = None) -> Round | None:

@@ -34,7 +34,7 @@ def bench(
         list[str] | None,
         Option(
             metavar="PEER ...",
-            help="diffusers-sliced, diffusers, diffusers-compiled or optimum.",
+            help="diffusers-sliced, diffusers, diffusers-compiled, diffusers-levers or optimum.",
             rich_help_panel=_PEERS,
         ),
     ] = None,
@@ -53,6 +53,11 @@ def bench(
     ] = None,
     noise_map: options.NoiseMap = None,
     schedule_steps: options.ScheduleSteps = None,
+    sampler: options.Sampler = None,
+    steps: options.Steps = None,
+    guidance: options.Guidance = None,
+    guided_share: options.GuidedShare = None,
+    reuse_interval: options.ReuseInterval = None,
     plot: options.Plot = None,
     as_markdown: options.AsMarkdown = False,
     as_json: options.AsJson = False,
@@ -67,7 +72,15 @@ def bench(
     with progress_display() as progress:
         found = measure_latency(
             opened,
-            opened.settings(noise_map=noise_map, schedule_steps=schedule_steps),
+            opened.settings(
+                noise_map=noise_map,
+                schedule_steps=schedule_steps,
+                sampler=sampler,
+                steps=steps,
+                guidance=guidance,
+                guided_share=guided_share,
+                reuse_interval=reuse_interval,
+            ),
             noise or list(PUBLISHED_SECONDS),
             target=backend,
             compile=compile,

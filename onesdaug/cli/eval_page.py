@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 from onesdaug.bench.accuracy.evaluation import Accuracy, GainSplit, Row
 from onesdaug.cli.pages import Table
 
-Layout = Literal["views", "grid", "ablations"]
+Layout = Literal["views", "grid", "ablations", "gate"]
 _HEADS = {"protonet": "ProtoNet", "feat": "FEAT"}
 
 
@@ -50,10 +50,17 @@ def page(found: Accuracy, layout: Layout) -> Iterator[str | Table]:
                 [[f"support views {n}", *map(cell, rows)] for n, rows in grid.items()],
             )
     else:
-        yield Table(
-            ["", "views", "accuracy", "gain"],
-            [[row.name, str(row.query_views), accuracy(row), gain(row)] for row in found.rows],
-        )
+        columns: dict[str, Callable[[Row], str]] = {
+            "": lambda row: row.name,
+            "views": lambda row: str(row.query_views),
+            "queries augmented": lambda row: f"{row.augmented:.1f}",
+            "accuracy": accuracy,
+            "gain": gain,
+            "over images": lambda row: f"± {row.gain_images_ci95:.2f}" if row.query_views else "",
+        }
+        if layout != "gate" and found.settings.gate >= 1:
+            del columns["queries augmented"]
+        yield Table(list(columns), [[cell(row) for cell in columns.values()] for row in found.rows])
     if split := found.split:
         yield (
             "A vote of the original and one view, on query-prototype pairs. The plain risk is "
@@ -61,4 +68,7 @@ def page(found: Accuracy, layout: Layout) -> Iterator[str | Table]:
         )
         named = terms(split)
         yield Table(list(named), [[f"{mean:+.2f} ± {ci:.2f}" for mean, ci in named.values()]])
-    yield "In percent, with 95% intervals over episodes. A gain is paired with the plain row."
+    yield (
+        "In percent, with 95% intervals over episodes. A gain is paired with the plain row, and "
+        "its interval over images says how far it may carry to others."
+    )

@@ -38,6 +38,9 @@ def evaluate(
     ablations: Annotated[
         bool, _flag("--ablations", "One change at a time, and the classical and oracle rows.")
     ] = False,
+    gate_curve: Annotated[
+        bool, _flag("--gate-curve", "Accuracy against the share of queries that get views.")
+    ] = False,
     split_gain: Annotated[
         bool, _flag("--split-gain", "Split the gain into accuracy gap and diversity.")
     ] = False,
@@ -45,16 +48,19 @@ def evaluate(
         Literal["generator", "classical", "oracle"],
         _flag("--views-from", "Or a warp with colour jitter, or other real images of the class."),
     ] = "generator",
-    cache: Annotated[
-        Path | None, Option(metavar="DIR", help="Where features are kept. Default: the bundle's.")
-    ] = None,
+    cache: options.Cache = None,
     backend: options.Backend = None,
     compile: options.Compile = False,
     batch_size: options.BatchSize = None,
     noise: options.Noise = None,
     noise_map: options.NoiseMap = None,
     schedule_steps: options.ScheduleSteps = None,
+    sampler: options.Sampler = None,
+    steps: options.Steps = None,
     guidance: options.Guidance = None,
+    guided_share: options.GuidedShare = None,
+    reuse_interval: options.ReuseInterval = None,
+    gate: options.Gate = None,
     adapter_scale: options.AdapterScale = None,
     shape_tweak: options.ShapeTweak = None,
     original_weight: options.OriginalWeight = None,
@@ -70,7 +76,7 @@ def evaluate(
     from onesdaug.bench.accuracy.evaluation import Study
     from onesdaug.bench.accuracy.evaluation import evaluate as run_study
     from onesdaug.bundle import Bundle
-    from onesdaug.cli.eval_page import page
+    from onesdaug.cli.eval_page import Layout, page
     from onesdaug.cli.report import caveat
     from onesdaug.runtime.chain import Chain
     from onesdaug.runtime.datasets import load_dataset
@@ -82,7 +88,12 @@ def evaluate(
         noise=noise,
         noise_map=noise_map,
         schedule_steps=schedule_steps,
+        sampler=sampler,
+        steps=steps,
         guidance=guidance,
+        guided_share=guided_share,
+        reuse_interval=reuse_interval,
+        gate=gate,
         adapter_scale=adapter_scale,
         shape_tweak=shape_tweak,
         original_weight=original_weight,
@@ -92,14 +103,21 @@ def evaluate(
     for count in views or ():
         settings.replace(views=count)
     generates = opened.manifest.recipe.generates
+    asked: dict[Layout, bool] = {"grid": grid, "ablations": ablations, "gate": gate_curve}
+    layouts = [name for name, wanted in asked.items() if wanted]
+    layout: Layout = layouts[0] if layouts else "views"
+    counts = set(views or [1 if ablations else settings.views or 1]) - {0}
+    if len(layouts) > 1 or (layout in ("ablations", "gate") and len(counts) != 1):
+        raise InputError(
+            "--ablations and --gate-curve take one number of views above 0, and go with neither "
+            "each other nor --grid. Run them apart: they share the cache."
+        )
+    if ablations and views_from != "generator":
+        raise InputError("--ablations has rows for the other views. Leave out --views-from.")
     if ablations:
-        counts = set(views or [1]) - {0}
-        if grid or views_from != "generator" or len(counts) != 1:
-            raise InputError(
-                "--ablations takes one number of views above 0, and neither --grid nor "
-                "--views-from. Run those apart: they share the cache."
-            )
-        rows = variants.ablations(settings, *counts, generates=generates)
+        rows = variants.ablations(settings, min(counts), generates=generates)
+    elif gate_curve:
+        rows = variants.by_gate(settings, min(counts), views_from)
     else:
         usual = max(settings.views, int(split_gain or views_from != "generator"))
         chosen = views or ([1, 2, 3] if grid else [usual])
@@ -128,8 +146,6 @@ def evaluate(
             progress.note("This bundle has no generator, so the rows that need one are left out.")
         found = run_study(study, chain, stored, progress)
 
-    layout: Literal["views", "grid", "ablations"]
-    layout = "ablations" if ablations else "grid" if grid else "views"
     if as_json:
         show_json(found.model_dump())
     else:

@@ -33,7 +33,9 @@ def export(
         options.Target,
         Option(help="TensorRT engines, ONNX Runtime on CUDA or on the CPU, or PyTorch."),
     ],
-    recipe: Annotated[str, Option(help="`paper`, `pocket` or a TOML file.")] = "paper",
+    recipe: Annotated[
+        str, Option(help="`paper`, `fast`, `turbo`, `pocket` or a TOML file.")
+    ] = "paper",
     bundle: options.BundleFolder = options.DEFAULT_BUNDLE,
     encoder: Annotated[str | None, _model("A hub id, a folder, a checkpoint or ONNX.")] = None,
     generator: Annotated[str | None, _model("A diffusers hub id or folder, or `none`.")] = None,
@@ -42,7 +44,12 @@ def export(
         str | None,
         Option(metavar="FILE", help="Within the adapter: light or plus.", rich_help_panel=_RECIPE),
     ] = None,
-    upscaler: Annotated[str | None, _model("A hub id, folder or file, or `none`.")] = None,
+    upscaler: Annotated[str | None, _model("A hub id, folder, file or URL, or `none`.")] = None,
+    vae: Annotated[str | None, _model("A tiny VAE, or `none` for the generator's own.")] = None,
+    lora: Annotated[str | None, _model("A LoRA to merge into the UNet, or `none`.")] = None,
+    feature_reuse: Annotated[
+        bool | None, Option(help="Allow --reuse-interval above 1.", rich_help_panel=_RECIPE)
+    ] = None,
     size: Annotated[
         int | None, Option(help="The generator's side in pixels.", rich_help_panel=_RECIPE)
     ] = None,
@@ -101,9 +108,13 @@ def export(
             "prompt": prompt,
             "attention": attention,
             "upsampling": upsampling,
+            "feature_reuse": feature_reuse,
         },
         adapter={"model": adapter, "weights": adapter_weights},
         upscaler={"model": upscaler},
+        vae={"model": vae},
+        lora={"model": lora},
+        defaults={"reuse_interval": 1 if feature_reuse is False else None},
     )
     builder = find_builder(tensorrt) if target == "trt" else None
     require("export", "Exporting")

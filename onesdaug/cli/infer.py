@@ -24,11 +24,17 @@ def infer(
     report: Annotated[
         Path | None, Option(metavar="FILE.html", help="Write a page of each image and its views.")
     ] = None,
+    tuned: Annotated[bool, Option(help="Start from what `onesdaug tune` saved, if it did.")] = True,
     views: options.Views = None,
     noise: options.Noise = None,
     noise_map: options.NoiseMap = None,
     schedule_steps: options.ScheduleSteps = None,
+    sampler: options.Sampler = None,
+    steps: options.Steps = None,
     guidance: options.Guidance = None,
+    guided_share: options.GuidedShare = None,
+    reuse_interval: options.ReuseInterval = None,
+    gate: options.Gate = None,
     adapter_scale: options.AdapterScale = None,
     shape_tweak: options.ShapeTweak = None,
     original_weight: options.OriginalWeight = None,
@@ -43,16 +49,25 @@ def infer(
     from onesdaug.runtime.chain import Chain
     from onesdaug.runtime.classify import classify
     from onesdaug.runtime.episodes import load_episode
+    from onesdaug.runtime.tuned import tuned_settings
 
     if report and (report.suffix.lower() not in (".html", ".htm") or report.is_dir()):
         raise InputError(f"--report needs a file name that ends in .html (got {report}).")
     opened = Bundle.open(bundle)
+    with progress_display() as progress:
+        start = tuned_settings(opened, progress) if tuned else {}
     settings = opened.settings(
+        start,
         views=views,
         noise=noise,
         noise_map=noise_map,
         schedule_steps=schedule_steps,
+        sampler=sampler,
+        steps=steps,
         guidance=guidance,
+        guided_share=guided_share,
+        reuse_interval=reuse_interval,
+        gate=gate,
         adapter_scale=adapter_scale,
         shape_tweak=shape_tweak,
         original_weight=original_weight,
@@ -100,7 +115,8 @@ def _document(result: Result) -> dict[str, object]:
                 "image": prediction.query.name,
                 "label": prediction.label,
                 "scores": prediction.scores,
-                "views": result.settings.views,
+                "views": prediction.views,
+                "margin": prediction.margin,
                 "plain_label": prediction.plain_label,
                 "true_label": prediction.query.label,
             }
@@ -122,4 +138,6 @@ def _show_predictions(result: Result) -> None:
     heading = "with views" if result.settings.views else "prediction"
     columns[heading] = [marked(p.label, p.query.label) for p in found]
     columns["score"] = [f"{p.scores[p.label]:.2f}" for p in found]
+    if result.settings.views and result.settings.gate < 1:
+        columns["views"] = [str(p.views) for p in found]
     show_table(list(columns), zip(*columns.values(), strict=True))

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from onesdaug import __version__
-from onesdaug.cli import bench, demo, evaluate, export, infer, pocket, train
+from onesdaug.cli import bench, demo, evaluate, export, infer, pocket, train, tune
 from onesdaug.cli.display import show_error
 from onesdaug.cli.options import SpacedLists
 from onesdaug.errors import InputError, OnesdaugError
@@ -22,6 +22,7 @@ app.command()(export.build)
 app.command()(infer.infer)
 app.command(cls=SpacedLists)(bench.bench)
 app.command("eval", cls=SpacedLists)(evaluate.evaluate)
+app.command(cls=SpacedLists)(tune.tune)
 app.command()(train.train)
 app.add_typer(pocket.app, name="pocket")
 

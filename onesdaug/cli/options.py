@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -37,6 +38,9 @@ Images = Annotated[
 PerClass = Annotated[
     int | None, Option(min=1, metavar="N", help="Take the first N files of each class by name.")
 ]
+Cache = Annotated[
+    Path | None, Option(metavar="DIR", help="Where features are kept. Default: the bundle's.")
+]
 Way = Annotated[int, Option(min=2, help="Classes in an episode.")]
 Shot = Annotated[int, Option(min=1, help="Support images of each class in an episode.")]
 Queries = Annotated[int, Option(min=1, help="Queries of each class in an episode.")]
@@ -51,6 +55,25 @@ ScheduleSteps = Annotated[
     int | None, Option(help="Steps in the whole schedule.", rich_help_panel=_RUN)
 ]
 Guidance = Annotated[float | None, Option(help="Guidance scale, 1 or more.", rich_help_panel=_RUN)]
+Sampler = Annotated[
+    Literal["ddim", "dpm++", "lcm"] | None,
+    Option(help="`lcm` needs an LCM-LoRA.", rich_help_panel=_RUN),
+]
+Steps = Annotated[
+    int | None, Option(help="The most steps from the start time; 0 for all.", rich_help_panel=_RUN)
+]
+GuidedShare = Annotated[
+    float | None, Option(help="Guide only this first share of the steps.", rich_help_panel=_RUN)
+]
+ReuseInterval = Annotated[
+    int | None, Option(help="Run the whole UNet only every N steps.", rich_help_panel=_RUN)
+]
+Gate = Annotated[
+    float | None,
+    Option(
+        help="Give views only to queries with a smaller margin; 1 for all.", rich_help_panel=_RUN
+    ),
+]
 AdapterScale = Annotated[
     float | None, Option(help="Strength of the image conditioning.", rich_help_panel=_RUN)
 ]
@@ -75,7 +98,9 @@ class SpacedLists(TyperCommand):
     """Reads `--noise 0.25 0.5` as `--noise 0.25 --noise 0.5`, for every option that is a list."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        lists = {name for option in self.params if option.multiple for name in option.opts}
+        lists: dict[str, Any] = {
+            name: option for option in self.params if option.multiple for name in option.opts
+        }
         spread: list[str] = []
         current = None
         for word in args:
@@ -84,7 +109,11 @@ class SpacedLists(TyperCommand):
                 current = name if name in lists else None
             elif current and spread[-1] != current:
                 # In `--views 0 1 DATASET`, the last word is the command's argument.
-                if current == "--views" and not word.lstrip("-").isdigit():
+                if (
+                    lists[current].type.name.startswith(("int", "float"))
+                    and os.path.exists(word)
+                    and not word.isdigit()
+                ):
                     current = None
                 else:
                     spread.append(current)

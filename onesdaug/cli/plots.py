@@ -1,4 +1,4 @@
-"""Charts of the results of `bench` and `eval`."""
+"""Charts of the results of `bench`, `eval` and `tune`."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from onesdaug.bench.accuracy.evaluation import Accuracy, Row
 from onesdaug.bench.latency import Latency
+from onesdaug.bench.tuning import Candidate, Tuning, frontier
 from onesdaug.cli import bench_page, eval_page
 from onesdaug.files import staged
 
@@ -52,6 +53,15 @@ def draw_accuracy(found: Accuracy, layout: eval_page.Layout) -> Figure:
             _line(axes, rows, f"support views {count}")
         axes.set_xlabel("query views")
         axes.legend(frameon=False)
+    elif layout == "gate":
+        plain, *rows = found.rows
+        shares, accuracies = [row.augmented for row in rows], [row.accuracy for row in rows]
+        axes.errorbar(shares, accuracies, [row.ci95 for row in rows], marker="o", capsize=3)
+        axes.axhline(
+            plain.accuracy, color="grey", linestyle="--", label="no views, for supports either"
+        )
+        axes.set(xlabel="percent of queries augmented", ylabel="accuracy in percent")
+        axes.legend(frameon=False)
     else:
         _line(axes, found.rows)
         axes.set_xlabel(f"views ({found.rows[-1].name})")
@@ -59,6 +69,34 @@ def draw_accuracy(found: Accuracy, layout: eval_page.Layout) -> Figure:
         _bars(figure.add_subplot(panels[2]), eval_page.terms(found.split), "lower is better")
     for each in figure.axes:
         each.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def draw_tuning(found: Tuning) -> Figure:
+    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    axes = figure.subplots()
+
+    def places(candidates: list[Candidate]) -> tuple[list[float], list[float]]:
+        return [one.ms for one in candidates], [one.accuracy for one in candidates]
+
+    for name in dict.fromkeys(one.bundle for one in found.searched):
+        own = [one for one in found.searched if one.bundle == name]
+        axes.scatter(*places(own), s=6, alpha=0.4, label=f"searched, {name}".replace("$", r"\$"))
+    axes.step(*places(frontier(found.searched)), where="post", color="black", linewidth=1)
+    held_out = {
+        "plain": (found.plain, "s"),
+        "default": (found.default, "D"),
+        "best": (found.best, "*"),
+    }
+    for name, (one, marker) in held_out.items():
+        axes.scatter(
+            *places([one]), s=90, marker=marker, zorder=3, label=f"{name}, on held-out images"
+        )
+    axes.axvline(found.budget_ms, color="grey", linestyle="--", label="budget")
+    axes.set(xscale="log", xlabel="milliseconds a query", ylabel="accuracy in percent")
+    axes.set_title(f"{found.dataset} on {found.device}", fontsize=10, parse_math=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
     return figure
 
 

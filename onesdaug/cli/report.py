@@ -68,6 +68,11 @@ def summary(result: Result) -> list[str]:
         else "No views"
     )
     lines = [f"{how}, on {result.backend} ({result.device})."]
+    if settings.views and settings.gate < 1:
+        count = sum(p.views > 0 for p in result.predictions)
+        lines.append(
+            f"At gate {settings.gate:g}, {count} of {len(result.predictions)} queries got views."
+        )
     if result.accuracy is not None:
         labelled = sum(p.query.label is not None for p in result.predictions)
         plain = f" with views, {result.plain_accuracy:.1f}% without" if settings.views else ""
@@ -106,7 +111,7 @@ class Report:
         write_atomically(path, "\n".join(page).encode(errors="backslashreplace"))
 
     def _card(self, example: Example, answers: str) -> str:
-        pictures = _figure(load_image(example.path), "original") + self._views[example.path]
+        pictures = _figure(load_image(example.path), "original") + self._views.get(example.path, "")
         return (
             f"<article><h3>{escape(example.label or 'unlabelled')}</h3>"
             f'<div class="pictures">{pictures}</div>{answers}'

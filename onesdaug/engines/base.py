@@ -77,6 +77,10 @@ Launch = Callable[[], None]
 """Queues work on buffers that were chosen beforehand."""
 
 
+def shapes_of(buffers: Buffers) -> dict[str, tuple[int, ...]]:
+    return {name: buffer.shape for name, buffer in buffers.items()}
+
+
 class Program(ABC):
     """One graph, loaded."""
 

@@ -76,7 +76,7 @@ def build_engines(bundle: Bundle, builder: Builder, progress: Progress = SILENT)
 def _engine(bundle: Bundle, graph: Graph, builder: Builder, progress: Progress) -> EngineRecord:
     # Tuned for one image, the case that latency is measured on; larger batches are accepted.
     profile = {
-        name: [spec.full_shape(1), spec.full_shape(1), spec.full_shape(graph.max_batch)]
+        name: [spec.full_shape(1, 1), spec.full_shape(1), spec.full_shape(graph.max_batch)]
         for name, spec in graph.inputs.items()
     }
     key = key_of(

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from onesdaug.bundle import Graph
+
+Arrays = Mapping[str, np.ndarray]
+UNGUIDED = "unguided_"
+"""In a probe, before the name of an output of the conditioned branch alone."""
 
 
 def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
@@ -29,14 +33,24 @@ def worst_error(actual: Mapping[str, np.ndarray], expected: Mapping[str, np.ndar
     return max(relative_error(actual[name], value) for name, value in expected.items())
 
 
+def probe_error(run: Callable[[Arrays], Arrays], graph: Graph, probe: Arrays, batch: int) -> float:
+    """On a probe's first `batch` images, with each number of branches that the graph takes."""
+    branched = any(spec.branched for spec in graph.inputs.values())
+    cases = (split_probe(graph, probe, batch, branches) for branches in (2, 1)[: 1 + branched])
+    return max(worst_error(run(inputs), expected) for inputs, expected in cases)
+
+
 def split_probe(
-    graph: Graph, probe: Mapping[str, np.ndarray], batch: int
-) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-    """The inputs and expected outputs of a probe's first `batch` images."""
-    arrays = {
-        name: probe[name][:batch] if spec.batched else probe[name]
-        for name, spec in graph.tensors.items()
-        if name in probe
-    }
+    graph: Graph, probe: Arrays, batch: int, branches: int = 2
+) -> tuple[Arrays, Arrays]:
+    """The inputs and the expected outputs."""
+    arrays = {}
+    for name, spec in graph.tensors.items():
+        if name in probe:
+            array = probe.get(UNGUIDED + name, probe[name]) if branches == 1 else probe[name]
+            array = (
+                array.take(range(2 - branches, 2), int(spec.batched)) if spec.branched else array
+            )
+            arrays[name] = array[:batch] if spec.batched else array
     inputs = {name: arrays.pop(name) for name in graph.inputs}
     return inputs, arrays

@@ -9,7 +9,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from onesdaug.bundle import HEALTH, Graph, TensorSpec
-from onesdaug.engines.base import ALIGNMENT, NO_CUDA_GRAPHS, Backend, Buffer, Buffers, Launch
+from onesdaug.engines.base import (
+    ALIGNMENT,
+    NO_CUDA_GRAPHS,
+    Backend,
+    Buffer,
+    Buffers,
+    Launch,
+    shapes_of,
+)
 from onesdaug.engines.compare import relative_error
 from onesdaug.errors import BackendError, NumericalError
 
@@ -25,8 +33,8 @@ class Device:
         """Told the name of each graph whose work has been queued."""
         self._health: list[tuple[Graph, np.ndarray]] = []
 
-    def allocate(self, spec: TensorSpec, batch: int = 1) -> Buffer:
-        shape, dtype = spec.full_shape(batch), np.dtype(spec.dtype)
+    def allocate(self, spec: TensorSpec, batch: int = 1, branches: int = 2) -> Buffer:
+        shape, dtype = spec.full_shape(batch, branches), np.dtype(spec.dtype)
         pointer = self.backend.memory.allocate(math.prod(shape) * dtype.itemsize)
         return Buffer(pointer, shape, dtype)
 
@@ -88,8 +96,8 @@ class Engine:
         self._health = device.allocate(graph.outputs[HEALTH], graph.max_batch)
         self._bound: dict[object, _Bound] = {}
 
-    def allocate(self, tensor: str, batch: int = 1) -> Buffer:
-        return self._device.allocate(self._specs[tensor], batch)
+    def allocate(self, tensor: str, batch: int = 1, branches: int = 2) -> Buffer:
+        return self._device.allocate(self._specs[tensor], batch, branches)
 
     def run(self, **buffers: Buffer) -> None:
         """Queue one run, given a buffer for each input and output that outlives the engine."""
@@ -168,8 +176,8 @@ class Engine:
 
     def run_once(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Arrays in and out, through buffers of its own. For checks, not for steady work."""
-        batch = next(len(inputs[n]) for n, spec in self.graph.inputs.items() if spec.batched)
-        buffers = {name: self.allocate(name, batch) for name in self._specs}
+        sizes = self.graph.sizes({name: array.shape for name, array in inputs.items()})
+        buffers = {name: self.allocate(name, *sizes) for name in self._specs}
         try:
             for name in self.graph.inputs:
                 self._device.upload(buffers[name], inputs[name])
@@ -187,11 +195,11 @@ class Engine:
         graph = self.graph
         if buffers.keys() != self._specs.keys():
             raise TypeError(f"{graph.name} takes {sorted(self._specs)}, not {sorted(buffers)}")
-        batch = next(buffers[n].shape[0] for n, spec in self._specs.items() if spec.batched)
+        batch, branches = graph.sizes(shapes_of(buffers))
         if batch > graph.max_batch:
             raise TypeError(f"{graph.name} takes at most {graph.max_batch} images, not {batch}")
         for name, spec in self._specs.items():
-            buffer, shape = buffers[name], spec.full_shape(batch)
+            buffer, shape = buffers[name], spec.full_shape(batch, branches)
             if buffer.shape != shape or buffer.dtype != spec.dtype:
                 raise TypeError(
                     f"{graph.name} takes {name} as {spec.dtype} {shape}, "

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from onesdaug.bundle import Bundle, Target
 from onesdaug.engines.base import NO_CUDA_GRAPHS, Backend
-from onesdaug.engines.compare import split_probe, worst_error
+from onesdaug.engines.compare import probe_error
 from onesdaug.engines.cuda import NoGpuError, describe_gpu
 from onesdaug.engines.device import Device, Engine
 from onesdaug.errors import BackendError, InputError, NumericalError, require
@@ -80,8 +80,7 @@ def load_engine(
         bundle.path(file, verify=True)
     engine = Engine(device, graph)
     progress.update(f"checking {name} against its probe")
-    inputs, expected = split_probe(graph, bundle.arrays(graph.probe), batch)
-    error = worst_error(engine.run_once(inputs), expected)
+    error = probe_error(engine.run_once, graph, bundle.arrays(graph.probe), batch)
     if error > graph.tolerance:
         raise NumericalError(
             f"On {backend.device}, the {name} engine is off by {error:.2g} from its original "

@@ -156,7 +156,7 @@ class CudaBackend(_OrtBackend):
 
     def _open(self, graph: Graph, path: Path, options: ort.SessionOptions) -> _Session:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        record = graph.name == "denoise" and self.records != "nothing"
+        record = graph.name.startswith("denoise") and self.records != "nothing"
         try:
             session = self._session(path, options, record=record)
         except Exception as error:

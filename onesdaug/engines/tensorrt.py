@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from onesdaug.bundle import HEALTH, Bundle, Graph, StoredFile
-from onesdaug.engines.base import Backend, Buffers, Launch, Program
+from onesdaug.bundle import Bundle, Graph, StoredFile
+from onesdaug.engines.base import Backend, Buffers, Launch, Program, shapes_of
 from onesdaug.engines.cuda import CudaMemory
 from onesdaug.errors import BackendError, install_command
 from onesdaug.files import write_atomically
@@ -42,9 +42,9 @@ class _Loaded(Program):
         self.kernels: Any = None
         self.saved_kernels: int | None = None
         """The checksum of the stored ones."""
-        self.contexts: dict[int, Any] = {}
-        """One for each batch size, since a CUDA graph depends on its context's shapes."""
-        self.workspace_bytes: dict[int, int] = {}
+        self.contexts: dict[tuple[int, int], Any] = {}
+        """One for each batch size and number of branches, which a CUDA graph freezes."""
+        self.workspace_bytes: dict[tuple[int, int], int] = {}
 
     def bind(self, buffers: Buffers) -> Launch:
         return partial(self._backend.launch, self, buffers)
@@ -123,15 +123,15 @@ class TensorRTBackend(Backend):
         return loaded
 
     def launch(self, loaded: _Loaded, buffers: Buffers) -> None:
-        graph, batch = loaded.graph, buffers[HEALTH].shape[0]
-        if batch not in loaded.workspace_bytes:
-            self._add_context(loaded, batch)
-        self._reserve(loaded.workspace_bytes[batch])
-        loaded.contexts[batch].set_device_memory(self._workspace, self._workspace_bytes)
+        graph, sizes = loaded.graph, loaded.graph.sizes(shapes_of(buffers))
+        if sizes not in loaded.workspace_bytes:
+            self._add_context(loaded, sizes)
+        self._reserve(loaded.workspace_bytes[sizes])
+        loaded.contexts[sizes].set_device_memory(self._workspace, self._workspace_bytes)
         for name, buffer in buffers.items():
-            accepted = loaded.contexts[batch].set_tensor_address(name, buffer.pointer)
+            accepted = loaded.contexts[sizes].set_tensor_address(name, buffer.pointer)
             self._expect(accepted, graph, f"the address of {name}")
-        accepted = loaded.contexts[batch].execute_async_v3(self.memory.stream)
+        accepted = loaded.contexts[sizes].execute_async_v3(self.memory.stream)
         self._expect(accepted, graph, "the launch")
 
     def close(self) -> None:
@@ -144,21 +144,21 @@ class TensorRTBackend(Backend):
         self._runtime = None
         self.memory.close()
 
-    def _add_context(self, loaded: _Loaded, batch: int) -> None:
+    def _add_context(self, loaded: _Loaded, sizes: tuple[int, int]) -> None:
         graph = loaded.graph
-        loaded.contexts[batch] = loaded.engine.create_execution_context(
+        loaded.contexts[sizes] = loaded.engine.create_execution_context(
             loaded.config if self._rtx else self._shared
         )
-        if loaded.contexts[batch] is None:
+        if loaded.contexts[sizes] is None:
             raise BackendError(
                 f"TensorRT could not prepare the {graph.name} engine, most often for lack of GPU "
                 "memory. Close other programs that use the GPU, or export with a smaller --size."
             )
         for name, spec in graph.inputs.items():
-            accepted = loaded.contexts[batch].set_input_shape(name, spec.full_shape(batch))
+            accepted = loaded.contexts[sizes].set_input_shape(name, spec.full_shape(*sizes))
             self._expect(accepted, graph, f"the shape of {name}")
-        needed = loaded.contexts[batch].update_device_memory_size_for_shapes()
-        loaded.workspace_bytes[batch] = needed
+        needed = loaded.contexts[sizes].update_device_memory_size_for_shapes()
+        loaded.workspace_bytes[sizes] = needed
 
     def _check_interface(self, loaded: _Loaded) -> None:
         """An engine that differed from the manifest would read and write the wrong bytes."""
@@ -172,7 +172,7 @@ class TensorRTBackend(Backend):
         }
         for name in found | graph.tensors:
             spec = graph.tensors.get(name)
-            wanted = spec and (spec.dtype, spec.full_shape(-1 if graph.max_batch > 1 else 1))
+            wanted = spec and (spec.dtype, spec.full_shape(-1 if graph.max_batch > 1 else 1, -1))
             dtype, shape = found.get(name, (None, ()))
             # TensorRT may report any axis of an output as unknown until the batch is set.
             if not (

@@ -10,22 +10,25 @@ from diffusers.models.attention_processor import Attention
 from torch import Tensor
 from torch.nn import functional
 
+from onesdaug.export.rewrites import Rows
+
 
 @dataclass(frozen=True)
 class Context:
     """Travels through diffusers' blocks in the place of `encoder_hidden_states`."""
 
     text: Sequence[Tensor]
-    """Key, value, key, value, ... for each layer: (2 branches, tokens, width)."""
+    """Key, value, key, value, ... for each layer: (branches, tokens, width)."""
     image: Sequence[Tensor]
-    """Likewise: (2 x batch, tokens, width)."""
+    """Likewise: (branches x batch, tokens, width)."""
     adapter_scale: Tensor
 
 
 class TabledAttention:
     """A diffusers attention processor for the cross-attention layer with a given index."""
 
-    def __init__(self, index: int, *, joint: bool) -> None:
+    def __init__(self, index: int, rows: Rows, *, joint: bool) -> None:
+        self.rows = rows
         self.parts = slice(2 * index, 2 * index + 2)
         self.joint = joint
 
@@ -40,8 +43,7 @@ class TabledAttention:
             return tokens.to(hidden_states.dtype).unflatten(2, (attn.heads, -1)).transpose(1, 2)
 
         def for_each_image(by_branch: Tensor) -> Tensor:
-            batch = hidden_states.shape[0] // 2
-            return by_branch[:, None].expand(-1, batch, -1, -1).flatten(0, 1)
+            return by_branch[:, None].expand(-1, self.rows.batch, -1, -1).flatten(0, 1)
 
         context = encoder_hidden_states
         query = heads(attn.to_q(hidden_states))

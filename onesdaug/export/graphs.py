@@ -1,4 +1,4 @@
-"""The six graphs, as torch modules.
+"""The graphs, as torch modules. Those of the UNet are in `denoising`.
 
 Pictures cross between graphs as (batch, side, side, 3) bytes and latents as FP32. Only the
 networks, which are a graph's child modules, run in FP16. The arithmetic around them stays in FP32
@@ -15,24 +15,24 @@ from typing import ClassVar
 
 import numpy as np
 import torch
-from diffusers import AutoencoderKL, UNet2DConditionModel
+from diffusers import AutoencoderKL, AutoencoderTiny
 from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from onesdaug.bundle import Preprocessing
-from onesdaug.export import rewrites
-from onesdaug.export.attention import Context, TabledAttention
-from onesdaug.models.adapter import Adapter, cross_attention_layers
+from onesdaug.models.adapter import Adapter
 from onesdaug.models.encoders import Encoder
 
 
 class GraphModule(nn.Module):
-    outputs: ClassVar[tuple[str, ...]]
+    outputs: tuple[str, ...]
     """Without the health."""
     shared: ClassVar[tuple[str, ...]] = ()
     """Inputs that have no batch axis."""
+    branched: ClassVar[tuple[str, ...]] = ()
+    """Tensors that have an axis of guidance branches, after that of the batch."""
     compute = torch.float32
     """The type that the networks take."""
 
@@ -76,7 +76,7 @@ def _rounded(levels: Tensor) -> Tensor:
     return (levels + 0.5).floor().clamp(0, 255)
 
 
-def _health(result: Tensor) -> Tensor:
+def health(result: Tensor) -> Tensor:
     return result.float().flatten(1).mean(1)
 
 
@@ -90,7 +90,7 @@ class Upscale(GraphModule):
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
         enlarged = self.network((_levels(image) / 255).to(self.compute)).float()
-        return _picture(self._resized(_rounded(enlarged * 255))), _health(enlarged)
+        return _picture(self._resized(_rounded(enlarged * 255))), health(enlarged)
 
 
 class Condition(GraphModule):
@@ -109,23 +109,21 @@ class Condition(GraphModule):
     def forward(self, picture: Tensor) -> tuple[Tensor, Tensor]:
         pixels = self._normalised(self._resized(_levels(picture)))
         image_kv = self.adapter(self.adapter.embed(self.clip, pixels)).to(self.kv_type)
-        return image_kv, _health(image_kv)
+        return image_kv, health(image_kv)
 
 
-class Perturb(GraphModule):
+class _Warping(GraphModule):
     outputs = ("latents",)
     shared = ("mix",)
 
-    def __init__(self, vae: AutoencoderKL, size: int) -> None:
+    def __init__(self, vae: AutoencoderKL | AutoencoderTiny, size: int) -> None:
         super().__init__()
         self.encoder = vae.encoder
-        self.quant_conv = vae.quant_conv or nn.Identity()
+        self.quant_conv = getattr(vae, "quant_conv", None) or nn.Identity()
         self.scaling = vae.config.scaling_factor
         self.register_buffer("centres", (torch.arange(size) * 2 + 1) / size - 1)
 
-    def forward(
-        self, picture: Tensor, warp: Tensor, vae_noise: Tensor, noise: Tensor, mix: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def _encoded(self, picture: Tensor, warp: Tensor) -> Tensor:
         centres = self.get_buffer("centres")
         row = warp[:, None, None]
         source = row[..., 0] * centres[:, None] + row[..., 1] * centres[:, None, None] + row[..., 2]
@@ -135,75 +133,36 @@ class Perturb(GraphModule):
             padding_mode="reflection",
             align_corners=False,
         )
-        moments = self.quant_conv(self.encoder(warped.to(self.compute))).float()
+        return self.quant_conv(self.encoder(warped.to(self.compute))).float()
+
+
+class Perturb(_Warping):
+    def forward(
+        self, picture: Tensor, warp: Tensor, vae_noise: Tensor, noise: Tensor, mix: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        moments = self._encoded(picture, warp)
         mean, log_variance = moments.chunk(2, dim=1)
         clean = (mean + (log_variance.clamp(-30, 20) / 2).exp() * vae_noise) * self.scaling
         latents = mix[0] * clean + mix[1] * noise
-        return latents, _health(latents) + _health(moments)
+        return latents, health(latents) + health(moments)
 
 
-class Denoise(GraphModule):
-    outputs = ("next_latents",)
-    shared = ("text_kv", "blank_kv", "time", "step")
-
-    def __init__(self, unet: UNet2DConditionModel) -> None:
-        super().__init__()
-        self.unet = unet
-        self.widths = [layer.inner_dim for layer in cross_attention_layers(unet)]
-
-    def specialise(self, *, joint: bool) -> None:
-        """From here on the UNet takes ready keys and values, and only this graph can call it."""
-        rewrites.share_start(self.unet)
-        rewrites.fuse_projections(self.unet)
-        for index, layer in enumerate(cross_attention_layers(self.unet)):
-            layer.set_processor(TabledAttention(index, joint=joint))
-
+class TinyPerturb(_Warping):
     def forward(
-        self,
-        latents: Tensor,
-        image_kv: Tensor,
-        text_kv: Tensor,
-        blank_kv: Tensor,
-        time: Tensor,
-        step: Tensor,
+        self, picture: Tensor, warp: Tensor, noise: Tensor, mix: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The unconditional branch is the first half of the UNet's batch."""
-        keep, add, guidance, adapter_scale = step.unbind()
-        sizes = [width for width in self.widths for _ in ("key", "value")]
-        image_kv = torch.cat([blank_kv.expand_as(image_kv), image_kv])
-        context = Context(text_kv.split(sizes, -1), image_kv.split(sizes, -1), adapter_scale)
-        both = torch.cat([latents, latents]).to(self.compute)
-        noise = self._predict(both, time[None].to(self.compute), context).float()
-        blank, conditioned = noise.unflatten(0, (2, -1)).unbind()
-        next_latents = keep * latents + add * (blank + guidance * (conditioned - blank))
-        return next_latents, _health(next_latents)
-
-    def _predict(self, hidden: Tensor, time: Tensor, context: Context) -> Tensor:
-        def given(block: nn.Module) -> dict[str, object]:
-            attends = getattr(block, "has_cross_attention", False)
-            return {"temb": time} | ({"encoder_hidden_states": context} if attends else {})
-
-        unet = self.unet
-        hidden = unet.conv_in(hidden)
-        skips: tuple[Tensor, ...] = (hidden,)
-        for block in unet.down_blocks:
-            hidden, more = block(hidden, **given(block))
-            skips += more
-        if unet.mid_block is not None:
-            hidden = unet.mid_block(hidden, **given(unet.mid_block))
-        for block in unet.up_blocks:
-            count = len(block.resnets)
-            hidden = block(hidden, skips[-count:], **given(block))
-            skips = skips[:-count]
-        return unet.conv_out(unet.conv_act(unet.conv_norm_out(hidden)))
+        latents = mix[0] * self.scaling * self._encoded(picture, warp) + mix[1] * noise
+        return latents, health(latents)
 
 
 class Decode(GraphModule):
     outputs = ("picture", "image")
 
-    def __init__(self, vae: AutoencoderKL, size: int, for_encoder: Preprocessing) -> None:
+    def __init__(
+        self, vae: AutoencoderKL | AutoencoderTiny, size: int, for_encoder: Preprocessing
+    ) -> None:
         super().__init__()
-        self.post_quant_conv = vae.post_quant_conv or nn.Identity()
+        self.post_quant_conv = getattr(vae, "post_quant_conv", None) or nn.Identity()
         self.decoder = vae.decoder
         self.scaling = vae.config.scaling_factor
         self._keep_resize(size, for_encoder)
@@ -212,7 +171,7 @@ class Decode(GraphModule):
         unscaled = (latents / self.scaling).to(self.compute)
         decoded = self.decoder(self.post_quant_conv(unscaled)).float()
         levels = _rounded((decoded + 1) * 127.5)
-        return _picture(levels), _picture(self._resized(levels)), _health(decoded)
+        return _picture(levels), _picture(self._resized(levels)), health(decoded)
 
 
 class Encode(GraphModule):
@@ -225,4 +184,4 @@ class Encode(GraphModule):
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
         features = self.network(self._normalised(_levels(image))).float()
-        return features, _health(features)
+        return features, health(features)

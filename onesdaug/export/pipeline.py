@@ -15,6 +15,7 @@ import onesdaug
 from onesdaug import workspace
 from onesdaug.bundle import (
     LARGE_BATCH,
+    SHALLOW,
     Bundle,
     Graph,
     Manifest,
@@ -26,7 +27,7 @@ from onesdaug.bundle import (
 from onesdaug.engines.build import Builder, build_engines
 from onesdaug.engines.torch.translate import check_operators
 from onesdaug.errors import InputError
-from onesdaug.export import trials
+from onesdaug.export import denoising_trials, trials
 from onesdaug.export.foreign.wrapping import write_foreign
 from onesdaug.export.store import Store, Writer
 from onesdaug.export.tables import compute_tables
@@ -62,6 +63,11 @@ def export(
         raise ValueError("a builder goes with the trt target, and with no other")
     if not recipe.generates:
         recipe = recipe.replace(defaults={"views": 0})
+    elif recipe.defaults.reuse_interval > 1 and not recipe.generator.feature_reuse:
+        raise InputError(
+            "The recipe's reuse_interval is above 1, and that needs feature_reuse. Add "
+            "--feature-reuse, or set reuse_interval = 1."
+        )
     samples = _samples(sample_folder)
     models = find_models(recipe, progress, random_weights=random_weights)
     libraries = {name: version(name) for name in _LIBRARIES}
@@ -137,9 +143,9 @@ def _generator_graphs(
         partial(compute_tables, models, settings, dtype),
     )
 
-    def writer(trial: Callable[..., trials.Trial], *given: object, **named: object) -> Writer:
+    def writer(trial: Callable[..., trials.Trial], *given: object) -> Writer:
         transposed = settings.upsampling == "transposed"
-        return lambda order: write_trial(trial(*given, **named), order, transposed=transposed)
+        return lambda order: write_trial(trial(*given), order, transposed=transposed)
 
     def upscale_trial(side: int) -> trials.Trial:
         assert upscaler is not None
@@ -166,14 +172,15 @@ def _generator_graphs(
     )
     earlier = store.arrays(condition.probe) | store.arrays(perturb.probe)
     table_arrays = store.arrays(tables)
-    forms = [settings.attention, settings.upsampling]
+    forms = [settings.attention, settings.upsampling, settings.feature_reuse]
     # The prompt is left out of this key: it changes what the graph is fed, and not the graph.
-    denoise = store.graph(
-        "denoise",
-        [unet_key, vae_key, condition_key, forms, table_arrays["text_kv"].shape],
-        batch,
-        writer(trials.denoise, models, table_arrays, earlier, joint=settings.attention == "joint"),
-    )
+    step_key = [unet_key, vae_key, condition_key, forms, table_arrays["text_kv"].shape]
+    write = writer(denoising_trials.denoise, models, table_arrays, earlier, settings)
+    steps = [store.graph("denoise", step_key, batch, write)]
+    if settings.feature_reuse:
+        probe = store.arrays(steps[0].probe)
+        write = writer(denoising_trials.shallow, models, steps[0], probe, settings)
+        steps.append(store.graph(SHALLOW, step_key, batch, write))
     assert encode.preprocessing is not None
     decode = store.graph(
         "decode",
@@ -181,4 +188,4 @@ def _generator_graphs(
         decode_batch,
         writer(trials.decode, diffusion, earlier, size, encode.preprocessing),
     )
-    return [*upscales, condition, perturb, denoise, decode], tables
+    return [*upscales, condition, perturb, *steps, decode], tables

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import torch
 from diffusers import UNet2DConditionModel
 from diffusers.models.attention_processor import Attention
@@ -22,7 +24,9 @@ class TransposedUpsample(nn.Module):
             plain.in_channels, plain.out_channels, 4, 2, 1, device="meta"
         )
         weight = torch.einsum("ya,oiab,xb->ioyx", _TAPS, plain.weight.detach(), _TAPS)
-        self.conv.weight, self.conv.bias = nn.Parameter(weight.contiguous()), plain.bias
+        self.conv.weight = nn.Parameter(weight.contiguous())
+        no_bias = nn.Parameter(weight.new_zeros(plain.out_channels))
+        self.conv.bias = no_bias if plain.bias is None else plain.bias
 
     def forward(self, hidden: Tensor, output_size: None = None) -> Tensor:
         return self.conv(hidden)
@@ -54,10 +58,24 @@ def _is_3x3(layer: object) -> bool:
     )
 
 
-def share_start(unet: UNet2DConditionModel) -> None:
+@dataclass
+class Rows:
+    """How the UNet's batch divides. The graph sets it for each call."""
+
+    branches: int = 2
+    batch: int = 1
+
+    def repeat(self, by_image: Tensor) -> Tensor:
+        return by_image[None].expand(self.branches, *by_image.shape).flatten(0, 1)
+
+    def apart(self, rows: Tensor) -> Tensor:
+        return rows.reshape(self.branches, self.batch, *rows.shape[1:])
+
+
+def share_start(unet: UNet2DConditionModel, rows: Rows) -> None:
     """Compute the costly layers before the first cross-attention once for both guidance branches.
 
-    The UNet must then be given a batch whose two halves are equal.
+    The UNet must then be given a batch whose branches are equal.
     """
     block = unet.down_blocks[0]
     if not getattr(block, "has_cross_attention", False):
@@ -69,11 +87,11 @@ def share_start(unet: UNet2DConditionModel) -> None:
 
     def first_half(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         # The time embedding is the same for every row.
-        return args[0].unflatten(0, (2, -1))[0], *(time[:1] for time in args[1:])
+        return rows.apart(args[0])[0], *(time[:1] for time in args[1:])
 
     for layer in layers:
         layer.register_forward_pre_hook(first_half)
-        layer.register_forward_hook(lambda _, args, output: torch.cat([output, output]))
+        layer.register_forward_hook(lambda _, args, output: rows.repeat(output))
 
 
 class _FusedSelfAttention:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from onesdaug.bundle import Graph, Precision, StoredFile, fault_in, read_arrays
-from onesdaug.engines.compare import split_probe, worst_error
+from onesdaug.engines.compare import probe_error
 from onesdaug.engines.device import Device, Engine
 from onesdaug.engines.ort import CpuBackend
 from onesdaug.errors import NumericalError
@@ -121,9 +121,9 @@ class Store:
         self.progress.update(f"{graph.name}: comparing with the original")
         probe = read_arrays(scratch / graph.probe.path)
         # A second image tests the batch axis. On a large graph it would cost gigabytes and minutes.
-        inputs, expected = split_probe(graph, probe, 1 if graph.is_large else 2)
+        batch = 1 if graph.is_large else 2
         with closing(CpuBackend(scratch, checking=True)) as backend:
-            error = worst_error(Engine(Device(backend), graph).run_once(inputs), expected)
+            error = probe_error(Engine(Device(backend), graph).run_once, graph, probe, batch)
         if error > graph.tolerance:
             remedy = (
                 f"Export with --keep-fp32 {graph.name.partition('-')[0]}"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from onesdaug.errors import InputError, NumericalError
-from onesdaug.models.adapter import check_fits, cross_attention_layers
+from onesdaug.models.adapter import cross_attention_layers
 from onesdaug.models.generator import Diffusion
 from onesdaug.models.lookup import Generator
 from onesdaug.recipe import GeneratorRecipe
@@ -20,7 +20,6 @@ def compute_tables(
     prompts = _encode_prompts(models.diffusion, [recipe.negative_prompt, recipe.prompt])
     scheduler = models.diffusion.scheduler.load()
     unet, adapter = models.diffusion.unet.load(), models.conditioner.adapter.load()
-    check_fits(adapter, unet)
     blank = adapter.blank(models.conditioner.image_encoder.load)
     layers = cross_attention_layers(unet)
     fed = {

@@ -24,40 +24,52 @@ OPSET = 18
 
 
 def _examples(
-    graph: GraphModule, inputs: Mapping[str, np.ndarray], batch: int
+    graph: GraphModule, inputs: Mapping[str, np.ndarray], batch: int, branches: int = 2
 ) -> tuple[torch.Tensor, ...]:
-    return tuple(
-        torch.tensor(value if name in graph.shared else value[:1].repeat(batch, 0))
-        for name, value in inputs.items()
-    )
+    examples = []
+    for name, value in inputs.items():
+        batched = name not in graph.shared
+        example = torch.tensor(value[:1].repeat(batch, 0) if batched else value)
+        examples.append(
+            example.narrow(batched + 0, 0, branches) if name in graph.branched else example
+        )
+    return tuple(examples)
 
 
-def describe(
-    graph: GraphModule, inputs: Mapping[str, np.ndarray]
-) -> tuple[dict[str, TensorSpec], dict[str, TensorSpec], float]:
+def describe(graph: GraphModule, inputs: Mapping[str, np.ndarray]) -> dict[str, object]:
     """The graph's inputs, its outputs and its TFLOP for one image, without computing anything."""
     examples = _examples(graph, inputs, 1)
     results, tflop = count_tflop(graph, *examples)
+    unguided = count_tflop(graph, *_examples(graph, inputs, 1, 1))[1] if graph.branched else None
 
     def spec(name: str, tensor: torch.Tensor) -> TensorSpec:
         batched = name not in graph.shared
-        dtype = str(tensor.dtype).removeprefix("torch.")
         return TensorSpec.model_validate(
-            {"dtype": dtype, "shape": tuple(tensor.shape[batched:]), "batched": batched}
+            {
+                "dtype": str(tensor.dtype).removeprefix("torch."),
+                "shape": tuple(tensor.shape[batched:]),
+                "batched": batched,
+                "branched": name in graph.branched,
+            }
         )
 
-    return (
-        {n: spec(n, t) for n, t in zip(inputs, examples, strict=True)},
-        {n: spec(n, t) for n, t in zip((*graph.outputs, HEALTH), results, strict=True)},
-        tflop,
-    )
+    return {
+        "inputs": {n: spec(n, t) for n, t in zip(inputs, examples, strict=True)},
+        "outputs": {n: spec(n, t) for n, t in zip((*graph.outputs, HEALTH), results, strict=True)},
+        "tflop": tflop,
+        "tflop_unguided": unguided,
+    }
 
 
 def write_onnx(
     graph: GraphModule, inputs: Mapping[str, np.ndarray], max_batch: int, path: Path, weights: str
 ) -> dict[Form, Path]:
     """Write the standard form to `path`, and the fused forms beside it. All share the weights."""
-    dynamic = [None if name in graph.shared else {0: "batch"} for name in inputs]
+    dynamic = [
+        dict(enumerate(["batch"] * (n not in graph.shared) + ["branches"] * (n in graph.branched)))
+        or None
+        for n in inputs
+    ]
     try:
         with quiet(), torch.no_grad(), _marked(graph):
             program = torch.onnx.export(

@@ -11,34 +11,28 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from diffusers import AutoencoderTiny
 from diffusers.image_processor import VaeImageProcessor
-from diffusers.models.attention_processor import Attention
 from PIL import Image
 from spandrel import ImageModelDescriptor
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 from transformers import CLIPImageProcessor
 
 from onesdaug.bundle import Preprocessing
 from onesdaug.errors import InputError
 from onesdaug.export import graphs
-from onesdaug.export.precision import overlook
-from onesdaug.models.adapter import cross_attention_layers
 from onesdaug.models.encoders import Encoder
 from onesdaug.models.generator import Conditioner, Diffusion
-from onesdaug.models.lookup import Generator
 from onesdaug.models.pixels import Pixels
 from onesdaug.runtime.draws import draw_view
 from onesdaug.runtime.images import fit, square
-from onesdaug.runtime.schedule import Schedule
 
 Arrays = dict[str, np.ndarray]
 Samples = Sequence[Image.Image]
 
-# Chosen so that a wrong network cannot hide: little added noise after the VAE, and one long step.
 _LOW_TIME = 51
-_GUIDANCE = 3.0
-_ADAPTER_SCALE = 0.8
+"""So little noise is added after the VAE that a wrong one cannot hide."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +47,8 @@ class Trial:
     fields: dict[str, object] = field(default_factory=dict)
     """More of `bundle.Graph`."""
     head: Mapping[str, np.ndarray] | None = None
+    fp32_parts: tuple[str, ...] = ()
+    """Where they are known beforehand."""
 
 
 def _planes(picture: np.ndarray) -> Tensor:
@@ -147,81 +143,19 @@ def perturb(models: Diffusion, samples: Samples, size: int) -> Trial:
         warped = functional.grid_sample(
             _planes(inputs["picture"][i]), grid, "bilinear", "reflection", align_corners=False
         )
-        posterior = vae.encode(warped * 2 - 1).latent_dist
-        sampled = posterior.mean + posterior.std * torch.tensor(draws[i].vae_noise)
+        if isinstance(vae, AutoencoderTiny):
+            sampled = vae.encode(warped * 2 - 1).latents
+        else:
+            posterior = vae.encode(warped * 2 - 1).latent_dist
+            sampled = posterior.mean + posterior.std * torch.tensor(draws[i].vae_noise)
         clean, noise = sampled * vae.config.scaling_factor, torch.tensor(draws[i].noise)[None]
         latents = scheduler.add_noise(clean, noise, torch.tensor([_LOW_TIME]))
         return {"latents": latents, "clean": clean}
 
+    if isinstance(vae, AutoencoderTiny):
+        del inputs["vae_noise"]
+        return Trial(graphs.TinyPerturb(vae, size), inputs, original)
     return Trial(graphs.Perturb(vae, size), inputs, original)
-
-
-class _JointAttention(nn.Module):
-    """The paper's equation, which diffusers does not have, from the adapter's own weights."""
-
-    def __init__(self, decoupled: nn.Module) -> None:
-        super().__init__()
-        self.to_k_ip, self.to_v_ip = (
-            decoupled.get_submodule("to_k_ip.0"),
-            decoupled.get_submodule("to_v_ip.0"),
-        )
-
-    def __call__(  # diffusers reads this signature.
-        self,
-        attn: Attention,
-        hidden_states: Tensor,
-        encoder_hidden_states: tuple[Tensor, list[Tensor]],
-        attention_mask: None = None,
-    ) -> Tensor:
-        text, image = encoder_hidden_states[0], encoder_hidden_states[1][0][:, 0]
-        key = torch.cat([attn.to_k(text), _ADAPTER_SCALE * self.to_k_ip(image)], 1)
-        value = torch.cat([attn.to_v(text), _ADAPTER_SCALE * self.to_v_ip(image)], 1)
-        query, key, value = map(attn.head_to_batch_dim, (attn.to_q(hidden_states), key, value))
-        return attn.to_out[0](attn.batch_to_head_dim(attn.get_attention_scores(query, key) @ value))
-
-
-def denoise(models: Generator, tables: Arrays, earlier: Arrays, *, joint: bool) -> Trial:
-    """`earlier` holds what the condition and perturb trials found."""
-    unet, scheduler = models.diffusion.unet.load(), models.diffusion.scheduler.load()
-    adapter = models.conditioner.adapter.load()
-    unet._load_ip_adapter_weights([adapter.nested_state()], low_cpu_mem_usage=False)
-    for layer in cross_attention_layers(unet):
-        layer.processor.scale = [_ADAPTER_SCALE]
-        if joint:
-            layer.set_processor(_JointAttention(layer.processor))
-
-    overlook(unet.time_proj)  # Or the timestep itself would count as an activation.
-    scheduler.set_timesteps(2)
-    time, next_time = scheduler.timesteps.tolist()
-    step = Schedule.from_tables(tables).step(time, next_time)
-    clean, noise, embeddings = (torch.tensor(earlier[n]) for n in ("clean", "noise", "embedding"))
-
-    def predict(i: int, time: int) -> tuple[Tensor, Tensor]:
-        latents = scheduler.add_noise(clean[i, None], noise[i, None], torch.tensor([time]))
-        both = torch.stack([torch.tensor(tables["blank_embedding"]), embeddings[i]])
-        blank, conditioned = unet(
-            torch.cat([latents, latents]),
-            time,
-            torch.tensor(tables["prompts"]),
-            added_cond_kwargs={"image_embeds": [both[:, None]]},
-        ).sample
-        return latents, (blank + _GUIDANCE * (conditioned - blank))[None]
-
-    def original(i: int) -> dict[str, Tensor]:
-        predict(i, len(tables["alphas"]) - 1 if i % 2 else 1)  # Only for its activations.
-        latents, guided = predict(i, time)
-        return {"next_latents": scheduler.step(guided, time, latents).prev_sample}
-
-    inputs = {
-        "latents": scheduler.add_noise(clean, noise, torch.tensor([time])).numpy(),
-        "image_kv": earlier["image_kv"].astype(tables["text_kv"].dtype),
-        "text_kv": tables["text_kv"],
-        "blank_kv": tables["blank_kv"],
-        "time": tables["time"][time],
-        "step": np.array([step.keep, step.add, _GUIDANCE, _ADAPTER_SCALE], np.float32),
-    }
-    graph = graphs.Denoise(unet)
-    return Trial(graph, inputs, original, detach=lambda: graph.specialise(joint=joint))
 
 
 def decode(models: Diffusion, earlier: Arrays, size: int, for_encoder: Preprocessing) -> Trial:

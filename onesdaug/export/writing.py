@@ -63,19 +63,16 @@ def write_trial(trial: Trial, order: Order, *, transposed: bool = False) -> Writ
     trial.detach()
     if transposed:
         transpose_upsampling(trial.graph)
+    fp32_parts = (trial.fp32_parts or ranges.fp32_parts) if order.narrow else ()
     if order.narrow:
-        precision.narrow(trial.graph, ranges.fp32_parts)
+        precision.narrow(trial.graph, fp32_parts)
 
     order.progress.update(f"{order.name}: writing ONNX")
     fused = write_onnx(trial.graph, trial.inputs, order.max_batch, order.path, order.weights)
-    inputs, outputs, tflop = describe(trial.graph, trial.inputs)
-    fields = {
+    fields = describe(trial.graph, trial.inputs) | {
         "precision": "fp16" if trial.graph.compute == torch.float16 else "fp32",
         "max_batch": order.max_batch,
-        "inputs": inputs,
-        "outputs": outputs,
         "largest_activation": ranges.largest,
-        "fp32_parts": ranges.fp32_parts if order.narrow else (),
-        "tflop": tflop,
+        "fp32_parts": fp32_parts,
     }
     return Written(fused, trial.inputs | expected, fields | trial.fields, trial.head)

@@ -120,6 +120,32 @@ def load_adapter(path: Path) -> Adapter:
     return adapter
 
 
+def fit_to(adapter: Adapter, unet_config: dict[str, Any]) -> Adapter:
+    """For a UNet pruned as BK-SDM's are, the adapter without the layers that are gone.
+
+    Such a UNet keeps the first layers of each block, the last one too on the way up, and perhaps
+    no middle block.
+    """
+    with torch.device("meta"):
+        unet = UNet2DConditionModel.from_config(unet_config)
+    downs, ups = (
+        [len(block.attentions) for block in blocks if hasattr(block, "attentions")]
+        for blocks in (unet.down_blocks, unet.up_blocks)
+    )
+    depth, rest = divmod(len(adapter.widths) - 1 - len(ups), max(len(downs) + len(ups), 1))
+    if not rest and len(cross_attention_layers(unet)) < len(adapter.widths):
+        kept = [block * depth + i for block, count in enumerate(downs) for i in range(count)]
+        for block, count in enumerate(ups):
+            start = len(downs) * depth + block * (depth + 1)
+            kept += [*range(start, start + count - 1), start + depth]
+        kept += [len(adapter.widths) - 1] * hasattr(unet.mid_block, "attentions")
+        layers = list(adapter.ip_adapter.values())
+        adapter.widths = [adapter.widths[i] for i in kept]
+        adapter.ip_adapter = nn.ModuleDict({str(2 * n + 1): layers[i] for n, i in enumerate(kept)})
+    check_fits(adapter, unet)
+    return adapter
+
+
 def check_fits(adapter: Adapter, unet: UNet2DConditionModel) -> None:
     widths = [layer.inner_dim for layer in cross_attention_layers(unet)]
     if (adapter.widths, adapter.context) != (widths, unet.config.cross_attention_dim):

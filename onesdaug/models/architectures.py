@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from diffusers import AutoencoderKL, DDIMScheduler, UNet2DConditionModel
+from diffusers import AutoencoderKL, AutoencoderTiny, DDIMScheduler, UNet2DConditionModel
+from spandrel.architectures.Compact import Compact
 from spandrel.architectures.ESRGAN import ESRGAN
 from tokenizers.pre_tokenizers import ByteLevel
 from torch import nn
@@ -97,6 +98,20 @@ class Architecture:
             set_alpha_to_one=False,
             steps_offset=1,
         )
+
+
+@seeded(7)
+def tiny_vae() -> AutoencoderTiny:
+    """TAESD."""
+    vae = AutoencoderTiny()
+    nn.init.constant_(vae.decoder.layers[-1].bias, 0.5)  # Centred on grey, as the upscaler is.
+    return vae.eval()
+
+
+@seeded(8)
+def compact_upscaler() -> nn.Module:
+    """Real-ESRGAN general-x4v3."""
+    return Compact(num_conv=32)
 
 
 def real_esrgan_state(network: nn.Module) -> dict[str, torch.Tensor]:

@@ -10,16 +10,17 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from diffusers import AutoencoderKL, DDIMScheduler, UNet2DConditionModel
+from diffusers import AutoencoderKL, AutoencoderTiny, DDIMScheduler, UNet2DConditionModel
 from spandrel import ImageModelDescriptor, ModelLoader
 from transformers import CLIPTextModel, CLIPTokenizer, CLIPVisionModelWithProjection
 
 from onesdaug.errors import InputError
 from onesdaug.files import key_of
 from onesdaug.models.adapter import Adapter, load_adapter
-from onesdaug.models.architectures import FULL_SIZE, real_esrgan_state
+from onesdaug.models.architectures import FULL_SIZE, compact_upscaler, real_esrgan_state
+from onesdaug.models.lora import merge_lora
 from onesdaug.models.sources import Part, Source, refuse_missing
-from onesdaug.recipe import AdapterRecipe, UpscalerRecipe
+from onesdaug.recipe import AdapterRecipe, LoraRecipe, UpscalerRecipe
 
 T = TypeVar("T")
 
@@ -40,11 +41,17 @@ _OTHER_FAMILIES = (
 @dataclass(frozen=True)
 class Diffusion:
     unet: Part[UNet2DConditionModel]
-    vae: Part[AutoencoderKL]
+    vae: Part[AutoencoderKL | AutoencoderTiny]
     text: Part[tuple[CLIPTokenizer, CLIPTextModel]]
     scheduler: Part[DDIMScheduler]
-    size_multiple: int
-    """The image's side must be a multiple of this, to be halved at every level."""
+    unet_config: dict[str, Any]
+    vae_config: dict[str, Any]
+
+    @property
+    def size_multiple(self) -> int:
+        """The image's side must be a multiple of this, to be halved at every level."""
+        configs = self.unet_config, self.vae_config
+        return int(2 ** sum(len(config["block_out_channels"]) - 1 for config in configs))
 
 
 @dataclass(frozen=True)
@@ -53,11 +60,14 @@ class Conditioner:
     image_encoder: Part[CLIPVisionModelWithProjection]
 
 
-def find_diffusion(spec: str) -> Diffusion:
+def find_diffusion(spec: str, *, vae_weights: bool = True) -> Diffusion:
+    """Without `vae_weights`, the VAE is for the caller to replace."""
     source = Source(spec, "generator")
     scheduler = source.file("scheduler/scheduler_config.json")
     unet = source.files("unet/", *_DIFFUSERS_FILES)
-    vae = source.files("vae/", *_DIFFUSERS_FILES)
+    vae = (
+        source.files("vae/", *_DIFFUSERS_FILES) if vae_weights else [source.file("vae/config.json")]
+    )
     text = source.files("text_encoder/", *_TRANSFORMERS_FILES)
     tokenizer = [source.file("tokenizer/tokenizer_config.json")]
     tokenizer += source.optional(*(f"tokenizer/{name}" for name in _TOKENIZER_FILES))
@@ -82,8 +92,34 @@ def find_diffusion(spec: str) -> Diffusion:
         vae=source.part(vae, partial(_load, AutoencoderKL, vae)),
         text=source.part(text + tokenizer, load_text),
         scheduler=source.part([scheduler], partial(_load_scheduler, scheduler)),
-        size_multiple=_size_multiple(unet_config, vae_config),
+        unet_config=unet_config,
+        vae_config=vae_config,
     )
+
+
+def find_tiny_vae(spec: str, diffusion: Diffusion) -> Part[AutoencoderTiny]:
+    source = Source(spec, "vae")
+    files = source.files("", *_DIFFUSERS_FILES)
+    config, own = source.part([], partial(_json, files[0])).load(), diffusion.vae_config
+    shape = len(config.get("encoder_block_out_channels", ())), config.get("latent_channels")
+    if shape != (len(own["block_out_channels"]), own.get("latent_channels", 4)):
+        raise InputError(
+            f"The vae {spec} is not an AutoencoderTiny with this generator's latents. For Stable "
+            "Diffusion 1.5, give --vae madebyollin/taesd."
+        )
+    return source.part(files, partial(_load, AutoencoderTiny, files))
+
+
+def with_lora(unet: Part[UNet2DConditionModel], recipe: LoraRecipe) -> Part[UNet2DConditionModel]:
+    source = Source(recipe.model, "lora")
+    weights = source.weights(recipe.weights)
+
+    def load() -> UNet2DConditionModel:
+        merge_lora(network := unet.load(), weights, recipe.scale)
+        return network
+
+    merged = source.part([weights], load)
+    return Part(key_of(unet.digest, merged.digest, recipe.scale), merged.load)
 
 
 def find_conditioner(recipe: AdapterRecipe) -> Conditioner:
@@ -123,7 +159,8 @@ def random_diffusion() -> Diffusion:
         vae=random_part("vae", lambda: FULL_SIZE.vae().eval()),
         text=random_part("text", text),
         scheduler=random_part("scheduler", FULL_SIZE.scheduler),
-        size_multiple=_size_multiple(FULL_SIZE.unet_config, FULL_SIZE.vae_config),
+        unet_config=FULL_SIZE.unet_config,
+        vae_config=FULL_SIZE.vae_config,
     )
 
 
@@ -134,19 +171,18 @@ def random_conditioner() -> Conditioner:
     )
 
 
-def random_upscaler() -> Part[ImageModelDescriptor]:
+def random_upscaler(*, compact: bool = False) -> Part[ImageModelDescriptor]:
     def load() -> Any:
-        return ModelLoader().load_from_state_dict(real_esrgan_state(FULL_SIZE.upscaler())).eval()
+        state = (
+            compact_upscaler().state_dict() if compact else real_esrgan_state(FULL_SIZE.upscaler())
+        )
+        return ModelLoader().load_from_state_dict(state).eval()
 
-    return random_part("upscaler", load)
+    return random_part("compact upscaler" if compact else "upscaler", load)
 
 
 def _json(path: Path) -> Any:
     return json.loads(path.read_bytes())
-
-
-def _size_multiple(*configs: dict[str, Any]) -> int:
-    return int(2 ** sum(len(config["block_out_channels"]) - 1 for config in configs))
 
 
 def _load(kind: Any, files: list[Path]) -> Any:

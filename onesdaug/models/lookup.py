@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 
 from spandrel import ImageModelDescriptor
 
 from onesdaug.errors import InputError
+from onesdaug.files import key_of
 from onesdaug.models import generator
+from onesdaug.models.adapter import fit_to
+from onesdaug.models.architectures import tiny_vae
 from onesdaug.models.encoders import Encoder, find_encoder, random_timm_encoder
 from onesdaug.models.generator import Conditioner, Diffusion
 from onesdaug.models.onnx_encoders import OnnxEncoder
 from onesdaug.models.sources import Part
 from onesdaug.progress import Progress
-from onesdaug.recipe import Recipe, load_recipe
+from onesdaug.recipe import NONE, Recipe, load_recipe
 
 
 @dataclass(frozen=True)
@@ -38,22 +42,23 @@ class Models:
 
 
 def find_models(recipe: Recipe, progress: Progress, *, random_weights: bool = False) -> Models:
-    """With `random_weights`, each of the paper's models is replaced by its bare architecture."""
-    paper = load_recipe("paper")
+    """With `random_weights`, each model of `paper`, `fast` or `turbo` is its bare architecture."""
+    paper, turbo = load_recipe("paper"), load_recipe("turbo")
     used = ["encoder"]
-    used += ["generator", "adapter"] if recipe.generates else []
+    used += ["generator", "adapter", "vae", "lora"] if recipe.generates else []
     used += ["upscaler"] if recipe.upscaler_sides else []
     random = {
         role
         for role in used
-        if random_weights and getattr(recipe, role).model == getattr(paper, role).model
+        if random_weights
+        and getattr(recipe, role).model in {getattr(r, role).model for r in (paper, turbo)} - {NONE}
     }
     if recipe.adapter.weights != paper.adapter.weights:
         random.discard("adapter")
     if random_weights and not random:
         raise InputError(
-            "--random-weights stands in for the models of the paper recipe, and this export uses "
-            "none of them. Leave it out, or use --recipe paper."
+            "--random-weights stands in for the models of the paper, fast and turbo recipes, and "
+            "this export uses none of them. Leave it out, or use --recipe paper."
         )
 
     def chosen(role: str) -> bool:
@@ -62,30 +67,48 @@ def find_models(recipe: Recipe, progress: Progress, *, random_weights: bool = Fa
 
     found = None
     if recipe.generates:
-        diffusion = (
-            generator.random_diffusion()
-            if chosen("generator")
-            else generator.find_diffusion(recipe.generator.model)
-        )
-        if recipe.generator.size % diffusion.size_multiple:
-            raise InputError(
-                f"This generator needs a --size that is a multiple of {diffusion.size_multiple} "
-                f"(got {recipe.generator.size})."
-            )
+        diffusion = _find_diffusion(recipe, chosen)
         conditioner = (
             generator.random_conditioner()
             if chosen("adapter")
             else generator.find_conditioner(recipe.adapter)
         )
+        adapter, config = conditioner.adapter, diffusion.unet_config
+        fitted = Part(key_of(adapter.digest, config), lambda: fit_to(adapter.load(), config))
         upscaler = None
         if recipe.upscaler_sides:
             upscaler = (
-                generator.random_upscaler()
+                generator.random_upscaler(compact=recipe.upscaler.model == turbo.upscaler.model)
                 if chosen("upscaler")
                 else generator.find_upscaler(recipe.upscaler)
             )
-        found = Generator(diffusion, conditioner, upscaler)
+        found = Generator(diffusion, replace(conditioner, adapter=fitted), upscaler)
     if chosen("encoder"):
         make = partial(random_timm_encoder, recipe.encoder)
         return Models(generator.random_part(recipe.encoder.model, make), found)
     return Models(find_encoder(recipe.encoder), found)
+
+
+def _find_diffusion(recipe: Recipe, is_random: Callable[[str], bool]) -> Diffusion:
+    tiny = recipe.vae.model != NONE
+    diffusion = (
+        generator.random_diffusion()
+        if is_random("generator")
+        else generator.find_diffusion(recipe.generator.model, vae_weights=not tiny)
+    )
+    if recipe.generator.size % diffusion.size_multiple:
+        raise InputError(
+            f"This generator needs a --size that is a multiple of {diffusion.size_multiple} "
+            f"(got {recipe.generator.size})."
+        )
+    if tiny:
+        vae = (
+            generator.random_part("tiny vae", tiny_vae)
+            if is_random("vae")
+            else generator.find_tiny_vae(recipe.vae.model, diffusion)
+        )
+        diffusion = replace(diffusion, vae=vae)
+    # A merged LoRA changes no shape, so for timing there is nothing to merge.
+    if recipe.lora.model != NONE and not is_random("lora"):
+        diffusion = replace(diffusion, unet=generator.with_lora(diffusion.unet, recipe.lora))
+    return diffusion

@@ -1,4 +1,4 @@
-"""Finding a model's files, in a local folder or on the Hugging Face hub."""
+"""Finding a model's files, in a local folder, on the Hugging Face hub or at a URL."""
 
 from __future__ import annotations
 
@@ -6,14 +6,17 @@ import json
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from pathlib import Path
+from http.client import HTTPException
+from pathlib import Path, PurePosixPath
 from typing import Generic, TypeVar
+from urllib.parse import urlsplit
+from urllib.request import urlopen
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import constants, hf_hub_download
 from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError
 
 from onesdaug.errors import InputError, OnesdaugError
-from onesdaug.files import file_digest, key_of
+from onesdaug.files import file_digest, key_of, staged
 
 T = TypeVar("T", covariant=True)
 
@@ -40,6 +43,8 @@ class Source:
 
     def weights(self, *names: str) -> Path:
         """The first of `names` in the source, or the source itself if that is a file."""
+        if self.spec.startswith(("https://", "http://")):
+            return self._download()
         if self.local is None and self.spec.endswith(
             (".pth", ".pt", ".onnx", ".tar", ".safetensors")
         ):
@@ -103,6 +108,24 @@ class Source:
                 ) from error
 
         return Part(key_of([file_digest(file) for file in files]), explained)
+
+    def _download(self) -> Path:
+        """One file that is on no hub. It is kept beside the hub's cache."""
+        name = PurePosixPath(urlsplit(self.spec).path).name
+        path = Path(constants.HF_HUB_CACHE).parent / "onesdaug" / key_of(self.spec) / name
+        if path.is_file():
+            return path
+        try:
+            if constants.HF_HUB_OFFLINE:
+                raise OSError("HF_HUB_OFFLINE is set")
+            with staged(path) as scratch, urlopen(self.spec, timeout=30) as reply:
+                scratch.write_bytes(reply.read())  # Unlike a read in parts, it notices a cut.
+        except (OSError, ValueError, HTTPException) as error:
+            raise OnesdaugError(
+                f"Cannot download the {self.role} {self.spec}: {error}\nCheck the network, or give "
+                f"a local copy with --{self.role} PATH."
+            ) from error
+        return path
 
     def _fetch(self, name: str) -> Path:
         if self.local is None:

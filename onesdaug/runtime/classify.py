@@ -11,7 +11,7 @@ from onesdaug.progress import SILENT, Progress
 from onesdaug.recipe import Settings
 from onesdaug.runtime.chain import Chain
 from onesdaug.runtime.episodes import Episode, Example
-from onesdaug.runtime.heads import Head, softmax
+from onesdaug.runtime.heads import Head, gated, softmax
 from onesdaug.runtime.images import load_image
 
 
@@ -22,6 +22,9 @@ class Prediction:
     scores: dict[str, float]
     plain_label: str
     """The answer without augmentation."""
+    views: int
+    margin: float
+    """Of the original image, which the gate compares with its threshold."""
 
 
 @dataclass(frozen=True)
@@ -55,33 +58,43 @@ def classify(
     progress: Progress = SILENT,
     on_views: Callable[[Example, list[np.ndarray]], None] | None = None,
 ) -> Result:
-    """`on_views` is given the generated pictures of each image, support first."""
-    examples = episode.support + episode.queries
+    """`on_views` is given the generated pictures of each image that gets any, support first."""
     head, steps = Head.of(chain.bundle, settings), chain.steps(settings)
-    images = (load_image(example.path) for example in examples)
-    embeddings = chain.embed(images, settings, keep_pictures=on_views is not None)
-    found = []
-    for done, example in enumerate(examples):
-        progress.update("augmenting" if settings.views else "encoding", done, len(examples))
-        embedding = next(embeddings)
-        found.append(embedding.features)
-        if on_views:
-            on_views(example, embedding.pictures)
 
-    support, queries = np.split(np.stack(found), [len(episode.support)])
+    def embed(activity: str, examples: list[Example], how: Settings, skip: int = 0) -> np.ndarray:
+        images = (load_image(example.path) for example in examples)
+        embeddings = chain.embed(images, how, keep_pictures=on_views is not None, skip=skip)
+        found = []
+        for done, example in enumerate(examples):
+            progress.update(activity, done, len(examples))
+            embedding = next(embeddings)
+            found.append(embedding.features)
+            if on_views and how.views:
+                on_views(example, embedding.pictures)
+        return np.stack(found)
+
     numbers = {name: number for number, name in enumerate(episode.classes)}
     labels = np.array([numbers[str(example.label)] for example in episode.support])
-    augmented, plain = (
-        head.logits(support[:, used], labels, queries[:, used]) for used in (slice(None), slice(1))
-    )
+    support = embed("preparing the support", episode.support, settings)
+    originals = embed("encoding the queries", episode.queries, settings.replace(views=0))
+    prototypes = head.fit(support, labels)
+    plain = head.logits(originals, head.fit(support[:, :1], labels))
+    logits = head.logits(originals, prototypes)
+    margins = head.margins(head.merge_queries(originals), prototypes)
+    views = settings.views * gated(margins, settings.gate)
+    if len(rows := np.flatnonzero(views)):
+        more = embed("augmenting the queries", [episode.queries[row] for row in rows], settings, 1)
+        logits[rows] = head.logits(np.concatenate([originals[rows], more], 1), prototypes)
     predictions = [
         Prediction(
             query,
-            episode.classes[scores.argmax()],
-            dict(zip(episode.classes, softmax(scores).tolist(), strict=True)),
-            episode.classes[plain_scores.argmax()],
+            episode.classes[logits[row].argmax()],
+            dict(zip(episode.classes, softmax(logits[row]).tolist(), strict=True)),
+            episode.classes[plain[row].argmax()],
+            int(views[row]),
+            float(margins[row]),
         )
-        for query, scores, plain_scores in zip(episode.queries, augmented, plain, strict=True)
+        for row, query in enumerate(episode.queries)
     ]
     backend = chain.device.backend
     return Result(

@@ -21,16 +21,25 @@ class Draw:
     """Takes (x, y, 1) in the view to its place in the image. Both span -1 to 1."""
     vae_noise: np.ndarray
     noise: np.ndarray
+    step_noises: np.ndarray
+    """For a sampler that adds noise between its steps."""
 
 
 def draw_view(
-    seed: int, identity: int, view: int, latent_shape: tuple[int, ...], *, shape_tweak: bool
+    seed: int,
+    identity: int,
+    view: int,
+    latent_shape: tuple[int, ...],
+    steps: int = 0,
+    *,
+    shape_tweak: bool,
 ) -> Draw:
     """The same image, seed and view give the same draw, in any batch and under any name."""
     random = np.random.default_rng([identity, view, seed])
     warp = random_warp(random)  # Drawn even if unused, so that the noise stays the same.
-    vae_noise, noise = random.standard_normal((2, *latent_shape), dtype=np.float32)
-    return Draw((warp if shape_tweak else np.eye(3)).astype(np.float32), vae_noise, noise)
+    noises = random.standard_normal((2 + steps, *latent_shape), dtype=np.float32)
+    warp = (warp if shape_tweak else np.eye(3)).astype(np.float32)
+    return Draw(warp, noises[0], noises[1], noises[2:])
 
 
 def random_warp(random: np.random.Generator) -> np.ndarray:

@@ -74,11 +74,35 @@ class Head:
         lengths = np.square(prototypes).sum(-1)[..., None, :]
         return (2 * (queries @ prototypes.swapaxes(-1, -2)) - lengths) / self.temperature
 
-    def logits(self, support: np.ndarray, labels: np.ndarray, queries: np.ndarray) -> np.ndarray:
-        """(queries, classes) for one episode. `labels` number the classes of `support` from 0."""
-        merged, queries = self.merge_support(support.astype(np.float64)), queries.astype(np.float64)
-        means = np.stack([merged[labels == label].mean(0) for label in range(labels.max() + 1)])
-        scores = self.scores(self.merge_queries(queries), self.prototypes(means))
+    def margins(self, queries: np.ndarray, prototypes: np.ndarray) -> np.ndarray:
+        """How far each merged query is from another class, in mean distances between prototypes."""
+        scores = self.scores(queries, prototypes) * self.temperature
+        points = _unit(prototypes) if self.metric == "cosine" else 2 * prototypes
+        centred = points - points.mean(-2, keepdims=True)
+        products = centred @ centred.swapaxes(-1, -2)
+        lengths = np.diagonal(products, axis1=-2, axis2=-1)
+        apart = np.sqrt(
+            np.maximum(lengths[..., None] + lengths[..., None, :] - 2 * products, 1e-30)
+        )
+        # A boundary's distance is the lead over that class, divided by how fast the lead changes.
+        best, classes = scores.argmax(-1)[..., None], prototypes.shape[-2]
+        distances = (scores.max(-1, keepdims=True) - scores) / np.take_along_axis(apart, best, -2)
+        np.put_along_axis(distances, best, np.inf, -1)
+        unit = (
+            apart.sum((-1, -2)) / (classes * (classes - 1)) / (1 if self.metric == "cosine" else 2)
+        )
+        return distances.min(-1) / unit[..., None]
+
+    def fit(self, support: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """The prototypes of one episode. `labels` number the classes of `support` from 0."""
+        merged = self.merge_support(support.astype(np.float64))
+        means = [merged[labels == label].mean(0) for label in range(labels.max() + 1)]
+        return self.prototypes(np.stack(means))
+
+    def logits(self, queries: np.ndarray, prototypes: np.ndarray) -> np.ndarray:
+        """(queries, classes)."""
+        queries = queries.astype(np.float64)
+        scores = self.scores(self.merge_queries(queries), prototypes)
         if self.metric == "cosine":
             return scores
         return scores - self.merge(np.square(queries).sum(-1, keepdims=True)) / self.temperature
@@ -87,6 +111,11 @@ class Head:
         """The class chosen for each merged query of (..., classes, queries, width)."""
         flat = queries.reshape(*queries.shape[:-3], -1, queries.shape[-1])
         return self.scores(flat, prototypes).argmax(-1).reshape(queries.shape[:-1])
+
+
+def gated(margins: np.ndarray, gate: float) -> np.ndarray:
+    """Which queries get views."""
+    return (margins < gate) | (gate >= 1)
 
 
 def softmax(scores: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from scipy.spatial.distance import cdist
+from scipy.spatial.distance import cdist, pdist
 
 from onesdaug.bench.accuracy.evaluation import Study
 from onesdaug.bench.accuracy.variants import plain
@@ -121,7 +121,12 @@ def test_the_split_is_the_papers_identity_on_pairs(evaluate, embed, data):
 
 @pytest.mark.parametrize(
     ("option", "phrase"),
-    [("--split-gain", "diversity"), ("--grid", "support views 3"), ("--ablations", "oracle")],
+    [
+        ("--split-gain", "diversity"),
+        ("--grid", "support views 3"),
+        ("--ablations", "oracle"),
+        ("--gate-curve", "queries augmented"),
+    ],
 )
 def test_each_layout_has_a_table_and_a_plot(evaluate, tmp_path, option, phrase):
     shown = evaluate(option, "--plot", tmp_path / "plot.svg").succeeded()
@@ -157,3 +162,21 @@ def test_bad_requests_are_refused_before_any_work(evaluate, data, cpu_bundle):
     evaluate("--ablations", "--grid").failed(2, "one number of views")
     evaluate("--views", -1).failed(2, "views", "greater than or equal to 0")
     evaluate("--plot", "chart.bmp").failed(2, ".png, .svg or .pdf")
+
+
+def test_the_gate_gives_views_to_the_queries_near_a_boundary(evaluate, embed, data):
+    table, rows = embed(views=2), evaluate("--gate-curve", "--json").json()["rows"]
+    margins, with_views, without = [], [], []
+    for episode in (table[e[..., 0]] for e in episodes(data)):
+        centres = np.average(episode[:, :2], 2, [2, 1, 1]).mean(1)
+        for distances in cdist(np.concatenate(episode[:, 2:, 0]), centres, "sqeuclidean"):
+            best, *others = distances.argsort()
+            leads = (distances[others] - distances[best]) / cdist(centres, centres)[best, others]
+            margins.append(leads.min() / 2 / pdist(centres).mean())
+        with_views += list(answers(episode, 2, 2) == TRUTH)
+        without += list(answers(episode, 2, 0) == TRUTH)
+    for row in rows[1:-1]:
+        chosen = np.array(margins) < float(row["name"].split()[1])
+        assert row["augmented"] == pytest.approx(100 * chosen.mean())
+        assert row["accuracy"] == pytest.approx(100 * np.where(chosen, with_views, without).mean())
+    assert 0 == rows[1]["augmented"] < rows[5]["augmented"] < rows[-1]["augmented"] == 100

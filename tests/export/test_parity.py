@@ -10,6 +10,7 @@ from spandrel import ModelLoader
 
 from onesdaug.bundle import Bundle
 from onesdaug.export.attention import Context, TabledAttention
+from onesdaug.export.rewrites import Rows
 from onesdaug.runtime.chain import Chain
 from tests.support.commands import run
 from tests.support.oracle import diffusers_view, load_pipeline, our_view
@@ -126,7 +127,7 @@ def test_joint_attention_is_one_softmax_over_scaled_image_keys_and_values():
     layer = Attention(query_dim=6, heads=1, dim_head=6)
     hidden, text, image = torch.randn(4, 5, 6), torch.randn(2, 2, 3, 6), torch.randn(2, 4, 2, 6)
     with torch.no_grad():
-        found = TabledAttention(0, joint=True)(
+        found = TabledAttention(0, Rows(2, 2), joint=True)(
             layer, hidden, Context(text, image, torch.tensor(0.8))
         )
         for row in range(4):  # Two images in each branch.

@@ -1,6 +1,7 @@
 """Each rewrite against the unchanged module."""
 
 from copy import deepcopy
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from onesdaug.export import graphs, rewrites
+from onesdaug.export import denoising, rewrites
 from onesdaug.models.adapter import cross_attention_layers
 from onesdaug.models.architectures import FULL_SIZE, POCKET, seeded
 from tests.support.pictures import relative
@@ -77,7 +78,12 @@ def guided_inputs():
 )
 def test_the_branches_share_their_start_and_still_part_at_the_first_cross_attention(change):
     unet = UNet2DConditionModel(**POCKET.unet_config | change)
-    assert share_of_work(rewrites.share_start, unet, *guided_inputs()) < 0.98
+    assert (
+        share_of_work(
+            partial(rewrites.share_start, rows=rewrites.Rows(2, 3)), unet, *guided_inputs()
+        )
+        < 0.98
+    )
 
 
 @seeded(0)
@@ -99,14 +105,14 @@ def test_at_full_size_and_noise_0_7_the_chain_does_7_percent_less_than_diffusers
         theirs = same + 8 * step + counted(vae.decoder, latents)[1]
 
         denoise, width = (
-            graphs.Denoise(unet),
+            denoising.Denoise(unet),
             2 * sum(x.inner_dim for x in cross_attention_layers(unet)),
         )
         denoise.specialise(joint=False)
         tables = [torch.zeros(shape) for shape in [(1, 4, width), (2, 77, width), (4, width)]]
         for network in (denoise, vae):
             rewrites.transpose_upsampling(network)
-        our_step = counted(denoise, latents, *tables, torch.zeros(1280), torch.zeros(4))[1]
+        our_step = counted(denoise, latents, latents, *tables, *map(torch.zeros, (2, 1280, 7)))[1]
         ours = same + 8 * our_step + counted(vae.decoder, latents)[1]
     assert step == pytest.approx(2 * 0.803e12, rel=0.002)
     assert ours / theirs < 0.93

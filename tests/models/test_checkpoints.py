@@ -76,7 +76,7 @@ def test_a_bundle_gives_the_logits_of_the_feat_repository(tmp_path, arch):
         (Head.of(bundle, bundle.settings()), FEAT_LOGITS),
         (Head(), PROTONET_LOGITS),
     ):
-        logits = head.logits(support, np.arange(6) % 3, queries)
+        logits = head.logits(queries, head.fit(support, np.arange(6) % 3))
         print(f"{arch}: off by {np.abs(logits - expected[arch]).max():.1e}")
         # ProtoNet's reach 144, where FP32 itself is no finer.
         np.testing.assert_allclose(

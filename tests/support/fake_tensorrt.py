@@ -201,9 +201,9 @@ class IExecutionContext(_Dependent):
             if trt.refuse == "capture":
                 return False
         self._has_run = shapes, workspace
-        tensors = {}
+        tensors, branches = {}, shapes.get("conditioned", [2])[0]
         for name in engine._tensors:
-            shape = [batch if side == -1 else side for side in engine.get_tensor_shape(name)]
+            shape = list(engine._graph.tensors[name].full_shape(batch, branches))
             assert list(self._shapes.get(name, shape)) == shape, "inputs differ in their batch"
             dtype = np.dtype(TYPES[engine.get_tensor_dtype(name)])
             size = math.prod(shape) * dtype.itemsize

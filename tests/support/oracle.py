@@ -38,13 +38,13 @@ def warp_with_scipy(image, matrix):
     return np.stack([map_coordinates(plane, places, order=1, mode="reflect") for plane in planes])
 
 
-def diffusers_view(pipeline, image, settings, steps, prompt="", negative_prompt=""):
+def diffusers_view(pipeline, image, settings, steps, prompt="", negative_prompt="", **call):
     """The last latents and the picture. `image` has the generator's size."""
     side = image.width // pipeline.vae_scale_factor
     draw = draw_view(
         settings.seed, identity(image), 0, (4, side, side), shape_tweak=settings.shape_tweak
     )
-    conditioning = {}
+    conditioning = {"strength": min(1, (steps + 0.5) / settings.schedule_steps)} | call
     if pipeline.image_encoder is not None:
         pipeline.set_ip_adapter_scale(settings.adapter_scale)
         conditioning["ip_adapter_image"] = image
@@ -65,7 +65,6 @@ def diffusers_view(pipeline, image, settings, steps, prompt="", negative_prompt=
             prompt,
             negative_prompt=negative_prompt,
             image=torch.tensor(warp_with_scipy(image, draw.warp)).float()[None],
-            strength=min(1, (steps + 0.5) / settings.schedule_steps),
             num_inference_steps=settings.schedule_steps,
             guidance_scale=settings.guidance,
             callback_on_step_end=record,

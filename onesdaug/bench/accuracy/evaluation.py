@@ -12,7 +12,7 @@ import numpy as np
 
 from onesdaug.bench.accuracy.cache import FeatureCache
 from onesdaug.bench.accuracy.features import Features
-from onesdaug.bench.accuracy.scoring import Scorer, Tally, view_source
+from onesdaug.bench.accuracy.scoring import ImageTally, Scorer, Tally, view_source
 from onesdaug.bench.accuracy.variants import Origin, Variant
 from onesdaug.progress import SILENT, Progress
 from onesdaug.recipe import Settings
@@ -37,6 +37,10 @@ class Row(Schema):
     ci95: float
     gain: float
     gain_ci95: float
+    gain_images_ci95: float | None
+    """Also over the choice of images."""
+    augmented: float
+    """The share of the queries that got views."""
 
 
 class GainSplit(Schema):
@@ -77,10 +81,12 @@ class Study:
     dataset: Dataset
     shape: Shape
     variants: Sequence[Variant]
-    """The first has no views."""
+    """Gains are over the first."""
     episodes: int | None = None
     split: Origin | None = None
     """The views whose gain is to be split."""
+    over_images: bool = True
+    """Whether to find each gain's interval over images too, which takes a little longer."""
 
     def __post_init__(self) -> None:
         self.shape.check(self.dataset, self.spares)
@@ -96,7 +102,7 @@ class Study:
     @property
     def scored(self) -> list[Variant]:
         """The variants, and last the first view on its own if the split needs it."""
-        alone = self.settings.replace(original_weight=0.0)
+        alone = self.settings.replace(original_weight=0.0, gate=1.0)
         return [*self.variants, *([Variant("", self.split, alone, 1, 1)] if self.split else [])]
 
     @property
@@ -131,9 +137,15 @@ def evaluate(
 
     tallies: dict[tuple[str, int], Tally] = defaultdict(Tally)
     truth, done, scored = np.arange(shape.way)[:, None], 0, study.scored
+    augmented = np.zeros(len(scored), int)
+    by_image = [ImageTally(len(paths)) for _ in study.variants[1:] if study.over_images]
     for chunk in study.chunks():
         progress.update("scoring", done, study.count)
-        answers = scorer.answers(scored, rows[chunk])
+        answered = scorer.answers(scored, rows[chunk])
+        answers = [one.classes for one in answered]
+        augmented += [one.augmented for one in answered]
+        for found, tally in zip(answers[1:], by_image, strict=False):
+            tally.add(rows[chunk[..., 0]], (found == truth).astype(int) - (answers[0] == truth))
         right = [(found == truth).sum((1, 2)) for found in answers]
         for index, counts in enumerate(right):
             tallies["accuracy", index].add(counts)
@@ -157,6 +169,8 @@ def evaluate(
             name=one.name,
             support_views=one.support_views,
             query_views=one.query_views,
+            gain_images_ci95=by_image[index - 1].percent() if index and by_image else None,
+            augmented=100 * augmented[index] / (study.count * queries),
             **figures("accuracy", index, queries, "ci95") | figures("gain", index, queries),
         )
         for index, one in enumerate(study.variants)

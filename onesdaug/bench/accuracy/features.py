@@ -17,13 +17,13 @@ from onesdaug.errors import InputError
 from onesdaug.files import file_digest, key_of
 from onesdaug.progress import Progress
 from onesdaug.recipe import Settings
-from onesdaug.runtime import augmenter, chain, classical, draws, images, schedule
+from onesdaug.runtime import augmenter, chain, classical, denoiser, draws, images, schedule
 from onesdaug.runtime.chain import Chain
 from onesdaug.runtime.images import load_image
 
 _Compute = Callable[[Iterator[Image.Image], int], Iterator[np.ndarray]]
 """From images to the vectors of each, less those before a given view."""
-_SCORING_ONLY = {"views", "original_weight", "metric", "temperature"}
+_SCORING_ONLY = {"views", "original_weight", "gate", "metric", "temperature"}
 
 
 def view_settings(settings: Settings) -> dict[str, object]:
@@ -73,7 +73,7 @@ class Features:
             [self._graph_key(name) for name in sorted(manifest.graphs)],
             manifest.tables.sha256,
             view_settings(settings),
-            modules=(augmenter, draws, schedule),
+            modules=(augmenter, denoiser, draws, schedule),
         )
 
         def compute(pictures: Iterator[Image.Image], first: int) -> Iterator[np.ndarray]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from onesdaug.bench.accuracy.features import view_settings
 from onesdaug.bench.accuracy.variants import Variant
-from onesdaug.runtime.heads import Head
+from onesdaug.runtime.heads import Head, gated
 
 _Merge = Callable[[Head, np.ndarray], np.ndarray]
 
@@ -41,6 +41,14 @@ class _Side:
 _ORIGINALS = _Side(None, 0, 1.0, False)
 
 
+@dataclass(frozen=True)
+class Answers:
+    classes: np.ndarray
+    """(episodes, way, queries)."""
+    augmented: int
+    """How many of those queries got views."""
+
+
 class Scorer:
     def __init__(
         self, head: Head, originals: np.ndarray, views: Mapping[Hashable, np.ndarray], shot: int
@@ -52,8 +60,8 @@ class Scorer:
         self._shot = shot
         self._tables: dict[tuple[_Side, _Merge], np.ndarray] = {}
 
-    def answers(self, variants: Sequence[Variant], episodes: np.ndarray) -> list[np.ndarray]:
-        """(episodes, way, queries) for each variant, from a stack of what `draw_episodes` gives."""
+    def answers(self, variants: Sequence[Variant], episodes: np.ndarray) -> list[Answers]:
+        """For each variant, from a stack of what `draw_episodes` gives."""
         support, queries = np.split(episodes, [self._shot], 2)
 
         @cache
@@ -64,12 +72,24 @@ class Scorer:
         def merged(side: _Side) -> np.ndarray:
             return self._merged(side, Head.merge_queries, queries)
 
-        return [
-            self._head.answers(
-                merged(_Side.of(one, one.query_views)), prototypes(_Side.of(one, one.support_views))
-            )
-            for one in variants
-        ]
+        @cache
+        def classes(support: _Side, queries: _Side) -> np.ndarray:
+            return self._head.answers(merged(queries), prototypes(support))
+
+        @cache
+        def margins(support: _Side) -> np.ndarray:
+            flat = merged(_ORIGINALS).reshape(len(queries), -1, self._originals.shape[-1])
+            return self._head.margins(flat, prototypes(support)).reshape(queries.shape[:3])
+
+        def answer(one: Variant) -> Answers:
+            side, gate = _Side.of(one, one.support_views), one.settings.gate
+            found = classes(side, _Side.of(one, one.query_views))
+            if gate >= 1 or not one.query_views:
+                return Answers(found, found.size * bool(one.query_views))
+            chosen = gated(margins(side), gate)
+            return Answers(np.where(chosen, found, classes(side, _ORIGINALS)), int(chosen.sum()))
+
+        return [answer(one) for one in variants]
 
     def _merged(self, side: _Side, merge: _Merge, images: np.ndarray) -> np.ndarray:
         head = replace(self._head, original_weight=side.original_weight)
@@ -97,3 +117,28 @@ class Tally:
         spread = math.sqrt(self._episodes * self._squares - self._sum**2) / self._episodes
         scale = 100 / of
         return scale * self._sum / self._episodes, scale * 1.96 * spread / self._episodes**0.5
+
+
+class ImageTally:
+    """A gain's 95% interval over the choice of images, which more episodes do not narrow.
+
+    Each image is a cluster of the answers that it took part in, as the query or as a support.
+    """
+
+    def __init__(self, images: int) -> None:
+        self._sums, self._counts = np.zeros((2, images))
+        self._total = self._answers = 0
+
+    def add(self, episodes: np.ndarray, gains: np.ndarray) -> None:
+        """`episodes` are image numbers, and `gains` are -1, 0 or 1 for each of their queries."""
+        support, queries = np.split(episodes, [episodes.shape[2] - gains.shape[2]], 2)
+        np.add.at(self._sums, queries, gains)
+        np.add.at(self._counts, queries, 1)
+        np.add.at(self._sums, support, gains.sum((1, 2), keepdims=True))
+        np.add.at(self._counts, support, gains[0].size)
+        self._total += int(gains.sum())
+        self._answers += gains.size
+
+    def percent(self) -> float:
+        pulls = self._sums - self._counts * self._total / self._answers
+        return 196 * float(np.linalg.norm(pulls)) / self._answers

@@ -46,6 +46,12 @@ def by_views(
     return [plain(settings), *(Variant(origin, origin, settings, s, q) for s, q in pairs)]
 
 
+def by_gate(settings: Settings, views: int, origin: Origin) -> list[Variant]:
+    gates = (0, 0.025, 0.05, 0.075, 0.1, 0.125, 0.15, 0.2, 0.3, 1)
+    gated = [Variant(f"gate {g:g}", origin, settings.replace(gate=g), views, views) for g in gates]
+    return [plain(settings), *gated]
+
+
 def ablations(settings: Settings, views: int, *, generates: bool) -> list[Variant]:
     """Table 4, or those of its rows that need no generator."""
     generated = [

@@ -3,29 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from diffusers import StableDiffusionImg2ImgPipeline
 from torch import Tensor
 from transformers import CLIPImageProcessorPil
 
+from onesdaug.bench.peers.levers import scheduler_for, taking
 from onesdaug.bench.peers.pipeline import PipelinePeer, Work
-from onesdaug.bench.timing import Job
+from onesdaug.bench.timing import Job, Level
 from onesdaug.bundle import Bundle
 from onesdaug.errors import InputError
 from onesdaug.models.counting import count_tflop
 from onesdaug.models.lookup import find_models
 from onesdaug.progress import SILENT
+from onesdaug.recipe import NONE
+from onesdaug.runtime.schedule import Step
 
 _USED = ("unet", "vae", "text", "scheduler", "adapter", "image_encoder")
 
 
-def load_pipeline(bundle: Bundle, *, adapter: bool) -> Any:
+def load_pipeline(bundle: Bundle, *, adapter: bool, baseline: bool = False) -> Any:
     """In FP32 on the CPU, without the safety checker, as in a bundle."""
     manifest = bundle.manifest
     models = find_models(manifest.recipe, SILENT, random_weights=manifest.weights == "random")
-    assert models.generator is not None
     digests = models.digests()
     changed = [name for name in _USED if digests[name] != manifest.weight_digests.get(name)]
     if changed:
@@ -33,6 +38,10 @@ def load_pipeline(bundle: Bundle, *, adapter: bool) -> Any:
             f"A peer needs the weights that the bundle was exported from, and these differ: "
             f"{', '.join(changed)}. Export the bundle again."
         )
+    if baseline:
+        recipe = manifest.recipe.replace(vae={"model": NONE}, lora={"model": NONE})
+        models = find_models(recipe, SILENT, random_weights=manifest.weights == "random")
+    assert models.generator is not None
     diffusion, conditioner = models.generator.diffusion, models.generator.conditioner
     tokenizer, text_encoder = diffusion.text.load()
     clip = conditioner.image_encoder.load() if adapter else None
@@ -81,9 +90,15 @@ def count_work(pipeline: Any, size: int) -> Work:
     def step() -> object:
         image = {"image_embeds": [torch.zeros(2, 1, *_embedding(pipeline))]} if clip else None
         text = torch.zeros(2, tokens, unet.config.cross_attention_dim)
-        return unet(torch.zeros(2, *latent), 1, text, added_cond_kwargs=image)
+        return unet(torch.zeros(2, *latent), 1, encoder_hidden_states=text, added_cond_kwargs=image)
 
-    return Work(once=once, step=count(step))
+    def with_shallow() -> None:
+        whole = Step(1, 0, 0, (0, 0))
+        with taking(unet, [whole, replace(whole, shallow=True)]):
+            step(), step()
+
+    one = count(step)
+    return Work(once=once, step=one, shallow=count(with_shallow) - one)
 
 
 class DiffusersPeer(PipelinePeer):
@@ -91,9 +106,9 @@ class DiffusersPeer(PipelinePeer):
         joint = bundle.manifest.recipe.generator.attention == "joint"
         note = "It has no joint attention, so its pictures differ." if joint else None
         super().__init__(bundle, job, "diffusers", note)
-        self.pipeline = pipeline = load_pipeline(bundle, adapter=True)
+        self.pipeline = pipeline = load_pipeline(bundle, adapter=True, baseline=job.baseline)
         pipeline.set_ip_adapter_scale(job.levels[0].settings.adapter_scale)
-        self.work = count_work(pipeline, bundle.manifest.recipe.generator.size)
+        self.work = count_work(pipeline, job.side)
         pipeline.to(self.place, self.dtype)
         pipeline.prepare_ip_adapter_image_embeds = self._embed_each
         if job.system == "diffusers-sliced":
@@ -113,3 +128,25 @@ class DiffusersPeer(PipelinePeer):
         """One image for each picture of a batch, where the pipeline would give all to each."""
         conditioned, blank = self.pipeline.encode_image(images, device, 1, _plus(self.pipeline))
         return [(torch.cat([blank, conditioned]) if guided else conditioned)[:, None]]
+
+
+class LeversPeer(DiffusersPeer):
+    """With the bundle's VAE, LoRA, size, sampler, guidance and feature reuse."""
+
+    def __init__(self, bundle: Bundle, job: Job) -> None:
+        super().__init__(bundle, job)
+        sampler = job.levels[0].settings.sampler
+        self.pipeline.scheduler = scheduler_for(self.pipeline.scheduler, sampler)
+
+    def sampling(self, level: Level, step_noises: Tensor, stack: ExitStack) -> dict[str, Any]:
+        steps = list(self.schedule.plan(level.settings).steps)
+        noises = step_noises.to(self.dtype).unbind(1)
+        stack.enter_context(taking(self.pipeline.unet, steps))
+        stack.enter_context(
+            patch("diffusers.schedulers.scheduling_lcm.randn_tensor", side_effect=noises)
+        )
+        return {
+            "strength": 1,
+            "timesteps": [step.time for step in steps],
+            "guidance_scale": level.settings.guidance if steps[0].guided else 1,
+        }

@@ -18,8 +18,8 @@ def write_models(bundle: Bundle, job: Job) -> None:
     """Runs in onesdaug's environment."""
     from onesdaug.bench.peers.diffusers import count_work, load_pipeline
 
-    pipeline = load_pipeline(bundle, adapter=False)
-    work = count_work(pipeline, bundle.manifest.recipe.generator.size)
+    pipeline = load_pipeline(bundle, adapter=False, baseline=job.baseline)
+    work = count_work(pipeline, job.side)
     (job.scratch / _WORK).write_text(work.model_dump_json())
     pipeline.register_modules(feature_extractor=None)
     pipeline.save_pretrained(job.scratch / _MODELS)

@@ -20,6 +20,7 @@ from onesdaug.engines.host import describe_cpu
 from onesdaug.errors import BackendError
 from onesdaug.runtime.draws import draw_view
 from onesdaug.runtime.images import identity
+from onesdaug.runtime.schedule import Schedule
 from onesdaug.schema import Schema
 
 _NOISE_SOURCES = {
@@ -38,6 +39,8 @@ class Work(Schema):
 
     once: float
     step: float
+    """On both branches, as is the next."""
+    shallow: float
 
 
 class PipelinePeer(System):
@@ -54,7 +57,13 @@ class PipelinePeer(System):
                 "build of torch for this driver's CUDA."
             )
         self._recipe = bundle.manifest.recipe.generator
-        self._latent_shape = bundle.manifest.graphs["denoise"].inputs["latents"].shape
+        channels, side, _ = bundle.manifest.graphs["denoise"].inputs["latents"].shape
+        self._latent_shape = (channels, *[side * job.side // self._recipe.size] * 2)
+        assert bundle.manifest.tables is not None
+        self.schedule = Schedule.from_tables(bundle.arrays(bundle.manifest.tables))
+        if job.baseline:
+            plain = f"It runs the paper's chain at {job.side} pixels, with no lever."
+            note = f"{plain} {note}" if note else plain
         self._free_at_start = torch.cuda.mem_get_info()[0] if job.on_gpu else 0
         self.place = torch.device("cuda" if job.on_gpu else "cpu")
         self.dtype = torch.float16 if job.on_gpu else torch.float32
@@ -78,7 +87,12 @@ class PipelinePeer(System):
         pixels = [np.asarray(image) for image in images]
         draws = [
             draw_view(
-                settings.seed, identity(p), 0, self._latent_shape, shape_tweak=settings.shape_tweak
+                settings.seed,
+                identity(p),
+                0,
+                self._latent_shape,
+                level.steps,
+                shape_tweak=settings.shape_tweak,
             )
             for p in pixels
         ]
@@ -103,14 +117,21 @@ class PipelinePeer(System):
                 [self._recipe.prompt] * count,
                 negative_prompt=[self._recipe.negative_prompt] * count,
                 image=warped,
-                strength=min(1, (level.steps + 0.5) / settings.schedule_steps),
-                num_inference_steps=settings.schedule_steps,
-                guidance_scale=settings.guidance,
+                **self.sampling(level, drawn("step_noises"), stack),
                 callback_on_step_end=after_step,
                 **({"ip_adapter_image": list(images)} if self.takes_image else {}),
             ).images
         lap("decode")
         return np.stack(pictures)
+
+    def sampling(self, level: Level, step_noises: Tensor, stack: ExitStack) -> dict[str, Any]:
+        """The pipeline's arguments for a level. What it patches lasts as long as `stack`."""
+        settings = level.settings
+        return {
+            "strength": min(1, (level.steps + 0.5) / settings.schedule_steps),
+            "num_inference_steps": settings.schedule_steps,
+            "guidance_scale": settings.guidance,
+        }
 
     def synchronize(self) -> None:
         if self.about.on_gpu:
@@ -121,8 +142,11 @@ class PipelinePeer(System):
             return self._free_at_start - torch.cuda.mem_get_info()[0]
         return int(psutil.Process().memory_info().rss)
 
-    def tflop(self, steps: int) -> float:
-        return self.work.once + steps * self.work.step
+    def tflop(self, level: Level) -> float:
+        work, steps = self.work, self.schedule.plan(level.settings).steps
+        return work.once + sum(
+            (work.shallow if s.shallow else work.step) / (2 - s.guided) for s in steps
+        )
 
 
 def _returning(value: Tensor) -> Callable[..., Tensor]:

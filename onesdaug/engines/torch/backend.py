@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from onesdaug.bundle import HEALTH, Graph, StoredFile
-from onesdaug.engines.base import Backend, Buffer, Buffers, Launch, Program
+from onesdaug.bundle import Graph, StoredFile
+from onesdaug.engines.base import Backend, Buffer, Buffers, Launch, Program, shapes_of
 from onesdaug.engines.cuda import CudaMemory, NoGpuError, describe_gpu
 from onesdaug.engines.host import HostMemory, describe_cpu
 from onesdaug.engines.torch.translate import Translator
@@ -107,27 +107,27 @@ class _Module(Program):
         self._backend = backend
         self._graph = graph
         self._translator: Translator | None = translator
-        self._functions: dict[int, Callable[..., Sequence[Tensor]]] = {}
+        self._functions: dict[tuple[int, int], Callable[..., Sequence[Tensor]]] = {}
         self._recordings: list[torch.cuda.CUDAGraph] = []
 
     def bind(self, buffers: Buffers) -> Launch:
-        backend, graph, batch = self._backend, self._graph, buffers[HEALTH].shape[0]
+        backend, graph, sizes = self._backend, self._graph, self._graph.sizes(shapes_of(buffers))
         inputs, outputs = (
             [backend.view(buffers[name]) for name in names]
             for names in (graph.inputs, graph.outputs)
         )
-        if batch not in self._functions:
+        if sizes not in self._functions:
             assert self._translator is not None
             with backend.running(graph):
                 function = self._translator.function(inputs)
             if backend.compile:
                 backend.progress.update(f"compiling {graph.name}")
                 function = torch.compile(function, fullgraph=True, dynamic=False)
-            self._functions[batch] = function
+            self._functions[sizes] = function
 
         def launch() -> None:
             with backend.running(graph):
-                for output, result in zip(outputs, self._functions[batch](*inputs), strict=True):
+                for output, result in zip(outputs, self._functions[sizes](*inputs), strict=True):
                     output.copy_(result)
 
         return launch

@@ -1,0 +1,110 @@
+"""The denoising loop: each step's graph, constants and buffers, all ready on the device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from itertools import groupby
+
+import numpy as np
+
+from onesdaug.bundle import SHALLOW
+from onesdaug.engines.base import Buffer, Buffers
+from onesdaug.engines.device import Device, Engine
+from onesdaug.recipe import Settings
+from onesdaug.runtime.schedule import Plan
+
+
+class Denoiser:
+    """Fill `latents` and `image_kv`, then call `configure` and `run`."""
+
+    def __init__(
+        self,
+        device: Device,
+        load: Callable[[str], Engine],
+        tables: Mapping[str, np.ndarray],
+        batch: int,
+    ) -> None:
+        self._device = device
+        self._load = load
+        self._batch = batch
+        self._whole = whole = load("denoise")
+        self._shallow: Engine | None = None
+        self._time_table = tables["time"]
+        self.image_kv = whole.allocate("image_kv", batch)
+        self.latents, self._spare, *self._estimates = (
+            whole.allocate("latents", batch) for _ in range(4)
+        )
+        self._nothing = self._filled("carried", np.zeros(self.latents.shape, np.float32))
+        blank = self._filled("blank_kv", tables["blank_kv"])
+        # By whether a step is guided. The conditioned branch is the last, or the only one.
+        self._context: dict[bool, dict[str, Buffer]] = {}
+        self._deep: dict[bool, Buffer] = {}
+        for guided, branches in ((True, 2), (False, 1)):
+            self._context[guided] = {
+                "blank_kv": blank,
+                "text_kv": self._filled("text_kv", tables["text_kv"][-branches:], branches),
+                "conditioned": self._filled(
+                    "conditioned", np.array([0, 1][-branches:], np.float32), branches
+                ),
+            }
+            if "deep" in whole.graph.outputs:
+                self._deep[guided] = whole.allocate("deep", batch, branches)
+        self._constants: list[dict[str, Buffer]] = []
+        self._noise: list[Buffer] = []
+        self._plan = Plan(1.0, 0.0, ())
+        self._loops: dict[int, list[tuple[Engine, list[Buffers]]]] = {}
+
+    @property
+    def fresh_noises(self) -> int:
+        """How many `run` takes for each image."""
+        return sum(step.carried == "noise" for step in self._plan.steps)
+
+    def configure(self, plan: Plan, settings: Settings) -> None:
+        """Give each step its constants on the device, so that the loop uploads nothing."""
+        self._plan, self._loops = plan, {}
+        while len(self._constants) < len(plan.steps):
+            self._constants.append({n: self._whole.allocate(n) for n in ("time", "step")})
+        while len(self._noise) < self.fresh_noises:
+            self._noise.append(self._whole.allocate("carried", self._batch))
+        if self._shallow is None and any(step.shallow for step in plan.steps):
+            self._shallow = self._load(SHALLOW)
+        for step, buffers in zip(plan.steps, self._constants, strict=False):
+            constants = step.constants(settings.guidance, settings.adapter_scale)
+            self._device.upload(buffers["step"], constants)
+            self._device.upload(buffers["time"], self._time_table[step.time])
+
+    def run(self, noises: np.ndarray) -> Buffer:
+        """`noises` is (images, `fresh_noises`, ...). Returns the last latents."""
+        count = len(noises)
+        for buffer, noise in zip(self._noise, noises.swapaxes(0, 1), strict=False):
+            self._device.upload(buffer.rows(0, count), noise)
+        if count not in self._loops:
+            self._loops[count] = self._lay_out(count)
+        for engine, runs in self._loops[count]:
+            engine.loop(runs)
+        return (self._spare if len(self._plan.steps) % 2 else self.latents).rows(0, count)
+
+    def _lay_out(self, count: int) -> list[tuple[Engine, list[Buffers]]]:
+        """Each stretch of steps on one graph. Latents and estimates have two buffers, in turn."""
+        latents, runs = (self.latents, self._spare), []
+        for i, step in enumerate(self._plan.steps):
+            carried = self._estimates[1 - i % 2] if step.carried == "estimate" else self._nothing
+            batched = {
+                "latents": latents[i % 2],
+                "next_latents": latents[1 - i % 2],
+                "estimate": self._estimates[i % 2],
+                "carried": self._noise[i] if step.carried == "noise" else carried,
+                "image_kv": self.image_kv,
+            } | ({"deep": self._deep[step.guided]} if self._deep else {})
+            buffers = {name: buffer.rows(0, count) for name, buffer in batched.items()}
+            engine = self._shallow if self._shallow and step.shallow else self._whole
+            runs.append((engine, buffers | self._constants[i] | self._context[step.guided]))
+        return [
+            (engine, [buffers for _, buffers in stretch])
+            for engine, stretch in groupby(runs, lambda run: run[0])
+        ]
+
+    def _filled(self, name: str, values: np.ndarray, branches: int = 2) -> Buffer:
+        buffer = self._whole.allocate(name, self._batch, branches)
+        self._device.upload(buffer, values)
+        return buffer

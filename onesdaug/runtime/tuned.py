@@ -1,0 +1,66 @@
+"""The settings that `onesdaug tune` chose for a bundle, kept in its folder."""
+
+from __future__ import annotations
+
+import json
+from typing import Literal
+
+from onesdaug.bundle import Bundle
+from onesdaug.errors import InputError
+from onesdaug.files import key_of, write_atomically
+from onesdaug.progress import Progress
+from onesdaug.recipe import Settings
+from onesdaug.schema import Schema, validate
+
+FILE = "tuned.json"
+FORMAT_VERSION = 1
+
+
+class Tuned(Schema):
+    version: Literal[1] = 1
+    models: str
+    """A key of the weights and the recipe that were tuned."""
+    dataset: str
+    device: str
+    budget_ms: float
+    settings: Settings
+
+
+def models_key(bundle: Bundle) -> str:
+    """It outlives a new export of the same models, and a move to another target."""
+    manifest = bundle.manifest
+    tables = manifest.recipe.generator.model_dump(
+        include={"size", "prompt", "negative_prompt", "attention"}
+    )
+    return key_of(manifest.weight_digests, tables, bundle.preprocessing.model_dump())
+
+
+def save_tuned(bundle: Bundle, tuned: Tuned) -> None:
+    write_atomically(bundle.folder / FILE, tuned.model_dump_json(indent=2) + "\n")
+
+
+def tuned_settings(bundle: Bundle, progress: Progress) -> dict[str, object]:
+    """As changes to the recipe's defaults: none if the bundle has not been tuned."""
+    path = bundle.folder / FILE
+    if not path.is_file():
+        return {}
+    remedy = "run `onesdaug tune` again, or delete it"
+    try:
+        data = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Mend it, {remedy}.") from error
+    version = data.get("version") if isinstance(data, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, but this onesdaug reads up to "
+            f"{FORMAT_VERSION}. Upgrade onesdaug, or add --no-tuned."
+        )
+    tuned = validate(Tuned, data, f"{path} is damaged; {remedy}")
+    if tuned.models != models_key(bundle):
+        progress.warn(f"{path} was tuned for other models, so it is not used: {remedy}.")
+        return {}
+    progress.note(
+        f"Using the settings tuned on {tuned.dataset} for {tuned.budget_ms:g} ms a query on "
+        f"{tuned.device}. --no-tuned uses the recipe's."
+    )
+    return tuned.settings.model_dump()
