@@ -94,13 +94,15 @@ Temperature = Annotated[
 Seed = Annotated[int | None, Option(help="Seeds the warps and the noise.", rich_help_panel=_RUN)]
 
 
+def _is_number(word: str) -> bool:
+    return word.replace(".", "", 1).isdigit()
+
+
 class SpacedLists(TyperCommand):
     """Reads `--noise 0.25 0.5` as `--noise 0.25 --noise 0.5`, for every option that is a list."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        lists: dict[str, Any] = {
-            name: option for option in self.params if option.multiple for name in option.opts
-        }
+        lists = {name for option in self.params if option.multiple for name in option.opts}
         spread: list[str] = []
         current = None
         for word in args:
@@ -109,11 +111,7 @@ class SpacedLists(TyperCommand):
                 current = name if name in lists else None
             elif current and spread[-1] != current:
                 # In `--views 0 1 DATASET`, the last word is the command's argument.
-                if (
-                    lists[current].type.name.startswith(("int", "float"))
-                    and os.path.exists(word)
-                    and not word.isdigit()
-                ):
+                if _is_number(spread[-1]) and not _is_number(word) and os.path.exists(word):
                     current = None
                 else:
                     spread.append(current)

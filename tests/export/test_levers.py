@@ -20,6 +20,7 @@ from tests.support.fake_tensorrt import FakeTensorRT
 from tests.support.oracle import diffusers_view, load_pipeline, our_view
 from tests.support.pictures import features, garment, mixed_images, relative
 
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:diffusers")
 IMAGE = garment(size=(32, 32))
 ALL = {"sampler": "dpm++", "steps": 6, "guided_share": 0.5, "reuse_interval": 2}
 
@@ -42,11 +43,9 @@ def assert_matches(bundle, pipeline, count, call=None, **settings):
 
 def test_at_interval_1_the_graphs_are_the_plain_unet_with_its_lora(lever_bundle, pipeline):
     merged = assert_matches(lever_bundle, pipeline, 5, noise=0.5, reuse_interval=1)
-    pipeline.unfuse_lora()
-    pipeline.disable_lora()
-    without = diffusers_view(pipeline, IMAGE, lever_bundle.settings(noise=0.5), 5)[0]
-    pipeline.enable_lora()
-    pipeline.fuse_lora(lora_scale=0.7)
+    bare = load_pipeline(Path(lever_bundle.manifest.recipe.generator.model).parent)
+    bare.register_modules(vae=pipeline.vae)
+    without = diffusers_view(bare, IMAGE, lever_bundle.settings(noise=0.5), 5)[0]
     assert relative(merged, without) > 0.01
 
 
