@@ -37,7 +37,10 @@ def pipeline(lever_bundle):
 
 def assert_matches(bundle, pipeline, count, call=None, **settings):
     theirs = diffusers_view(pipeline, IMAGE, bundle.settings(**settings), count, **call or {})
-    assert max(map(relative, our_view(bundle, IMAGE, **settings), theirs)) < 1e-3
+    latents, picture = our_view(bundle, IMAGE, **settings)
+    assert relative(latents, theirs[0]) < 1e-4
+    assert np.abs(picture.astype(int) - theirs[1]).max() <= 1
+    assert theirs[1].std() > 5
     return theirs[0]
 
 
