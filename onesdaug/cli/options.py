@@ -95,7 +95,7 @@ Seed = Annotated[int | None, Option(help="Seeds the warps and the noise.", rich_
 
 
 def _is_number(word: str) -> bool:
-    return word.replace(".", "", 1).isdigit()
+    return word.lstrip("-").replace(".", "", 1).isdigit()
 
 
 class SpacedLists(TyperCommand):

@@ -29,6 +29,7 @@ class _Step(GraphModule):
     def specialise(self, *, joint: bool) -> None:
         """From here on the UNet takes ready keys and values, and only this graph can call it."""
         rewrites.share_start(self.unet, self.rows)
+        rewrites.share_last_skip(self.unet, self.rows)
         rewrites.fuse_projections(self.unet)
         for index, layer in enumerate(cross_attention_layers(self.unet)):
             layer.set_processor(TabledAttention(index, self.rows, joint=joint))

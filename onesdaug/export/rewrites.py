@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import deepcopy
 from dataclasses import dataclass
 
 import torch
@@ -92,6 +93,32 @@ def share_start(unet: UNet2DConditionModel, rows: Rows) -> None:
     for layer in layers:
         layer.register_forward_pre_hook(first_half)
         layer.register_forward_hook(lambda _, args, output: rows.repeat(output))
+
+
+class _PartlyShared(nn.Module):
+    """A convolution whose last input channels are the same in both branches."""
+
+    def __init__(self, plain: nn.Conv2d, shared: int, rows: Rows) -> None:
+        super().__init__()
+        self.rows, self.sizes = rows, [plain.in_channels - shared, shared]
+        self.own, self.shared = deepcopy(plain), deepcopy(plain)
+        self.own.weight, self.shared.weight = (
+            nn.Parameter(part.contiguous()) for part in plain.weight.detach().split(self.sizes, 1)
+        )
+        self.shared.bias = None
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        own, shared = hidden.split(self.sizes, 1)
+        return self.own(own) + self.rows.repeat(self.shared(self.rows.apart(shared)[0]))
+
+
+def share_last_skip(unet: UNet2DConditionModel, rows: Rows) -> None:
+    """Convolve the first layer's output, which the last takes as a skip, once for both branches."""
+    last, shared = unet.up_blocks[-1].resnets[-1], unet.conv_in.out_channels
+    # A group of the normalisation that held both kinds of channel would make them all differ.
+    if shared % (last.norm1.num_channels // last.norm1.num_groups) == 0:
+        last.conv1 = _PartlyShared(last.conv1, shared, rows)
+    last.conv_shortcut = _PartlyShared(last.conv_shortcut, shared, rows)
 
 
 class _FusedSelfAttention:

@@ -87,6 +87,14 @@ def test_the_branches_share_their_start_and_still_part_at_the_first_cross_attent
 
 
 @seeded(0)
+@pytest.mark.parametrize(("groups", "share"), [(8, 0.99), (1, 1)])
+def test_the_branches_share_the_last_skip_unless_a_group_mixes_it(groups, share):
+    unet = UNet2DConditionModel(**POCKET.unet_config | {"norm_num_groups": groups})
+    rewrite = partial(rewrites.share_last_skip, rows=rewrites.Rows(2, 3))
+    assert share - 0.02 < share_of_work(rewrite, unet, *guided_inputs()) < share
+
+
+@seeded(0)
 def test_fused_projections_do_the_same_work_in_fewer_products():
     unet = POCKET.unet()
     assert share_of_work(rewrites.fuse_projections, unet, *guided_inputs()) == 1
