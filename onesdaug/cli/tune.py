@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def _tried(help: str) -> object:
-    return Option(metavar="X ...", help=help, rich_help_panel="Values to try, beside the recipe's")
+    return Option(metavar="X ...", help=help, rich_help_panel="Values to try")
 
 
 def tune(
@@ -34,10 +34,10 @@ def tune(
     per_class: options.PerClass = None,
     way: options.Way = 5,
     shot: options.Shot = 1,
-    noise: Annotated[list[float] | None, _tried("Default: 0.5 0.7 1.")] = None,
-    steps: Annotated[list[int] | None, _tried("Default: 2 4.")] = None,
-    guidance: Annotated[list[float] | None, _tried("Default: 1.")] = None,
-    views: Annotated[list[int] | None, _tried("Default: 1 2.")] = None,
+    noise: Annotated[list[float] | None, _tried("Default: 0.5 0.7 1, and the recipe's.")] = None,
+    steps: Annotated[list[int] | None, _tried("Default: 2 4, and the recipe's.")] = None,
+    guidance: Annotated[list[float] | None, _tried("Default: 1, and the recipe's.")] = None,
+    views: Annotated[list[int] | None, _tried("Default: 1 2, and the recipe's.")] = None,
     sampler: options.Sampler = None,
     metric: options.Metric = None,
     seed: options.Seed = None,
