@@ -14,7 +14,7 @@ from pydantic import Field, field_validator, model_validator
 from onesdaug.errors import InputError
 from onesdaug.files import file_digest, write_atomically
 from onesdaug.recipe import Filter, Recipe, Settings
-from onesdaug.schema import Schema, validate
+from onesdaug.schema import Schema, refuse_newer, validate
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -185,12 +185,7 @@ class Bundle:
             ) from error
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path} is damaged ({error}). Export the bundle again.") from error
-        version = data.get("format_version") if isinstance(data, dict) else None
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise InputError(
-                f"{path} has format version {version}, but this onesdaug reads up to "
-                f"{FORMAT_VERSION}. Upgrade onesdaug."
-            )
+        refuse_newer(path, data, FORMAT_VERSION, "format_version")
         return cls(folder, validate(Manifest, data, f"{path} is damaged; export the bundle again"))
 
     def save(self) -> None:

@@ -30,6 +30,16 @@ class Schema(BaseModel):
         return data
 
 
+def refuse_newer(path: object, data: object, known: int, field: str = "version") -> None:
+    """Before a stored file is validated, since a newer one would only look damaged."""
+    version = data.get(field) if isinstance(data, dict) else None
+    if isinstance(version, int) and version > known:
+        raise InputError(
+            f"{path} has format version {version}, but this onesdaug reads up to {known}. "
+            "Upgrade onesdaug."
+        )
+
+
 S = TypeVar("S", bound=BaseModel)
 
 

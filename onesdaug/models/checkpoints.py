@@ -19,7 +19,7 @@ from onesdaug.bundle import Preprocessing
 from onesdaug.errors import InputError
 from onesdaug.files import staged
 from onesdaug.models.fewshot import NETWORKS, Arch, ConvNet, ResNet12, SetAttention
-from onesdaug.schema import Schema, validate
+from onesdaug.schema import Schema, refuse_newer, validate
 
 FORMAT_VERSION = 1
 Colour = tuple[float, float, float]
@@ -133,7 +133,8 @@ def load_checkpoint(path: Path) -> Checkpoint:
     if attention:
         _fill(attention, head, path, "FEAT head")
     if "onesdaug" in saved:
-        usage = _own_usage(saved["onesdaug"], path)
+        refuse_newer(path, saved["onesdaug"], FORMAT_VERSION)
+        usage = validate(Usage, saved["onesdaug"], f"{path} is damaged; copy it again")
     else:
         feat = "params" in saved or any("encoder." in str(key) for key in stored)
         usage = _published_usage(arch, saved, state, feat=feat or arch == "convnet")
@@ -157,16 +158,6 @@ def _fill(module: nn.Module, state: Mapping[str, Tensor], path: Path, name: str)
             "heads are supported. Export any other network to ONNX, and give that file."
         )
     module.load_state_dict(wanted | dict(state))
-
-
-def _own_usage(recorded: object, path: Path) -> Usage:
-    version = recorded.get("version") if isinstance(recorded, dict) else None
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {version}, but this onesdaug reads up to "
-            f"{FORMAT_VERSION}. Upgrade onesdaug."
-        )
-    return validate(Usage, recorded, f"{path} is damaged; copy it again")
 
 
 def _published_usage(

@@ -47,7 +47,7 @@ def find_encoder(recipe: EncoderRecipe) -> Part[Encoder | OnnxEncoder]:
             f"--encoder-output is for ONNX files, and not {source.spec}. Leave it out."
         )
     load: Callable[[], Encoder]
-    if weights == source.local:
+    if weights == source.local or source.is_url:
         files, load = [weights], partial(_load_few_shot, weights)
     else:
         files = source.files("", *_WEIGHTS)

@@ -32,7 +32,7 @@ class Part(Generic[T]):
 @dataclass(frozen=True)
 class Source:
     spec: str
-    """A hub id or a local path."""
+    """A hub id, a local path, or the URL of one file."""
     role: str
     """Also the name of the option that sets it."""
 
@@ -41,9 +41,13 @@ class Source:
         path = Path(os.path.expanduser(self.spec))
         return path if path.exists() else None
 
+    @property
+    def is_url(self) -> bool:
+        return self.spec.startswith(("https://", "http://"))
+
     def weights(self, *names: str) -> Path:
         """The first of `names` in the source, or the source itself if that is a file."""
-        if self.spec.startswith(("https://", "http://")):
+        if self.is_url:
             return self._download()
         if self.local is None and self.spec.endswith(
             (".pth", ".pt", ".onnx", ".tar", ".safetensors")

@@ -10,7 +10,7 @@ from onesdaug.errors import InputError
 from onesdaug.files import key_of, write_atomically
 from onesdaug.progress import Progress
 from onesdaug.recipe import Settings
-from onesdaug.schema import Schema, validate
+from onesdaug.schema import Schema, refuse_newer, validate
 
 FILE = "tuned.json"
 FORMAT_VERSION = 1
@@ -49,12 +49,7 @@ def tuned_settings(bundle: Bundle, progress: Progress) -> dict[str, object]:
         data = json.loads(path.read_bytes())
     except ValueError as error:
         raise InputError(f"{path} is not valid JSON ({error}). Mend it, {remedy}.") from error
-    version = data.get("version") if isinstance(data, dict) else None
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {version}, but this onesdaug reads up to "
-            f"{FORMAT_VERSION}. Upgrade onesdaug, or add --no-tuned."
-        )
+    refuse_newer(path, data, FORMAT_VERSION)
     tuned = validate(Tuned, data, f"{path} is damaged; {remedy}")
     if tuned.models != models_key(bundle):
         progress.warn(f"{path} was tuned for other models, so it is not used: {remedy}.")

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from onesdaug.errors import InputError, OnesdaugError
+from onesdaug.schema import refuse_newer
 
 FORMAT_VERSION = 1
 FILE = "features.sqlite"
@@ -74,11 +75,7 @@ def open_cache(folder: Path) -> Iterator[FeatureCache]:
     try:
         with closing(sqlite3.connect(path, timeout=60)) as database:
             (version,) = database.execute("PRAGMA user_version").fetchone()
-            if version > FORMAT_VERSION:
-                raise InputError(
-                    f"{path} has format version {version}, but this onesdaug reads up to "
-                    f"{FORMAT_VERSION}. Upgrade onesdaug, or give another --cache."
-                )
+            refuse_newer(path, {"version": version}, FORMAT_VERSION)
             if not version:
                 database.executescript(_CREATE)
             cache = FeatureCache(database)

@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from onesdaug.errors import InputError
 from onesdaug.files import PARTIAL_SUFFIX, remove
 from onesdaug.models.checkpoints import load_tensors, save_tensors
+from onesdaug.schema import refuse_newer
 
 FORMAT_VERSION = 1
 STATE = "state.pt"
@@ -67,12 +68,9 @@ def open_run(folder: Path, asked: dict[str, object]) -> Iterator[Run]:
 
 def _positions(path: Path, asked: dict[str, object]) -> dict[str, Position]:
     state = load_tensors(path)
-    version = state.get("version") if isinstance(state, dict) else None
-    if version != FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {version}, and this onesdaug reads {FORMAT_VERSION}. "
-            "Upgrade onesdaug, or give another --out."
-        )
+    refuse_newer(path, state, FORMAT_VERSION)
+    if not isinstance(state, dict) or state.keys() != {"version", "asked", "positions"}:
+        raise InputError(f"{path} is not the state of a training run. Give another --out.")
     changed = [
         f"{name.replace('_', '-')} was {before} and is now {asked.get(name)}"
         for name, before in state["asked"].items()
