@@ -36,7 +36,7 @@ def test_tensorrts_own_parser_sees_the_tensors_of_the_manifest(trt_bundle):
         tensors += [network.get_output(i) for i in range(network.num_outputs)]
         batch = -1 if graph.max_batch > 1 else 1
         assert {t.name: (np.dtype(trt.nptype(t.dtype)).name, tuple(t.shape)) for t in tensors} == {
-            name: (spec.dtype, spec.full_shape(batch)) for name, spec in graph.tensors.items()
+            name: (spec.dtype, spec.full_shape(batch, -1)) for name, spec in graph.tensors.items()
         }
 
 

@@ -168,7 +168,9 @@ def test_kernels_are_compiled_and_probes_run_on_first_load_only(bundle, trt, epi
     second = infer(episode, bundle)
     assert second.json() == first.json()
     assert len(trt.compiled) == 5
-    assert len(trt.launches) == 2 * launches - 5
+    assert (
+        len(trt.launches) == 2 * launches - 6
+    )  # The denoise probe runs with two branches and one.
 
 
 def test_a_damaged_kernel_cache_is_replaced(bundle, trt):
