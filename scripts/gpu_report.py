@@ -94,6 +94,16 @@ def plan(out: Path, targets: list[str], *, rehearse: bool, optimum: Path | None)
             python = ["--optimum-python", optimum]
             bench(f"{target}-optimum", target, needs, *python, *against, "optimum")
 
+    for recipe in () if rehearse else ("fast", "turbo"):
+        command = [*export, "--recipe", recipe, "--bundle", out / recipe]
+        stages.append(Stage(f"export-{recipe}", command, tries=4))
+        if targets[0] == "trt":
+            stages.append(
+                Stage(f"build-{recipe}", [*build, out / recipe], stages[-1].name, tries=3)
+            )
+        peers = ["--rounds", 1, "--batch-size", 1, "--against", "diffusers", "diffusers-levers"]
+        bench(f"{targets[0]}-{recipe}", targets[0], stages[-1].name, *peers, of=out / recipe)
+
     command = [*export, "--upsampling", "plain", "--bundle", plain]
     stages.append(Stage("export-plain", command, "export", tries=3, links=(bundle, plain)))
     if targets[0] == "trt":
@@ -170,7 +180,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("stages", nargs="*", metavar="STAGE", help="run these, even if they have passed")
-    add("--out", type=Path, default=Path("gpu-report"), help="the folder: 20 GB at full size")
+    add("--out", type=Path, default=Path("gpu-report"), help="the folder: 35 GB at full size")
     add("--list", action="store_true", help="name the stages, and run none")
     add("--rehearse", action="store_true", help="use the pocket model, and need no GPU")
     add("--optimum-python", type=Path, help="the Python of Optimum's environment")
