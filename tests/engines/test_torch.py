@@ -193,7 +193,7 @@ def test_compiling_takes_each_graph_whole(half_bundle, copy_of, monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     images = mixed_images(1)
     found = features(copy_of(half_bundle), images, batch_size=1, compile=True, noise=0.25)
-    assert len(compiled) == 5
+    assert len(compiled) == 6  # Five graphs, and the one-branch probe of denoise.
     assert relative(found, features(half_bundle, images, "cpu", noise=0.25)) < 0.02
 
 
