@@ -17,6 +17,10 @@ def _first(help: str) -> object:
     return Option(help=help, rich_help_panel="Pretraining, as a classifier")
 
 
+def _skd(help: str) -> object:
+    return Option(help=help, rich_help_panel="Self-distillation with a rotation loss (SKD)")
+
+
 def _second(help: str) -> object:
     return Option(help=help, rich_help_panel="Episodes")
 
@@ -28,6 +32,7 @@ def train(
     out: Annotated[Path, Option(metavar="DIR", help="The run's folder.")] = Path("onesdaug-train"),
     arch: Annotated[Literal["convnet", "resnet12"], Option(help="The network.")] = "convnet",
     head: Annotated[Literal["protonet", "feat"], Option(help="The head.")] = "protonet",
+    size: Annotated[int | None, Option(help="The images' side in pixels. Default: 84.")] = None,
     validation: Annotated[
         Path | None, Option(help="Other classes. Default: `val`, or a fifth of the classes.")
     ] = None,
@@ -49,6 +54,10 @@ def train(
     augment: Annotated[
         Literal["full", "light", "none"] | None, _first("Default: full. `light` suits short runs.")
     ] = None,
+    skd: Annotated[bool, _skd("Use both of its stages, and no episodes unless asked.")] = False,
+    rotation_weight: Annotated[float | None, _skd("In pretraining. With --skd: 2.")] = None,
+    distill_epochs: Annotated[int | None, _skd("After pretraining. With --skd: 8.")] = None,
+    distill_rate: Annotated[float | None, _skd("Default: 0.01 of the pretraining rate.")] = None,
     epochs: Annotated[int | None, _second("Default: 200.")] = None,
     episodes: Annotated[int | None, _second("In an epoch. Default: 100.")] = None,
     way: options.Way = 5,
@@ -67,9 +76,16 @@ def train(
 
     if init and pretrain_epochs:
         raise InputError("--init takes the place of pretraining. Leave out --pretrain-epochs.")
+    if init and size:
+        raise InputError("A checkpoint keeps the size that it was trained at. Leave out --size.")
     plan = make_plan(
         arch,
         head,
+        skd=skd,
+        size=size,
+        rotation_weight=rotation_weight,
+        distill_epochs=distill_epochs,
+        distill_rate=distill_rate,
         optimizer=optimizer,
         seed=seed,
         pretrain_epochs=0 if init else pretrain_epochs,

@@ -55,6 +55,8 @@ class Checkpoint:
     network: ConvNet | ResNet12
     attention: SetAttention | None
     usage: Usage
+    classifier: nn.Linear | None = None
+    """Of the base classes. Only distillation uses it."""
 
     @property
     def head(self) -> dict[str, np.ndarray] | None:
@@ -64,7 +66,7 @@ class Checkpoint:
 
     def save(self, path: Path) -> None:
         """In FEAT's layout, which that repository's code can load too."""
-        parts = {"encoder.": self.network, _ATTENTION: self.attention}
+        parts = {"encoder.": self.network, _ATTENTION: self.attention, "fc.": self.classifier}
         params = {
             prefix + name: value.cpu().contiguous()
             for prefix, part in parts.items()
@@ -74,9 +76,9 @@ class Checkpoint:
         save_tensors({"params": params, "onesdaug": self.usage.model_dump()}, path)
 
 
-def feat_usage(arch: Arch, temperature: float) -> Usage:
+def feat_usage(arch: Arch, temperature: float, side: int = 84) -> Usage:
     mean, std = _IMAGENET if arch == "convnet" else _MINI
-    return Usage(resize=92, crop=84, mean=mean, std=std, temperature=temperature)
+    return Usage(resize=side * 92 // 84, crop=side, mean=mean, std=std, temperature=temperature)
 
 
 def save_tensors(contents: object, path: Path) -> None:
@@ -138,7 +140,17 @@ def load_checkpoint(path: Path) -> Checkpoint:
     else:
         feat = "params" in saved or any("encoder." in str(key) for key in stored)
         usage = _published_usage(arch, saved, state, feat=feat or arch == "convnet")
-    return Checkpoint(network.eval(), attention, usage)
+    return Checkpoint(network.eval(), attention, usage, _classifier(state, network.width))
+
+
+def _classifier(state: Mapping[str, Tensor], width: int) -> nn.Linear | None:
+    for name in ("fc", "classifier"):
+        weight, bias = state.get(f"{name}.weight"), state.get(f"{name}.bias")
+        if weight is not None and bias is not None and weight.shape == (len(bias), width):
+            layer = nn.Linear(width, len(bias))
+            layer.load_state_dict({"weight": weight, "bias": bias})
+            return layer
+    return None
 
 
 def _fill(module: nn.Module, state: Mapping[str, Tensor], path: Path, name: str) -> None:

@@ -21,7 +21,7 @@ from onesdaug.runtime.heads import Head
 from onesdaug.runtime.images import load_image
 from onesdaug.runtime.sampling import draw_episodes
 from onesdaug.train.fewshot.batches import Batches, step_seed
-from onesdaug.train.fewshot.phases import Episodes, Phase, Pretraining
+from onesdaug.train.fewshot.phases import Distillation, Episodes, Phase, Pretraining
 from onesdaug.train.fewshot.plan import Plan
 from onesdaug.train.fewshot.runs import BEST, Position, Run, open_run
 
@@ -49,10 +49,12 @@ def train(
     progress: Progress = SILENT,
 ) -> Trained:
     """Go on from wherever the run in `out` stopped. `init` takes the place of pretraining."""
-    place = _choose_device(device)
+    place = choose_device(device)
     start = load_checkpoint(init) if init else None
     if start and not isinstance(start.network, NETWORKS[plan.arch]):
         raise InputError(f"{init} is not a {plan.arch}. Give the --arch that it has.")
+    if plan.distill_epochs and not (start or plan.pretrain_epochs):
+        raise InputError("Distillation needs a teacher. Give --pretrain-epochs or --init.")
     # The number of episode epochs shapes no earlier step, so a run may be given more.
     asked = plan.model_dump(exclude={"epochs"}) | {
         "init": init and file_digest(init)[:16],
@@ -77,6 +79,10 @@ def train(
         if plan.pretrain_epochs:
             best, accuracy = trainer.finish(Pretraining(plan, base, network))
             start = load_checkpoint(best)
+        if plan.distill_epochs:
+            assert start is not None
+            best, accuracy = trainer.finish(Distillation(plan, base, start))
+            start = load_checkpoint(best)
         if plan.epochs:
             torch.manual_seed(plan.seed)
             phase = Episodes(plan, base, start.network if start else network, start)
@@ -84,7 +90,7 @@ def train(
         return Trained(best, accuracy, name, {n: p.history for n, p in run.positions.items()})
 
 
-def _choose_device(device: str) -> torch.device:
+def choose_device(device: str) -> torch.device:
     if device == "cuda" and not torch.cuda.is_available():
         raise BackendError(
             f"torch {torch.__version__} finds no GPU. Check nvidia-smi, or use --device cpu."

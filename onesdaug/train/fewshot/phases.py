@@ -1,8 +1,9 @@
-"""The two phases of training: the batches, the loss and the learning rate of each."""
+"""The phases of training: the batches, the loss and the learning rate of each."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from copy import deepcopy
 from itertools import islice
 from typing import Any
 
@@ -11,15 +12,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from onesdaug.errors import InputError
 from onesdaug.models.checkpoints import Checkpoint, feat_usage
 from onesdaug.models.fewshot import ConvNet, ResNet12, SetAttention
 from onesdaug.runtime.datasets import Dataset
 from onesdaug.runtime.sampling import draw_episodes
 from onesdaug.train.fewshot.batches import Batches, augmentation
+from onesdaug.train.fewshot.losses import distillation_loss, rotation_loss, turned
 from onesdaug.train.fewshot.plan import Plan
 
 _WEIGHT_DECAY = 5e-4
 _HEAD_SPEED = 10
+_SKD_TEMPERATURE = 4.0
+_SKD_TURN_WEIGHT = 0.1
 
 
 class Phase(nn.Module, ABC):
@@ -42,7 +47,8 @@ class Phase(nn.Module, ABC):
         """Of the network, and of what lies on top of it."""
 
     def optimizer(self) -> torch.optim.Optimizer:
-        top = [value for name, value in self.named_parameters() if not name.startswith("network.")]
+        below = ("network.", "teacher.")
+        top = [value for name, value in self.named_parameters() if not name.startswith(below)]
         groups: list[dict[str, Any]] = [{"params": self.network.parameters()}, {"params": top}]
         if self.plan.optimizer == "adam":
             decay = _WEIGHT_DECAY if isinstance(self, Pretraining) else 0
@@ -57,7 +63,9 @@ class Pretraining(Phase):
         super().__init__(plan, dataset, network)
         self.epochs = plan.pretrain_epochs
         self.classifier = nn.Linear(network.width, len(dataset.classes))
-        self.model = Checkpoint(network, None, feat_usage(plan.arch, 1.0))
+        self.rotations = nn.Linear(len(dataset.classes), 4) if plan.rotation_weight else None
+        usage = feat_usage(plan.arch, 1.0, plan.size)
+        self.model = Checkpoint(network, None, usage, self.classifier)
 
     def batches(self, epoch: int) -> Batches:
         seed = (self.plan.seed, 1, epoch)
@@ -71,7 +79,39 @@ class Pretraining(Phase):
         return (self.plan.pretrain_rate * 0.1**drops,) * 2
 
     def forward(self, pixels: Tensor, labels: Tensor) -> Tensor:
-        return functional.cross_entropy(self.classifier(self.network(pixels)), labels)
+        if self.rotations is None:
+            return functional.cross_entropy(self.classifier(self.network(pixels)), labels)
+        logits = self.classifier(self.network(turned(pixels, 0, 1, 2, 3)))
+        loss = functional.cross_entropy(logits, labels.repeat(4))
+        return loss + self.plan.rotation_weight * rotation_loss(self.rotations(logits))
+
+
+class Distillation(Pretraining):
+    """SKD's second generation: a copy learns its own answers, and to keep them upside down."""
+
+    name = "distillation"
+
+    def __init__(self, plan: Plan, dataset: Dataset, start: Checkpoint) -> None:
+        if start.classifier is None:
+            raise InputError(
+                "Distillation needs a checkpoint with its classifier, such as pretrained.pth. "
+                "Give another --init, or --distill-epochs 0."
+            )
+        super().__init__(plan, dataset, start.network)
+        self.epochs = plan.distill_epochs
+        self.classifier, self.rotations = start.classifier, None
+        self.teacher = deepcopy(nn.Sequential(start.network, start.classifier))
+        self.model = Checkpoint(start.network, None, start.usage, start.classifier)
+
+    def rates(self, epochs_done: float) -> tuple[float, float]:
+        return (self.plan.distill_rate,) * 2
+
+    def forward(self, pixels: Tensor, labels: Tensor) -> Tensor:
+        with torch.no_grad():
+            taught = self.teacher.eval()(pixels)
+        upright, upside_down = self.classifier(self.network(turned(pixels, 0, 2))).chunk(2)
+        apart = torch.linalg.vector_norm(upright - upside_down, dim=1).mean()
+        return distillation_loss(upright, taught, _SKD_TEMPERATURE) + _SKD_TURN_WEIGHT * apart
 
 
 class Episodes(Phase):
@@ -89,7 +129,7 @@ class Episodes(Phase):
         self.attention = None
         if plan.head == "feat":
             self.attention = (start and start.attention) or SetAttention(network.width)
-        usage = start.usage if start else feat_usage(plan.arch, 1.0)
+        usage = start.usage if start else feat_usage(plan.arch, 1.0, plan.size)
         usage = usage.model_copy(update={"temperature": plan.temperature})
         self.model = Checkpoint(network, self.attention, usage)
 

@@ -20,11 +20,15 @@ _VALIDATION_IMAGES = 100
 class Plan(Schema):
     arch: Literal["convnet", "resnet12"]
     head: Literal["protonet", "feat"]
+    size: int = Field(ge=16, le=1024)
     optimizer: Literal["adam", "sgd"]
     pretrain_epochs: int = Field(ge=0)
     pretrain_rate: float = Field(gt=0)
     batch_size: int = Field(ge=2)
     augment: Literal["full", "light", "none"]
+    rotation_weight: float = Field(ge=0)
+    distill_epochs: int = Field(ge=0)
+    distill_rate: float = Field(gt=0)
     epochs: int = Field(ge=0)
     episodes: int = Field(ge=1)
     way: int = Field(ge=2)
@@ -43,17 +47,22 @@ class Plan(Schema):
         return Shape(self.way, self.shot, self.queries)
 
 
-def make_plan(arch: str = "convnet", head: str = "protonet", **changes: object) -> Plan:
+def make_plan(
+    arch: str = "convnet", head: str = "protonet", *, skd: bool = False, **changes: object
+) -> Plan:
     """The method's recipe, and the FEAT repository's where the method is silent. None is as is."""
     small, feat = arch == "convnet", head == "feat"
     recipe: dict[str, Any] = {
         "arch": arch,
         "head": head,
+        "size": 84,
         "optimizer": "adam" if small else "sgd",
         "pretrain_epochs": 100,
         "batch_size": 16 if small else 128,
         "augment": "full",
-        "epochs": 200,
+        "rotation_weight": 2.0 if skd else 0.0,
+        "distill_epochs": 8 if skd else 0,
+        "epochs": 0 if skd and not feat else 200,
         "episodes": 100,
         "way": 5,
         "shot": 1,
@@ -67,8 +76,11 @@ def make_plan(arch: str = "convnet", head: str = "protonet", **changes: object) 
         "seed": 0,
     } | {name: value for name, value in changes.items() if value is not None}
     recipe.setdefault("pretrain_rate", 1e-3 if recipe["optimizer"] == "adam" else 0.1)
+    recipe.setdefault("distill_rate", recipe["pretrain_rate"] / 100)
     plan = validate(Plan, recipe, "Invalid option")
-    if not plan.epochs and (feat or not plan.pretrain_epochs):
+    if plan.arch == "resnet12" and plan.size < 80:
+        raise InputError("ResNet-12's DropBlock needs images of 80 pixels. Raise --size.")
+    if not plan.epochs and (feat or not (plan.pretrain_epochs or plan.distill_epochs)):
         raise InputError(
             "With --epochs 0 nothing would train "
             f"{'the FEAT head' if feat else 'at all'}. Give --epochs 1 or more."

@@ -17,7 +17,7 @@ from onesdaug.schema import refuse_newer
 
 FORMAT_VERSION = 1
 STATE = "state.pt"
-BEST = {"pretraining": "pretrained.pth", "episodes": "encoder.pth"}
+BEST = {"pretraining": "pretrained.pth", "distillation": "distilled.pth", "episodes": "encoder.pth"}
 
 
 @dataclass
