@@ -1,6 +1,25 @@
 """Few-shot image classification with generated views (1S-DAug), on TensorRT or ONNX Runtime.
 
-The supported interface is the `onesdaug` command. The modules of this package are internal.
+The supported interface is the `onesdaug` command and the names in `__all__`. The modules of this
+package are internal.
 """
 
+from typing import TYPE_CHECKING
+
+from onesdaug.errors import InputError, OnesdaugError
+
+if TYPE_CHECKING:
+    from onesdaug.api import Augmenter, Classifier, LoadedBundle, load_bundle
+
 __version__ = "0.1.0"
+__all__ = ["Augmenter", "Classifier", "InputError", "LoadedBundle", "OnesdaugError", "load_bundle"]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """On first use, so that the command line starts without NumPy."""
+        if name not in __all__:
+            raise AttributeError(f"module 'onesdaug' has no attribute {name!r}")
+        from importlib import import_module
+
+        return getattr(import_module("onesdaug.api"), name)

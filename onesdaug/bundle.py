@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import Field, field_validator, model_validator
 
 from onesdaug.errors import InputError
-from onesdaug.files import file_digest, write_atomically
+from onesdaug.files import file_digest, key_of, write_atomically
 from onesdaug.recipe import Filter, Recipe, Settings
 from onesdaug.schema import Schema, refuse_newer, validate
 
@@ -198,6 +198,31 @@ class Bundle:
         return preprocessing
 
     @property
+    def width(self) -> int:
+        """Of a feature vector."""
+        return self.manifest.graphs["encode"].outputs["features"].shape[0]
+
+    @property
+    def encoder_key(self) -> str:
+        """Files store this and `generator_key`. They outlive a new export, target or precision."""
+        recipe, how = self.manifest.recipe.encoder, self.preprocessing
+        return key_of(
+            self.manifest.weight_digests.get("encoder"),
+            [how.resize, how.crop, how.squash, how.filter, recipe.mean, recipe.std, recipe.output],
+        )
+
+    @property
+    def generator_key(self) -> str | None:
+        recipe, one = self.manifest.recipe, self.manifest.recipe.generator
+        if not recipe.generates:
+            return None
+        return key_of(
+            {n: digest for n, digest in self.manifest.weight_digests.items() if n != "encoder"},
+            [one.size, one.prompt, one.negative_prompt, one.attention, one.tiled_vae],
+            recipe.upscaler_sides,
+        )
+
+    @property
     def max_batch(self) -> int:
         """Of the whole chain."""
         graphs = self.manifest.graphs
@@ -214,14 +239,26 @@ class Bundle:
         graphs = self.manifest.graphs
         if settings.views and not self.manifest.recipe.generates:
             raise InputError(
-                f"The bundle at {self.folder} has no generator, so it cannot make views. Leave "
-                "out --views, or export without `--generator none`."
+                f"The bundle at {self.folder} has no generator, so it cannot make views. Give "
+                "--views 0, or export without `--generator none`."
             )
         if settings.reuse_interval > 1 and "denoise" in graphs and SHALLOW not in graphs:
             raise InputError(
                 f"The bundle at {self.folder} cannot reuse features. Give --reuse-interval 1, or "
                 "export with --feature-reuse."
             )
+        return settings
+
+    def generating(self, **changes: object) -> Settings:
+        """As `settings`, for a caller that wants views and nothing else."""
+        if not self.manifest.recipe.generates:
+            raise InputError(
+                f"The bundle at {self.folder} has no generator, so it cannot make views. Export "
+                "without `--generator none`."
+            )
+        settings = self.settings({"views": max(1, self.manifest.recipe.defaults.views)}, **changes)
+        if not settings.views:
+            raise InputError("With 0 views there is nothing to make. Give --views 1 or more.")
         return settings
 
     def path(self, file: StoredFile, *, verify: bool = False) -> Path:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 from importlib.util import find_spec
 
 _EXPORT = ("torch", "torchvision", "diffusers", "transformers", "timm", "spandrel", "onnxscript")
@@ -12,12 +13,14 @@ _EXTRAS = {
     "cuda": ("onnxruntime", "cuda"),
     "torch": ("torch", "onnx_ir"),
     "plot": ("matplotlib",),
+    "ray": ("ray", "pyarrow", "pandas"),
+    "serve": ("fastapi", "uvicorn", "python_multipart", "prometheus_client"),
     "trt": ("polygraphy", "cuda"),
 }
 
 
 class OnesdaugError(Exception):
-    """A failure that the command line reports without a traceback, with status 1."""
+    """A failure with a known cause. The command line reports it with status 1."""
 
 
 class InputError(OnesdaugError, ValueError):
@@ -30,6 +33,21 @@ class BackendError(OnesdaugError, RuntimeError):
 
 class NumericalError(OnesdaugError, ArithmeticError):
     """A graph gave NaN or infinity, or disagrees with its original model."""
+
+
+def explain(error: Exception) -> str:
+    """Any failure as a cause and a remedy."""
+    if isinstance(error, OnesdaugError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "Out of memory. Close other programs, or lower --batch-size or --size."
+    if isinstance(error, OSError) and error.errno is not None:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        return f"{error}. {'Free some space' if full else 'Check that path'}, then run it again."
+    return (
+        f"Unexpected {type(error).__name__}: {error}\nRun it again with ONESDAUG_DEBUG=1 for a "
+        "traceback, and report that as a bug."
+    )
 
 
 def install_command(extra: str) -> str:

@@ -1,4 +1,4 @@
-"""Writing files so that a reader sees the old content or the new, and naming content by digest."""
+"""Files: written whole or not at all, locked against other writers, and named by digest."""
 
 from __future__ import annotations
 
@@ -7,9 +7,15 @@ import json
 import os
 import secrets
 import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
+
+from filelock import FileLock, Timeout
+
+from onesdaug.errors import InputError
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -36,6 +42,40 @@ def staged(path: Path) -> Iterator[Path]:
 def write_atomically(path: Path, data: bytes | memoryview | str) -> None:
     with staged(path) as scratch:
         scratch.write_bytes(data.encode() if isinstance(data, str) else data)
+
+
+@contextmanager
+def locked(lock: Path, busy: str, *, abandoned: str = ".*") -> Iterator[None]:
+    """Refuse with `busy` if another process has the lock, which ends when its holder does.
+
+    `abandoned` matches the scratch files beside the lock that a killed holder may have left.
+    """
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(lock).acquire(timeout=0)
+    except Timeout as error:
+        raise InputError(busy) from error
+    with held:
+        remove_abandoned(lock.parent, abandoned)
+        yield
+
+
+def remove_abandoned(folder: Path, pattern: str = ".*") -> None:
+    for scratch in list(folder.glob(pattern + PARTIAL_SUFFIX)):
+        remove(scratch)
+
+
+def open_limited(path: Path, most: int) -> IO[bytes]:
+    """Raises `OSError` for a file over `most` bytes, and for a pipe or a device, which may hang."""
+    try:
+        status = path.stat()
+    except ValueError as error:  # A null character.
+        raise OSError("no file can have that name") from error
+    if not stat.S_ISREG(status.st_mode):
+        raise OSError("it is a folder" if stat.S_ISDIR(status.st_mode) else "it is not a file")
+    if status.st_size > most:
+        raise OSError(f"it has {status.st_size:,} bytes, and the limit is {most >> 20:,} MiB")
+    return path.open("rb")
 
 
 def remove(path: Path) -> None:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from onesdaug import limits
 from onesdaug.errors import InputError
 from onesdaug.schema import Schema, validate
 
@@ -26,12 +27,14 @@ Filter = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
 # Of pixels from 0 to 1. The upper limits catch figures meant for pixels up to 255.
 _Level = Annotated[float, Field(ge=0, le=1)]
 _Spread = Annotated[float, Field(gt=0, le=1)]
+SCORING = ("original_weight", "gate", "metric", "temperature")
+"""The settings that change no feature."""
 
 
 class Settings(Schema):
     """All that can change from run to run without a new export."""
 
-    views: int = Field(ge=0, le=64)
+    views: int = Field(ge=0, le=limits.VIEWS)
     noise: float = Field(ge=0, le=1)
     noise_map: Literal["variance", "strength"]
     schedule_steps: int = Field(ge=1, le=500)
@@ -50,6 +53,11 @@ class Settings(Schema):
     temperature: float = Field(default=1.0, ge=1e-6)
     """Where a recipe leaves it out, export takes the one that the encoder was trained with."""
     seed: int = Field(ge=0)
+
+    @property
+    def of_views(self) -> dict[str, object]:
+        """Those that shape a generated view. A new setting counts until it is known not to."""
+        return self.model_dump(exclude={"views", *SCORING})
 
     def replace(self, **changes: object) -> Settings:
         """A checked copy. A change to None is no change."""
@@ -77,6 +85,7 @@ class GeneratorRecipe(Schema):
     attention: Literal["decoupled", "joint"]
     upsampling: Literal["transposed", "plain"]
     feature_reuse: bool = False
+    tiled_vae: bool = False
 
 
 class VaeRecipe(Schema):

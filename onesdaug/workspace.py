@@ -11,12 +11,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
-from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from onesdaug.bundle import MANIFEST, Bundle
 from onesdaug.errors import InputError
-from onesdaug.files import PARTIAL_SUFFIX, remove
+from onesdaug.files import locked, remove, remove_abandoned
 from onesdaug.schema import S
 
 GRAPHS = "graphs"
@@ -37,17 +36,10 @@ def editing(folder: Path) -> Iterator[None]:
                 f"{folder} holds other files and is not a bundle. Give --bundle a new or empty "
                 "folder."
             )
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / _LOCK).acquire(timeout=0)
-    except Timeout as error:
-        raise InputError(
-            f"Another export is writing to {folder}. Wait for it, or choose another --bundle."
-        ) from error
-    with lock:
+    busy = f"Another export is writing to {folder}. Wait for it, or choose another --bundle."
+    with locked(folder / _LOCK, busy):
         for part in (GRAPHS, ENGINES):
-            for abandoned in (folder / part).glob(f".*{PARTIAL_SUFFIX}"):
-                remove(abandoned)
+            remove_abandoned(folder / part)
         yield
 
 

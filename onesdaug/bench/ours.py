@@ -26,6 +26,7 @@ from onesdaug.bench.timing import (
 from onesdaug.bundle import LARGE_BATCH, SHALLOW, Bundle
 from onesdaug.engines.cuda import CudaMemory, driver_version
 from onesdaug.progress import Progress
+from onesdaug.runtime.augmenter import source_of
 from onesdaug.runtime.chain import Chain
 
 RUNTIME, RUNTIME_WITH_ENCODER = "runtime", "runtime with encoder"
@@ -36,7 +37,7 @@ def generate(chain: Chain, images: Sequence[Image.Image], level: Level, lap: Lap
     augmenter, device = chain.augmenter, chain.device
     device.after_stage = lap
     try:
-        augmenter.prepare([augmenter.source(image) for image in images])
+        augmenter.prepare([source_of(image, chain.bundle.manifest.recipe) for image in images])
         found = [device.download(part.pictures) for part in augmenter.generate(0, level.settings)]
         device.synchronize()
     finally:
@@ -101,7 +102,7 @@ class Ours(System):
         augmenter = self._chain_for(1).augmenter
 
         def upscale(image: Image.Image) -> None:
-            augmenter.upscale(augmenter.source(image))
+            augmenter.upscale(source_of(image, recipe))
             self.synchronize()
 
         for side in recipe.upscaler_sides:

@@ -19,7 +19,8 @@ from onesdaug.bundle import Target
 from onesdaug.progress import Progress
 from onesdaug.recipe import Settings
 from onesdaug.runtime import samples
-from onesdaug.runtime.images import load_image, square
+from onesdaug.runtime.decoding import load_image
+from onesdaug.runtime.images import square
 from onesdaug.schema import Schema
 
 OURS = "onesdaug"

@@ -21,7 +21,7 @@ from onesdaug.progress import Progress
 from onesdaug.recipe import Settings
 from onesdaug.runtime.chain import Chain
 from onesdaug.runtime.datasets import Dataset
-from onesdaug.runtime.images import load_image
+from onesdaug.runtime.decoding import load_image
 from onesdaug.runtime.sampling import Shape
 from onesdaug.schema import Schema
 

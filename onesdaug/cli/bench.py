@@ -10,11 +10,15 @@ from typer import Option
 from onesdaug.cli import options
 from onesdaug.cli.display import progress_display, show_json
 from onesdaug.cli.pages import check_output, show_page
+from onesdaug.cli.settings import Changes, settings_options
 from onesdaug.errors import OnesdaugError
 
 _PEERS = "Peers"
 
 
+@settings_options(
+    "noise_map", "schedule_steps", "sampler", "steps", "guidance", "guided_share", "reuse_interval"
+)
 def bench(
     noise: Annotated[
         list[float] | None,
@@ -51,13 +55,8 @@ def bench(
             rich_help_panel=_PEERS,
         ),
     ] = None,
-    noise_map: options.NoiseMap = None,
-    schedule_steps: options.ScheduleSteps = None,
-    sampler: options.Sampler = None,
-    steps: options.Steps = None,
-    guidance: options.Guidance = None,
-    guided_share: options.GuidedShare = None,
-    reuse_interval: options.ReuseInterval = None,
+    *,
+    changes: Changes,
     plot: options.Plot = None,
     as_markdown: options.AsMarkdown = False,
     as_json: options.AsJson = False,
@@ -72,15 +71,7 @@ def bench(
     with progress_display() as progress:
         found = measure_latency(
             opened,
-            opened.settings(
-                noise_map=noise_map,
-                schedule_steps=schedule_steps,
-                sampler=sampler,
-                steps=steps,
-                guidance=guidance,
-                guided_share=guided_share,
-                reuse_interval=reuse_interval,
-            ),
+            opened.settings(**changes),
             noise or list(PUBLISHED_SECONDS),
             target=backend,
             compile=compile,

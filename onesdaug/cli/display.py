@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -13,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from onesdaug.progress import Progress
+from onesdaug.text import printable
 
 
 def _console(*, stderr: bool = False) -> Console:
@@ -23,12 +25,12 @@ def _console(*, stderr: bool = False) -> Console:
     return console
 
 
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+def _lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
 
 
 def show(text: str) -> None:
-    _console().print(_printable(text))
+    _console().print(_lines(text))
 
 
 def show_json(document: object) -> None:
@@ -40,16 +42,16 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for heading in headings:
         table.add_column(heading, overflow="fold")
     for row in rows:
-        table.add_row(*(Text(_printable(cell)) for cell in row))
+        table.add_row(*(Text(printable(cell)) for cell in row))
     _console().print(table, soft_wrap=False)
 
 
 def show_warning(message: str) -> None:
-    _console(stderr=True).print(f"WARNING: {_printable(message)}", style="bold yellow")
+    _console(stderr=True).print(f"WARNING: {_lines(message)}", style="bold yellow")
 
 
 def show_error(message: str) -> None:
-    _console(stderr=True).print(Text.assemble(("Error: ", "bold red"), _printable(message)))
+    _console(stderr=True).print(Text.assemble(("Error: ", "bold red"), _lines(message)))
 
 
 class _Display(Progress):
@@ -69,10 +71,10 @@ class _Display(Progress):
         self._bar.update(self._task, completed=done)
 
     def note(self, message: str) -> None:
-        self._bar.console.print(_printable(message))
+        self._bar.console.print(_lines(message))
 
     def warn(self, message: str) -> None:
-        self._bar.console.print(f"WARNING: {_printable(message)}", style="bold yellow")
+        self._bar.console.print(f"WARNING: {_lines(message)}", style="bold yellow")
 
 
 @contextmanager
@@ -86,6 +88,7 @@ def progress_display() -> Iterator[Progress]:
         bars.TimeElapsedColumn(),
         console=console,
         transient=True,
+        redirect_stdout=sys.stdout.isatty(),  # Results that are piped must stay in their pipe.
         refresh_per_second=4,
         disable=not console.is_terminal,
     ) as bar:

@@ -8,8 +8,10 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from onesdaug.cli import options
-from onesdaug.cli.display import progress_display, show_json, show_warning
+from onesdaug.cli.display import progress_display, show_json
 from onesdaug.cli.pages import check_output, show_page
+from onesdaug.cli.running import open_workers, show_caveat
+from onesdaug.cli.settings import Changes, settings_options
 from onesdaug.errors import InputError
 
 _TABLES = "Tables"
@@ -19,6 +21,7 @@ def _flag(name: str, help: str) -> object:
     return Option(name, help=help, rich_help_panel=_TABLES)
 
 
+@settings_options(without=("views", "temperature"))
 def evaluate(
     dataset: Annotated[Path, Argument(help="A folder per class, or a CSV of filename,label.")],
     bundle: options.BundleFolder = options.DEFAULT_BUNDLE,
@@ -52,20 +55,10 @@ def evaluate(
     backend: options.Backend = None,
     compile: options.Compile = False,
     batch_size: options.BatchSize = None,
-    noise: options.Noise = None,
-    noise_map: options.NoiseMap = None,
-    schedule_steps: options.ScheduleSteps = None,
-    sampler: options.Sampler = None,
-    steps: options.Steps = None,
-    guidance: options.Guidance = None,
-    guided_share: options.GuidedShare = None,
-    reuse_interval: options.ReuseInterval = None,
-    gate: options.Gate = None,
-    adapter_scale: options.AdapterScale = None,
-    shape_tweak: options.ShapeTweak = None,
-    original_weight: options.OriginalWeight = None,
-    metric: options.Metric = None,
-    seed: Annotated[int | None, Option(help="Seeds the episodes and the views.")] = None,
+    ray: options.Ray = None,
+    workers: options.Workers = None,
+    *,
+    changes: Changes,
     plot: options.Plot = None,
     as_markdown: options.AsMarkdown = False,
     as_json: options.AsJson = False,
@@ -77,29 +70,12 @@ def evaluate(
     from onesdaug.bench.accuracy.evaluation import evaluate as run_study
     from onesdaug.bundle import Bundle
     from onesdaug.cli.eval_page import Layout, page
-    from onesdaug.cli.report import caveat
-    from onesdaug.runtime.chain import Chain
     from onesdaug.runtime.datasets import load_dataset
     from onesdaug.runtime.sampling import Shape
 
     check_output(plot, as_json=as_json, as_markdown=as_markdown)
     opened = Bundle.open(bundle)
-    settings = opened.settings(
-        noise=noise,
-        noise_map=noise_map,
-        schedule_steps=schedule_steps,
-        sampler=sampler,
-        steps=steps,
-        guidance=guidance,
-        guided_share=guided_share,
-        reuse_interval=reuse_interval,
-        gate=gate,
-        adapter_scale=adapter_scale,
-        shape_tweak=shape_tweak,
-        original_weight=original_weight,
-        metric=metric,
-        seed=seed,
-    )
+    settings = opened.settings(**changes)
     for count in views or ():
         settings.replace(views=count)
     generates = opened.manifest.recipe.generates
@@ -134,17 +110,14 @@ def evaluate(
             f"The bundle at {bundle} has no generator, so it cannot make views. Add --views-from "
             "classical or oracle, or export without `--generator none`."
         )
-    warning = caveat(opened.manifest)
     with (
         progress_display() as progress,
-        Chain(opened, backend, batch_size, progress, compile=compile) as chain,
+        open_workers(opened, backend, batch_size, compile, ray, workers, progress) as running,
         open_cache(cache or opened.cache) as stored,
     ):
-        if opened.manifest.weights == "random" and warning:  # Before a long run, and after it.
-            progress.warn(warning)
         if ablations and not generates:
             progress.note("This bundle has no generator, so the rows that need one are left out.")
-        found = run_study(study, chain, stored, progress)
+        found = run_study(study, running, stored, progress)
 
     if as_json:
         show_json(found.model_dump())
@@ -154,5 +127,4 @@ def evaluate(
         from onesdaug.cli.plots import draw_accuracy, save
 
         save(draw_accuracy(found, layout), plot)
-    if warning:
-        show_warning(warning)
+    show_caveat(opened)

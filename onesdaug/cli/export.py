@@ -50,6 +50,9 @@ def export(
     feature_reuse: Annotated[
         bool | None, Option(help="Allow --reuse-interval above 1.", rich_help_panel=_RECIPE)
     ] = None,
+    tiled_vae: Annotated[
+        bool | None, Option(help="Less memory at sizes over 512.", rich_help_panel=_RECIPE)
+    ] = None,
     size: Annotated[
         int | None, Option(help="The generator's side in pixels.", rich_help_panel=_RECIPE)
     ] = None,
@@ -109,6 +112,7 @@ def export(
             "attention": attention,
             "upsampling": upsampling,
             "feature_reuse": feature_reuse,
+            "tiled_vae": tiled_vae,
         },
         adapter={"model": adapter, "weights": adapter_weights},
         upscaler={"model": upscaler},

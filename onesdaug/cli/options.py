@@ -10,7 +10,7 @@ from typer import Option
 from typer.core import TyperCommand
 
 DEFAULT_BUNDLE = Path("onesdaug-bundle")
-_RUN = "Settings (default: the recipe's)"
+_SEVERAL = "Several GPUs, on Ray"
 
 Target = Literal["trt", "cuda", "cpu", "torch"]
 BundleFolder = Annotated[
@@ -44,54 +44,21 @@ Cache = Annotated[
 Way = Annotated[int, Option(min=2, help="Classes in an episode.")]
 Shot = Annotated[int, Option(min=1, help="Support images of each class in an episode.")]
 Queries = Annotated[int, Option(min=1, help="Queries of each class in an episode.")]
-
-Views = Annotated[int | None, Option(help="Generated views of each image.", rich_help_panel=_RUN)]
-Noise = Annotated[float | None, Option(help="Noise level, from 0 to 1.", rich_help_panel=_RUN)]
-NoiseMap = Annotated[
-    Literal["variance", "strength"] | None,
-    Option(help="How a noise level selects the first step.", rich_help_panel=_RUN),
-]
-ScheduleSteps = Annotated[
-    int | None, Option(help="Steps in the whole schedule.", rich_help_panel=_RUN)
-]
-Guidance = Annotated[float | None, Option(help="Guidance scale, 1 or more.", rich_help_panel=_RUN)]
-Sampler = Annotated[
-    Literal["ddim", "dpm++", "lcm"] | None,
-    Option(help="`lcm` needs an LCM-LoRA.", rich_help_panel=_RUN),
-]
-Steps = Annotated[
-    int | None, Option(help="The most steps from the start time; 0 for all.", rich_help_panel=_RUN)
-]
-GuidedShare = Annotated[
-    float | None, Option(help="Guide only this first share of the steps.", rich_help_panel=_RUN)
-]
-ReuseInterval = Annotated[
-    int | None, Option(help="Run the whole UNet only every N steps.", rich_help_panel=_RUN)
-]
-Gate = Annotated[
+Tuned = Annotated[bool, Option(help="Start from what `onesdaug tune` saved, if it did.")]
+Threshold = Annotated[
     float | None,
-    Option(
-        help="Give views only to queries with a smaller margin; 1 for all.", rich_help_panel=_RUN
-    ),
+    Option(min=0, max=2, help="Answer `unknown` past this distance from every class."),
 ]
-AdapterScale = Annotated[
-    float | None, Option(help="Strength of the image conditioning.", rich_help_panel=_RUN)
+SkipUnreadable = Annotated[
+    bool, Option("--skip-unreadable", help="Go on past a bad image, and list it at the end.")
 ]
-ShapeTweak = Annotated[
-    bool | None,
-    Option("--shape-tweak/--no-shape-tweak", help="Warp each view.", rich_help_panel=_RUN),
+Ray = Annotated[
+    str | None,
+    Option(metavar="ADDRESS", help="`local`, `auto` or a cluster's.", rich_help_panel=_SEVERAL),
 ]
-OriginalWeight = Annotated[
-    float | None, Option(help="The original's share against its views.", rich_help_panel=_RUN)
+Workers = Annotated[
+    int | None, Option(min=1, help="Default: one for each GPU.", rich_help_panel=_SEVERAL)
 ]
-Metric = Annotated[
-    Literal["euclidean", "cosine"] | None,
-    Option(help="How a query is compared with a class.", rich_help_panel=_RUN),
-]
-Temperature = Annotated[
-    float | None, Option(help="Divides the logits before the softmax.", rich_help_panel=_RUN)
-]
-Seed = Annotated[int | None, Option(help="Seeds the warps and the noise.", rich_help_panel=_RUN)]
 
 
 def _is_number(word: str) -> bool:

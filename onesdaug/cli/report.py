@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import base64
 import io
+from collections.abc import Sequence
 from html import escape
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from onesdaug.bundle import Manifest
 from onesdaug.files import write_atomically
-from onesdaug.runtime.classify import Prediction, Result
+from onesdaug.runtime.classify import Result
+from onesdaug.runtime.decoding import load_image
 from onesdaug.runtime.episodes import Episode, Example
-from onesdaug.runtime.images import load_image
+from onesdaug.runtime.predictor import Prediction
 
 _THUMBNAIL = 256
 _STYLE = """
@@ -36,29 +37,6 @@ img.tiny { image-rendering: pixelated; }
 """
 
 
-def caveat(manifest: Manifest) -> str | None:
-    """What anyone who reads a result from this bundle must be told."""
-    if manifest.weights == "random":
-        return (
-            "THIS BUNDLE HAS RANDOM WEIGHTS. It is for timing, and its predictions mean nothing. "
-            "Export without --random-weights to classify."
-        )
-    recipe = manifest.recipe
-
-    def from_pocket(model: str) -> bool:
-        return PureWindowsPath(model).parts[-3:-1] == ("data", "pocket")
-
-    if recipe.generates and (recipe.name == "pocket" or from_pocket(recipe.generator.model)):
-        return (
-            "The pocket model knows Fashion-MNIST only. Its conditioner was trained with the "
-            "labels of all ten classes, so a gain shows that the chain works and is no evidence "
-            "for the paper's figures."
-        )
-    if from_pocket(recipe.encoder.model):
-        return "The pocket's encoder knows Fashion-MNIST only. For photos, export with --encoder."
-    return None
-
-
 def summary(result: Result) -> list[str]:
     settings = result.settings
     views = f"{settings.views} view{'s' * (settings.views != 1)}"
@@ -67,14 +45,14 @@ def summary(result: Result) -> list[str]:
         if settings.views
         else "No views"
     )
-    lines = [f"{how}, on {result.backend} ({result.device})."]
+    lines = [f"{how}, on {result.facts.backend} ({result.facts.device})."]
     if settings.views and settings.gate < 1:
-        count = sum(p.views > 0 for p in result.predictions)
+        count = sum(p.views > 0 for _, p in result.answers)
         lines.append(
-            f"At gate {settings.gate:g}, {count} of {len(result.predictions)} queries got views."
+            f"At gate {settings.gate:g}, {count} of {len(result.answers)} queries got views."
         )
     if result.accuracy is not None:
-        labelled = sum(p.query.label is not None for p in result.predictions)
+        labelled = sum(query.label is not None for query, _ in result.answers)
         plain = f" with views, {result.plain_accuracy:.1f}% without" if settings.views else ""
         lines.append(f"Accuracy on {labelled} labelled queries: {result.accuracy:.1f}%{plain}.")
     return lines
@@ -86,7 +64,7 @@ class Report:
     def __init__(self) -> None:
         self._views: dict[Path, str] = {}
 
-    def add_views(self, example: Example, pictures: list[np.ndarray]) -> None:
+    def add_views(self, example: Example, pictures: Sequence[np.ndarray]) -> None:
         self._views[example.path] = "".join(
             _figure(Image.fromarray(picture), f"view {number}")
             for number, picture in enumerate(pictures, 1)
@@ -94,7 +72,7 @@ class Report:
 
     def write(self, path: Path, episode: Episode, result: Result, warning: str | None) -> None:
         support = [self._card(example, "") for example in episode.support]
-        queries = [self._card(p.query, _answers(p, result)) for p in result.predictions]
+        queries = [self._card(q, _answers(p, q.label, result)) for q, p in result.answers]
         page = [
             '<!doctype html><html lang="en"><meta charset="utf-8">',
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
@@ -119,9 +97,8 @@ class Report:
         )
 
 
-def _answers(prediction: Prediction, result: Result) -> str:
+def _answers(prediction: Prediction, truth: str | None, result: Result) -> str:
     def line(title: str, answer: str, detail: str = "") -> str:
-        truth = prediction.query.label
         style, mark = ("right", "✓ ") if answer == truth else ("wrong", "✗ ")
         if truth is None:
             style = mark = ""

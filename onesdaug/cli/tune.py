@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from onesdaug.cli import options
-from onesdaug.cli.display import progress_display, show, show_json, show_warning
+from onesdaug.cli.display import progress_display, show, show_json
 from onesdaug.cli.pages import Table, check_output, show_page
+from onesdaug.cli.running import show_caveat
+from onesdaug.cli.settings import Changes, settings_options
 from onesdaug.errors import InputError, install_command
 
 if TYPE_CHECKING:
@@ -23,6 +25,7 @@ def _tried(help: str) -> object:
     return Option(metavar="X ...", help=help, rich_help_panel="Values to try")
 
 
+@settings_options("sampler", "metric", "seed")
 def tune(
     dataset: Annotated[Path, Argument(help="Labelled validation images: a folder or a CSV.")],
     budget_ms: Annotated[float, Option(min=0, max=1e9, help="The most for a query, on average.")],
@@ -38,9 +41,8 @@ def tune(
     steps: Annotated[list[int] | None, _tried("Default: 2 4, and the recipe's.")] = None,
     guidance: Annotated[list[float] | None, _tried("Default: 1, and the recipe's.")] = None,
     views: Annotated[list[int] | None, _tried("Default: 1 2, and the recipe's.")] = None,
-    sampler: options.Sampler = None,
-    metric: options.Metric = None,
-    seed: options.Seed = None,
+    *,
+    changes: Changes,
     cache: options.Cache = None,
     backend: options.Backend = None,
     compile: options.Compile = False,
@@ -54,7 +56,6 @@ def tune(
     from onesdaug.bench import tuning
     from onesdaug.bench.accuracy.cache import FeatureCache, open_cache
     from onesdaug.bundle import Bundle
-    from onesdaug.cli.report import caveat
     from onesdaug.runtime import tuned
     from onesdaug.runtime.chain import Chain
     from onesdaug.runtime.datasets import load_dataset
@@ -64,8 +65,8 @@ def tune(
     if not budget_ms > 0:
         raise InputError(f"--budget-ms must be above 0 (got {budget_ms}).")
     opened = {str(folder): Bundle.open(folder) for folder in bundles or [options.DEFAULT_BUNDLE]}
-    seed = next(iter(opened.values())).settings(seed=seed).seed  # All get the same episodes.
-    bases = [(b, b.settings(sampler=sampler, metric=metric, seed=seed)) for b in opened.values()]
+    seed = next(iter(opened.values())).settings(**changes).seed  # All get the same episodes.
+    bases = [(one, one.settings(changes, seed=seed)) for one in opened.values()]
     data = load_dataset(dataset, images).first(per_class)
     grid = tuning.Grid(noise or (), steps or (), guidance or (), views or ())
     with progress_display() as progress:
@@ -101,8 +102,7 @@ def tune(
         if saved:
             show(f"Saved in {saved}. `onesdaug infer --bundle {winner.folder}` now uses it.")
         show(f"Plot: {plot}" if plot else f"For a plot, add --plot FILE: {install_command('plot')}")
-    if warning := caveat(winner.manifest):
-        show_warning(warning)
+    show_caveat(winner)
 
 
 def _page(found: Tuning, several: bool) -> Iterator[str | Table]:

@@ -58,12 +58,18 @@ def driver_version() -> str:
     return f"{number // 1000}.{number % 1000 // 10}"
 
 
+def gpu_memory() -> tuple[int, int]:
+    """Free and total bytes."""
+    free, total = _call("cudaMemGetInfo")
+    return int(free), int(total)
+
+
 class CudaMemory(Memory):
     """Copies pass through one page-locked block, since only such copies are asynchronous."""
 
     def __init__(self) -> None:
         self._kinds = _runtime().cudaMemcpyKind
-        self._free_at_start = _call("cudaMemGetInfo")[0]
+        self._free_at_start = gpu_memory()[0]
         self._stream = _call("cudaStreamCreate")
         self._pointers: set[int] = set()
         self._staging = int(_call("cudaMallocHost", _STAGING_BYTES))
@@ -104,7 +110,7 @@ class CudaMemory(Memory):
         self._staging_used = 0
 
     def in_use(self) -> int:
-        return max(0, int(self._free_at_start - _call("cudaMemGetInfo")[0]))
+        return max(0, self._free_at_start - gpu_memory()[0])
 
     def capture(self, work: Launch) -> Launch:
         """What `work` would queue, as a CUDA graph. It is valid until `drop_graphs`."""

@@ -127,6 +127,9 @@ class CpuBackend(_OrtBackend):
 
     def _open(self, graph: Graph, path: Path, options: ort.SessionOptions) -> _Session:
         options.enable_mem_pattern = False
+        # ONNX Runtime ignores this itself. Ray sets it to a worker's share of the cores.
+        if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+            options.intra_op_num_threads = int(threads)
         if self._checking:
             options.enable_cpu_mem_arena = False
         else:

@@ -22,6 +22,7 @@ from torch.nn import functional
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from onesdaug.bundle import Preprocessing
+from onesdaug.export.tiling import Tiling
 from onesdaug.models.adapter import Adapter
 from onesdaug.models.encoders import Encoder
 
@@ -121,6 +122,7 @@ class _Warping(GraphModule):
         self.encoder = vae.encoder
         self.quant_conv = getattr(vae, "quant_conv", None) or nn.Identity()
         self.scaling = vae.config.scaling_factor
+        self.tiling = Tiling.of(vae)
         self.register_buffer("centres", (torch.arange(size) * 2 + 1) / size - 1)
 
     def _encoded(self, picture: Tensor, warp: Tensor) -> Tensor:
@@ -133,7 +135,9 @@ class _Warping(GraphModule):
             padding_mode="reflection",
             align_corners=False,
         )
-        return self.quant_conv(self.encoder(warped.to(self.compute))).float()
+        return self.tiling.encode(
+            lambda tile: self.quant_conv(self.encoder(tile.to(self.compute))).float(), warped
+        )
 
 
 class Perturb(_Warping):
@@ -165,11 +169,14 @@ class Decode(GraphModule):
         self.post_quant_conv = getattr(vae, "post_quant_conv", None) or nn.Identity()
         self.decoder = vae.decoder
         self.scaling = vae.config.scaling_factor
+        self.tiling = Tiling.of(vae)
         self._keep_resize(size, for_encoder)
 
     def forward(self, latents: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         unscaled = (latents / self.scaling).to(self.compute)
-        decoded = self.decoder(self.post_quant_conv(unscaled)).float()
+        decoded = self.tiling.decode(
+            lambda tile: self.decoder(self.post_quant_conv(tile)).float(), unscaled
+        )
         levels = _rounded((decoded + 1) * 127.5)
         return _picture(levels), _picture(self._resized(levels)), health(decoded)
 

@@ -37,7 +37,9 @@ from onesdaug.models.lookup import Generator, find_models
 from onesdaug.models.onnx_encoders import OnnxEncoder
 from onesdaug.progress import SILENT, Progress
 from onesdaug.recipe import Recipe
-from onesdaug.runtime.images import identity, images_in, load_image
+from onesdaug.runtime.decoding import load_image
+from onesdaug.runtime.folders import images_in
+from onesdaug.runtime.images import identity
 from onesdaug.runtime.samples import photos
 
 PACKAGE = Path(onesdaug.__file__).parent

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
+from diffusers import AutoencoderKL
 from spandrel import ImageModelDescriptor
 
 from onesdaug.errors import InputError
@@ -89,6 +90,16 @@ def find_models(recipe: Recipe, progress: Progress, *, random_weights: bool = Fa
     return Models(find_encoder(recipe.encoder), found)
 
 
+def _tiled(vae: AutoencoderKL, recipe: Recipe) -> AutoencoderKL:
+    if recipe.generator.size <= vae.tile_sample_min_size:
+        raise InputError(
+            f"This VAE's tile has {vae.tile_sample_min_size} pixels, so --tiled-vae needs a larger "
+            "--size. Raise that, or leave it out."
+        )
+    vae.enable_tiling()
+    return vae
+
+
 def _find_diffusion(recipe: Recipe, is_random: Callable[[str], bool]) -> Diffusion:
     tiny = recipe.vae.model != NONE
     diffusion = (
@@ -108,6 +119,14 @@ def _find_diffusion(recipe: Recipe, is_random: Callable[[str], bool]) -> Diffusi
             else generator.find_tiny_vae(recipe.vae.model, diffusion)
         )
         diffusion = replace(diffusion, vae=vae)
+    if recipe.generator.tiled_vae:
+        if tiny:
+            raise InputError(
+                "A tiny VAE needs no tiles. Leave out --tiled-vae, or give --vae none."
+            )
+        whole = diffusion.vae
+        tiled = Part(key_of(whole.digest, "tiled"), lambda: _tiled(whole.load(), recipe))
+        diffusion = replace(diffusion, vae=tiled)
     # A merged LoRA changes no shape, so for timing there is nothing to merge.
     if recipe.lora.model != NONE and not is_random("lora"):
         diffusion = replace(diffusion, unet=generator.with_lora(diffusion.unet, recipe.lora))

@@ -11,7 +11,7 @@ from PIL import Image
 from onesdaug.bundle import Bundle, upscale_graph
 from onesdaug.engines.base import Buffer
 from onesdaug.engines.device import Device, Engine
-from onesdaug.recipe import Settings
+from onesdaug.recipe import Recipe, Settings
 from onesdaug.runtime.denoiser import Denoiser
 from onesdaug.runtime.draws import draw_view
 from onesdaug.runtime.images import identity, square
@@ -25,6 +25,14 @@ class Source:
     identity: int
     pixels: np.ndarray
     """A square of the generator's size, or of an upscaler's."""
+
+
+def source_of(image: Image.Image, recipe: Recipe) -> Source:
+    short, sides, side = min(image.size), recipe.upscaler_sides, recipe.generator.size
+    if sides and short <= recipe.small_side:
+        side = min(sides, key=lambda side: (abs(side - short), -side))
+    pixels = square(image, side)
+    return Source(identity(pixels if image.size == (side, side) else image), pixels)
 
 
 @dataclass(frozen=True)
@@ -63,23 +71,16 @@ class Augmenter:
         self._settings: Settings | None = None
         self._identities: list[int] = []
 
-    def source(self, image: Image.Image) -> Source:
-        short, sides = min(image.size), self._recipe.upscaler_sides
-        side = self._recipe.generator.size
-        if sides and short <= self._recipe.small_side:
-            side = min(sides, key=lambda side: (abs(side - short), -side))
-        pixels = square(image, side)
-        return Source(identity(pixels if image.size == (side, side) else image), pixels)
-
-    def prepare(self, sources: Sequence[Source]) -> None:
-        """Upscale and condition: the work that all views of an image share."""
+    def prepare(self, sources: Sequence[Source]) -> Buffer:
+        """Upscale and condition: the work that all views of an image share. Gives the pictures."""
         self._identities = [source.identity for source in sources]
         for row, source in enumerate(sources):
             self.upscale(source, row)
+        pictures = self._pictures.rows(0, len(sources))
         self._condition.run(
-            picture=self._pictures.rows(0, len(sources)),
-            image_kv=self._denoiser.image_kv.rows(0, len(sources)),
+            picture=pictures, image_kv=self._denoiser.image_kv.rows(0, len(sources))
         )
+        return pictures
 
     def upscale(self, source: Source, row: int = 0) -> Buffer:
         """Put an image on the device at the generator's size: by the upscaler if it is small."""

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
+from typing import TypeVar
 
 import numpy as np
 from PIL import Image
@@ -17,8 +18,19 @@ from onesdaug.engines.loading import load_engine, open_device
 from onesdaug.errors import InputError
 from onesdaug.progress import SILENT, Progress
 from onesdaug.recipe import Settings
-from onesdaug.runtime.augmenter import Augmenter, Source
+from onesdaug.runtime.augmenter import Augmenter, Source, source_of
 from onesdaug.runtime.images import fit
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """All that the graphs need of an image. It is small, whatever the image's size."""
+
+    for_encoder: np.ndarray | None
+    source: Source | None
 
 
 @dataclass(frozen=True)
@@ -30,14 +42,29 @@ class Embedding:
 
 
 @dataclass(frozen=True)
-class _Batch:
-    count: int
-    for_encoder: list[np.ndarray]
-    sources: list[Source]
+class Views:
+    identity: int
+    start: np.ndarray
+    """The image at the generator's size."""
+    pictures: list[np.ndarray]
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What ran a bundle."""
+
+    backend: str
+    version: str
+    device: str
+    files: dict[str, list[str]]
+    """The digests of those that each graph is loaded from."""
 
 
 class Chain:
-    """Graphs load when they are first needed, so a run without views loads only the encoder."""
+    """Graphs load when they are first needed, so a run without views loads only the encoder.
+
+    Only `prepare` may be called from several threads at once.
+    """
 
     def __init__(
         self,
@@ -64,62 +91,115 @@ class Chain:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self.device.backend.close()
 
     @cached_property
     def augmenter(self) -> Augmenter:
         return Augmenter(self.bundle, self.device, self._load, self.batch_size)
 
+    @cached_property
+    def facts(self) -> Facts:
+        backend, graphs = self.device.backend, self.bundle.manifest.graphs
+        files = {name: [f.sha256 for f in backend.files(graph)] for name, graph in graphs.items()}
+        return Facts(backend.name, backend.version, backend.device, files)
+
+    def map(
+        self, job: Callable[[Chain, Sequence[T]], Iterable[R]], items: Sequence[T]
+    ) -> Iterable[R]:
+        """As one of `cluster.Workers`."""
+        return job(self, items)
+
     def steps(self, settings: Settings) -> int:
         """How many times the UNet runs for each view."""
         return len(self.augmenter.schedule.plan(settings).steps) if settings.views else 0
 
+    def warm_up(self, settings: Settings) -> None:
+        """Load and run every graph that these settings can need, so that no image waits for one."""
+        recipe = self.bundle.manifest.recipe
+        blank = Image.new("RGB", (recipe.generator.size,) * 2, "grey")
+        list(self.embed([blank], settings.replace(views=min(settings.views, 1))))
+        for side in recipe.upscaler_sides if settings.views else ():
+            self.augmenter.upscale(source_of(blank.resize((side, side)), recipe))
+        self.device.synchronize()
+
+    def prepare(
+        self, image: Image.Image | Prepared, settings: Settings, *, original: bool = True
+    ) -> Prepared:
+        if isinstance(image, Prepared):
+            return image
+        return Prepared(
+            fit(image, self.bundle.preprocessing) if original else None,
+            source_of(image, self.bundle.manifest.recipe) if settings.views else None,
+        )
+
     def embed(
         self,
-        images: Iterable[Image.Image],
+        images: Iterable[Image.Image | Prepared],
         settings: Settings,
         *,
         keep_pictures: bool = False,
         skip: int = 0,
     ) -> Iterator[Embedding]:
-        """Takes RGB images of any size, and reads one batch ahead of the one that it returns.
+        """Takes RGB images of any size.
 
         `skip` leaves out the first features, for a caller that has them: the original's, and so on.
         """
-        batches = self._read(iter(images), settings, skip)
-        batch = next(batches, None)
-        while batch:
-            collect = self._queue(batch, settings, keep_pictures, skip)
-            try:
-                batch = next(batches, None)  # Decoded and resized while the device works.
-            except Exception:
-                yield from collect()
-                raise
-            yield from collect()
+        return self._pipelined(
+            (self.prepare(image, settings, original=not skip) for image in images),
+            lambda batch: self._queue(batch, settings, keep_pictures, skip),
+        )
 
-    def _read(
-        self, images: Iterator[Image.Image], settings: Settings, skip: int
-    ) -> Iterator[_Batch]:
-        while batch := list(islice(images, self.batch_size)):
-            yield _Batch(
-                len(batch),
-                [fit(image, self.bundle.preprocessing) for image in batch if not skip],
-                [self.augmenter.source(image) for image in batch if settings.views],
-            )
+    def generate(self, images: Iterable[Image.Image], settings: Settings) -> Iterator[Views]:
+        """The pictures alone, for which the encoder is not loaded."""
+
+        def queue(sources: list[Source]) -> Callable[[], list[Views]]:
+            starts = self.device.download(self.augmenter.prepare(sources))
+            chunks = [
+                self.device.download(decoded.pictures)
+                for view in range(settings.views)
+                for decoded in self.augmenter.generate(view, settings)
+            ]
+            return lambda: [
+                Views(source.identity, start, pictures)
+                for source, start, pictures in zip(
+                    sources, starts, _by_image(chunks, len(sources)), strict=True
+                )
+            ]
+
+        recipe = self.bundle.manifest.recipe
+        return self._pipelined((source_of(image, recipe) for image in images), queue)
+
+    def _pipelined(
+        self, items: Iterator[T], queue: Callable[[list[T]], Callable[[], list[R]]]
+    ) -> Iterator[R]:
+        """`queue` gives the device all the work of a batch, and returns how to read its results."""
+        batch = list(islice(items, self.batch_size))
+        while batch:
+            collect, failure = queue(batch), None
+            try:
+                batch = list(islice(items, self.batch_size))  # Decoded while the device works.
+            except Exception as error:
+                failure = error
+            self.device.synchronize()
+            yield from collect()
+            if failure:
+                raise failure
 
     def _queue(
-        self, batch: _Batch, settings: Settings, keep_pictures: bool, skip: int
+        self, batch: list[Prepared], settings: Settings, keep_pictures: bool, skip: int
     ) -> Callable[[], list[Embedding]]:
-        """Give the device all the work of a batch. The result waits for it."""
-        device, encoder, count = self.device, self._encoder, batch.count
+        device, encoder, count = self.device, self._encoder, len(batch)
         originals, features = (self._encoder_buffers[n] for n in ("image", "features"))
         found, pictures = [], []
-        if batch.for_encoder:
-            device.upload(originals.rows(0, count), np.stack(batch.for_encoder))
+        if not skip:
+            device.upload(originals.rows(0, count), np.array([one.for_encoder for one in batch]))
             encoder.run(image=originals.rows(0, count), features=features.rows(0, count))
             found.append(device.download(features.rows(0, count)))
         if settings.views:
-            self.augmenter.prepare(batch.sources)
+            self.augmenter.prepare([one.source for one in batch if one.source])
         for view in range(max(skip - 1, 0), settings.views):
             for decoded in self.augmenter.generate(view, settings):
                 rows = features.rows(0, decoded.for_encoder.shape[0])
@@ -129,10 +209,8 @@ class Chain:
                     pictures.append(device.download(decoded.pictures))
 
         def collect() -> list[Embedding]:
-            device.synchronize()
             by_view = np.concatenate(found).reshape(1 + settings.views - skip, count, -1)
-            flat = [picture for chunk in pictures for picture in chunk]
-            return [Embedding(by_view[:, row], flat[row::count]) for row in range(count)]
+            return list(map(Embedding, by_view.swapaxes(0, 1), _by_image(pictures, count)))
 
         return collect
 
@@ -149,3 +227,9 @@ class Chain:
 
     def _load(self, name: str) -> Engine:
         return load_engine(self.device, self.bundle, name, self.batch_size, self._progress)
+
+
+def _by_image(chunks: list[np.ndarray], count: int) -> list[list[np.ndarray]]:
+    """From pictures that were made view by view, a few images at a time."""
+    flat = [picture for chunk in chunks for picture in chunk]
+    return [flat[row::count] for row in range(count)]

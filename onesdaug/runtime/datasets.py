@@ -6,7 +6,6 @@ import codecs
 import csv
 import io
 import os
-import unicodedata
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +14,8 @@ from pathlib import Path
 import numpy as np
 
 from onesdaug.errors import InputError
-from onesdaug.runtime.images import SUFFIXES, images_in
+from onesdaug.runtime.folders import SUFFIXES, images_in, subfolders
+from onesdaug.text import class_name
 
 Classes = dict[str, list[Path]]
 _NAME_COLUMNS = ("filename", "file", "file_name", "image", "path")
@@ -73,27 +73,26 @@ def find_split(folder: Path, *names: str) -> Path | None:
     return None
 
 
-def _subfolders(folder: Path) -> list[Path]:
-    return sorted(p for p in folder.iterdir() if p.is_dir() and not p.name.startswith((".", "__")))
-
-
 def _read_folders(folder: Path) -> Classes:
     if split := find_split(folder, "test", "val", "train"):
         raise InputError(f"{folder} holds splits, and not classes. Name one, such as {split}.")
-    classes = {entry.name: images_in(entry) for entry in _subfolders(folder)}
+    folders = {class_name(entry.name): entry for entry in subfolders(folder)}
+    if len(folders) < len(subfolders(folder)):
+        raise InputError(f"Two folders in {folder} spell one name in two ways. Merge them.")
+    classes = {name: images_in(entry) for name, entry in folders.items()}
     if not classes:
         raise InputError(
             f"{folder} has no subfolders. Put each class's images in a folder of its own, or give "
             "a CSV file with the columns filename,label."
         )
     for name, paths in classes.items():
-        if nested := [inner for inner in _subfolders(folder / name) if images_in(inner)]:
+        if nested := [inner for inner in subfolders(folders[name]) if images_in(inner)]:
             raise InputError(
                 f"{nested[0]} holds images, but only those directly in a class's folder are read. "
                 "Move them up, or name the folder that holds the classes."
             )
         if not paths:
-            raise InputError(f"The class {folder / name} has no images. Add some, or remove it.")
+            raise InputError(f"The class {folders[name]} has no images. Add some, or remove it.")
     return classes
 
 
@@ -123,7 +122,7 @@ def _read_csv(path: Path, images: Path | None) -> Classes:
             )
         if lines.setdefault(file, line) != line:
             raise InputError(f"{path} names {name!r} on lines {lines[file]} and {line}. Keep one.")
-        classes[unicodedata.normalize("NFC", label)].append(file)
+        classes[class_name(label)].append(file)
     return classes
 
 

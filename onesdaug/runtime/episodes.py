@@ -12,7 +12,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from onesdaug.errors import InputError
-from onesdaug.runtime.images import images_in, load_image
+from onesdaug.progress import SILENT, Progress
+from onesdaug.runtime.decoding import check_images
+from onesdaug.runtime.folders import images_in
 from onesdaug.schema import Schema, validate
 
 
@@ -59,7 +61,7 @@ class _EpisodeFile(Schema):
     ]
 
 
-def load_episode(path: Path) -> Episode:
+def load_episode(path: Path, progress: Progress = SILENT) -> Episode:
     """Every image is decoded once here, so that a bad one is named before any model loads."""
     parsed = validate(_EpisodeFile, _read_json(path), str(path))
     if len(parsed.support) < 2:
@@ -81,8 +83,7 @@ def load_episode(path: Path) -> Episode:
                 f"support ({', '.join(parsed.support)}). Correct the label or leave it out."
             )
         queries += _examples(path, f"query.{index}", query.image, query.label)
-    for example in support + queries:
-        load_image(example.path)
+    check_images(dict.fromkeys(example.path for example in support + queries), progress)
     return Episode(list(parsed.support), support, queries)
 
 

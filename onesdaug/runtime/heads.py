@@ -5,6 +5,7 @@ Features are (..., 1 + views, width), with the original first. Leading axes may 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -13,6 +14,8 @@ import numpy as np
 
 from onesdaug.bundle import Bundle
 from onesdaug.recipe import Settings
+
+_BLOCK = 256
 
 
 def view_weights(views: int, original_weight: float) -> np.ndarray:
@@ -42,7 +45,7 @@ class Head:
 
     def merge_queries(self, features: np.ndarray) -> np.ndarray:
         """One vector a query, whose `scores` rank classes as the mean score of its views does."""
-        return self.merge(_unit(features) if self.metric == "cosine" else features)
+        return self.merge(unit(features) if self.metric == "cosine" else features)
 
     def merge_support(self, features: np.ndarray) -> np.ndarray:
         """One vector a support image, to be averaged over its class.
@@ -70,34 +73,34 @@ class Head:
     def scores(self, queries: np.ndarray, prototypes: np.ndarray) -> np.ndarray:
         """(..., queries, classes), from merged queries: the logits, but for a constant a query."""
         if self.metric == "cosine":
-            return queries @ _unit(prototypes).swapaxes(-1, -2) / self.temperature
+            return queries @ unit(prototypes).swapaxes(-1, -2) / self.temperature
         lengths = np.square(prototypes).sum(-1)[..., None, :]
         return (2 * (queries @ prototypes.swapaxes(-1, -2)) - lengths) / self.temperature
 
-    def margins(self, queries: np.ndarray, prototypes: np.ndarray) -> np.ndarray:
-        """How far each merged query is from another class, in mean distances between prototypes."""
+    def spacing(self, prototypes: np.ndarray) -> np.ndarray:
+        """The mean distance between two prototypes."""
+        points = unit(prototypes) if self.metric == "cosine" else prototypes
+        classes = points.shape[-2]
+        blocks = np.array_split(points, math.ceil(classes / _BLOCK), -2)
+        return sum(_apart(block, points).sum((-1, -2)) for block in blocks) / (classes**2 - classes)
+
+    def margins(
+        self, queries: np.ndarray, prototypes: np.ndarray, spacing: np.ndarray | None = None
+    ) -> np.ndarray:
+        """How far each merged query is from another class, in units of the `spacing`."""
         scores = self.scores(queries, prototypes) * self.temperature
-        points = _unit(prototypes) if self.metric == "cosine" else 2 * prototypes
-        centred = points - points.mean(-2, keepdims=True)
-        products = centred @ centred.swapaxes(-1, -2)
-        lengths = np.diagonal(products, axis1=-2, axis2=-1)
-        apart = np.sqrt(
-            np.maximum(lengths[..., None] + lengths[..., None, :] - 2 * products, 1e-30)
-        )
+        points = unit(prototypes) if self.metric == "cosine" else 2 * prototypes
         # A boundary's distance is the lead over that class, divided by how fast the lead changes.
-        best, classes = scores.argmax(-1)[..., None], prototypes.shape[-2]
-        distances = (scores.max(-1, keepdims=True) - scores) / np.take_along_axis(apart, best, -2)
+        best = scores.argmax(-1)[..., None]
+        apart = _apart(np.take_along_axis(points, best, -2), points)
+        distances = (scores.max(-1, keepdims=True) - scores) / apart
         np.put_along_axis(distances, best, np.inf, -1)
-        unit = (
-            apart.sum((-1, -2)) / (classes * (classes - 1)) / (1 if self.metric == "cosine" else 2)
-        )
-        return distances.min(-1) / unit[..., None]
+        spacing = self.spacing(prototypes) if spacing is None else spacing
+        return distances.min(-1) / spacing[..., None]
 
     def fit(self, support: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """The prototypes of one episode. `labels` number the classes of `support` from 0."""
-        merged = self.merge_support(support.astype(np.float64))
-        means = [merged[labels == label].mean(0) for label in range(labels.max() + 1)]
-        return self.prototypes(np.stack(means))
+        return self.prototypes(class_means(self.merge_support(support.astype(np.float64)), labels))
 
     def logits(self, queries: np.ndarray, prototypes: np.ndarray) -> np.ndarray:
         """(queries, classes)."""
@@ -123,5 +126,19 @@ def softmax(scores: np.ndarray) -> np.ndarray:
     return odds / odds.sum(-1, keepdims=True)
 
 
-def _unit(vectors: np.ndarray) -> np.ndarray:
+def unit(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+
+
+def class_means(vectors: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    counts = np.bincount(labels)
+    in_order = vectors[np.argsort(labels, kind="stable")]
+    return np.add.reduceat(in_order, np.cumsum(counts) - counts) / counts[:, None]
+
+
+def _apart(some: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """The distance from each of `some` to each of `points`, and never quite 0."""
+    centre = points.mean(-2, keepdims=True)
+    some, points = some - centre, points - centre
+    lengths = np.square(some).sum(-1)[..., None] + np.square(points).sum(-1)[..., None, :]
+    return np.sqrt(np.maximum(lengths - 2 * (some @ points.swapaxes(-1, -2)), 1e-30))

@@ -1,57 +1,12 @@
-"""Decoding images, and bringing them to the square sizes that the graphs take."""
+"""Bringing an image to the square sizes that the graphs take."""
 
 from __future__ import annotations
 
-from pathlib import Path
-
 import numpy as np
 import xxhash
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image
 
 from onesdaug.bundle import Preprocessing
-from onesdaug.errors import InputError
-
-SUFFIXES = frozenset(
-    ".avif .bmp .gif .heic .heif .jfif .jpeg .jpg .pgm .png .ppm .tif .tiff .webp".split()
-)
-
-
-def images_in(folder: Path) -> list[Path]:
-    """The image files directly in a folder, by name. Hidden files are left out."""
-    return sorted(
-        path
-        for path in folder.iterdir()
-        if path.suffix.lower() in SUFFIXES and not path.name.startswith(".") and not path.is_dir()
-    )
-
-
-def load_image(path: Path) -> Image.Image:
-    """The upright RGB picture in a file. Transparent parts are shown on white."""
-    try:
-        with Image.open(path) as stored:
-            return _to_rgb(ImageOps.exif_transpose(stored))
-    except UnidentifiedImageError as error:
-        raise InputError(
-            f"{path} is not in an image format that can be read. Convert it to PNG or JPEG, or "
-            "leave it out."
-        ) from error
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(
-            f"Cannot read the image {path}: {error}. Replace it or leave it out."
-        ) from error
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode == "F":
-        raise ValueError("its pixels are floating-point numbers of unknown range")
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255 and not scale it.
-        values = np.asarray(image)
-        if values.min() < 0 or values.max() > 65535:
-            raise ValueError("its pixels have more than 16 bits")
-        image = Image.fromarray((values >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
 
 
 def fit(image: Image.Image, how: Preprocessing) -> np.ndarray:
@@ -77,6 +32,21 @@ def fit(image: Image.Image, how: Preprocessing) -> np.ndarray:
 def square(image: Image.Image, side: int) -> np.ndarray:
     """The largest centred square of an image, as (side, side, 3) bytes."""
     return fit(image, Preprocessing(resize=side, crop=side))
+
+
+def warped(picture: np.ndarray, warp: np.ndarray) -> Image.Image:
+    """What the `perturb` graph does to a square before it encodes it, to about a grey level."""
+    side, half = len(picture), len(picture) / 2
+    padded = np.pad(picture, [(side, side), (side, side), (0, 0)], "symmetric")
+    from_pixels = np.array([[1 / half, 0, -1], [0, 1 / half, -1], [0, 0, 1]])
+    to_padded = np.array([[half, 0, side + half], [0, half, side + half], [0, 0, 1]])
+    matrix = to_padded @ warp @ from_pixels
+    return Image.fromarray(padded).transform(
+        (side, side),
+        Image.Transform.PERSPECTIVE,
+        (matrix / matrix[2, 2]).ravel()[:8].tolist(),
+        Image.Resampling.BILINEAR,
+    )
 
 
 def identity(image: Image.Image | np.ndarray) -> int:

@@ -11,7 +11,7 @@ from PIL import Image
 
 from onesdaug.errors import InputError
 from onesdaug.files import write_atomically
-from onesdaug.runtime.images import images_in
+from onesdaug.runtime.folders import images_in
 
 DATA = Path(__file__).parent.parent / "data"
 _QUERIES_A_CLASS = 6

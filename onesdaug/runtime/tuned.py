@@ -27,12 +27,7 @@ class Tuned(Schema):
 
 
 def models_key(bundle: Bundle) -> str:
-    """It outlives a new export of the same models, and a move to another target."""
-    manifest = bundle.manifest
-    tables = manifest.recipe.generator.model_dump(
-        include={"size", "prompt", "negative_prompt", "attention"}
-    )
-    return key_of(manifest.weight_digests, tables, bundle.preprocessing.model_dump())
+    return key_of(bundle.encoder_key, bundle.generator_key)
 
 
 def save_tuned(bundle: Bundle, tuned: Tuned) -> None:

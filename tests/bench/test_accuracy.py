@@ -10,7 +10,7 @@ from onesdaug.bench.accuracy.evaluation import Study
 from onesdaug.bench.accuracy.variants import plain
 from onesdaug.runtime.classical import classical_view
 from onesdaug.runtime.datasets import load_dataset
-from onesdaug.runtime.images import load_image
+from onesdaug.runtime.decoding import load_image
 from onesdaug.runtime.sampling import Shape, draw_episodes
 from tests.support.commands import run
 from tests.support.datasets import write_garments

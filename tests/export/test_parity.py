@@ -11,6 +11,7 @@ from spandrel import ModelLoader
 from onesdaug.bundle import Bundle
 from onesdaug.export.attention import Context, TabledAttention
 from onesdaug.export.rewrites import Rows
+from onesdaug.runtime.augmenter import source_of
 from onesdaug.runtime.chain import Chain
 from tests.support.commands import run
 from tests.support.oracle import diffusers_view, load_pipeline, our_view
@@ -114,7 +115,9 @@ def test_a_small_image_goes_through_the_upscaler_and_matches_spandrel(cpu_bundle
     expected = enlarged[0].permute(1, 2, 0).numpy() * 255
     with Chain(cpu_bundle) as chain:
         found, skipped = (
-            chain.augmenter.upscale(chain.augmenter.source(image)).as_array()[0].copy()
+            chain.augmenter.upscale(source_of(image, chain.bundle.manifest.recipe))
+            .as_array()[0]
+            .copy()
             for image in (small, garment(size=(9, 9)))
         )
     assert np.abs(found - expected).max() <= 0.501

@@ -13,7 +13,7 @@ def test_only_doubtful_queries_get_views_whatever_the_others_are(cpu_bundle, epi
 
     everyone, nobody, prepared = infer(episode), infer(episode, "--gate", 0), []
     prepare = Augmenter.prepare
-    monkeypatch.setattr(Augmenter, "prepare", lambda a, s: (prepared.extend(s), prepare(a, s)))
+    monkeypatch.setattr(Augmenter, "prepare", lambda a, s: prepared.extend(s) or prepare(a, s))
     gated = infer(episode, "--gate", 0.1, "--report", episode.with_name("gated.html"))
     assert [p["views"] for p in gated] == [2 * (p["margin"] < 0.1) for p in everyone]
     assert 5 < len(prepared) == 5 + sum(p["views"] > 0 for p in gated) < 5 + len(gated)

@@ -5,7 +5,8 @@ from torchvision import transforms
 
 from onesdaug.bundle import Preprocessing
 from onesdaug.errors import InputError
-from onesdaug.runtime.images import fit, identity, load_image, square
+from onesdaug.runtime.decoding import load_image
+from onesdaug.runtime.images import fit, identity, square
 from tests.support.pictures import photo
 
 

@@ -16,7 +16,7 @@ from onesdaug.bench.accuracy.scoring import ImageTally, Scorer, Tally, view_sour
 from onesdaug.bench.accuracy.variants import Origin, Variant
 from onesdaug.progress import SILENT, Progress
 from onesdaug.recipe import Settings
-from onesdaug.runtime.chain import Chain
+from onesdaug.runtime.cluster import Workers
 from onesdaug.runtime.datasets import Dataset
 from onesdaug.runtime.heads import Head
 from onesdaug.runtime.sampling import Shape, draw_episodes
@@ -119,13 +119,13 @@ class Study:
 
 
 def evaluate(
-    study: Study, chain: Chain, cache: FeatureCache, progress: Progress = SILENT
+    study: Study, workers: Workers, cache: FeatureCache, progress: Progress = SILENT
 ) -> Accuracy:
-    head, shape = Head.of(chain.bundle, study.settings), study.shape
+    head, shape = Head.of(workers.bundle, study.settings), study.shape
     used, in_episode = _images_used(study)
     rows = np.cumsum(used) - 1
     paths = [path for path, wanted in zip(study.dataset.paths, used, strict=True) if wanted]
-    features = Features(chain, cache, paths, progress)
+    features = Features(workers, cache, paths, progress)
     if copies := _copies(features.digests):
         progress.warn(
             f"{len(copies)} images are copies of others, such as {paths[copies[0][1]]} of "
@@ -163,7 +163,7 @@ def evaluate(
         names = (name, interval or f"{name}_ci95")
         return dict(zip(names, tallies[name, index].percent(of), strict=True))
 
-    queries, backend = shape.way * shape.queries, chain.device.backend
+    queries = shape.way * shape.queries
     table = [
         Row(
             name=one.name,
@@ -187,9 +187,9 @@ def evaluate(
         **vars(shape),
         episodes=study.count,
         head="feat" if head.attention else "protonet",
-        backend=backend.name,
-        device=backend.device,
-        weights=chain.bundle.manifest.weights,
+        backend=workers.facts.backend,
+        device=workers.facts.device,
+        weights=workers.bundle.manifest.weights,
         settings=study.settings,
         computed=features.computed,
         rows=table,

@@ -9,113 +9,116 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
-import xxhash
 from PIL import Image
 
 from onesdaug.bench.accuracy.cache import FeatureCache
-from onesdaug.errors import InputError
 from onesdaug.files import file_digest, key_of
 from onesdaug.progress import Progress
 from onesdaug.recipe import Settings
-from onesdaug.runtime import augmenter, chain, classical, denoiser, draws, images, schedule
+from onesdaug.runtime import (
+    augmenter,
+    chain,
+    classical,
+    decoding,
+    denoiser,
+    draws,
+    images,
+    schedule,
+)
 from onesdaug.runtime.chain import Chain
-from onesdaug.runtime.images import load_image
+from onesdaug.runtime.cluster import Workers
+from onesdaug.runtime.decoding import ImageFile
 
-_Compute = Callable[[Iterator[Image.Image], int], Iterator[np.ndarray]]
+_Compute = Callable[[Chain, Iterator[Image.Image], Settings, int], Iterator[np.ndarray]]
 """From images to the vectors of each, less those before a given view."""
-_SCORING_ONLY = {"views", "original_weight", "gate", "metric", "temperature"}
 
 
-def view_settings(settings: Settings) -> dict[str, object]:
-    """Those that shape a generated view. A new setting counts until it is known not to."""
-    return settings.model_dump(exclude=_SCORING_ONLY)
+def _originals(
+    run: Chain, pictures: Iterator[Image.Image], settings: Settings, first: int
+) -> Iterator[np.ndarray]:
+    return (embedding.features for embedding in run.embed(pictures, settings))
 
 
-def image_digests(paths: Sequence[Path], progress: Progress) -> list[bytes]:
-    digests = []
-    for done, path in enumerate(paths):
-        progress.update("reading the images", done, len(paths))
-        try:
-            digests.append(xxhash.xxh3_128_digest(path.read_bytes()))
-        except OSError as error:
-            raise InputError(
-                f"Cannot read the image {path}: {error.strerror}. Replace it or leave it out."
-            ) from error
-    return digests
+def _generated(
+    run: Chain, pictures: Iterator[Image.Image], settings: Settings, first: int
+) -> Iterator[np.ndarray]:
+    return (embedding.features for embedding in run.embed(pictures, settings, skip=1 + first))
+
+
+def _classical(
+    run: Chain, pictures: Iterator[Image.Image], settings: Settings, first: int
+) -> Iterator[np.ndarray]:
+    side, wanted = run.bundle.preprocessing.resize, range(first, settings.views)
+    views = (classical.classical_view(p, side, settings.seed, v) for p in pictures for v in wanted)
+    embeddings = run.embed(views, settings.replace(views=0))
+    while group := list(islice(embeddings, len(wanted))):
+        yield np.concatenate([embedding.features for embedding in group])
+
+
+def _job(
+    compute: _Compute,
+    settings: Settings,
+    first: int,
+    run: Chain,
+    items: Sequence[tuple[int, ImageFile]],
+) -> Iterator[tuple[int, np.ndarray]]:
+    found = compute(run, (file.load() for _, file in items), settings, first)
+    return zip((row for row, _ in items), found, strict=True)
 
 
 class Features:
     """Each method returns (images, vectors, width), with zeros for an image that is not wanted."""
 
     def __init__(
-        self, run: Chain, cache: FeatureCache, paths: Sequence[Path], progress: Progress
+        self, workers: Workers, cache: FeatureCache, paths: Sequence[Path], progress: Progress
     ) -> None:
-        self._chain = run
+        self._workers = workers
+        self._bundle = workers.bundle
         self._cache = cache
-        self._paths = paths
         self._progress = progress
-        self.digests = image_digests(paths, progress)
+        self._files = []
+        for done, path in enumerate(paths):
+            progress.update("reading the images", done, len(paths))
+            self._files.append(ImageFile.at(path))
+        self.digests = [file.digest for file in self._files]
         self.computed = 0
         """Vectors that were not in the cache."""
 
     def originals(self) -> np.ndarray:
-        settings = self._chain.bundle.settings(views=0)
-
-        def compute(pictures: Iterator[Image.Image], first: int) -> Iterator[np.ndarray]:
-            return (embedding.features for embedding in self._chain.embed(pictures, settings))
-
-        return self._collect("encoding", self._key(), range(len(self._paths)), 1, compute)
+        settings, everyone = self._bundle.settings(views=0), range(len(self._files))
+        return self._collect("encoding", self._key(), everyone, settings, _originals)
 
     def generated(self, wanted: Sequence[int], settings: Settings) -> np.ndarray:
-        manifest = self._chain.bundle.manifest
-        assert manifest.tables is not None
+        tables = self._bundle.manifest.tables
+        assert tables is not None
         key = self._key(
-            [self._graph_key(name) for name in sorted(manifest.graphs)],
-            manifest.tables.sha256,
-            view_settings(settings),
+            self._workers.facts.files,
+            tables.sha256,
+            settings.of_views,
             modules=(augmenter, denoiser, draws, schedule),
         )
-
-        def compute(pictures: Iterator[Image.Image], first: int) -> Iterator[np.ndarray]:
-            return (e.features for e in self._chain.embed(pictures, settings, skip=1 + first))
-
         activity = f"generating views at noise {settings.noise:g}"
-        return self._collect(activity, key, wanted, settings.views, compute)
+        return self._collect(activity, key, wanted, settings, _generated)
 
     def classical(self, wanted: Sequence[int], settings: Settings) -> np.ndarray:
-        bundle, count = self._chain.bundle, settings.views
-        make = partial(
-            classical.classical_view, side=bundle.preprocessing.resize, seed=settings.seed
-        )
-
-        def compute(pictures: Iterator[Image.Image], first: int) -> Iterator[np.ndarray]:
-            views = (make(one, view=view) for one in pictures for view in range(first, count))
-            embeddings = self._chain.embed(views, bundle.settings(views=0))
-            while group := list(islice(embeddings, count - first)):
-                yield np.concatenate([embedding.features for embedding in group])
-
         key = self._key(settings.seed, modules=(classical, draws))
-        return self._collect("making classical views", key, wanted, count, compute)
-
-    def _graph_key(self, name: str) -> list[str]:
-        graph = self._chain.bundle.manifest.graphs[name]
-        return [file.sha256 for file in self._chain.device.backend.files(graph)]
+        return self._collect("making classical views", key, wanted, settings, _classical)
 
     def _key(self, *parts: object, modules: Sequence[object] = ()) -> str:
-        backend = self._chain.device.backend
-        code = [file_digest(Path(vars(module)["__file__"])) for module in (images, chain, *modules)]
+        facts, modules = self._workers.facts, (decoding, images, chain, *modules)
+        code = [file_digest(Path(vars(module)["__file__"])) for module in modules]
         return key_of(
-            [backend.name, backend.version, backend.device],
+            [facts.backend, facts.version, facts.device],
             [version("numpy"), version("pillow"), code],
-            [self._graph_key("encode"), self._chain.bundle.preprocessing.model_dump()],
+            [facts.files["encode"], self._bundle.preprocessing.model_dump()],
             parts,
         )
 
     def _collect(
-        self, activity: str, key: str, wanted: Sequence[int], count: int, compute: _Compute
+        self, activity: str, key: str, wanted: Sequence[int], settings: Settings, compute: _Compute
     ) -> np.ndarray:
-        (width,) = self._chain.bundle.manifest.graphs["encode"].outputs["features"].shape
-        table = np.zeros((len(self._paths), count, width), np.float32)
+        count, width = settings.views or 1, self._bundle.width
+        table = np.zeros((len(self._files), count, width), np.float32)
         by_known: list[list[int]] = [[] for _ in range(count + 1)]
         for row in wanted:
             known = self._cache.get(key, self.digests[row], count)
@@ -123,12 +126,17 @@ class Features:
             by_known[len(known)].append(row)
         done = len(by_known.pop())
         for first, rows in enumerate(by_known):
-            found = compute((load_image(self._paths[row]) for row in rows), first)
-            for row in rows:
+            if rows:
                 self._progress.update(activity, done, len(wanted))
-                table[row, first:] = next(found)
+            job, items = (
+                partial(_job, compute, settings, first),
+                [(r, self._files[r]) for r in rows],
+            )
+            for row, vectors in self._workers.map(job, items):
+                table[row, first:] = vectors
                 self._cache.put(key, self.digests[row], first, table[row, first:])
                 done += 1
                 self.computed += count - first
+                self._progress.update(activity, done, len(wanted))
         self._cache.write()
         return table

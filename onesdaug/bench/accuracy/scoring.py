@@ -9,7 +9,6 @@ from functools import cache
 
 import numpy as np
 
-from onesdaug.bench.accuracy.features import view_settings
 from onesdaug.bench.accuracy.variants import Variant
 from onesdaug.runtime.heads import Head, gated
 
@@ -18,7 +17,7 @@ _Merge = Callable[[Head, np.ndarray], np.ndarray]
 
 def view_source(variant: Variant) -> Hashable:
     """Equal for variants that can share their views."""
-    return variant.origin, *view_settings(variant.settings).items()
+    return variant.origin, *variant.settings.of_views.items()
 
 
 @dataclass(frozen=True)

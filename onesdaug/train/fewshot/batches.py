@@ -16,7 +16,8 @@ from torchvision import transforms
 from onesdaug.errors import InputError
 from onesdaug.models.checkpoints import Usage
 from onesdaug.runtime.datasets import Dataset
-from onesdaug.runtime.images import fit, load_image
+from onesdaug.runtime.decoding import load_image
+from onesdaug.runtime.images import fit
 
 Batch = tuple[Tensor, Tensor]
 """Normalised pixels and class numbers."""

@@ -17,8 +17,8 @@ from onesdaug.models.checkpoints import Checkpoint, load_checkpoint
 from onesdaug.models.fewshot import NETWORKS, ResNet12
 from onesdaug.progress import SILENT, Progress
 from onesdaug.runtime.datasets import Dataset
+from onesdaug.runtime.decoding import check_images
 from onesdaug.runtime.heads import Head
-from onesdaug.runtime.images import load_image
 from onesdaug.runtime.sampling import draw_episodes
 from onesdaug.train.fewshot.batches import Batches, step_seed
 from onesdaug.train.fewshot.phases import Distillation, Episodes, Phase, Pretraining
@@ -68,10 +68,7 @@ def train(
             f"validated on {len(validation.classes)} other classes."
         )
         if not run.positions:
-            paths = base.paths + validation.paths
-            for done, path in enumerate(paths):
-                progress.update("checking the images", done, len(paths))
-                load_image(path)
+            check_images(base.paths + validation.paths, progress)
             run.save()
         trainer = _Trainer(run, validation, place, progress)
         torch.manual_seed(plan.seed)

@@ -8,10 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from onesdaug.errors import InputError
-from onesdaug.files import PARTIAL_SUFFIX, remove
+from onesdaug.files import locked
 from onesdaug.models.checkpoints import load_tensors, save_tensors
 from onesdaug.schema import refuse_newer
 
@@ -54,14 +52,7 @@ def open_run(folder: Path, asked: dict[str, object]) -> Iterator[Run]:
     """A new run, or the one in `folder` if it was asked for the same. No other can write there."""
     if folder.is_file() or (any(folder.glob("[!.]*")) and not (folder / STATE).is_file()):
         raise InputError(f"{folder} is not a training run. Give --out a new or empty folder.")
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / ".lock").acquire(timeout=0)
-    except Timeout as error:
-        raise InputError(f"Another run is training in {folder}. Give another --out.") from error
-    with lock:
-        for abandoned in folder.glob(f".*{PARTIAL_SUFFIX}"):
-            remove(abandoned)
+    with locked(folder / ".lock", f"Another run is training in {folder}. Give another --out."):
         resumed = (folder / STATE).is_file()
         yield Run(folder, asked, _positions(folder / STATE, asked) if resumed else {})
 

@@ -1,0 +1,7 @@
+"""The Python interface. Import its names from `onesdaug`."""
+
+from onesdaug.api.augmenter import Augmenter
+from onesdaug.api.classifier import Classifier
+from onesdaug.api.loaded import LoadedBundle, load_bundle
+
+__all__ = ["Augmenter", "Classifier", "LoadedBundle", "load_bundle"]

@@ -1,0 +1,70 @@
+"""`onesdaug classify`."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from onesdaug.cli import options
+from onesdaug.cli.display import progress_display
+from onesdaug.cli.running import SKIP_HINT, Skipped, images_under, open_chain, show_caveat
+from onesdaug.cli.settings import Changes, settings_options
+from onesdaug.cli.streams import STREAMS, Format
+from onesdaug.errors import InputError
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+
+@settings_options(default="the file's")
+def classify(
+    file: Annotated[Path, Argument(help="What `enroll` wrote.")],
+    paths: Annotated[list[Path], Argument(help="Images, and folders to search for them.")],
+    bundle: options.BundleFolder = options.DEFAULT_BUNDLE,
+    format: Annotated[Format | None, Option(help="Default: table.")] = None,
+    threshold: options.Threshold = None,
+    skip_unreadable: options.SkipUnreadable = False,
+    backend: options.Backend = None,
+    compile: options.Compile = False,
+    batch_size: options.BatchSize = None,
+    *,
+    changes: Changes,
+    as_json: options.AsJson = False,
+) -> None:
+    """Classify images among enrolled classes, printing each answer as it is ready."""
+    from onesdaug.bundle import Bundle
+    from onesdaug.runtime.decoding import check_images, readable
+    from onesdaug.runtime.enrolment import Enrolment
+    from onesdaug.runtime.predictor import Predictor, describe
+
+    if as_json and format not in (None, "json"):
+        raise InputError(f"--json and --format {format} both choose the output. Give one.")
+    enrolment, opened, skipped = Enrolment.load(file), Bundle.open(bundle), Skipped()
+    with progress_display() as progress:
+        settings = enrolment.settings_for(opened, file, changes, progress)
+        predictor = Predictor.of(opened, settings, enrolment)
+        predictor.check_threshold(threshold)
+        found = images_under(paths)
+        total = None if skip_unreadable else check_images(found, progress, SKIP_HINT)
+        names: deque[Path] = deque()
+
+        def images() -> Iterator[Image.Image]:
+            for path, image in readable(found, skipped.add if skip_unreadable else None):
+                names.append(path)
+                yield image
+
+        with open_chain(opened, backend, batch_size, compile, progress) as chain:
+            about = describe(chain, settings)
+            stream = STREAMS["json" if as_json else format or "table"](about, predictor.classes)
+            for done, prediction in enumerate(predictor.predict(chain, images()), 1):
+                progress.update("classifying", done, total)
+                stream.write(prediction.document(str(names.popleft()), threshold))
+    skipped.show()
+    if not stream.count:
+        raise InputError("None of the images can be read. Give others.")
+    stream.finish(skipped.files)
+    show_caveat(opened)

@@ -1,0 +1,100 @@
+"""Printing predictions one at a time, so that none is kept and a reader need not wait."""
+
+from __future__ import annotations
+
+import csv
+import json
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+from rich.cells import cell_len
+
+from onesdaug.text import printable
+
+Format = Literal["table", "json", "jsonl", "csv"]
+Row = Mapping[str, Any]
+
+
+class Stream(ABC):
+    """Nothing is printed before the first prediction, so a run that cannot start prints nothing."""
+
+    def __init__(self, about: Row, classes: Sequence[str]) -> None:
+        self._about = about
+        self._classes = classes
+        self.count = 0
+
+    def write(self, row: Row) -> None:
+        if not self.count:
+            self._start()
+        self._write(row)
+        self.count += 1
+        sys.stdout.flush()
+
+    def finish(self, skipped: Sequence[Row]) -> None:  # noqa: B027
+        """Only JSON has an ending."""
+
+    def _start(self) -> None:  # noqa: B027
+        """JSON Lines has no beginning."""
+
+    @abstractmethod
+    def _write(self, row: Row) -> None: ...
+
+
+class _Table(Stream):
+    def _start(self) -> None:
+        self._width = max(cell_len(printable(name)) for name in [*self._classes, "unknown"])
+        self._line("label", "score", "distance", "image")
+
+    def _write(self, row: Row) -> None:
+        score = "" if row["unknown"] else f"{row['scores'][row['label']]:.2f}"
+        self._line(printable(row["label"]), score, f"{row['distance']:.3f}", row["image"])
+
+    def _line(self, label: str, score: str, distance: str, image: str) -> None:
+        padding = " " * (self._width - cell_len(label))
+        print(f"{label}{padding}  {score:>5}  {distance:>8}  {printable(image)}")
+
+
+class _Json(Stream):
+    def _start(self) -> None:
+        print(json.dumps({**self._about, "accuracy": None})[:-1] + ', "predictions": [', end="")
+
+    def _write(self, row: Row) -> None:
+        print(",\n" if self.count else "\n", json.dumps(row, allow_nan=False), end="")
+
+    def finish(self, skipped: Sequence[Row]) -> None:
+        print(f'\n], "skipped": {json.dumps(skipped)}}}')
+
+
+class _JsonLines(Stream):
+    def _write(self, row: Row) -> None:
+        print(json.dumps({**row, "backend": self._about["backend"]}, allow_nan=False))
+
+
+class _Csv(Stream):
+    def _start(self) -> None:
+        scores = (f"score:{name}" for name in self._classes)
+        self._line(["image", "label", "distance", "views", "backend", *scores])
+
+    def _write(self, row: Row) -> None:
+        cells = [row[name] for name in ("image", "label", "distance", "views")]
+        self._line([*cells, self._about["backend"], *row["scores"].values()])
+
+    def _line(self, cells: Iterable[object]) -> None:
+        csv.writer(sys.stdout, lineterminator="\n").writerow(map(_as_text, cells))
+
+
+def _as_text(cell: object) -> object:
+    """A spreadsheet would run a name that starts like a formula."""
+    if not isinstance(cell, str):
+        return cell
+    return "'" * cell.lstrip().startswith(("=", "+", "-", "@")) + printable(cell)
+
+
+STREAMS: dict[Format, type[Stream]] = {
+    "table": _Table,
+    "json": _Json,
+    "jsonl": _JsonLines,
+    "csv": _Csv,
+}

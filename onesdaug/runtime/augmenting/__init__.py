@@ -1,0 +1,1 @@
+"""Writing the views of a folder tree into another."""

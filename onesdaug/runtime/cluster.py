@@ -1,0 +1,227 @@
+"""Sharing work among several GPUs: on Ray Data, with one loaded bundle on each."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import pickle
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from onesdaug import __version__
+from onesdaug.bundle import Bundle, Target
+from onesdaug.errors import BackendError, InputError, OnesdaugError, require
+from onesdaug.progress import Progress
+from onesdaug.runtime.chain import Chain, Facts
+
+T = TypeVar("T")
+R = TypeVar("R")
+Job = Callable[[Chain, Sequence[T]], Iterable[R]]
+_ATTEMPTS = 3
+_REMEDY = (
+    "Finished work is kept, so run the command again, with fewer --workers or a lower --batch-size "
+    "if memory ran out."
+)
+_BATCHES_A_TASK = 8
+
+
+class Workers(Protocol):
+    """One `Chain`, or a cluster of them."""
+
+    @property
+    def bundle(self) -> Bundle: ...
+
+    @property
+    def facts(self) -> Facts: ...
+
+    def map(self, job: Job[T, R], items: Sequence[T]) -> Iterable[R]:
+        """In any order. A job may run twice, so it must return its results and write nothing."""
+
+
+@dataclass(frozen=True)
+class Opening:
+    """How each worker opens its chain."""
+
+    bundle: Bundle
+    target: Target | None
+    batch_size: int | None
+    compile: bool
+    version: str = __version__
+
+    def open(self) -> Chain:
+        if self.version != __version__:
+            raise BackendError(
+                f"A worker has onesdaug {__version__}, and not {self.version}. Install the same "
+                "one on every node."
+            )
+        if Bundle.open(self.bundle.folder) != self.bundle:
+            raise InputError(
+                f"A worker finds another bundle at {self.bundle.folder}. Put the same one at that "
+                "path on every node."
+            )
+        return Chain(self.bundle, self.target, self.batch_size, compile=self.compile)
+
+
+def _outcome(work: Callable[[], Iterable[object]]) -> tuple[list[object], OnesdaugError | None]:
+    """Our own errors travel as results, since Ray would bury them in tracebacks."""
+    results = []
+    try:
+        for result in work():
+            results.append(result)
+    except OnesdaugError as error:
+        return results, error
+    return results, None
+
+
+def _facts(opening: Opening) -> tuple[list[object], OnesdaugError | None]:
+    def work() -> Iterator[object]:
+        with opening.open() as chain:
+            yield from (chain.facts, chain.batch_size)
+
+    return _outcome(work)
+
+
+class _Attempts:
+    """Ray Data restarts workers without end, even for a task that kills every one."""
+
+    def __init__(self) -> None:
+        self._counts = Counter[int]()
+
+    def add(self, task: int) -> int:
+        self._counts[task] += 1
+        return self._counts[task]
+
+
+class _Actor:
+    def __init__(self, opening: Opening, job: Job[Any, Any], attempts: Any) -> None:
+        self._opening, self._job, self._attempts = opening, job, attempts
+        self._chain: Chain | None = None
+
+    def __call__(self, rows: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        import ray
+
+        def run(task: int, items: bytes) -> bytes:
+            def work() -> Iterable[object]:
+                if ray.get(self._attempts.add.remote(task)) > _ATTEMPTS:
+                    raise BackendError(f"{_ATTEMPTS} workers died on the same images. {_REMEDY}")
+                self._chain = self._chain or self._opening.open()
+                return self._job(self._chain, pickle.loads(items))
+
+            outcome = _outcome(work)
+            return pickle.dumps((*outcome, self._chain and self._chain.facts))
+
+        return {"outcome": np.array(list(map(run, rows["task"], rows["items"])), object)}
+
+
+class _Cluster:
+    def __init__(self, opening: Opening, count: int | None, progress: Progress) -> None:
+        import ray
+
+        self.bundle = opening.bundle
+        self._opening = replace(
+            opening, bundle=replace(self.bundle, folder=self.bundle.folder.resolve())
+        )
+        self._progress = progress
+        self._count, self._needs = _shares(
+            opening.target or self.bundle.manifest.target, count, ray.cluster_resources()
+        )
+        found, error = ray.get(ray.remote(_facts).options(**self._needs).remote(self._opening))
+        if error:
+            raise error
+        self.facts: Facts = found[0]
+        self._batch_size: int = found[1]
+        progress.note(f"Running on Ray: {self._count} workers, each on {self.facts.backend}.")
+
+    def map(self, job: Job[T, R], items: Sequence[T]) -> Iterator[R]:
+        import ray.data
+
+        if not items:
+            return
+        size = min(self._batch_size * _BATCHES_A_TASK, math.ceil(len(items) / (4 * self._count)))
+        starts = range(0, len(items), size)
+        rows = [{"task": i, "items": pickle.dumps(items[i : i + size])} for i in starts]
+        attempts = ray.remote(_Attempts).options(num_cpus=0).remote()
+        outcomes = ray.data.from_items(rows, override_num_blocks=len(rows)).map_batches(
+            _Actor,
+            fn_constructor_args=(self._opening, job, attempts),
+            batch_size=None,
+            compute=ray.data.ActorPoolStrategy(size=min(self._count, len(rows))),
+            **self._needs,
+        )
+        seen = {self.facts.device}
+        for batch in outcomes.iter_batches(batch_size=None, prefetch_batches=0):
+            for results, error, facts in map(pickle.loads, batch["outcome"]):
+                if facts and (facts.backend, facts.files) != (self.facts.backend, self.facts.files):
+                    raise BackendError(
+                        f"One worker runs on {self.facts.backend} and another on {facts.backend}. "
+                        "Give every node the same GPU libraries."
+                    )
+                if facts and facts.device not in seen:
+                    seen.add(facts.device)
+                    self._progress.warn(f"Workers differ: some results come from {facts.device}.")
+                yield from results
+                if error:
+                    raise error
+
+
+def _shares(
+    target: Target, count: int | None, resources: dict[str, float]
+) -> tuple[int, dict[str, int]]:
+    """How many workers there are, and what each takes. Ray would wait for ever for too many."""
+    gpus, cpus = (int(resources.get(name, 0)) for name in ("GPU", "CPU"))
+    if target in ("trt", "cuda") or (target == "torch" and gpus):
+        if (count or 1) > gpus:
+            raise InputError(
+                f"Each {target} worker needs a GPU, and Ray finds {gpus}. Lower --workers, check "
+                "`ray status`, or add --backend cpu."
+            )
+        return count or gpus, {"num_gpus": 1, "num_cpus": min(1, cpus // (count or gpus))}
+    if (count or 1) > cpus:
+        raise InputError(f"Each worker needs a core, and Ray finds {cpus}. Lower --workers.")
+    return count or cpus, {"num_cpus": 1}
+
+
+@contextmanager
+def open_cluster(
+    opening: Opening, address: str, count: int | None, progress: Progress
+) -> Iterator[Workers]:
+    """`local` starts a cluster for this run, which listens on loopback only."""
+    require("ray", "Running on several workers")
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    # Or each run warns that its actors' arguments might be lost, though Ray Data keeps them.
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
+    progress.update("starting Ray")
+    import ray
+    import ray.data
+
+    local = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+    with redirect_stdout(sys.stderr):  # Standard output is for results.
+        try:
+            ray.init(
+                address,
+                logging_level=logging.ERROR,
+                log_to_driver=False,
+                **(local if address == "local" else {}),
+            )
+        except (OSError, ValueError, RuntimeError) as error:
+            ray.shutdown()
+            raise BackendError(
+                f"Cannot use Ray at {address!r}: {error}\nCheck `ray status`, or give --ray local."
+            ) from error
+        try:
+            context = ray.data.DataContext.get_current()
+            context.enable_progress_bars = context.print_on_execution_start = False
+            logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+            yield _Cluster(opening, count, progress)
+        except ray.exceptions.RayError as error:
+            last = str(error).strip().splitlines()[-1]
+            raise BackendError(f"A worker failed: {last}\n{_REMEDY}") from error
+        finally:
+            ray.shutdown()

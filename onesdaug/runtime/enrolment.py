@@ -1,0 +1,267 @@
+"""Labelled examples as features: made once, changed without redoing the rest, kept in a file."""
+
+from __future__ import annotations
+
+import io
+import json
+import re
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from functools import cached_property
+from glob import escape as glob_escape
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+from PIL import Image
+from pydantic import Field
+
+from onesdaug import limits
+from onesdaug.bundle import Bundle
+from onesdaug.errors import InputError
+from onesdaug.files import locked, open_limited, staged
+from onesdaug.progress import SILENT, Progress
+from onesdaug.recipe import SCORING, Settings
+from onesdaug.runtime.chain import Chain, Prepared
+from onesdaug.runtime.images import identity
+from onesdaug.schema import Schema, refuse_newer, validate
+from onesdaug.text import class_name, parse_json, storable
+
+FORMAT_VERSION = 1
+_HEADER, _FEATURES = "enrolment.json", "features.f32"
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+
+
+class Entry(Schema):
+    label: Annotated[str, Field(min_length=1, max_length=limits.NAME_LENGTH)]
+    name: str
+    """Of its file, if it had one."""
+    id: str
+    """From its pixels."""
+
+    @classmethod
+    def of(cls, label: str, name: str, image: Image.Image) -> Entry:
+        fields = {"label": class_name(label), "name": storable(name)}
+        return validate(cls, fields | {"id": f"{identity(image):032x}"[:16]}, "Invalid class")
+
+
+class Header(Schema):
+    version: Literal[1] = 1
+    encoder: str
+    generator: str | None
+    """Both are keys of the models. The name is for people."""
+    encoder_name: str
+    settings: Settings
+    width: int = Field(ge=1)
+    integer_labels: bool = False
+    """Whether the Python API was given numbers."""
+    examples: list[Entry]
+
+
+@dataclass(frozen=True, eq=False)
+class Enrolment:
+    header: Header
+    features: np.ndarray
+    """(examples, 1 + views, width)."""
+
+    @classmethod
+    def empty(cls, bundle: Bundle, settings: Settings) -> Enrolment:
+        header = Header(
+            encoder=bundle.encoder_key,
+            generator=bundle.generator_key if settings.views else None,
+            encoder_name=storable(bundle.manifest.recipe.encoder.model),
+            settings=settings,
+            width=bundle.width,
+            examples=[],
+        )
+        return cls(header, np.zeros((0, 1 + settings.views, bundle.width), np.float32))
+
+    @cached_property
+    def counts(self) -> dict[str, int]:
+        """Of each class's examples, in the order of the classes' names."""
+        return dict(sorted(Counter(entry.label for entry in self.header.examples).items()))
+
+    def check(self, bundle: Bundle, origin: object, *, adding: bool = False) -> None:
+        """Features of two encoders cannot be compared, nor views of two generators mixed."""
+        if (self.header.encoder, self.header.width) != (bundle.encoder_key, bundle.width):
+            raise InputError(
+                f"{origin} was made with another encoder ({self.header.encoder_name}) than that of "
+                f"{bundle.folder} ({bundle.manifest.recipe.encoder.model}): the weights or the "
+                "preprocessing differ. Give the --bundle that made it, or enrol again."
+            )
+        if adding and self.header.generator not in (None, bundle.generator_key):
+            raise InputError(
+                f"The views in {origin} came from another generator than that of {bundle.folder}. "
+                "Add to it with the --bundle that made it, or enrol all its images again."
+            )
+
+    def settings_for(
+        self, bundle: Bundle, origin: object, changes: Mapping[str, object], progress: Progress
+    ) -> Settings:
+        """How `bundle` is to treat queries: as the examples were, but for `changes`."""
+        self.check(bundle, origin)
+        settings = bundle.settings(self.header.settings.model_dump(), **changes)
+        if settings.views and self.header.generator not in (None, bundle.generator_key):
+            progress.warn(
+                f"The views in {origin} came from another generator than that of {bundle.folder}, "
+                "which can cost accuracy. Enrol again, or give --views 0."
+            )
+        return settings
+
+    def rescored(self, changes: Mapping[str, object], origin: object) -> Enrolment:
+        """With other settings for scoring. Those that shaped the features cannot change."""
+        before, after = self.header.settings, self.header.settings.replace(**changes)
+        for name in changes.keys() - SCORING:
+            if getattr(before, name) != getattr(after, name):
+                raise InputError(
+                    f"{origin} was made with {name.replace('_', '-')} {getattr(before, name)}, and "
+                    "all its examples must be alike. Leave that option out, or enrol them all "
+                    "again with --replace."
+                )
+        return self.changed(settings=after)
+
+    def listing(self) -> dict[str, list[dict[str, str]]]:
+        classes: dict[str, list[dict[str, str]]] = {label: [] for label in self.counts}
+        for entry in self.header.examples:
+            classes[entry.label].append({"name": entry.name, "id": entry.id})
+        return classes
+
+    def changed(self, **fields: object) -> Enrolment:
+        return replace(self, header=self.header.model_copy(update=fields))
+
+    def adding(
+        self,
+        chain: Chain,
+        examples: Iterable[tuple[Entry, Image.Image | Prepared]],
+        progress: Progress = SILENT,
+        *,
+        total: int | None = None,
+        earlier: Enrolment | None = None,
+    ) -> Enrolment:
+        """An example that is here already is skipped, and pixels are never augmented twice.
+
+        `earlier` is another source of features, which is used if they were made in the same way.
+        """
+        known = self._by_id() | (earlier._by_id() if earlier and earlier._like(self) else {})
+        entries, queued = dict.fromkeys(self.header.examples), dict[str, None]()
+
+        def unknown() -> Iterator[Image.Image | Prepared]:
+            for done, (entry, image) in enumerate(examples):
+                progress.update("enrolling", done, total)
+                entries[entry] = None
+                if entry.id not in known and entry.id not in queued:
+                    queued[entry.id] = None
+                    yield image
+
+        made = [embedding.features for embedding in chain.embed(unknown(), self.header.settings)]
+        known |= dict(zip(queued, made, strict=True))
+        features = np.array([known[entry.id] for entry in entries], np.float32)
+        header = self.header.model_copy(update={"examples": list(entries)})
+        grown = Enrolment(header, features.reshape(len(entries), *self.features.shape[1:]))
+        check_size(len(grown.counts), len(entries), "The enrolment")
+        integers = header.integer_labels and all(map(_INTEGER.fullmatch, grown.counts))
+        return grown.changed(integer_labels=integers)
+
+    def without(self, label: str, examples: Collection[str] = ()) -> Enrolment:
+        """Without some examples of a class, each given by its name or id, or else the class."""
+        label = class_name(label)
+        _expect(label, list(self.counts), "class")
+        members = [entry for entry in self.header.examples if entry.label == label]
+        for example in examples:
+            _expect(example, [n for e in members for n in (e.name, e.id)], f"example of {label!r}")
+        return self._where(
+            lambda e: e.label != label or bool(examples and {e.name, e.id}.isdisjoint(examples))
+        )
+
+    def save(self, path: Path) -> None:
+        with staged(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
+            header = json.dumps(self.header.model_dump())
+            archive.writestr(zipfile.ZipInfo(_HEADER), header, zipfile.ZIP_DEFLATED)
+            archive.writestr(zipfile.ZipInfo(_FEATURES), self.features.astype("<f4").tobytes())
+
+    @classmethod
+    def load(cls, path: Path) -> Enrolment:
+        remedy = "Give a file that `onesdaug enroll` wrote, or copy it again."
+        try:
+            with open_limited(path, limits.ENROLMENT_BYTES) as file:
+                return cls._read(zipfile.ZipFile(io.BytesIO(file.read())), path, remedy)
+        except InputError:
+            raise
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror or error}. {remedy}") from error
+        except (
+            zipfile.BadZipFile, zlib.error, KeyError, ValueError, EOFError, RuntimeError
+        ) as error:  # fmt: skip
+            raise InputError(
+                f"{path} is damaged, or is not an enrolment ({error}). {remedy}"
+            ) from error
+
+    @classmethod
+    def _read(cls, archive: zipfile.ZipFile, path: Path, remedy: str) -> Enrolment:
+        def member(name: str, most: int) -> bytes:
+            if archive.getinfo(name).file_size > most:
+                raise ValueError(f"its {name} is too large")
+            with archive.open(name) as stored:
+                return stored.read(most + 1)
+
+        data = parse_json(member(_HEADER, 4 * limits.TEXT_BYTES).decode(), path, remedy)
+        refuse_newer(path, data, FORMAT_VERSION)
+        header = validate(Header, data, f"{path} is damaged; copy it again")
+        shape = (len(header.examples), 1 + header.settings.views, header.width)
+        most = min(4 * shape[0] * shape[1] * shape[2], limits.ENROLMENT_BYTES)
+        features = np.frombuffer(member(_FEATURES, most), "<f4").reshape(shape)
+        if not np.isfinite(features).all():
+            raise ValueError("it holds NaN or infinity")
+        return cls(header, features)
+
+    def _by_id(self) -> dict[str, np.ndarray]:
+        return {e.id: row for e, row in zip(self.header.examples, self.features, strict=True)}
+
+    def _like(self, other: Enrolment) -> bool:
+        ours, theirs = (
+            (h.encoder, h.generator, h.settings.views, h.settings.of_views)
+            for h in (self.header, other.header)
+        )
+        return ours == theirs
+
+    def _where(self, keep: Callable[[Entry], bool]) -> Enrolment:
+        rows = [row for row, entry in enumerate(self.header.examples) if keep(entry)]
+        kept = self.changed(examples=[self.header.examples[row] for row in rows])
+        return replace(kept, features=self.features[rows])
+
+
+class NotEnrolledError(InputError):
+    """A class or an example that is to be removed is not there."""
+
+
+def _expect(name: str, names: Sequence[str], kind: str) -> None:
+    if name not in names:
+        close = get_close_matches(name, names, 1)
+        hint = f"Did you mean {close[0]!r}?" if close else "List them, and check the name."
+        raise NotEnrolledError(f"There is no {kind} named {name!r}. {hint}")
+
+
+def check_size(classes: int, images: int, origin: object) -> None:
+    if classes > limits.CLASSES or images > limits.IMAGES:
+        raise InputError(
+            f"{origin} has {classes:,} classes and at least {images:,} images, and the limits are "
+            f"{limits.CLASSES:,} and {limits.IMAGES:,}. Split it."
+        )
+
+
+@contextmanager
+def holding(path: Path) -> Iterator[None]:
+    """Against other writers, each of which would undo the other's changes."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give a file's name, such as classes.zip.")
+    with locked(
+        path.with_name(f".{path.name}.lock"),
+        f"Another onesdaug is changing or serving {path}. Stop it, or enrol through the server.",
+        abandoned=f".{glob_escape(path.name)}.????????",
+    ):
+        yield

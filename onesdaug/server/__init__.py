@@ -1,0 +1,1 @@
+"""A loaded bundle and its enrolled classes, behind HTTP."""

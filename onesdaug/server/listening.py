@@ -1,0 +1,50 @@
+"""Taking an address, and answering on it until the process is told to stop."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import uvicorn
+
+from onesdaug.errors import InputError
+from onesdaug.server.app import create_app
+from onesdaug.server.guard import Rules, is_loopback
+from onesdaug.server.service import Service
+
+_SHORTEST_TOKEN = 16
+
+
+def check_address(host: str, token: str | None) -> None:
+    suggestion = 'such as one from `python -c "import secrets; print(secrets.token_hex())"`'
+    if token is None and not is_loopback(host):
+        raise InputError(
+            f"Other machines could reach {host!r}, so it needs a token. Set ONESDAUG_TOKEN to a "
+            f"secret, {suggestion}, or leave out --host."
+        )
+    if token is not None and not (len(token) >= _SHORTEST_TOKEN and token.isascii()):
+        raise InputError(f"A token needs {_SHORTEST_TOKEN} or more ASCII characters, {suggestion}.")
+
+
+@contextmanager
+def listening(host: str, port: int) -> Iterator[tuple[socket.socket, str]]:
+    """The socket and its URL. Connections wait in it while the engines load."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=1024)
+    except OSError as error:
+        raise InputError(
+            f"Cannot listen on {host} port {port}: {error.strerror}. Give another --port or --host."
+        ) from error
+    with closing(listener):
+        # asyncio sets this only on sockets that name their protocol. Without it replies lag 40 ms.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        name = f"[{host}]" if ":" in host else host
+        yield listener, f"http://{name}:{listener.getsockname()[1]}"
+
+
+def answer(listener: socket.socket, service: Service, rules: Rules) -> None:
+    """SIGINT and SIGTERM end it, once the requests that it has taken are answered."""
+    config = uvicorn.Config(create_app(service, rules), log_level="warning", access_log=False)
+    uvicorn.Server(config).run([listener])

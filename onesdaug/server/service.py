@@ -1,0 +1,137 @@
+"""The one thread that owns the device. It batches queries, and applies changes one at a time."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+
+from onesdaug.errors import BackendError, InputError, NumericalError
+from onesdaug.recipe import Settings
+from onesdaug.runtime.chain import Chain, Prepared
+from onesdaug.runtime.enrolment import Enrolment
+from onesdaug.runtime.predictor import Prediction, Predictor, describe
+from onesdaug.server.metrics import Metrics
+
+
+class NotReadyError(InputError):
+    """The request is sound, but the enrolled classes do not allow it."""
+
+
+@dataclass(frozen=True)
+class _Query:
+    images: list[Prepared]
+    result: Future[list[Prediction]] = field(default_factory=Future)
+
+
+@dataclass(frozen=True)
+class _Change:
+    apply: Callable[[Enrolment], Enrolment]
+    result: Future[Enrolment] = field(default_factory=Future)
+
+
+class Service:
+    """Work is done in the order that it came, so a query sees every change that preceded it."""
+
+    def __init__(self, chain: Chain, settings: Settings, enrolment: Enrolment, path: Path) -> None:
+        self.chain = chain
+        self.settings = settings
+        self.enrolment = enrolment
+        self.metrics = Metrics(lambda: self.enrolment.counts)
+        self.failure: str | None = None
+        """Of the device, if its latest work failed."""
+        self._path = path
+        self._predictor = Predictor.if_ready(chain.bundle, settings, enrolment)
+        chain.warm_up(settings)
+        self.about = describe(chain, settings)
+        self._jobs: deque[_Query | _Change] = deque()
+        self._changed = threading.Condition()
+        self._closed = False
+        self._thread = threading.Thread(target=self._work, name="device", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        """Finish what has been queued."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        self._thread.join()
+
+    def predictor(self) -> Predictor:
+        if self._predictor is None:
+            raise NotReadyError(
+                f"Classifying needs two classes, and {len(self.enrolment.counts)} are enrolled. "
+                "POST examples to /classes/NAME."
+            )
+        return self._predictor
+
+    def classify(self, images: list[Prepared]) -> Future[list[Prediction]]:
+        self._add(query := _Query(images))
+        return query.result
+
+    def change(self, apply: Callable[[Enrolment], Enrolment]) -> Future[Enrolment]:
+        self._add(change := _Change(apply))
+        return change.result
+
+    def _add(self, job: _Query | _Change) -> None:
+        with self._changed:
+            self._jobs.append(job)
+            self._changed.notify()
+
+    def _work(self) -> None:
+        while jobs := self._take():
+            wanted = [job for job in jobs if job.result.set_running_or_notify_cancel()]
+            if queries := [job for job in wanted if isinstance(job, _Query)]:
+                self._answer(queries)
+            for change in (job for job in wanted if isinstance(job, _Change)):
+                self._apply(change)
+
+    def _take(self) -> list[_Query | _Change]:
+        """A change, or the queries that are waiting and fit a batch. None waits for company."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._jobs or self._closed)
+            taken: list[_Query | _Change] = []
+            room = self.chain.batch_size
+            while self._jobs and isinstance(first := self._jobs[0], _Query):
+                room -= len(first.images)
+                if taken and room < 0:
+                    break
+                taken.append(self._jobs.popleft())
+            return taken or ([self._jobs.popleft()] if self._jobs else [])
+
+    def _answer(self, queries: list[_Query]) -> None:
+        images = [image for query in queries for image in query.images]
+        try:
+            predictions = iter(list(self.predictor().predict(self.chain, images)))
+        except Exception as error:
+            if isinstance(error, NumericalError) and len(queries) > 1:
+                for query in queries:  # One image that overflows must not fail its neighbours.
+                    self._answer([query])
+                return
+            self._failed(error, *queries)
+        else:
+            self.failure = None
+            self.metrics.batches.observe(len(images))
+            for query in queries:
+                query.result.set_result(list(islice(predictions, len(query.images))))
+
+    def _apply(self, change: _Change) -> None:
+        try:
+            enrolment = change.apply(self.enrolment)
+            predictor = Predictor.if_ready(self.chain.bundle, self.settings, enrolment)
+            enrolment.save(self._path)  # Before anyone is told, or is answered from it.
+        except Exception as error:
+            self._failed(error, change)
+        else:
+            self.enrolment, self._predictor = enrolment, predictor
+            change.result.set_result(enrolment)
+
+    def _failed(self, error: Exception, *jobs: _Query | _Change) -> None:
+        if isinstance(error, BackendError):
+            self.failure = str(error)
+        for job in jobs:
+            job.result.set_exception(error)
