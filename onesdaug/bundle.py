@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import numpy as np
 from pydantic import Field, field_validator, model_validator
@@ -15,6 +17,7 @@ from onesdaug.errors import InputError
 from onesdaug.files import file_digest, key_of, write_atomically
 from onesdaug.recipe import Filter, Recipe, Settings
 from onesdaug.schema import Schema, refuse_newer, validate
+from onesdaug.text import read_json
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -103,7 +106,8 @@ class Graph(Schema):
     # The rest are for the encoder.
     preprocessing: Preprocessing | None = None
     head: StoredFile | None = None
-    """The weights of a FEAT head."""
+    """The weights of a FEAT head, or of the linear heads in `classes`."""
+    classes: dict[Literal["adapted", "pool"], tuple[str, ...]] = Field(default_factory=dict)
     temperature: float = 1.0
     usage: str | None = None
     """In words, for the user to check."""
@@ -161,7 +165,24 @@ class Manifest(Schema):
             missing.append("preprocessing")
         if missing:
             raise ValueError(f"it lacks {', '.join(missing)}")
+        for file in self.files:
+            if not re.fullmatch(r"(graphs|engines)/[\w-][\w./-]{0,200}", file.path, re.ASCII):
+                raise ValueError(f"{file.path!r} is not the path of a graph or an engine")
         return self
+
+    @property
+    def files(self) -> list[StoredFile]:
+        files = [file for graph in self.graphs.values() for file in graph.files]
+        files += [self.tables] if self.tables else []
+        return files + [engine.file for engine in self.engines.values()]
+
+
+def _checksum(data: dict[str, Any]) -> str:
+    """Of what no file's digest covers, and what would change a result without a sign."""
+    shaping = ("inputs", "outputs", "max_batch", "tolerance", "preprocessing", "classes")
+    graphs = {name: [one.get(key) for key in shaping] for name, one in data["graphs"].items()}
+    models = [data["recipe"][part] for part in ("encoder", "generator", "upscaler")]
+    return key_of(graphs, models, data["weights"], data["weight_digests"])
 
 
 def upscale_graph(side: int) -> str:
@@ -176,20 +197,26 @@ class Bundle:
     @classmethod
     def open(cls, folder: Path) -> Bundle:
         path = folder / MANIFEST
-        try:
-            data = json.loads(path.read_bytes())
-        except (FileNotFoundError, NotADirectoryError) as error:
+        if not os.path.lexists(path):
             raise InputError(
                 f"There is no bundle at {folder}: it has no {MANIFEST}. Make one with "
                 "`onesdaug export`, or name another folder with --bundle."
-            ) from error
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{path} is damaged ({error}). Export the bundle again.") from error
+            )
+        data = read_json(path, "Copy the bundle again, or repeat its export.")
         refuse_newer(path, data, FORMAT_VERSION, "format_version")
-        return cls(folder, validate(Manifest, data, f"{path} is damaged; export the bundle again"))
+        checksum = data.pop("checksum", None) if isinstance(data, dict) else None
+        manifest = validate(Manifest, data, f"{path} is damaged; export the bundle again")
+        if checksum not in (None, _checksum(data)):
+            raise InputError(
+                f"{path} has been altered, and no longer describes its graphs. Copy the bundle "
+                "again, or repeat its export with the options that you want."
+            )
+        return cls(folder, manifest)
 
     def save(self) -> None:
-        write_atomically(self.folder / MANIFEST, self.manifest.model_dump_json(indent=2) + "\n")
+        data = self.manifest.model_dump(mode="json")
+        text = json.dumps(data | {"checksum": _checksum(data)}, indent=2)
+        write_atomically(self.folder / MANIFEST, text + "\n")
 
     @property
     def preprocessing(self) -> Preprocessing:
@@ -247,7 +274,16 @@ class Bundle:
                 f"The bundle at {self.folder} cannot reuse features. Give --reuse-interval 1, or "
                 "export with --feature-reuse."
             )
+        if settings.head in ("adapted", "pool") and settings.head not in graphs["encode"].classes:
+            raise InputError(
+                f"The bundle at {self.folder} has no {settings.head} head. Give --head prototype, "
+                f"or a bundle from `onesdaug adapt{' --keep-pool' * (settings.head == 'pool')}`."
+            )
         return settings
+
+    def fixed_classes(self, settings: Settings) -> tuple[str, ...]:
+        """Those of a head that was trained with the encoder, and that no example can change."""
+        return self.manifest.graphs["encode"].classes.get(settings.head, ())  # type: ignore[arg-type]
 
     def generating(self, **changes: object) -> Settings:
         """As `settings`, for a caller that wants views and nothing else."""
@@ -264,6 +300,10 @@ class Bundle:
     def path(self, file: StoredFile, *, verify: bool = False) -> Path:
         """Where a stored file is. Its size is always checked, and its digest if `verify`."""
         fault = fault_in(self.folder, file, verify=verify)
+        if fault and file.path.startswith("engines/"):
+            raise InputError(
+                f"{self.folder / file.path} {fault}. Run: onesdaug build --bundle {self.folder}"
+            )
         if fault:
             raise InputError(
                 f"{self.folder / file.path} {fault}. Copy the whole bundle again, or repeat its "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import re
 from importlib.util import find_spec
 
 _EXPORT = ("torch", "torchvision", "diffusers", "transformers", "timm", "spandrel", "onnxscript")
@@ -12,6 +13,7 @@ _EXTRAS = {
     "cpu": ("onnxruntime",),
     "cuda": ("onnxruntime", "cuda"),
     "torch": ("torch", "onnx_ir"),
+    "logistic": ("sklearn",),
     "plot": ("matplotlib",),
     "ray": ("ray", "pyarrow", "pandas"),
     "serve": ("fastapi", "uvicorn", "python_multipart", "prometheus_client"),
@@ -39,7 +41,8 @@ def explain(error: Exception) -> str:
     """Any failure as a cause and a remedy."""
     if isinstance(error, OnesdaugError):
         return str(error)
-    if isinstance(error, MemoryError):
+    # torch and the C++ libraries under it have no class for a failed allocation on the host.
+    if isinstance(error, MemoryError) or re.search("allocate memory|bad_alloc", str(error)):
         return "Out of memory. Close other programs, or lower --batch-size or --size."
     if isinstance(error, OSError) and error.errno is not None:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)

@@ -1,13 +1,17 @@
 """The most that onesdaug takes. Each is far above real use, and is checked before the work."""
 
+from onesdaug.errors import InputError
+
 IMAGE_BYTES = 1 << 30
 PIXELS = 128_000_000
 JPEG_PIXELS = 256_000_000
 """Higher, since a JPEG is decoded at a fraction of its size."""
 TEXT_BYTES = 64 << 20
-"""Of an episode or a CSV file. A recipe, a manifest and tuned.json have `SETTINGS_BYTES`."""
-SETTINGS_BYTES = 1 << 20
+RECIPE_BYTES = 1 << 20
 JSON_DEPTH = 16
+JSON_VALUES = 2_000_000
+ROWS = 2_000_000
+"""Of a CSV file."""
 VIEWS = 64
 CLASSES = 10_000
 IMAGES = 250_000
@@ -15,3 +19,12 @@ IMAGES = 250_000
 ENROLMENT_BYTES = 4 << 30
 NAME_LENGTH = 255
 """Of a class."""
+
+
+def check_size(classes: int, images: int, origin: object) -> None:
+    for count, most, kind in ((classes, CLASSES, "classes"), (images, IMAGES, "images")):
+        if count > most:
+            raise InputError(
+                f"{origin} has more than the limit of {most:,} {kind}. Split it, or give queries "
+                "to `onesdaug classify`, which takes any number."
+            )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +14,7 @@ from pydantic import Field
 from onesdaug import limits
 from onesdaug.errors import InputError
 from onesdaug.schema import Schema, validate
+from onesdaug.text import read_text
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -19,6 +22,9 @@ else:
     import tomli as tomllib
 
 BUILT_IN = Path(__file__).parent / "recipes"
+_LONGEST_LINE = 4096
+"""TOML's parser takes quadratic time in the length of a key."""
+_WINDOWS_PATH = re.compile(r"""(?m)^\s{0,80}(model|weights|image_encoder)\s*=\s*(".*?"|'.*?')""")
 NONE = "none"
 """The model name that leaves a part out."""
 
@@ -27,7 +33,7 @@ Filter = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
 # Of pixels from 0 to 1. The upper limits catch figures meant for pixels up to 255.
 _Level = Annotated[float, Field(ge=0, le=1)]
 _Spread = Annotated[float, Field(gt=0, le=1)]
-SCORING = ("original_weight", "gate", "metric", "temperature")
+SCORING = ("original_weight", "gate", "head", "metric", "temperature")
 """The settings that change no feature."""
 
 
@@ -49,6 +55,8 @@ class Settings(Schema):
     adapter_scale: float = Field(ge=0, le=10)
     shape_tweak: bool
     original_weight: float = Field(ge=0, le=1)
+    head: Literal["prototype", "logistic", "adapted", "pool"] = "prototype"
+    """The last two are linear heads that come with an adapted encoder."""
     metric: Literal["euclidean", "cosine"]
     temperature: float = Field(default=1.0, ge=1e-6)
     """Where a recipe leaves it out, export takes the one that the encoder was trained with."""
@@ -179,17 +187,25 @@ def _built_in(name: str) -> dict[str, Any]:
 
 
 def _read(path: Path) -> dict[str, Any]:
+    text = read_text(path, "Check --recipe.", limits.RECIPE_BYTES)
     try:
-        fields = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read the recipe {path} as UTF-8 TOML: {error}") from error
+        if any(len(line) > _LONGEST_LINE for line in text.split("\n")):
+            raise ValueError(f"a line has over {_LONGEST_LINE:,} characters")
+        fields = tomllib.loads(_WINDOWS_PATH.sub(_with_slashes, text))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"The recipe {path} is not valid TOML: {error}. Correct it.") from error
     for section in fields.values():
         model = section.get("model") if isinstance(section, dict) else None
         if isinstance(model, str) and model not in ("", NONE):
-            beside = path.parent / Path(model).expanduser()
-            if model.startswith(".") or beside.exists():
-                section["model"] = str(beside.resolve())
+            beside = os.path.join(path.parent, os.path.expanduser(model))
+            if model.startswith(".") or os.path.exists(beside):
+                section["model"] = os.path.abspath(beside)
     return fields
+
+
+def _with_slashes(found: re.Match[str]) -> str:
+    """Backslashes between folders, doubled or not. An escaped character stays as it is."""
+    return re.sub(r"\\\\|\\(?!u[0-9a-fA-F]{4})", "/", found[0])
 
 
 def _merge(base: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -20,14 +20,18 @@ class Schema(BaseModel):
     def _known_fields(cls, data: Any) -> Any:
         for name in data if isinstance(data, dict) else ():
             if name not in cls.model_fields:
-                close = get_close_matches(str(name).lower(), cls.model_fields, 1)
+                close = get_close_matches(str(name)[:100].lower(), cls.model_fields, 1)
                 hint = (
                     f"did you mean {close[0]!r}?"
                     if close
                     else f"the fields are {', '.join(cls.model_fields)}"
                 )
-                raise ValueError(f"unknown field {name!r}; {hint}")
+                raise ValueError(f"unknown field {_short(repr(name))}; {hint}")
         return data
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= 80 else f"{text[:77]}..."
 
 
 def refuse_newer(path: object, data: object, known: int, field: str = "version") -> None:
@@ -52,7 +56,7 @@ def validate(schema: type[S], data: object, origin: str) -> S:
         for fault in error.errors()[:5]:
             text = fault["msg"].removeprefix("Value error, ")
             if isinstance(fault["input"], str | int | float):
-                text += f" (got {fault['input']!r})"
-            place = ".".join(map(str, fault["loc"]))
+                text += f" (got {_short(repr(fault['input']))})"
+            place = ".".join(_short(str(part)) for part in fault["loc"])
             faults.append(f"{place}: {text}" if place else text)
         raise InputError(f"{origin}: {'; '.join(faults)}") from error

@@ -55,23 +55,24 @@ def parse_json(text: str, origin: object, remedy: str) -> Any:
             raise InputError(f"{origin}{line}: the key {key!r} appears {count} times. Merge them.")
         return found
 
-    if _depth(text) > limits.JSON_DEPTH:
+    bare = _STRING.sub("", _ESCAPE.sub("", text)).encode(errors="replace")
+    if sum(map(bare.count, (b",", b"[", b"{"))) > limits.JSON_VALUES:
+        raise InputError(f"{origin} has over {limits.JSON_VALUES:,} values. Split it.")
+    if _depth(bare) > limits.JSON_DEPTH:
         raise InputError(f"{origin} is nested over {limits.JSON_DEPTH} levels deep. {remedy}")
     try:
         return json.loads(text, object_pairs_hook=without_repeats)
     except InputError:
         raise
     except (ValueError, RecursionError) as error:
-        hint = " In a path, write / or \\\\ for \\." if "escape" in str(error) else ""
-        raise InputError(f"{origin} is not valid JSON: {error}.{hint} {remedy}") from error
+        raise InputError(f"{origin} is not valid JSON: {error}. {remedy}") from error
 
 
-def read_json(path: Path, remedy: str, most: int = limits.TEXT_BYTES) -> Any:
-    return parse_json(read_text(path, remedy, most), path, remedy)
+def read_json(path: Path, remedy: str) -> Any:
+    return parse_json(read_text(path, remedy), path, remedy)
 
 
-def _depth(text: str) -> int:
-    bare = _STRING.sub("", _ESCAPE.sub("", text)).encode(errors="replace")
+def _depth(bare: bytes) -> int:
     steps = bare.translate(
         bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff"), bytes(set(range(256)) - set(b"[]{}"))
     )

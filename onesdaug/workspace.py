@@ -20,6 +20,8 @@ from onesdaug.schema import S
 
 GRAPHS = "graphs"
 ENGINES = "engines"
+ADAPTED, REPORT = "adapted.pt", "report.html"
+"""`adapt` writes these before its folder is a bundle."""
 _LOCK = ".lock"
 _ITEM = re.compile(r"[a-z]+(-\d+|-[a-z]+)?-[0-9a-f]{16}(\.[a-z]+)?")
 
@@ -31,6 +33,7 @@ def editing(folder: Path) -> Iterator[None]:
         if not folder.is_dir():
             raise InputError(f"{folder} is a file. Give --bundle a folder.")
         names = {entry.name for entry in folder.iterdir() if not entry.name.startswith(".")}
+        names -= {ADAPTED, REPORT} if ADAPTED in names else set()
         if names - {GRAPHS, ENGINES, "cache"} and not _is_bundle(folder):
             raise InputError(
                 f"{folder} holds other files and is not a bundle. Give --bundle a new or empty "
@@ -64,11 +67,7 @@ def read_record(schema: type[S], path: Path) -> S | None:
 def commit(bundle: Bundle) -> None:
     """Make `bundle` the folder's content, then delete the stored items that it does not use."""
     bundle.save()
-    manifest = bundle.manifest
-    files = [graph.onnx for graph in manifest.graphs.values()]
-    files += [engine.file for engine in manifest.engines.values()]
-    files += [manifest.tables] if manifest.tables else []
-    used = {PurePosixPath(file.path).parts[1].split(".")[0] for file in files}
+    used = {PurePosixPath(file.path).parts[1].split(".")[0] for file in bundle.manifest.files}
     for part in (bundle.folder / GRAPHS, bundle.folder / ENGINES, bundle.cache):
         for entry in part.glob("*"):
             if _ITEM.fullmatch(entry.name) and entry.stem not in used:

@@ -46,7 +46,9 @@ class _Fitted:
 
     @property
     def classes(self) -> np.ndarray:
-        return np.sort(self.typed(self.enrolment.counts))
+        return np.sort(
+            self.typed(self.predictor.classes if self.predictor else self.enrolment.counts)
+        )
 
 
 @dataclass(eq=False, repr=False)
@@ -62,6 +64,7 @@ class Classifier(Parameters):
     bundle: LoadedBundle
     _: KW_ONLY
     gate: float | None = None
+    head: Literal["prototype", "logistic", "adapted", "pool"] | None = None
     metric: Literal["euclidean", "cosine"] | None = None
     temperature: float | None = None
     threshold: float | None = None
@@ -126,7 +129,10 @@ class Classifier(Parameters):
         return self.set_params(**settings.model_dump())
 
     def __sklearn_is_fitted__(self) -> bool:
-        return "_fitted" in vars(self)
+        """With a bundle from `onesdaug adapt` it is from the start, unless `head` says not."""
+        stored = loaded(self.bundle)._chain.bundle
+        head = self.head or stored.manifest.recipe.defaults.head
+        return "_fitted" in vars(self) or head in stored.manifest.graphs["encode"].classes
 
     def __sklearn_tags__(self) -> object:
         from sklearn.utils import ClassifierTags, InputTags, Tags, TargetTags
@@ -141,7 +147,12 @@ class Classifier(Parameters):
     def _state(self) -> _Fitted:
         if not self.__sklearn_is_fitted__():
             raise NotFittedError("This Classifier has no examples. Call fit, or Classifier.load.")
-        return self._fitted
+        if "_fitted" in vars(self):
+            return self._fitted
+        stored = self.bundle._chain.bundle
+        settings = stored.settings(**self._changes())
+        nothing = Enrolment.empty(stored, settings)
+        return _Fitted(nothing, settings, Predictor.of(stored, settings, nothing))
 
     def _keep(self, enrolment: Enrolment, settings: Settings) -> None:
         predictor = Predictor.if_ready(self.bundle._chain.bundle, settings, enrolment)
@@ -153,12 +164,17 @@ class Classifier(Parameters):
         if fresh and len(set(labels)) < 2:
             raise InputError("fit needs examples of two classes or more, and was given one.")
         with loaded(self.bundle)._turn() as chain:
-            if fresh or not self.__sklearn_is_fitted__():
+            if fresh or "_fitted" not in vars(self):
                 start = tuned_settings(chain.bundle, Warnings())
                 settings = chain.bundle.settings(start, **self._changes())
                 before = Enrolment.empty(chain.bundle, settings).changed(integer_labels=integers)
             else:
                 before, settings = self._fitted.enrolment, self._fitted.settings
+            if chain.bundle.fixed_classes(settings):
+                raise InputError(
+                    "An adapted head has been fitted already, so call predict. To fit other "
+                    "examples with its encoder, give head='prototype'."
+                )
             before.check(chain.bundle, "This classifier", adding=True)
             if integers != before.header.integer_labels:
                 raise InputError("Labels must be all strings or all integers, as the earlier are.")

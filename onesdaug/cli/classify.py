@@ -11,7 +11,14 @@ from typer import Argument, Option
 
 from onesdaug.cli import options
 from onesdaug.cli.display import progress_display
-from onesdaug.cli.running import SKIP_HINT, Skipped, images_under, open_chain, show_caveat
+from onesdaug.cli.running import (
+    SKIP_HINT,
+    Skipped,
+    images_under,
+    open_chain,
+    open_classes,
+    show_caveat,
+)
 from onesdaug.cli.settings import Changes, settings_options
 from onesdaug.cli.streams import STREAMS, Format
 from onesdaug.errors import InputError
@@ -22,7 +29,7 @@ if TYPE_CHECKING:
 
 @settings_options(default="the file's")
 def classify(
-    file: Annotated[Path, Argument(help="What `enroll` wrote.")],
+    file: Annotated[Path, Argument(help="What `enroll` wrote, or the bundle from `adapt`.")],
     paths: Annotated[list[Path], Argument(help="Images, and folders to search for them.")],
     bundle: options.BundleFolder = options.DEFAULT_BUNDLE,
     format: Annotated[Format | None, Option(help="Default: table.")] = None,
@@ -36,14 +43,13 @@ def classify(
     as_json: options.AsJson = False,
 ) -> None:
     """Classify images among enrolled classes, printing each answer as it is ready."""
-    from onesdaug.bundle import Bundle
     from onesdaug.runtime.decoding import check_images, readable
-    from onesdaug.runtime.enrolment import Enrolment
     from onesdaug.runtime.predictor import Predictor, describe
 
     if as_json and format not in (None, "json"):
         raise InputError(f"--json and --format {format} both choose the output. Give one.")
-    enrolment, opened, skipped = Enrolment.load(file), Bundle.open(bundle), Skipped()
+    opened, enrolment = open_classes(file, bundle)
+    skipped = Skipped()
     with progress_display() as progress:
         settings = enrolment.settings_for(opened, file, changes, progress)
         predictor = Predictor.of(opened, settings, enrolment)

@@ -50,9 +50,11 @@ def enroll(
 ) -> None:
     """Augment labelled examples once, and save them for `classify` and `serve`."""
     from onesdaug.bundle import Bundle
+    from onesdaug.limits import check_size
     from onesdaug.runtime.datasets import load_dataset
     from onesdaug.runtime.decoding import check_images, readable
-    from onesdaug.runtime.enrolment import Enrolment, Entry, check_size, holding
+    from onesdaug.runtime.enrolment import Enrolment, Entry, holding
+    from onesdaug.runtime.linear_heads import check_fixed
     from onesdaug.runtime.tuned import tuned_settings
 
     if support is None and replace:
@@ -72,6 +74,9 @@ def enroll(
             enrolment = _removed(empty, remove or [], remove_example or [])
         if data and opened:
             enrolment.check(opened, out, adding=True)
+            if fixed := opened.fixed_classes(enrolment.header.settings):
+                check_fixed(fixed, {*enrolment.counts, *data.classes}, enrolment.header.settings)
+                progress.warn("The adapted head answers, whatever the examples. See --head.")
             check_size(len(data.classes), len(data.paths), support)
             if not skip_unreadable:
                 check_images(data.paths, progress, SKIP_HINT)

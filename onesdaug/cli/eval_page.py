@@ -9,13 +9,14 @@ from onesdaug.bench.accuracy.evaluation import Accuracy, GainSplit, Row
 from onesdaug.cli.pages import Table
 
 Layout = Literal["views", "grid", "ablations", "gate"]
-_HEADS = {"protonet": "ProtoNet", "feat": "FEAT"}
+_HEADS = {"protonet": "ProtoNet", "feat": "FEAT", "logistic": "Logistic"}
 
 
 def title(found: Accuracy) -> str:
+    metric = "" if found.head == "logistic" else f"{found.settings.metric} metric, "
     return (
         f"{found.way}-way {found.shot}-shot, {found.episodes:,} episodes of {found.images:,} "
-        f"images in {found.dataset}.\n{_HEADS[found.head]} head, {found.settings.metric} metric, "
+        f"images in {found.dataset}.\n{_HEADS[found.head]} head, {metric}"
         f"{found.weights} weights, on {found.backend}."
     )
 

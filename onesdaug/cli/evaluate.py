@@ -7,11 +7,11 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from onesdaug.cli import options
+from onesdaug.cli import adapt_options, options
 from onesdaug.cli.display import progress_display, show_json
 from onesdaug.cli.pages import check_output, show_page
-from onesdaug.cli.running import open_workers, show_caveat
-from onesdaug.cli.settings import Changes, settings_options
+from onesdaug.cli.running import open_chain, open_workers, show_caveat
+from onesdaug.cli.settings import Changes, grouped_options, settings_options
 from onesdaug.errors import InputError
 
 _TABLES = "Tables"
@@ -22,6 +22,7 @@ def _flag(name: str, help: str) -> object:
 
 
 @settings_options(without=("views", "temperature"))
+@grouped_options("training", adapt_options.OPTIONS, adapt_options.PANEL, "adapt_")
 def evaluate(
     dataset: Annotated[Path, Argument(help="A folder per class, or a CSV of filename,label.")],
     bundle: options.BundleFolder = options.DEFAULT_BUNDLE,
@@ -31,7 +32,7 @@ def evaluate(
     shot: options.Shot = 1,
     queries: options.Queries = 15,
     episodes: Annotated[
-        int | None, Option(min=2, help="Default: as many as make 15,000 queries.")
+        int | None, Option(min=2, help="Default: as many as make 15,000 queries; 30 if adapting.")
     ] = None,
     views: Annotated[
         list[int] | None,
@@ -57,7 +58,18 @@ def evaluate(
     batch_size: options.BatchSize = None,
     ray: options.Ray = None,
     workers: options.Workers = None,
+    pool: adapt_options.Pool = None,
+    adapt: Annotated[
+        list[str] | None,
+        Option(
+            metavar="METHOD ...",
+            help="hallucinate, features or finetune. With --pool alone: the first.",
+            rich_help_panel=adapt_options.PANEL,
+        ),
+    ] = None,
+    device: adapt_options.Device = "auto",
     *,
+    training: Changes,
     changes: Changes,
     plot: options.Plot = None,
     as_markdown: options.AsMarkdown = False,
@@ -78,6 +90,37 @@ def evaluate(
     settings = opened.settings(**changes)
     for count in views or ():
         settings.replace(views=count)
+    if pool or adapt or training:
+        from onesdaug.cli import eval_adapted
+
+        tables = grid or ablations or gate_curve or split_gain or views_from != "generator"
+        scoring = changes.keys() & {"gate", "head", "metric"}
+        if tables or scoring or plot or ray or workers or len(set(views or ()) - {0}) > 1:
+            raise InputError(
+                "Adaptation has one table of its own, with one number of --views. Leave out the "
+                "other tables' options, --gate, --head, --metric, --plot, --ray and --workers."
+            )
+        with progress_display() as progress:
+            compared = eval_adapted.compare(
+                opened,
+                opened.settings(changes, views=max(views or [0])),
+                load_dataset(dataset, images).first(per_class),
+                Shape(way, shot, queries),
+                episodes=episodes or eval_adapted.EPISODES,
+                pool=pool,
+                methods=adapt or ["hallucinate"],
+                training=training,
+                device=device,
+                cache=cache or opened.cache,
+                open_chain=lambda: open_chain(opened, backend, batch_size, compile, progress),
+                progress=progress,
+            )
+        if as_json:
+            show_json(compared)
+        else:
+            show_page(eval_adapted.page(compared), as_markdown=as_markdown)
+        show_caveat(opened)
+        return
     generates = opened.manifest.recipe.generates
     asked: dict[Layout, bool] = {"grid": grid, "ablations": ablations, "gate": gate_curve}
     layouts = [name for name, wanted in asked.items() if wanted]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import sys
 import warnings
@@ -11,6 +12,7 @@ import typer
 
 from onesdaug import __version__
 from onesdaug.cli import (
+    adapt,
     augment,
     bench,
     classify,
@@ -43,6 +45,7 @@ app.command(cls=SpacedLists)(bench.bench)
 app.command("eval", cls=SpacedLists)(evaluate.evaluate)
 app.command(cls=SpacedLists)(tune.tune)
 app.command()(train.train)
+app.command()(adapt.adapt)
 app.add_typer(pocket.app, name="pocket")
 
 
@@ -63,6 +66,8 @@ def _root(
 
 def main(arguments: list[str] | None = None) -> None:
     warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # We have limits of our own.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the terminal cannot show.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="onesdaug")
     except Exception as error:

@@ -38,10 +38,11 @@ def images(
     data: _Data,
     out: Annotated[Path, Option(metavar="DIR", help="A new folder.")],
     split: Annotated[
-        Literal["test", "validation"], Option(help="Choose settings on `validation` only.")
+        Literal["test", "validation", "train"],
+        Option(help="Choose settings on `validation`. `train` has the seen classes, as a pool."),
     ] = "test",
 ) -> None:
     """Write the five classes that the pocket's encoder has never seen, for `onesdaug eval`."""
     from onesdaug.train import fashion
 
-    show(f"Wrote {fashion.write_unseen(data, split, out):,} images to {out}.")
+    show(f"Wrote {fashion.write_classes(data, split, out):,} images to {out}.")

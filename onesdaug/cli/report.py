@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import base64
-import io
 from collections.abc import Sequence
 from html import escape
 from pathlib import Path
@@ -11,30 +9,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from onesdaug.files import write_atomically
+from onesdaug.cli.html import figure, write_page
 from onesdaug.runtime.classify import Result
 from onesdaug.runtime.decoding import load_image
 from onesdaug.runtime.episodes import Episode, Example
 from onesdaug.runtime.predictor import Prediction
-
-_THUMBNAIL = 256
-_STYLE = """
-:root { color-scheme: light dark; --soft: #8884; }
-body { font: 15px/1.45 system-ui, sans-serif; margin: 2rem auto; max-width: 76rem; }
-html { padding: 0 1rem; }
-p { margin: .3rem 0; }
-.caveat { border-left: 4px solid #d90; margin: 1rem 0; padding: .2rem .8rem; }
-.cards { display: flex; flex-wrap: wrap; gap: .8rem; }
-article { border: 1px solid var(--soft); border-radius: 6px; padding: .7rem; }
-h3, article p { contain: inline-size; font-size: .9rem; margin: .2rem 0; overflow-wrap: anywhere; }
-.pictures { display: flex; flex-wrap: wrap; gap: .3rem; min-width: 11rem; }
-figure { margin: 0; }
-figcaption, small { font-size: .75rem; opacity: .7; }
-img { background: var(--soft); display: block; height: 108px; object-fit: contain; width: 108px; }
-img.tiny { image-rendering: pixelated; }
-.right { color: light-dark(#17753a, #6d9); }
-.wrong { color: light-dark(#c22, #f88); }
-"""
 
 
 def summary(result: Result) -> list[str]:
@@ -46,6 +25,8 @@ def summary(result: Result) -> list[str]:
         else "No views"
     )
     lines = [f"{how}, on {result.facts.backend} ({result.facts.device})."]
+    if settings.head in ("adapted", "pool"):
+        lines.append(f"The bundle's {settings.head} head answered, so the support was not used.")
     if settings.views and settings.gate < 1:
         count = sum(p.views > 0 for _, p in result.answers)
         lines.append(
@@ -66,7 +47,7 @@ class Report:
 
     def add_views(self, example: Example, pictures: Sequence[np.ndarray]) -> None:
         self._views[example.path] = "".join(
-            _figure(Image.fromarray(picture), f"view {number}")
+            figure(Image.fromarray(picture), f"view {number}")
             for number, picture in enumerate(pictures, 1)
         )
 
@@ -74,9 +55,6 @@ class Report:
         support = [self._card(example, "") for example in episode.support]
         queries = [self._card(q, _answers(p, q.label, result)) for q, p in result.answers]
         page = [
-            '<!doctype html><html lang="en"><meta charset="utf-8">',
-            '<meta name="viewport" content="width=device-width, initial-scale=1">',
-            f"<title>onesdaug episode</title><style>{_STYLE}</style>",
             f"<h1>{len(episode.classes)} classes, {len(episode.queries)} queries</h1>",
             *(f"<p>{escape(line)}</p>" for line in summary(result)),
             f'<p class="caveat">{escape(warning)}</p>' if warning else "",
@@ -84,12 +62,12 @@ class Report:
             *support,
             '</div><h2>Queries</h2><div class="cards">',
             *queries,
-            "</div></html>",
+            "</div>",
         ]
-        write_atomically(path, "\n".join(page).encode(errors="backslashreplace"))
+        write_page(path, "onesdaug episode", page)
 
     def _card(self, example: Example, answers: str) -> str:
-        pictures = _figure(load_image(example.path), "original") + self._views.get(example.path, "")
+        pictures = figure(load_image(example.path), "original") + self._views.get(example.path, "")
         return (
             f"<article><h3>{escape(example.label or 'unlabelled')}</h3>"
             f'<div class="pictures">{pictures}</div>{answers}'
@@ -109,17 +87,4 @@ def _answers(prediction: Prediction, truth: str | None, result: Result) -> str:
         return line("Prediction", prediction.label, score)
     return line("Without views", prediction.plain_label) + line(
         "With views", prediction.label, score
-    )
-
-
-def _figure(image: Image.Image, caption: str) -> str:
-    image.thumbnail((_THUMBNAIL, _THUMBNAIL))
-    tiny = max(image.size) <= 64
-    kind = "png" if tiny else "jpeg"
-    encoded = io.BytesIO()
-    image.save(encoded, kind, quality=88)
-    source = f"data:image/{kind};base64,{base64.b64encode(encoded.getvalue()).decode()}"
-    return (
-        f'<figure><img class="{"tiny" * tiny}" alt="{caption}" src="{source}">'
-        f"<figcaption>{caption}</figcaption></figure>"
     )

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from onesdaug.bundle import Bundle
     from onesdaug.runtime.chain import Chain
     from onesdaug.runtime.cluster import Workers
+    from onesdaug.runtime.enrolment import Enrolment
 
 SKIP_HINT = "--skip-unreadable goes on past such files."
 
@@ -42,6 +43,23 @@ def open_chain(
 
     _warn_if_random(bundle, progress)
     return Chain(bundle, target, batch, progress, compile=compile)
+
+
+def open_classes(file: Path, bundle: Path) -> tuple[Bundle, Enrolment]:
+    """An adapted bundle carries its classes, so it can stand in the place of an enrolment."""
+    from onesdaug.bundle import MANIFEST, Bundle
+    from onesdaug.runtime.enrolment import Enrolment
+
+    if not (file / MANIFEST).is_file():
+        enrolment = Enrolment.load(file)
+        return Bundle.open(bundle), enrolment
+    opened = Bundle.open(file)
+    if not opened.fixed_classes(opened.settings()):
+        raise InputError(
+            f"{file} is a bundle with no classes of its own. Give it as --bundle, with a file "
+            "that `onesdaug enroll` wrote."
+        )
+    return opened, Enrolment.empty(opened, opened.settings())
 
 
 def open_workers(

@@ -10,15 +10,15 @@ from typer import Argument, Option
 
 from onesdaug.cli import options
 from onesdaug.cli.display import progress_display
-from onesdaug.cli.running import open_chain, show_caveat
+from onesdaug.cli.running import open_chain, open_classes, show_caveat
 from onesdaug.cli.settings import Changes, settings_options
-from onesdaug.errors import require
+from onesdaug.errors import InputError, require
 
 
 @settings_options(default="the file's, else the recipe's")
 def serve(
     file: Annotated[
-        Path, Argument(help="What `enroll` wrote. If it is absent, the first enrolment makes it.")
+        Path, Argument(help="An enrolment, which need not exist yet, or the bundle from `adapt`.")
     ] = Path("classes.zip"),
     bundle: options.BundleFolder = options.DEFAULT_BUNDLE,
     host: Annotated[str, Option(help="Any but loopback needs a token.")] = "127.0.0.1",
@@ -47,23 +47,28 @@ def serve(
     from onesdaug.server.service import Service
 
     check_address(host, token)
-    opened = Bundle.open(bundle)
     with ExitStack() as stack:
-        stack.enter_context(holding(file))
+        if not file.is_dir():
+            stack.enter_context(holding(file))
         listener, url = stack.enter_context(listening(host, port))
         with progress_display() as progress:
             if file.exists():
-                enrolment = Enrolment.load(file)
+                opened, enrolment = open_classes(file, bundle)
                 settings = enrolment.settings_for(opened, file, changes, progress)
             else:
+                opened = Bundle.open(bundle)
                 start = tuned_settings(opened, progress) if tuned else {}
                 settings = opened.settings(start, **changes)
                 enrolment = Enrolment.empty(opened, settings)
+            if file.is_dir() and not opened.fixed_classes(settings):
+                raise InputError(
+                    f"--head {settings.head} needs examples. Give an enrolment's file."
+                )
             chain = stack.enter_context(open_chain(opened, backend, batch_size, compile, progress))
             service = stack.enter_context(closing(Service(chain, settings, enrolment, file)))
             show_caveat(opened)
             progress.note(
-                f"Serving {len(enrolment.counts)} classes from {file} on {chain.facts.backend} at "
+                f"Serving {len(service.listing())} classes on {chain.facts.backend} at "
                 f"{url} (the routes are at {url}/docs)."
             )
         rules = Rules(token, queue, max_upload_mib << 20, threshold=threshold)

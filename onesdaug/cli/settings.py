@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import wraps
 from typing import Annotated, Any, Literal
 
@@ -11,7 +11,7 @@ from typer import Option
 
 Changes = dict[str, Any]
 """The settings that were given."""
-SCORING = ("original_weight", "gate", "metric", "temperature")
+SCORING = ("original_weight", "gate", "head", "metric", "temperature")
 """As in `recipe`, which would slow the help to import."""
 _Command = Callable[..., None]
 
@@ -29,6 +29,10 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
     "adapter_scale": (float, "Strength of the image conditioning."),
     "shape_tweak": (bool, "Warp each view."),
     "original_weight": (float, "The original's share against its views."),
+    "head": (
+        Literal["prototype", "logistic", "adapted", "pool"],
+        "The last two need a bundle from `adapt`.",
+    ),
     "metric": (Literal["euclidean", "cosine"], "How a query is compared with a class."),
     "temperature": (float, "Divides the logits before the softmax."),
     "seed": (int, "Seeds all that is random."),
@@ -39,25 +43,32 @@ def settings_options(
     *names: str, without: Collection[str] = (), default: str = "the recipe's"
 ) -> Callable[[_Command], _Command]:
     """Put options in the place of a command's `changes`: the named ones, or else all."""
-    chosen = [name for name in names or _OPTIONS if name not in without]
+    chosen = {name: _OPTIONS[name] for name in names or _OPTIONS if name not in without}
+    return grouped_options("changes", chosen, f"Settings (default: {default})")
+
+
+def grouped_options(
+    argument: str, options: Mapping[str, tuple[Any, str]], panel: str, prefix: str = ""
+) -> Callable[[_Command], _Command]:
+    """The command gets those of `options` that were given, as one dictionary."""
 
     def parameter(name: str) -> inspect.Parameter:
-        kind, help = _OPTIONS[name]
-        option = Option(help=help, rich_help_panel=f"Settings (default: {default})")
+        kind, help = options[name]
+        option = Option(help=help, rich_help_panel=panel)
         annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
         return inspect.Parameter(
-            name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+            prefix + name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
         )
 
     def decorate(command: _Command) -> _Command:
         @wraps(command)
         def run(*arguments: object, **named: object) -> None:
-            given = {name: named.pop(name, None) for name in chosen}
-            changes = {name: value for name, value in given.items() if value is not None}
-            command(*arguments, changes=changes, **named)
+            given = {name: named.pop(prefix + name, None) for name in options}
+            named[argument] = {name: value for name, value in given.items() if value is not None}
+            command(*arguments, **named)
 
         own = inspect.signature(command, eval_str=True).parameters
-        parameters = [*(p for p in own.values() if p.name != "changes"), *map(parameter, chosen)]
+        parameters = [*(p for p in own.values() if p.name != argument), *map(parameter, options)]
         vars(run)["__signature__"] = inspect.Signature(parameters)
         run.__annotations__ = {one.name: one.annotation for one in parameters}
         return run

@@ -25,7 +25,7 @@ def _tried(help: str) -> object:
     return Option(metavar="X ...", help=help, rich_help_panel="Values to try")
 
 
-@settings_options("sampler", "metric", "seed")
+@settings_options("sampler", "head", "metric", "seed")
 def tune(
     dataset: Annotated[Path, Argument(help="Labelled validation images: a folder or a CSV.")],
     budget_ms: Annotated[float, Option(min=0, max=1e9, help="The most for a query, on average.")],

@@ -91,6 +91,8 @@ def export(
         encode = store.graph("encode", encoder_key, _MOST_IMAGES, write_encode)
         if "temperature" not in recipe.defaults.model_fields_set:
             recipe = recipe.replace(defaults={"temperature": encode.temperature})
+        if encode.classes and "head" not in recipe.defaults.model_fields_set:
+            recipe = recipe.replace(defaults={"head": "adapted"})
         graphs, tables = [encode], None
         if models.generator:
             more, tables = _generator_graphs(store, recipe, models.generator, samples, encode)

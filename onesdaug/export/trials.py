@@ -81,6 +81,7 @@ def _statistics(pixels: Pixels) -> list[Tensor]:
 
 def encode(encoder: Encoder, samples: Samples) -> Trial:
     images, (mean, std) = encoder_images(encoder.pixels, samples), _statistics(encoder.pixels)
+    head = "linear" if encoder.classes else "FEAT"
     return Trial(
         graphs.Encode(encoder),
         {"image": images},
@@ -88,7 +89,8 @@ def encode(encoder: Encoder, samples: Samples) -> Trial:
         fields={
             "preprocessing": encoder.pixels.preprocessing,
             "temperature": encoder.temperature,
-            "usage": f"{encoder.pixels}{'; with a FEAT head' if encoder.head else ''}",
+            "classes": encoder.classes,
+            "usage": f"{encoder.pixels}{f'; with a {head} head' if encoder.head else ''}",
         },
         head=encoder.head,
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,15 @@ import numpy as np
 import timm
 import torch
 from timm.data import resolve_model_data_config
-from torch import Tensor, nn
+from torch import nn
 from transformers import AutoModel, CLIPVisionModelWithProjection
 
 from onesdaug.errors import InputError
+from onesdaug.models.adapted import load_adapted
 from onesdaug.models.architectures import seeded
+from onesdaug.models.blueprints import Blueprint, Pooled
 from onesdaug.models.checkpoints import load_checkpoint
+from onesdaug.models.fewshot import Arch, ConvNet
 from onesdaug.models.onnx_encoders import OnnxEncoder, find_onnx_encoder
 from onesdaug.models.pixels import Pixels, overridden, processor_pixels, timm_pixels
 from onesdaug.models.sources import Part, Source, refuse_missing
@@ -32,9 +35,12 @@ class Encoder:
     network: nn.Module
     """From normalised pixels (batch, 3, side, side) to features (batch, width)."""
     pixels: Pixels
+    blueprint: Blueprint
     head: Mapping[str, np.ndarray] | None = None
-    """FEAT's weights."""
+    """FEAT's weights, or those of the linear heads."""
     temperature: float = 1.0
+    classes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """Of each linear head."""
 
 
 def find_encoder(recipe: EncoderRecipe) -> Part[Encoder | OnnxEncoder]:
@@ -63,7 +69,7 @@ def find_encoder(recipe: EncoderRecipe) -> Part[Encoder | OnnxEncoder]:
 @seeded(0)
 def random_timm_encoder(recipe: EncoderRecipe) -> Encoder:
     network = timm.create_model(recipe.model.removeprefix("timm/"), num_classes=0)
-    return _finished(_from_timm(network), recipe)
+    return _finished(_from_timm(network, {}), recipe)
 
 
 def _finished(encoder: Encoder, recipe: EncoderRecipe) -> Encoder:
@@ -74,31 +80,27 @@ def _finished(encoder: Encoder, recipe: EncoderRecipe) -> Encoder:
 
 
 def _load_few_shot(path: Path) -> Encoder:
+    if adapted := load_adapted(path):
+        about = adapted.about
+        pixels = Pixels(about.preprocessing, about.mean, about.std)
+        return Encoder(adapted.network, pixels, about.blueprint, adapted.heads, 1.0, about.classes)
     checkpoint = load_checkpoint(path)
     usage = checkpoint.usage
     pixels = Pixels(usage.preprocessing, usage.mean, usage.std)
-    return Encoder(checkpoint.network, pixels, checkpoint.head, usage.temperature)
+    kind: Arch = "convnet" if isinstance(checkpoint.network, ConvNet) else "resnet12"
+    return Encoder(
+        checkpoint.network, pixels, Blueprint(kind=kind), checkpoint.head, usage.temperature
+    )
 
 
 def _load_timm(folder: Path) -> Encoder:
-    return _from_timm(timm.create_model(f"local-dir:{folder}", pretrained=True, num_classes=0))
+    network = timm.create_model(f"local-dir:{folder}", pretrained=True, num_classes=0)
+    return _from_timm(network, json.loads((folder / "config.json").read_bytes()))
 
 
-def _from_timm(network: nn.Module) -> Encoder:
-    return Encoder(network.eval(), timm_pixels(resolve_model_data_config(network)))
-
-
-class _Pooled(nn.Module):
-    """One vector an image from a transformers model."""
-
-    def __init__(self, model: nn.Module, output: str) -> None:
-        super().__init__()
-        self.model = model
-        self.output = output
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        value = self.model(pixel_values=pixels)[self.output]
-        return value[:, 0] if self.output == "last_hidden_state" else value.flatten(1)
+def _from_timm(network: nn.Module, config: dict[str, Any]) -> Encoder:
+    pixels = timm_pixels(resolve_model_data_config(network))
+    return Encoder(network.eval(), pixels, Blueprint(kind="timm", config=config))
 
 
 def _load_transformers(folder: Path, config: dict[str, Any]) -> Encoder:
@@ -115,4 +117,6 @@ def _load_transformers(folder: Path, config: dict[str, Any]) -> Encoder:
     if pooler := {key for key in missing if key.startswith("pooler.")}:
         model.pooler, output = None, "last_hidden_state"
     refuse_missing(missing - pooler)
-    return Encoder(_Pooled(model, output).eval(), processor_pixels(folder))
+    settings = json.loads(model.config.to_json_string(use_diff=False)) | {"_name_or_path": ""}
+    blueprint = Blueprint(kind="transformers", config=settings, output=output)
+    return Encoder(Pooled(model, output).eval(), processor_pixels(folder), blueprint)

@@ -90,12 +90,7 @@ def find_models(recipe: Recipe, progress: Progress, *, random_weights: bool = Fa
     return Models(find_encoder(recipe.encoder), found)
 
 
-def _tiled(vae: AutoencoderKL, recipe: Recipe) -> AutoencoderKL:
-    if recipe.generator.size <= vae.tile_sample_min_size:
-        raise InputError(
-            f"This VAE's tile has {vae.tile_sample_min_size} pixels, so --tiled-vae needs a larger "
-            "--size. Raise that, or leave it out."
-        )
+def _tiled(vae: AutoencoderKL) -> AutoencoderKL:
     vae.enable_tiling()
     return vae
 
@@ -125,7 +120,12 @@ def _find_diffusion(recipe: Recipe, is_random: Callable[[str], bool]) -> Diffusi
                 "A tiny VAE needs no tiles. Leave out --tiled-vae, or give --vae none."
             )
         whole = diffusion.vae
-        tiled = Part(key_of(whole.digest, "tiled"), lambda: _tiled(whole.load(), recipe))
+        if recipe.generator.size <= (tile := whole.load().tile_sample_min_size):
+            raise InputError(
+                f"This VAE's tile has {tile} pixels, so --tiled-vae needs a larger --size. Raise "
+                "that, or leave it out."
+            )
+        tiled = Part(key_of(whole.digest, "tiled"), lambda: _tiled(whole.load()))
         diffusion = replace(diffusion, vae=tiled)
     # A merged LoRA changes no shape, so for timing there is nothing to merge.
     if recipe.lora.model != NONE and not is_random("lora"):

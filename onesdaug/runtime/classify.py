@@ -45,16 +45,17 @@ def classify(
 ) -> Result:
     """`on_views` is given the generated pictures of each image that gets any, support first."""
     steps, keep, support, answers = chain.steps(settings), on_views is not None, [], []
-    images = (load_image(example.path) for example in episode.support)
+    needed = [] if chain.bundle.fixed_classes(settings) else episode.support
+    images = (load_image(example.path) for example in needed)
     embeddings = chain.embed(images, settings, keep_pictures=keep)
-    for done, example in enumerate(episode.support):
+    for done, example in enumerate(needed):
         progress.update("preparing the support", done, len(episode.support))
         embedding = next(embeddings)
         support.append(embedding.features)
         if on_views and embedding.pictures:
             on_views(example, embedding.pictures)
     labels = [str(example.label) for example in episode.support]
-    predictor = Predictor(chain.bundle, settings, np.stack(support), labels)
+    predictor = Predictor(chain.bundle, settings, np.array(support), labels)
     images = (load_image(query.path) for query in episode.queries)
     predictions = predictor.predict(chain, images, keep_pictures=keep)
     for done, query in enumerate(episode.queries):

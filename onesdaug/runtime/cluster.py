@@ -24,7 +24,7 @@ from onesdaug.runtime.chain import Chain, Facts
 T = TypeVar("T")
 R = TypeVar("R")
 Job = Callable[[Chain, Sequence[T]], Iterable[R]]
-_ATTEMPTS = 3
+ATTEMPTS = 3
 _REMEDY = (
     "Finished work is kept, so run the command again, with fewer --workers or a lower --batch-size "
     "if memory ran out."
@@ -91,12 +91,13 @@ def _facts(opening: Opening) -> tuple[list[object], OnesdaugError | None]:
 class _Attempts:
     """Ray Data restarts workers without end, even for a task that kills every one."""
 
-    def __init__(self) -> None:
+    def __init__(self, most: int) -> None:
+        self._most = most
         self._counts = Counter[int]()
 
-    def add(self, task: int) -> int:
+    def allows(self, task: int) -> bool:
         self._counts[task] += 1
-        return self._counts[task]
+        return self._counts[task] <= self._most
 
 
 class _Actor:
@@ -109,8 +110,8 @@ class _Actor:
 
         def run(task: int, items: bytes) -> bytes:
             def work() -> Iterable[object]:
-                if ray.get(self._attempts.add.remote(task)) > _ATTEMPTS:
-                    raise BackendError(f"{_ATTEMPTS} workers died on the same images. {_REMEDY}")
+                if not ray.get(self._attempts.allows.remote(task)):
+                    raise BackendError(f"Several workers died on the same images. {_REMEDY}")
                 self._chain = self._chain or self._opening.open()
                 return self._job(self._chain, pickle.loads(items))
 
@@ -147,7 +148,7 @@ class _Cluster:
         size = min(self._batch_size * _BATCHES_A_TASK, math.ceil(len(items) / (4 * self._count)))
         starts = range(0, len(items), size)
         rows = [{"task": i, "items": pickle.dumps(items[i : i + size])} for i in starts]
-        attempts = ray.remote(_Attempts).options(num_cpus=0).remote()
+        attempts = ray.remote(_Attempts).options(num_cpus=0).remote(ATTEMPTS)
         outcomes = ray.data.from_items(rows, override_num_blocks=len(rows)).map_batches(
             _Actor,
             fn_constructor_args=(self._opening, job, attempts),

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import codecs
-import csv
-import io
 import os
+import unicodedata
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from onesdaug.errors import InputError
-from onesdaug.runtime.folders import SUFFIXES, images_in, subfolders
+from onesdaug.runtime.folders import images_in, subfolders
+from onesdaug.runtime.tables import read_rows
 from onesdaug.text import class_name
 
 Classes = dict[str, list[Path]]
-_NAME_COLUMNS = ("filename", "file", "file_name", "image", "path")
-_LABEL_COLUMNS = ("label", "class")
 
 
 @dataclass(frozen=True)
@@ -97,15 +95,17 @@ def _read_folders(folder: Path) -> Classes:
 
 
 def _read_csv(path: Path, images: Path | None) -> Classes:
-    rows = _rows(path)
+    rows = read_rows(path)
     if not rows:
         raise InputError(f"{path} lists no images. Give it a row of filename,label for each.")
     beside = path.parent
     usual = [beside / "images", beside / ".." / "images", beside / path.stem, beside]
-    roots = [images] if images else [root for root in usual if root.is_dir()]
+    roots = [images] if images else [root for root in usual if os.path.isdir(root)]
 
     def find(root: Path, name: str, label: str) -> Path | None:
-        places = (root / name, root / label / name, root / name.replace("\\", "/"))
+        typed = name.replace("\\", "/")
+        accents = (root / unicodedata.normalize(form, typed) for form in ("NFC", "NFD"))
+        places = chain((root / name, root / label / name), accents)
         return next(filter(os.path.isfile, places), None)
 
     # All files come from one folder: that of the first one that is found.
@@ -124,33 +124,3 @@ def _read_csv(path: Path, images: Path | None) -> Classes:
             raise InputError(f"{path} names {name!r} on lines {lines[file]} and {line}. Keep one.")
         classes[class_name(label)].append(file)
     return classes
-
-
-def _rows(path: Path) -> list[tuple[int, str, str]]:
-    """Line number, file name and label. Other columns, which CUB's files have, are ignored."""
-    data = path.read_bytes()
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-        delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-        reader = csv.reader(
-            io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True
-        )
-        table = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise InputError(
-            f"{path} is not a CSV file in UTF-8 ({error}). Save it as one, or give a folder."
-        ) from error
-    table = [(line, row) for line, row in table if any(row)]
-    header = [cell.lower() for cell in table[0][1]] if table else []
-    if header and Path(header[0]).suffix not in SUFFIXES:
-        table = table[1:]
-    name = next((header.index(n) for n in _NAME_COLUMNS if n in header), 0)
-    label = next((header.index(n) for n in _LABEL_COLUMNS if n in header), int(name == 0))
-    for line, row in table:
-        if name == label or len(row) <= max(name, label) or not (row[name] and row[label]):
-            raise InputError(
-                f"{path}, line {line}: a row needs a file name and a label. The columns are "
-                "filename,label."
-            )
-    return [(line, row[name], row[label]) for line, row in table]

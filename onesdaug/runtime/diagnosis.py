@@ -13,7 +13,7 @@ from typing import Literal
 import psutil
 
 from onesdaug import __version__
-from onesdaug.bundle import Bundle, Target, fault_in
+from onesdaug.bundle import Bundle, Target
 from onesdaug.engines.cuda import CudaMemory, NoGpuError, describe_gpu, driver_version, gpu_memory
 from onesdaug.engines.host import describe_cpu
 from onesdaug.errors import OnesdaugError, install_command
@@ -108,18 +108,11 @@ def examine_bundle(
 
 
 def _files(bundle: Bundle, progress: Progress) -> Finding:
-    manifest = bundle.manifest
-    files = [file for graph in manifest.graphs.values() for file in graph.files]
-    files += [manifest.tables] if manifest.tables else []
+    files = bundle.manifest.files
     for done, file in enumerate(files):
         progress.update("checking the files", done, len(files))
         bundle.path(file, verify=True)
-    for engine in manifest.engines.values():
-        if fault := fault_in(bundle.folder, engine.file):
-            raise OnesdaugError(
-                f"{engine.file.path} {fault}. Run: onesdaug build --bundle {bundle.folder}"
-            )
-    return Finding("files", "ok", f"all {len(files) + len(manifest.engines)} match their digests")
+    return Finding("files", "ok", f"all {len(files)} match their digests")
 
 
 def _room(chain: Chain) -> Finding:

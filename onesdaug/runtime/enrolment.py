@@ -163,7 +163,7 @@ class Enrolment:
         features = np.array([known[entry.id] for entry in entries], np.float32)
         header = self.header.model_copy(update={"examples": list(entries)})
         grown = Enrolment(header, features.reshape(len(entries), *self.features.shape[1:]))
-        check_size(len(grown.counts), len(entries), "The enrolment")
+        limits.check_size(len(grown.counts), len(entries), "The enrolment")
         integers = header.integer_labels and all(map(_INTEGER.fullmatch, grown.counts))
         return grown.changed(integer_labels=integers)
 
@@ -244,14 +244,6 @@ def _expect(name: str, names: Sequence[str], kind: str) -> None:
         close = get_close_matches(name, names, 1)
         hint = f"Did you mean {close[0]!r}?" if close else "List them, and check the name."
         raise NotEnrolledError(f"There is no {kind} named {name!r}. {hint}")
-
-
-def check_size(classes: int, images: int, origin: object) -> None:
-    if classes > limits.CLASSES or images > limits.IMAGES:
-        raise InputError(
-            f"{origin} has {classes:,} classes and at least {images:,} images, and the limits are "
-            f"{limits.CLASSES:,} and {limits.IMAGES:,}. Split it."
-        )
 
 
 @contextmanager

@@ -12,9 +12,6 @@ from typing import Literal
 
 import numpy as np
 
-from onesdaug.bundle import Bundle
-from onesdaug.recipe import Settings
-
 _BLOCK = 256
 
 
@@ -32,11 +29,9 @@ class Head:
     attention: Mapping[str, np.ndarray] | None = None
     """FEAT's weights (Ye et al., 2020). Without them this is ProtoNet (Snell et al., 2017)."""
 
-    @classmethod
-    def of(cls, bundle: Bundle, settings: Settings) -> Head:
-        stored = bundle.manifest.graphs["encode"].head
-        attention = bundle.arrays(stored) if stored else None
-        return cls(settings.metric, settings.temperature, settings.original_weight, attention)
+    @property
+    def name(self) -> str:
+        return "feat" if self.attention else "protonet"
 
     def merge(self, features: np.ndarray) -> np.ndarray:
         """One vector an image: the weighted mean of the original and its views."""
@@ -69,6 +64,10 @@ class Head:
         centred = summed - summed.mean(-1, keepdims=True)
         normal = centred / np.sqrt(np.square(centred).mean(-1, keepdims=True) + 1e-5)
         return normal * self.attention["layer_norm.weight"] + self.attention["layer_norm.bias"]
+
+    def from_shots(self, merged: np.ndarray) -> np.ndarray:
+        """The prototypes of episodes, from (..., classes, shots, width) of `merge_support`."""
+        return self.prototypes(merged.mean(-2))
 
     def scores(self, queries: np.ndarray, prototypes: np.ndarray) -> np.ndarray:
         """(..., queries, classes), from merged queries: the logits, but for a constant a query."""

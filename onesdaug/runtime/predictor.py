@@ -14,7 +14,8 @@ from onesdaug.errors import InputError
 from onesdaug.recipe import Settings
 from onesdaug.runtime.chain import Chain, Embedding, Prepared
 from onesdaug.runtime.enrolment import Enrolment
-from onesdaug.runtime.heads import Head, class_means, gated, softmax, unit
+from onesdaug.runtime.heads import class_means, gated, softmax, unit
+from onesdaug.runtime.linear_heads import check_fixed, head_of, stored_head
 
 UNKNOWN = "unknown"
 _GROUP = 64
@@ -59,18 +60,24 @@ class Predictor:
     ) -> None:
         """`support` is (images, 1 + views, width). The classes are in the order of `labels`."""
         self.settings = settings
-        self._head = head = Head.of(bundle, settings)
+        self._head = head = head_of(bundle, settings)
         self.classes = list(dict.fromkeys(labels))
-        if len(self.classes) < 2:
+        if fixed := bundle.fixed_classes(settings):
+            check_fixed(fixed, self.classes, settings)
+            self.classes = list(fixed)
+            self._prototypes, self._means = stored_head(bundle, settings)
+            self._plain = self._prototypes
+        elif len(self.classes) < 2:
             raise InputError(
                 f"Classifying needs two classes to choose between, and there "
                 f"{'is one' if self.classes else 'are none'}. Enrol more."
             )
-        numbers = {name: number for number, name in enumerate(self.classes)}
-        numbered = np.array([numbers[label] for label in labels])
-        self._prototypes = head.fit(support, numbered)
-        self._plain = head.fit(support[:, :1], numbered)
-        self._means = unit(class_means(head.merge(support), numbered))
+        else:
+            numbers = {name: number for number, name in enumerate(self.classes)}
+            numbered = np.array([numbers[label] for label in labels])
+            self._prototypes = head.fit(support, numbered)
+            self._plain = head.fit(support[:, :1], numbered)
+            self._means = unit(class_means(head.merge(support), numbered))
         self._spacing = head.spacing(self._prototypes)
 
     @classmethod
@@ -82,7 +89,8 @@ class Predictor:
     @classmethod
     def if_ready(cls, bundle: Bundle, settings: Settings, enrolment: Enrolment) -> Predictor | None:
         """None while there are too few classes."""
-        return cls.of(bundle, settings, enrolment) if len(enrolment.counts) > 1 else None
+        ready = len(enrolment.counts) > 1 or bundle.fixed_classes(settings)
+        return cls.of(bundle, settings, enrolment) if ready else None
 
     def check_threshold(self, threshold: float | None, answer: str = UNKNOWN) -> None:
         if threshold is not None and not 0 <= threshold <= 2:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import json
 from typing import Literal
 
 from onesdaug.bundle import Bundle
-from onesdaug.errors import InputError
 from onesdaug.files import key_of, write_atomically
 from onesdaug.progress import Progress
 from onesdaug.recipe import Settings
 from onesdaug.schema import Schema, refuse_newer, validate
+from onesdaug.text import read_json
 
 FILE = "tuned.json"
 FORMAT_VERSION = 1
@@ -40,10 +39,7 @@ def tuned_settings(bundle: Bundle, progress: Progress) -> dict[str, object]:
     if not path.is_file():
         return {}
     remedy = "run `onesdaug tune` again, or delete it"
-    try:
-        data = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON ({error}). Mend it, {remedy}.") from error
+    data = read_json(path, f"Mend it, {remedy}.")
     refuse_newer(path, data, FORMAT_VERSION)
     tuned = validate(Tuned, data, f"{path} is damaged; {remedy}")
     if tuned.models != models_key(bundle):

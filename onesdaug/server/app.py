@@ -77,7 +77,7 @@ def create_app(service: Service, rules: Rules) -> FastAPI:
     @app.get("/classes", response_model=Classes, dependencies=token)
     async def list_classes() -> Any:
         """Each enrolled class, with its examples."""
-        return {"classes": service.enrolment.listing()}
+        return {"classes": service.listing()}
 
     @app.post("/classes/{label:path}", response_model=Classes, dependencies=token)
     async def enrol(label: str, images: _Uploads) -> Any:
@@ -110,7 +110,7 @@ def create_app(service: Service, rules: Rules) -> FastAPI:
         return {
             "status": "failing" if service.failure else "ok",
             "backend": chain.facts.backend,
-            "classes": len(service.enrolment.counts),
+            "classes": len(service.listing()),
         }
 
     @app.get("/metrics", response_class=Response, dependencies=token)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import signal
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
@@ -47,4 +49,6 @@ def listening(host: str, port: int) -> Iterator[tuple[socket.socket, str]]:
 def answer(listener: socket.socket, service: Service, rules: Rules) -> None:
     """SIGINT and SIGTERM end it, once the requests that it has taken are answered."""
     config = uvicorn.Config(create_app(service, rules), log_level="warning", access_log=False)
+    # uvicorn raises the signal again when it has finished. Exiting lets the kernel cache be saved.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     uvicorn.Server(config).run([listener])

@@ -41,10 +41,11 @@ class Service:
         self.chain = chain
         self.settings = settings
         self.enrolment = enrolment
-        self.metrics = Metrics(lambda: self.enrolment.counts)
+        self.metrics = Metrics(lambda: dict.fromkeys(self._fixed, 0) | self.enrolment.counts)
         self.failure: str | None = None
         """Of the device, if its latest work failed."""
         self._path = path
+        self._fixed = chain.bundle.fixed_classes(settings)
         self._predictor = Predictor.if_ready(chain.bundle, settings, enrolment)
         chain.warm_up(settings)
         self.about = describe(chain, settings)
@@ -69,11 +70,19 @@ class Service:
             )
         return self._predictor
 
+    def listing(self) -> dict[str, list[dict[str, str]]]:
+        return {name: [] for name in self._fixed} | self.enrolment.listing()
+
     def classify(self, images: list[Prepared]) -> Future[list[Prediction]]:
         self._add(query := _Query(images))
         return query.result
 
     def change(self, apply: Callable[[Enrolment], Enrolment]) -> Future[Enrolment]:
+        if self._fixed:
+            raise NotReadyError(
+                "An adapted head's classes cannot change. Adapt again, or start the server with "
+                "--head prototype."
+            )
         self._add(change := _Change(apply))
         return change.result
 

@@ -13,7 +13,7 @@ from PIL import Image
 from onesdaug.errors import InputError
 from onesdaug.files import staged
 
-SEEN = (0, 1, 2, 5, 8)
+SEEN = {0: "t-shirt", 1: "trouser", 2: "pullover", 5: "sandal", 8: "bag"}
 """The classes that the few-shot encoder is trained on."""
 UNSEEN = {3: "dress", 4: "coat", 6: "shirt", 7: "sneaker", 9: "ankle-boot"}
 
@@ -34,17 +34,18 @@ def load(folder: Path, split: Split) -> tuple[NDArray[np.uint8], NDArray[np.uint
     return images[rows], labels[rows]
 
 
-def write_unseen(folder: Path, split: Split, out: Path) -> int:
-    """A folder of PNG files for each unseen class, named in their order. Returns their number."""
+def write_classes(folder: Path, split: Split, out: Path) -> int:
+    """A folder of PNG files for each class: the seen of `train`, else the unseen. Gives a count."""
+    classes = SEEN if split == "train" else UNSEEN
     if out.exists():
         raise InputError(f"{out} exists already. Give --out a new folder.")
     images, labels = load(folder, split)
     with staged(out) as scratch:
-        for label, name in UNSEEN.items():
+        for label, name in classes.items():
             (scratch / name).mkdir(parents=True)
             for row in np.flatnonzero(labels == label):
                 Image.fromarray(images[row]).save(scratch / name / f"{row:05}.png")
-    return int(np.isin(labels, list(UNSEEN)).sum())
+    return int(np.isin(labels, list(classes)).sum())
 
 
 def _read_idx(path: Path) -> NDArray[np.uint8]:

@@ -154,7 +154,7 @@ def _clip_input(pictures: Tensor) -> Tensor:
 
 def _train_encoder(trainer: _Trainer, images: Tensor, classes: Tensor) -> nn.Module:
     """A classifier of the seen classes only, whose pooled features serve few-shot episodes."""
-    seen = torch.tensor(fashion.SEEN)
+    seen = torch.tensor(list(fashion.SEEN))
     keep = torch.isin(classes, seen)
     images, targets = images[keep], torch.searchsorted(seen, classes[keep])
     with seeded(7):

@@ -14,11 +14,12 @@ from onesdaug.bench.accuracy.cache import FeatureCache
 from onesdaug.bench.accuracy.features import Features
 from onesdaug.bench.accuracy.scoring import ImageTally, Scorer, Tally, view_source
 from onesdaug.bench.accuracy.variants import Origin, Variant
+from onesdaug.errors import InputError
 from onesdaug.progress import SILENT, Progress
 from onesdaug.recipe import Settings
 from onesdaug.runtime.cluster import Workers
 from onesdaug.runtime.datasets import Dataset
-from onesdaug.runtime.heads import Head
+from onesdaug.runtime.linear_heads import head_of
 from onesdaug.runtime.sampling import Shape, draw_episodes
 from onesdaug.schema import Schema
 
@@ -121,7 +122,12 @@ class Study:
 def evaluate(
     study: Study, workers: Workers, cache: FeatureCache, progress: Progress = SILENT
 ) -> Accuracy:
-    head, shape = Head.of(workers.bundle, study.settings), study.shape
+    head, shape = head_of(workers.bundle, study.settings), study.shape
+    if workers.bundle.fixed_classes(study.settings):
+        raise InputError(
+            "This bundle's head knows only the classes that it was adapted to. To try its encoder "
+            "on other episodes, add --head prototype or --head logistic."
+        )
     used, in_episode = _images_used(study)
     rows = np.cumsum(used) - 1
     paths = [path for path, wanted in zip(study.dataset.paths, used, strict=True) if wanted]
@@ -186,7 +192,7 @@ def evaluate(
         images=len(paths),
         **vars(shape),
         episodes=study.count,
-        head="feat" if head.attention else "protonet",
+        head=head.name,
         backend=workers.facts.backend,
         device=workers.facts.device,
         weights=workers.bundle.manifest.weights,

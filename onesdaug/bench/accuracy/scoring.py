@@ -6,13 +6,14 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 
 from onesdaug.bench.accuracy.variants import Variant
 from onesdaug.runtime.heads import Head, gated
 
-_Merge = Callable[[Head, np.ndarray], np.ndarray]
+_Merge = Callable[[Any, np.ndarray], np.ndarray]
 
 
 def view_source(variant: Variant) -> Hashable:
@@ -62,14 +63,15 @@ class Scorer:
     def answers(self, variants: Sequence[Variant], episodes: np.ndarray) -> list[Answers]:
         """For each variant, from a stack of what `draw_episodes` gives."""
         support, queries = np.split(episodes, [self._shot], 2)
+        kind = type(self._head)
 
         @cache
         def prototypes(side: _Side) -> np.ndarray:
-            return self._head.prototypes(self._merged(side, Head.merge_support, support).mean(2))
+            return self._head.from_shots(self._merged(side, kind.merge_support, support))
 
         @cache
         def merged(side: _Side) -> np.ndarray:
-            return self._merged(side, Head.merge_queries, queries)
+            return self._merged(side, kind.merge_queries, queries)
 
         @cache
         def classes(support: _Side, queries: _Side) -> np.ndarray:

@@ -60,16 +60,22 @@ class Batches(data.Dataset):
         return torch.from_numpy(np.stack(pictures)), torch.from_numpy(labels).long()
 
     def read(self, device: torch.device, start: int = 0) -> Iterator[Batch]:
-        """For a GPU, other processes decode. On the CPU they would only take its cores."""
-        workers = min(8, (os.cpu_count() or 1) - 1) if device.type == "cuda" else 0
-        loader = data.DataLoader(
-            self, batch_size=None, sampler=range(start, len(self.groups)), num_workers=workers
-        )
-        mean, std = (
-            255 * torch.tensor(v, device=device) for v in (self.usage.mean, self.usage.std)
-        )
-        for batch in loader:
-            if isinstance(batch, InputError):
-                raise batch
-            pictures, labels = (part.to(device) for part in batch)
-            yield ((pictures - mean) / std).permute(0, 3, 1, 2), labels
+        for pictures, labels in prefetched(self, range(start, len(self.groups)), device):
+            yield normalised(pictures, self.usage.mean, self.usage.std), labels
+
+
+def prefetched(
+    batches: data.Dataset, numbers: range, device: torch.device
+) -> Iterator[list[Tensor]]:
+    """For a GPU, other processes decode. On the CPU they would only take its cores."""
+    workers = min(8, (os.cpu_count() or 1) - 1) if device.type == "cuda" else 0
+    for batch in data.DataLoader(batches, batch_size=None, sampler=numbers, num_workers=workers):
+        if isinstance(batch, InputError):
+            raise batch
+        yield [part.to(device) for part in batch]
+
+
+def normalised(pictures: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
+    """From (images, side, side, 3) bytes to what a network takes."""
+    centre, spread = (255 * torch.tensor(v, device=pictures.device) for v in (mean, std))
+    return ((pictures - centre) / spread).permute(0, 3, 1, 2)

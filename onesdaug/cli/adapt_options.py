@@ -1,0 +1,31 @@
+"""The options of an adaptation, which `adapt` and `eval` share."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Option
+
+PANEL = "Adaptation (default: as published)"
+Method = Literal["hallucinate", "features", "finetune"]
+Pool = Annotated[
+    Path | None, Option(metavar="DIR", help="Other images, in any tree. They need no labels.")
+]
+Device = Annotated[
+    Literal["auto", "cpu", "cuda"], Option(help="Where torch trains. `auto` takes a GPU if it can.")
+]
+
+OPTIONS: dict[str, tuple[Any, str]] = {
+    "quick": (bool, "50 steps at rate 0.1, on at most 19,200 pool images."),
+    "steps": (int, "Default: 300."),
+    "rate": (float, "The encoder's learning rate. Default: 0.025."),
+    "head_rate": (float, "Default: twice the encoder's."),
+    "temperature": (float, "Of the distillation. Default: 4."),
+    "batch_size": (int, "Support and pool images together. Default: 250."),
+    "ratio": (float, "Pool images for each support image in a batch. Default: 1."),
+    "pool_size": (int, "Use at most this many of the pool's images."),
+    "teacher_c": (float, "scikit-learn's C. More makes the soft labels surer. Default: 1."),
+    "head_start": (Literal["random", "teacher"], "The head's first weights. Default: random."),
+    "batch_norm": (Literal["train", "frozen"], "Its statistics. Default: train."),
+}

@@ -1,0 +1,56 @@
+"""The file that `adapt` writes: an encoder with its linear heads, which needs no other file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import nn
+
+from onesdaug.bundle import Preprocessing
+from onesdaug.models.blueprints import Blueprint
+from onesdaug.models.checkpoints import load_tensors, save_tensors
+from onesdaug.schema import Schema, refuse_newer, validate
+
+FORMAT_VERSION = 1
+_ABOUT = "onesdaug_adapted"
+
+
+class About(Schema):
+    version: Literal[1] = 1
+    blueprint: Blueprint
+    preprocessing: Preprocessing
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    classes: dict[str, tuple[str, ...]]
+    """Of each head."""
+
+
+@dataclass(frozen=True)
+class Adapted:
+    about: About
+    network: nn.Module
+    heads: Mapping[str, np.ndarray]
+    """`NAME.rows` are a head's weights and biases, and `NAME.means` its classes' mean features."""
+
+    def save(self, path: Path) -> None:
+        weights = {name: v.cpu().contiguous() for name, v in self.network.state_dict().items()}
+        heads = {name: torch.from_numpy(array) for name, array in self.heads.items()}
+        about = self.about.model_dump(mode="json")
+        save_tensors({_ABOUT: about, "weights": weights, "heads": heads}, path)
+
+
+def load_adapted(path: Path) -> Adapted | None:
+    """None for a checkpoint of another kind."""
+    saved = load_tensors(path)
+    if not (isinstance(saved, Mapping) and _ABOUT in saved):
+        return None
+    refuse_newer(path, saved[_ABOUT], FORMAT_VERSION)
+    about = validate(About, saved[_ABOUT], f"{path} is damaged; copy it again")
+    network = about.blueprint.build()
+    network.load_state_dict(saved["weights"])
+    return Adapted(about, network.eval(), {name: v.numpy() for name, v in saved["heads"].items()})

@@ -1,0 +1,52 @@
+"""An encoder's architecture as data, from which it is built again without its source."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any, Literal
+
+import timm
+from pydantic import Field
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModel, CLIPVisionModelWithProjection
+
+from onesdaug.models.fewshot import NETWORKS
+from onesdaug.schema import Schema
+
+
+class Pooled(nn.Module):
+    """One vector an image from a transformers model."""
+
+    def __init__(self, model: nn.Module, output: str) -> None:
+        super().__init__()
+        self.model = model
+        self.output = output
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        value = self.model(pixel_values=pixels)[self.output]
+        return value[:, 0] if self.output == "last_hidden_state" else value.flatten(1)
+
+
+class Blueprint(Schema):
+    kind: Literal["convnet", "resnet12", "timm", "transformers"]
+    config: dict[str, Any] = Field(default_factory=dict)
+    """The library's `config.json`."""
+    output: str = ""
+
+    def build(self) -> nn.Module:
+        """With untrained weights."""
+        if self.kind == "timm":
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, "config.json").write_text(json.dumps(self.config))
+                return timm.create_model(f"local-dir:{folder}", num_classes=0)
+        if self.kind != "transformers":
+            return NETWORKS[self.kind]()
+        config = AutoConfig.for_model(**self.config)
+        if self.output == "image_embeds":
+            return Pooled(CLIPVisionModelWithProjection(config), self.output)
+        model = AutoModel.from_config(config, trust_remote_code=False)
+        if self.output == "last_hidden_state":
+            model.pooler = None
+        return Pooled(model, self.output)

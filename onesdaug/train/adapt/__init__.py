@@ -1,0 +1,1 @@
+"""Label hallucination (Jian and Torresani): fine-tuning an encoder for one episode."""

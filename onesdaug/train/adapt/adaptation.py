@@ -1,0 +1,155 @@
+"""From a frozen encoder, a pool and a support set, to a fine-tuned encoder with its head."""
+
+from __future__ import annotations
+
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from onesdaug.bundle import Bundle
+from onesdaug.errors import BackendError, InputError, NumericalError
+from onesdaug.models.encoders import Encoder, find_encoder
+from onesdaug.progress import Progress
+from onesdaug.recipe import EncoderRecipe
+from onesdaug.runtime.linear_heads import LinearHead
+from onesdaug.train.adapt.batches import Files, Steps, Support
+from onesdaug.train.adapt.plan import Plan, Pool
+from onesdaug.train.adapt.student import Student
+from onesdaug.train.fewshot.batches import normalised, prefetched
+
+_AT_ONCE = 64
+
+
+def load_trainable(recipe: EncoderRecipe, digest: str | None = None) -> Encoder:
+    part = find_encoder(recipe)
+    if digest not in (None, part.digest):
+        raise InputError(
+            f"{recipe.model} no longer has the weights that the bundle was exported from. Export "
+            "it again."
+        )
+    encoder = part.load()
+    if not isinstance(encoder, Encoder):
+        raise InputError(
+            f"{recipe.model} is an ONNX graph, which cannot be trained. Give --encoder the model "
+            "that it came from."
+        )
+    return encoder
+
+
+def encoder_of(bundle: Bundle) -> Encoder:
+    """Loaded again from where the bundle's export found it, since ONNX cannot be trained."""
+    manifest = bundle.manifest
+    if manifest.weights == "random":
+        raise InputError(f"{bundle.folder} has random weights. Export without --random-weights.")
+    return load_trainable(manifest.recipe.encoder, manifest.weight_digests.get("encoder"))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    student: Student
+    teacher: np.ndarray
+    losses: list[dict[str, float]]
+    """The terms at each step."""
+
+
+class Adapter:
+    """The pool is encoded once, however many episodes follow."""
+
+    def __init__(
+        self, encoder: Encoder, pool: Pool, device: torch.device, progress: Progress
+    ) -> None:
+        self.encoder = encoder
+        self.pool = pool
+        self._device = device
+        self._progress = progress
+        encoder.network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def features(self, pictures: np.ndarray, network: nn.Module | None = None) -> np.ndarray:
+        """Of (..., side, side, 3) bytes, by the frozen encoder unless another is given."""
+        flat = torch.from_numpy(pictures.reshape(-1, *pictures.shape[-3:]))
+        found = [self._encode(part.to(self._device), network) for part in flat.split(_AT_ONCE)]
+        return np.concatenate(found).reshape(*pictures.shape[:-3], -1)
+
+    def encode_files(
+        self, paths: Sequence[Path], activity: str, network: nn.Module | None = None
+    ) -> Iterator[tuple[slice, np.ndarray]]:
+        files = Files(paths, self.encoder.pixels.preprocessing, _AT_ONCE)
+        batches = prefetched(files, range(math.ceil(len(paths) / _AT_ONCE)), self._device)
+        for number, (pictures,) in enumerate(batches):
+            self._progress.update(activity, number * _AT_ONCE, len(paths))
+            yield slice(number * _AT_ONCE, (number + 1) * _AT_ONCE), self._encode(pictures, network)
+
+    @cached_property
+    def pool_features(self) -> np.ndarray:
+        """In a nameless temporary file, which the system pages in and out."""
+        table = None
+        for rows, found in self.encode_files(self.pool.paths, "encoding the pool"):
+            if table is None:
+                with tempfile.TemporaryFile() as file:
+                    table = np.memmap(
+                        file, np.float32, "w+", 0, (len(self.pool.paths), found.shape[1])
+                    )
+            table[rows] = found
+        assert table is not None
+        return table
+
+    def adapt(self, support: Support, plan: Plan, activity: str = "fine-tuning") -> Outcome:
+        head = LinearHead(original_weight=support.original_weight, strength=plan.teacher_c)
+        teacher = head.fit(self.features(support.pictures), support.labels)
+        frozen = self.pool_features if plan.pool_count else np.zeros((0, teacher.shape[1] - 1))
+        steps = Steps(support, self.pool.paths, self.encoder.pixels.preprocessing, plan)
+        torch.manual_seed(plan.seed)
+        kept = len(self.pool.classes) * plan.keep_pool
+        student = Student(self.encoder.network, teacher, plan, kept).to(self._device).train()
+        optimizer, losses = student.optimizer(), list[dict[str, float]]()
+        for pictures, labels, rows in prefetched(steps, range(plan.steps), self._device):
+            self._progress.update(activity, len(losses), plan.steps)
+            drawn = rows.cpu().numpy()
+            own = None if self.pool.labels is None else self._tensor(self.pool.labels[drawn]).long()
+            with _memory():
+                terms = student(
+                    self._pixels(pictures), labels.long(), self._tensor(frozen[drawn]).float(), own
+                )
+                optimizer.zero_grad()
+                torch.stack(list(terms.values())).sum().backward()
+                optimizer.step()
+            losses.append({name: term.item() for name, term in terms.items()})
+            if not math.isfinite(sum(losses[-1].values())):
+                raise NumericalError(
+                    f"The loss is not finite at step {len(losses)}. Lower the learning rates."
+                )
+        return Outcome(student.eval(), teacher, losses)
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.tensor(array, device=self._device)
+
+    def _pixels(self, pictures: Tensor) -> Tensor:
+        return normalised(pictures, self.encoder.pixels.mean, self.encoder.pixels.std)
+
+    @torch.no_grad()
+    def _encode(self, pictures: Tensor, network: nn.Module | None) -> np.ndarray:
+        with _memory():
+            found = (self.encoder.network if network is None else network)(self._pixels(pictures))
+        if not found.isfinite().all():
+            raise NumericalError(
+                "The encoder gave NaN or infinity. Check its weights, or lower the learning rates."
+            )
+        return found.cpu().numpy()
+
+
+@contextmanager
+def _memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise BackendError(
+            "The GPU ran out of memory. Close other programs that use it, or lower the batch size."
+        ) from error

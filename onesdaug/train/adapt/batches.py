@@ -1,0 +1,95 @@
+"""The images of each step. The pool stays on disk, so its size costs no memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils import data
+from torchvision import transforms
+
+from onesdaug.bundle import Preprocessing
+from onesdaug.errors import InputError
+from onesdaug.runtime.decoding import load_image
+from onesdaug.runtime.heads import view_weights
+from onesdaug.runtime.images import fit
+from onesdaug.train.adapt.plan import Plan
+from onesdaug.train.fewshot.batches import step_seed
+
+
+@dataclass(frozen=True)
+class Support:
+    pictures: np.ndarray
+    """(images, 1 + views, side, side, 3), as the encoder takes them."""
+    labels: np.ndarray
+    original_weight: float = 0.5
+    """How often an image is drawn as itself, and not as one of its views."""
+
+
+@dataclass(frozen=True)
+class Files(data.Dataset):
+    """Each image once, a few at a time."""
+
+    paths: Sequence[Path]
+    how: Preprocessing
+    size: int
+
+    def __getitem__(self, index: int) -> list[Tensor] | InputError:
+        try:
+            paths = self.paths[index * self.size : (index + 1) * self.size]
+            return [torch.from_numpy(np.stack([fit(load_image(p), self.how) for p in paths]))]
+        except InputError as error:
+            return error
+
+
+@dataclass(frozen=True)
+class Steps(data.Dataset):
+    """A step's augmented pictures, support first; the support's labels; the pool's row numbers."""
+
+    support: Support
+    pool: Sequence[Path]
+    how: Preprocessing
+    plan: Plan
+
+    def __getitem__(self, step: int) -> list[Tensor] | InputError:
+        plan, support = self.plan, self.support
+        shots = in_turns(len(support.labels), plan.support_count, step, (plan.seed, 0))
+        rows = in_turns(len(self.pool), plan.pool_count, step, (plan.seed, 1))
+        views = support.pictures.shape[1] - 1
+        weights = view_weights(views, support.original_weight)
+        chosen = np.random.default_rng([plan.seed, 2, step]).choice(
+            1 + views, len(shots), p=weights
+        )
+        try:
+            others = [fit(load_image(self.pool[row]), self.how) for row in rows]
+        except InputError as error:
+            return error
+        augment = transforms.Compose(
+            [
+                transforms.RandomCrop(self.how.crop, padding=round(self.how.crop * 8 / 84)),
+                transforms.ColorJitter(0.4, 0.4, 0.4),
+                transforms.RandomHorizontalFlip(),
+            ]
+        )
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(step_seed(plan.seed, 3, step))
+            pictures = [
+                np.asarray(augment(Image.fromarray(picture)))
+                for picture in (*support.pictures[shots, chosen], *others)
+            ]
+        return [torch.from_numpy(a) for a in (np.stack(pictures), support.labels[shots], rows)]
+
+
+def in_turns(total: int, count: int, step: int, seed: tuple[int, ...]) -> np.ndarray:
+    """A step's `count` of `total` items, from shuffled passes: all are drawn equally often."""
+    if not count:
+        return np.zeros(0, np.int64)
+    first, start = divmod(step * count, total)
+    passes = range(first, first + (start + count - 1) // total + 1)
+    order = np.concatenate([np.random.default_rng([*seed, n]).permutation(total) for n in passes])
+    return order[start : start + count]

@@ -1,0 +1,34 @@
+"""Support images and queries as an encoder takes them, with the generator's views if wanted."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from onesdaug.bundle import Preprocessing
+from onesdaug.recipe import Settings
+from onesdaug.runtime.chain import Chain
+from onesdaug.runtime.decoding import load_image
+from onesdaug.runtime.images import fit
+
+
+@dataclass(frozen=True)
+class Generator:
+    chain: Chain
+    settings: Settings
+
+
+def pictures_of(
+    paths: Sequence[Path], how: Preprocessing, generator: Generator | None = None
+) -> np.ndarray:
+    """(images, 1 + views, side, side, 3)."""
+    rows = [[fit(load_image(path), how)] for path in paths]
+    if generator:
+        generated = generator.chain.generate(map(load_image, paths), generator.settings)
+        for row, views in zip(rows, generated, strict=True):
+            row += [fit(Image.fromarray(picture), how) for picture in views.pictures]
+    return np.array(rows)

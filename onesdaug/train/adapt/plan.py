@@ -1,0 +1,81 @@
+"""What an adaptation does, and its pool. It needs no torch, so that a bad option fails at once."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from pydantic import Field
+
+from onesdaug.errors import InputError
+from onesdaug.runtime.datasets import load_dataset
+from onesdaug.runtime.folders import walk
+from onesdaug.schema import Schema, validate
+
+Method = Literal["hallucinate", "features", "finetune"]
+_QUICK = {"steps": 50, "rate": 0.1, "pool_size": 300 * 64}
+
+
+class Plan(Schema):
+    """The defaults are the published ones."""
+
+    method: Method = "hallucinate"
+    steps: int = Field(default=300, ge=1, le=1_000_000)
+    rate: float = Field(default=0.025, gt=0)
+    head_rate: float = Field(gt=0)
+    temperature: float = Field(default=4.0, ge=1e-3)
+    batch_size: int = Field(default=250, ge=2, le=65_536)
+    ratio: float = Field(default=1.0, gt=0)
+    """Pool images for each support image."""
+    pool_size: int | None = Field(default=None, ge=1)
+    teacher_c: float = Field(default=1.0, gt=0)
+    head_start: Literal["random", "teacher"] = "random"
+    batch_norm: Literal["train", "frozen"] = "train"
+    keep_pool: bool = False
+    seed: int = Field(default=0, ge=0, lt=2**63)
+
+    @property
+    def support_count(self) -> int:
+        """In a batch. Plain fine-tuning has as many, and no pool images beside them."""
+        return min(max(1, round(self.batch_size / (1 + self.ratio))), self.batch_size - 1)
+
+    @property
+    def pool_count(self) -> int:
+        return 0 if self.method == "finetune" else self.batch_size - self.support_count
+
+
+def make_plan(*, quick: bool = False, **changes: object) -> Plan:
+    fields = (_QUICK if quick else {}) | changes
+    rate = fields.get("rate", Plan.model_fields["rate"].default)
+    plan = validate(Plan, {"head_rate": 2 * rate} | fields, "Invalid option")  # type: ignore[operator]
+    if plan.keep_pool and plan.method == "finetune":
+        raise InputError("Plain fine-tuning sees no pool, so it cannot keep it. Drop --keep-pool.")
+    return plan
+
+
+@dataclass(frozen=True)
+class Pool:
+    paths: list[Path]
+    classes: tuple[str, ...] = ()
+    labels: np.ndarray | None = None
+    """Those two only if its classes are to be kept."""
+
+
+def load_pool(path: Path, plan: Plan) -> Pool:
+    """Any tree of images, or a CSV. To keep its classes, a folder per class or a CSV."""
+    if plan.keep_pool or path.is_file():
+        data = load_dataset(path)
+        if plan.pool_size:
+            data = data.first(max(1, plan.pool_size // len(data.classes)))
+        if not plan.keep_pool:
+            return Pool(data.paths)
+        if len(data.classes) < 2:
+            raise InputError(f"--keep-pool needs two classes or more, and {path} has one.")
+        return Pool(data.paths, tuple(data.classes), data.labels)
+    paths = list(walk(path))
+    if not paths:
+        raise InputError(f"There are no images in {path}. Give another --pool.")
+    kept = np.sort(np.random.default_rng(0).permutation(len(paths))[: plan.pool_size])
+    return Pool([paths[row] for row in kept])
