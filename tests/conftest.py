@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 
@@ -9,18 +10,19 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.pop("ONESDAUG_BUNDLE", None)
 os.environ.pop("ONESDAUG_DEBUG", None)
 if os.environ.get("PYTEST_XDIST_WORKER"):
+    # Two thread pools that spin on the same cores are several times slower than one.
     os.environ["OMP_NUM_THREADS"] = "1"
-
-import onnxruntime
 
 from onesdaug.bundle import Bundle
 from onesdaug.engines.build import find_builder
 from onesdaug.engines.cuda import NoGpuError, describe_gpu
 from onesdaug.errors import BackendError
 from onesdaug.runtime.samples import write_episode
-from tests.support.commands import run
+from tests.support.commands import QUICK, run
+from tests.support.datasets import GARMENTS, write_garments
 from tests.support.fake_cuda import FakeCuda
 from tests.support.levers import write_levers
+from tests.support.pictures import garment
 
 WORKER = os.environ.get("PYTEST_XDIST_WORKER")
 
@@ -87,21 +89,6 @@ def trt_bundle(tmp_path_factory, half_bundle):
     return exported(tmp_path_factory, "trt", half_bundle)
 
 
-@pytest.fixture(scope="session", autouse=True)
-def one_thread_a_worker():
-    """Two thread pools that spin on the same cores are several times slower than one."""
-
-    class OneThread(onnxruntime.SessionOptions):
-        def __init__(self):
-            super().__init__()
-            self.intra_op_num_threads = 1
-
-    with pytest.MonkeyPatch.context() as patch:
-        if WORKER:
-            patch.setattr(onnxruntime, "SessionOptions", OneThread)
-        yield
-
-
 @pytest.fixture
 def copy_of(tmp_path):
     """A bundle that the test may change."""
@@ -116,6 +103,38 @@ def copy_of(tmp_path):
 @pytest.fixture(scope="session")
 def episode(tmp_path_factory):
     return write_episode(tmp_path_factory.mktemp("episode"), seed=0)
+
+
+@pytest.fixture(scope="session")
+def support(tmp_path_factory):
+    """A folder per class, with two examples in each."""
+    return write_garments(tmp_path_factory.mktemp("support"), 2)
+
+
+@pytest.fixture(scope="session")
+def queries(tmp_path_factory):
+    """Seven other images, in the order of their names. One is small enough for the upscaler."""
+    folder = tmp_path_factory.mktemp("queries")
+    for index, size in enumerate([(28, 28)] * 5 + [(8, 8), (60, 40)]):
+        garment(GARMENTS[index % 5], 5 + index, size).save(folder / f"{index}.png")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def enrolled(tmp_path_factory, cpu_bundle, support):
+    """With quick views. A test that changes it must copy it."""
+    path = tmp_path_factory.mktemp("enrolled") / "classes.zip"
+    run("enroll", support, "--out", path, "--bundle", cpu_bundle.folder, *QUICK).succeeded()
+    return path
+
+
+@pytest.fixture(scope="session")
+def inferred(tmp_path_factory, cpu_bundle, support, queries):
+    """What `infer` predicts for those queries."""
+    path = tmp_path_factory.mktemp("inferred") / "episode.json"
+    classes = {name: str(support / name) for name in reversed(GARMENTS)}
+    path.write_text(json.dumps({"support": classes, "query": str(queries)}))
+    return run("infer", path, "--bundle", cpu_bundle.folder, "--json", *QUICK).json()["predictions"]
 
 
 @pytest.fixture

@@ -16,9 +16,11 @@ from tests.support.pictures import garment, view
 
 WITHOUT_TORCH_OR_NETWORK = """
 import sys
+from importlib.machinery import PathFinder
 
-for name in "torch torchvision diffusers transformers timm spandrel huggingface_hub onnx".split():
-    sys.modules[name] = None
+ABSENT = "torch torchvision diffusers transformers timm spandrel huggingface_hub onnx".split()
+find = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *rest: None if name in ABSENT else find(name, *rest)
 
 def refuse(event, arguments):
     if event.startswith("socket.") and event != "socket.gethostname":
@@ -78,6 +80,7 @@ def test_the_plain_answer_is_that_of_a_run_without_views(infer):
         ("--no-shape-tweak",),
         ("--original-weight", 0.9),
         ("--metric", "cosine"),
+        ("--head", "logistic"),
         ("--temperature", 7),
         ("--seed", 1),
     ],
@@ -89,8 +92,8 @@ def test_each_setting_changes_the_scores(infer, option):
     assert first["predictions"] != second["predictions"]
 
 
-def test_infer_and_bench_run_a_moved_bundle_without_torch_or_network(
-    cpu_bundle, episode, infer, tmp_path
+def test_the_commands_run_a_moved_bundle_without_torch_or_network(
+    cpu_bundle, episode, infer, support, tmp_path
 ):
     moved = shutil.copytree(cpu_bundle.folder, tmp_path / "another place é")
 
@@ -104,6 +107,10 @@ def test_infer_and_bench_run_a_moved_bundle_without_torch_or_network(
     options = ("--noise", 0.25, "--json")
     assert json.loads(isolated("infer", episode, *options).stdout) == infer(*options).json()
     assert json.loads(isolated("bench", "--repeats", 1, *options).stdout)["rows"][0]["steps"] == 2
+    enrolled = isolated("enroll", support, "--out", "classes.zip", *options)
+    assert len(json.loads(enrolled.stdout)["classes"]) == 5
+    found = isolated("classify", "classes.zip", support, "--head", "logistic", "--json")
+    assert len(json.loads(found.stdout)["predictions"]) == 10
     refused = isolated("export", "--target", "cpu")
     assert refused.returncode == 1
     assert 'pip install ".[export]"' in refused.stderr

@@ -51,7 +51,7 @@ def test_files_as_windows_saves_them(load, tmp_path, encoding):
         ({"support": GOOD["support"], "querry": []}, "did you mean 'query'"),
         (GOOD | {"version": 2}, "version"),
         (GOOD | {"query": []}, "query.*at least 1"),
-        (GOOD | {"query": [3]}, "query.0: a query is a path"),
+        (GOOD | {"query": [3]}, "query.0: an image is a path"),
         (GOOD | {"query": [{"image": "x", "label": "c"}]}, "query.0 has the label 'c'"),
         (GOOD | {"query": ["x", "gone.png"]}, "query.1 names 'gone.png'"),
         (GOOD | {"query": ["bad.png"]}, "bad.png is not in an image format"),

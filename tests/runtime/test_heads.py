@@ -1,9 +1,12 @@
 import numpy as np
 import pytest
+from scipy.optimize import minimize
+from scipy.special import log_softmax
 from sklearn.metrics.pairwise import cosine_similarity
 from sklearn.neighbors import NearestCentroid
 
 from onesdaug.runtime.heads import Head, softmax
+from onesdaug.runtime.linear_heads import LinearHead
 
 
 def logits(head, support, labels, queries):
@@ -33,6 +36,25 @@ def test_without_views_the_head_is_the_nearest_centroid():
     assert np.array_equal(answers, oracle.predict(queries[:, 0]))
     cosine = logits(Head("cosine"), support, labels, queries)
     assert np.allclose(cosine, cosine_similarity(queries[:, 0], oracle.centroids_))
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+def test_the_logistic_head_minimises_the_multinomial_loss_on_unit_features(classes):
+    support, queries = np.random.default_rng(0).normal(size=(2, 12, 1, 3))
+    labels = np.arange(12) % classes
+
+    def log_odds(flat, features):
+        rows = flat.reshape(classes, 4)
+        units = features[:, 0] / np.linalg.norm(features, axis=2)
+        return log_softmax(units @ rows[:, :3].T + rows[:, 3], 1)
+
+    def loss(flat):
+        penalty = np.square(flat.reshape(classes, 4)[:, :3]).sum() / 2
+        return penalty - log_odds(flat, support)[np.arange(12), labels].sum()
+
+    expected = np.exp(log_odds(minimize(loss, np.zeros(4 * classes)).x, queries))
+    found = softmax(logits(LinearHead(), 50 * support, labels, queries))
+    assert found == pytest.approx(expected, abs=1e-4)
 
 
 def test_softmax_survives_large_distances():

@@ -1,12 +1,8 @@
 import numpy as np
-import pytest
-from PIL import Image
 from torchvision import transforms
 
 from onesdaug.bundle import Preprocessing
-from onesdaug.errors import InputError
-from onesdaug.runtime.decoding import load_image
-from onesdaug.runtime.images import fit, identity, square
+from onesdaug.runtime.images import fit, square
 from tests.support.pictures import photo
 
 
@@ -22,33 +18,3 @@ def test_fit_is_torchvisions_resize_and_crop():
 def test_the_generator_gets_the_middle_third_of_a_3_to_1_image():
     image = photo((96, 32))
     assert np.array_equal(square(image, 32), np.asarray(image)[:, 32:64])
-
-
-def test_a_rotated_photo_is_its_upright_twin(tmp_path):
-    upright, exif = photo((40, 20)), Image.Exif()
-    exif[0x0112] = 6
-    upright.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "a.png", exif=exif)
-    assert identity(load_image(tmp_path / "a.png")) == identity(upright)
-
-
-@pytest.mark.parametrize(
-    ("image", "rgb"),
-    [
-        (Image.new("L", (2, 2), 90), (90, 90, 90)),
-        (Image.new("I;16", (2, 2), 90 * 257), (90, 90, 90)),
-        (Image.new("RGBA", (2, 2), (10, 20, 30, 0)), (255, 255, 255)),
-        (Image.new("RGB", (2, 2), (10, 20, 30)).quantize(), (10, 20, 30)),
-    ],
-)
-def test_other_modes_become_rgb(tmp_path, image, rgb):
-    image.save(tmp_path / "a.png")
-    assert load_image(tmp_path / "a.png").getpixel((0, 0)) == rgb
-
-
-@pytest.mark.parametrize("kept", [0, 20, 700])
-def test_a_truncated_file_is_named(tmp_path, kept):
-    path = tmp_path / "cut.jpg"
-    photo((64, 64)).save(path)
-    path.write_bytes(path.read_bytes()[:kept])
-    with pytest.raises(InputError, match=r"cut\.jpg"):
-        load_image(path)

@@ -2,12 +2,16 @@
 
 import io
 import json
+import sys
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 
 import pytest
 
 from onesdaug.cli.main import main
+
+QUICK = ("--noise", 0.25, "--seed", 3)
+"""Two steps a view."""
 
 
 @dataclass
@@ -31,6 +35,17 @@ class Outcome:
         for phrase in phrases:
             assert phrase in self.err
         return self
+
+
+def command(*arguments):
+    """For another process."""
+    return [sys.executable, "-m", "onesdaug", *map(str, arguments)]
+
+
+def assert_same_scores(found, expected):
+    assert [one["label"] for one in found] == [one["label"] for one in expected]
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours["scores"] == pytest.approx(theirs["scores"], abs=1e-3)
 
 
 def run(*arguments):

@@ -75,7 +75,8 @@ def test_a_resumed_run_ends_exactly_as_an_unbroken_one(train, tmp_path, monkeypa
 
 def test_a_resnet_trains_and_its_checkpoint_starts_another_run(train, data, tmp_path):
     path = train("--arch", "resnet12", "--epochs", 0, "--batch-size", 8).json()["checkpoint"]
-    assert torch.load(path)["params"].keys() < feat_model("resnet12")["params"].keys()
+    extra = torch.load(path)["params"].keys() - feat_model("resnet12")["params"].keys()
+    assert extra == {"fc.weight", "fc.bias"}
     again = ("train", data, *SMALL, "--init", path, "--out", tmp_path / "again", "--epochs", 1)
     run(*again).failed(2, "is not a convnet")
     found = run(*again, "--arch", "resnet12", "--episodes", 1, "--json").json()
@@ -90,6 +91,47 @@ def test_the_losses_are_those_of_the_feat_repository(tmp_path):
     attention = load_checkpoint(tmp_path / "feat.pth").attention
     loss = phases.episode_loss(features.transpose(0, 1), attention, plan)
     assert loss.item() == pytest.approx(0.982109 + 0.5 * 0.426697, abs=1e-5)
+
+
+def test_skd_learns_rotations_then_distils_and_resumes(data, tmp_path):
+    given = ("train", data, *SMALL, "--per-class", 12, "--size", 32, "--skd", "--json")
+    given += ("--out", tmp_path, "--pretrain-epochs", 4, "--distill-epochs", 1, "--augment", "none")
+    found = run(*given).json()
+    assert list(found["history"]) == ["pretraining", "distillation"]
+    assert found["plan"]["rotation_weight"] == 2
+    assert found["history"]["pretraining"][-1]["loss"] < found["history"]["pretraining"][0]["loss"]
+    first, second = (load_checkpoint(tmp_path / f"{n}.pth") for n in ("pretrained", "distilled"))
+    assert (second.usage.resize, second.usage.crop) == (35, 32)
+    assert not torch.equal(first.classifier.weight, second.classifier.weight)
+    state = torch.load(tmp_path / "state.pt")["positions"]["distillation"]["weights"]
+    taught = {n.removeprefix("teacher.0."): v for n, v in state.items() if "teacher.0." in n}
+    torch.testing.assert_close(taught, first.network.state_dict(), rtol=0, atol=0)
+    assert run(*given).json() == found
+
+
+def test_the_skd_losses_by_hand(data):
+    """The network reads the top left pixel, and a quarter turn brings it the top right one."""
+
+    class Corner(torch.nn.Module):
+        width = 1
+
+        def forward(self, pixels):
+            return pixels[:, :1, 0, 0]
+
+    def fill(layer, weight):
+        layer.weight.data, layer.bias.data = torch.tensor(weight), torch.zeros(len(weight))
+
+    pixels, plan = torch.tensor([[[[1.0, 2], [4, 3]]]]), make_plan(skd=True)
+    first = phases.Pretraining(plan, load_dataset(data / "val"), Corner())
+    fill(first.classifier, [[1.0], [0]])
+    fill(first.rotations, [[1.0, 0], [0, 0], [0, 0], [0, 0]])
+    seen = np.array([1, 2, 3, 4])
+    classes = np.log1p(np.exp(-seen)).mean()
+    rotations = (np.log1p(np.exp(seen * [-1, 1, 1, 1])).sum() + 12 * np.log(2)) / 16
+    assert first(pixels, torch.tensor([0])).item() == pytest.approx(classes + 2 * rotations)
+
+    second = phases.Distillation(plan, first.dataset, first.model)
+    assert second(pixels, None).item() == pytest.approx(0.1 * (3 - 1))
 
 
 def test_the_rates_are_the_methods(data):

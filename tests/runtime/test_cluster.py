@@ -1,0 +1,51 @@
+"""A real local Ray cluster. Killing a worker is in the tests of `augment`."""
+
+import os
+
+import pytest
+
+from onesdaug.bench.accuracy.cache import open_cache
+from onesdaug.bench.accuracy.evaluation import Study, evaluate
+from onesdaug.bench.accuracy.variants import by_views
+from onesdaug.errors import BackendError, InputError
+from onesdaug.progress import SILENT
+from onesdaug.runtime import cluster
+from onesdaug.runtime.chain import Chain
+from onesdaug.runtime.datasets import load_dataset
+from onesdaug.runtime.sampling import Shape
+
+
+def test_eval_equals_one_process_and_a_fatal_task_ends_the_run(
+    cpu_bundle, support, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HOME", str(tmp_path))  # Ray keeps a token there.
+    monkeypatch.setattr(cluster, "ATTEMPTS", 1)
+    rows = by_views(cpu_bundle.settings(noise=0.25), [1], "generator")
+    study = Study(load_dataset(support), Shape(5, 1, 1), rows, 20)
+    with Chain(cpu_bundle) as chain, open_cache(tmp_path / "alone") as cache:
+        expected = evaluate(study, chain, cache)
+    opening = cluster.Opening(cpu_bundle, None, None, False)
+    with cluster.open_cluster(opening, "local", 2, SILENT) as workers:
+        with open_cache(tmp_path / "shared") as cache:
+            assert evaluate(study, workers, cache) == expected
+        with pytest.raises(BackendError, match="died on the same images"):
+            list(workers.map(lambda chain, items: os._exit(1), [0]))
+
+
+@pytest.mark.parametrize(
+    ("target", "count", "gpus", "expected"),
+    [
+        ("trt", None, 4, (4, {"num_gpus": 1, "num_cpus": 1})),
+        ("torch", 2, 4, (2, {"num_gpus": 1, "num_cpus": 1})),
+        ("cpu", None, 4, (8, {"num_cpus": 1})),
+        ("cuda", None, 0, "needs a GPU"),
+        ("trt", 5, 4, "finds 4"),
+        ("cpu", 9, 0, "finds 8"),
+    ],
+)
+def test_each_gpu_gets_one_worker_and_none_waits_for_ever(target, count, gpus, expected):
+    if isinstance(expected, str):
+        with pytest.raises(InputError, match=expected):
+            cluster._shares(target, count, {"CPU": 8.0, "GPU": gpus})
+    else:
+        assert cluster._shares(target, count, {"CPU": 8.0, "GPU": gpus}) == expected

@@ -1,0 +1,184 @@
+import asyncio
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+
+import httpx
+import pytest
+from fastapi.testclient import TestClient
+
+from onesdaug.errors import BackendError, NumericalError
+from onesdaug.runtime.chain import Chain
+from onesdaug.runtime.enrolment import Enrolment
+from onesdaug.runtime.predictor import Predictor
+from onesdaug.server.app import create_app
+from onesdaug.server.guard import Rules
+from onesdaug.server.service import Service
+from tests.support.commands import assert_same_scores, run
+from tests.support.datasets import GARMENTS
+from tests.support.servers import uploads
+
+TOKEN = "0123456789abcdef"
+
+
+@pytest.fixture(scope="module")
+def chain(cpu_bundle):
+    with Chain(cpu_bundle) as opened:
+        yield opened
+
+
+@pytest.fixture
+def start(chain, enrolled, tmp_path):
+    def started(*, empty=False, **rules):
+        enrolment = Enrolment.load(enrolled)
+        settings = enrolment.header.settings
+        enrolment = Enrolment.empty(chain.bundle, settings) if empty else enrolment
+        service = Service(chain, settings, enrolment, tmp_path / "classes.zip")
+        stack.enter_context(closing(service))
+        app = create_app(service, Rules(**rules))
+        client = stack.enter_context(TestClient(app, "http://localhost"))
+        client.service = service
+        return client
+
+    with ExitStack() as stack:
+        yield started
+
+
+def refused(reply, status, phrase):
+    assert reply.status_code == status, reply.text
+    assert phrase in reply.json()["detail"]
+
+
+def test_classes_enrolled_by_upload_give_the_scores_of_infer(
+    start, cpu_bundle, support, queries, inferred, tmp_path
+):
+    client, asked = start(empty=True), uploads(*sorted(queries.iterdir()))
+    refused(client.post("/classify", files=asked), 409, "POST examples")
+    for name in [*GARMENTS, "coat"]:  # A retry adds nothing.
+        client.post(
+            f"/classes/{name}", files=uploads(*(support / name).iterdir())
+        ).raise_for_status()
+    odd = "/classes/%2E%2E%2Fa b/猫"
+    client.post(odd, files=asked[:2]).raise_for_status()
+    listed = client.delete(odd, params={"example": "0.png"}).json()["classes"]
+    assert [one["name"] for one in listed["../a b/猫"]] == ["1.png"]
+    assert list(client.delete(odd).json()["classes"]) == GARMENTS
+    refused(client.delete("/classes/caot"), 404, "Did you mean 'coat'")
+
+    found = client.post("/classify", files=asked).json()
+    assert (found["backend"], found["steps"]) == ("onnxruntime-cpu", 2)
+    assert [one["image"] for one in found["predictions"]] == [f"{n}.png" for n in range(7)]
+    assert_same_scores(found["predictions"], inferred)
+    assert [path.name for path in tmp_path.iterdir()] == ["classes.zip"]
+    stored = run(
+        "classify", tmp_path / "classes.zip", queries, "--bundle", cpu_bundle.folder, "--json"
+    )
+    assert_same_scores(stored.json()["predictions"], inferred)
+    assert found["predictions"][0].keys() == stored.json()["predictions"][0].keys()
+    far = client.post("/classify", files=asked[:1], params={"threshold": 0}).json()
+    assert far["predictions"][0]["label"] == "unknown"
+
+
+def test_waiting_requests_share_a_batch_and_a_full_queue_answers_503(
+    start, queries, inferred, monkeypatch
+):
+    client, predict, go, batches = start(queue=4), Predictor.predict, threading.Event(), []
+
+    def held(predictor, chain, images):
+        batches.append(len(images))
+        go.wait(60)
+        return predict(predictor, chain, images)
+
+    def ask(number):
+        return client.post("/classify", files=uploads(queries / f"{number}.png"))
+
+    def until(condition):
+        deadline = time.monotonic() + 60
+        while not condition() and time.monotonic() < deadline:
+            time.sleep(0.005)
+
+    monkeypatch.setattr(Predictor, "predict", held)
+    with ThreadPoolExecutor(4) as pool:
+        replies = [pool.submit(ask, 0)]
+        until(lambda: batches)
+        replies += [pool.submit(ask, number) for number in (1, 2, 3)]
+        until(lambda: len(client.service._jobs) == 3)
+        full, health = ask(4), client.get("/health")
+        go.set()
+    refused(full, 503, "queue is full")
+    assert (full.headers["retry-after"], health.status_code, batches) == ("1", 200, [1, 3])
+    assert_same_scores([one.result().json()["predictions"][0] for one in replies], inferred[:4])
+
+
+def test_only_uploads_are_taken_and_only_so_large(start, queries):
+    client, path = start(upload_bytes=5000), queries / "0.png"
+    for sent in ({"data": {"images": str(path)}}, {"json": {"images": [str(path)]}}, {}):
+        refused(client.post("/classify", **sent), 422, "Paths and URLs are not read")
+    refused(client.post("/classify", files={"images": ("a.png", b"text")}), 400, "a.png is not")
+    refused(client.post("/classify", files=uploads(path), params={"threshold": 3}), 400, "0 to 2")
+    refused(client.post("/classes/", files=uploads(path)), 400, "Invalid class")
+    large = client.build_request("POST", "/classify", files={"images": ("a.png", bytes(6000))})
+    refused(client.send(large), 413, "--max-upload-mib")
+    kind = {"content-type": large.headers["content-type"]}
+    refused(client.post("/classify", content=iter([large.read()]), headers=kind), 413, "--max-up")
+    assert {"/classify", "/classes", "/classes/{label}", "/health", "/metrics"} == set(
+        client.get("/openapi.json").json()["paths"]
+    )
+
+
+def test_a_stalled_upload_gives_up_its_place(start):
+    async def stalled():
+        yield b"--x\r\n"
+        await asyncio.Event().wait()
+
+    async def send(app):
+        kind = {"content-type": "multipart/form-data; boundary=x"}
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
+            return await client.post("http://localhost/classify", content=stalled(), headers=kind)
+
+    refused(asyncio.run(send(start(upload_seconds=0.05).app)), 408, "too long")
+
+
+def test_a_token_guards_all_but_health_and_the_page(start, queries):
+    client = start(token=TOKEN)
+    for method, route in [("GET", "/classes"), ("GET", "/metrics"), ("DELETE", "/classes/coat")]:
+        for headers in ({}, {"authorization": f"Bearer {TOKEN[:-1]}"}):
+            refused(client.request(method, route, headers=headers), 401, "Bearer")
+        allowed = {"authorization": f"Bearer {TOKEN}", "host": "device.example"}
+        assert client.request(method, route, headers=allowed).status_code == 200
+    refused(client.post("/classify", files=uploads(queries / "0.png")), 401, "Bearer")
+    assert [client.get(route).status_code for route in ("/health", "/docs")] == [200, 200]
+
+
+def test_without_a_token_a_web_page_cannot_reach_it(start):
+    client = start()
+    refused(client.get("/classes", headers={"host": "site.example"}), 403, "token")
+    refused(client.delete("/classes/coat", headers={"origin": "http://site.example"}), 403, "token")
+    assert client.get("/classes", headers={"origin": "http://localhost"}).status_code == 200
+
+
+def test_a_failure_is_reported_and_changes_nothing(start, queries, monkeypatch):
+    def failing(error):
+        def fail(*arguments):
+            raise error
+
+        return fail
+
+    client, asked = start(), uploads(queries / "0.png")
+    with monkeypatch.context() as patch:
+        patch.setattr("os.fsync", failing(OSError(28, "No space left on device")))
+        refused(client.post("/classes/new", files=asked), 500, "Free some space")
+        patch.setattr(Predictor, "predict", failing(NumericalError("The decode stage gave NaN")))
+        refused(client.post("/classify", files=asked), 500, "decode stage")
+        patch.setattr(Predictor, "predict", failing(BackendError("The GPU is gone")))
+        refused(client.post("/classify", files=asked), 500, "GPU is gone")
+        assert client.get("/health").status_code == 503
+    assert (
+        list(client.post("/classify", files=asked).json()["predictions"][0]["scores"]) == GARMENTS
+    )
+    assert client.get("/health").json() == {
+        "status": "ok",
+        "backend": "onnxruntime-cpu",
+        "classes": 5,
+    }

@@ -1,0 +1,34 @@
+"""`onesdaug serve` in a process of its own, on loopback."""
+
+import re
+import subprocess
+from contextlib import contextmanager
+
+import httpx
+
+from tests.support.commands import command
+
+
+@contextmanager
+def serving(*arguments, start=None):
+    """The process, and a client for it."""
+    given = command("serve", *arguments, "--port", 0)
+    if start:
+        given[1:3] = ["-c", f"{start}\nfrom onesdaug.cli.main import main\nmain()"]
+    with subprocess.Popen(given, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            said = []
+            for line in process.stderr:
+                said.append(line)
+                if url := re.search(r"http://127\.0\.0\.1:\d+", line):
+                    break
+            else:
+                raise AssertionError("".join(said))
+            with httpx.Client(base_url=url[0], timeout=120, trust_env=False) as client:
+                yield process, client
+        finally:
+            process.kill()
+
+
+def uploads(*paths):
+    return [("images", (path.name, path.read_bytes())) for path in paths]
