@@ -15,6 +15,7 @@ from onesdaug.files import staged
         (lambda m: m["tables"].update(path="../tables.npz"), "outside the bundle"),
         (lambda m: m["tables"].update(path="/tables.npz"), "outside the bundle"),
         (lambda m: m.pop("recipe"), "damaged.*recipe"),
+        (lambda m: m["graphs"]["encode"]["preprocessing"].update(resize=40), "has been altered"),
     ],
 )
 def test_an_unusable_manifest_is_explained(cpu_bundle, tmp_path, damage, message):

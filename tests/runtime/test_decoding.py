@@ -2,8 +2,6 @@
 
 import io
 import os
-import struct
-import zlib
 
 import numpy as np
 import pillow_heif
@@ -14,7 +12,7 @@ from onesdaug.errors import InputError
 from onesdaug.runtime import decoding
 from onesdaug.runtime.decoding import as_image, decode, load_image
 from tests.support.commands import run
-from tests.support.pictures import photo
+from tests.support.pictures import photo, png
 
 pillow_heif.register_heif_opener()
 RGB = photo((96, 64))
@@ -32,15 +30,6 @@ def saved(image, format, **options):
 
 def decoded(data):
     return np.asarray(decode(io.BytesIO(data), "it")).astype(int)
-
-
-def png(width, height, depth, rows):
-    """In RGB. Pillow writes neither 16 bits of it, nor a header that lies."""
-    header = struct.pack(">IIBBBBB", width, height, depth, 2, 0, 0, 0)
-    chunks = [b"IHDR" + header, b"IDAT" + zlib.compress(b"".join(b"\0" + r for r in rows)), b"IEND"]
-    return b"\x89PNG\r\n\x1a\n" + b"".join(
-        struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks
-    )
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,8 @@
 """Images for tests, and what a chain makes of them."""
 
+import struct
+import zlib
+
 import numpy as np
 from PIL import Image
 
@@ -18,6 +21,15 @@ def garment(name="coat", index=0, size=(28, 28)):
 def photo(size):
     with Image.open(DATA / "photos" / "cat.jpg") as stored:
         return stored.resize(size, Image.Resampling.BICUBIC)
+
+
+def png(width, height, depth, rows):
+    """In RGB. Pillow writes neither 16 bits of it, nor a header that lies."""
+    header = struct.pack(">IIBBBBB", width, height, depth, 2, 0, 0, 0)
+    chunks = [b"IHDR" + header, b"IDAT" + zlib.compress(b"".join(b"\0" + r for r in rows)), b"IEND"]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks
+    )
 
 
 def mixed_images(count):
