@@ -37,15 +37,19 @@ class NumericalError(OnesdaugError, ArithmeticError):
     """A graph gave NaN or infinity, or disagrees with its original model."""
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    # torch and the C++ libraries under it have no class for a failed allocation on the host.
+    return isinstance(error, MemoryError) or bool(re.search("allocate memory|bad_alloc", str(error)))
+
+
 def explain(error: Exception) -> str:
     """Any failure as a cause and a remedy."""
     if isinstance(error, OnesdaugError):
         return str(error)
-    # torch and the C++ libraries under it have no class for a failed allocation on the host.
-    if isinstance(error, MemoryError) or re.search("allocate memory|bad_alloc", str(error)):
+    if is_out_of_memory(error):
         return "Out of memory. Close other programs, or lower --batch-size or --size."
     if isinstance(error, OSError) and error.errno is not None:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         return f"{error}. {'Free some space' if full else 'Check that path'}, then run it again."
     return (
         f"Unexpected {type(error).__name__}: {error}\nRun it again with ONESDAUG_DEBUG=1 for a "

@@ -1,5 +1,6 @@
 """Kills, full disks, exhausted memory and Ctrl-C: earlier work stays whole."""
 
+import json
 import multiprocessing
 import os
 import resource
@@ -111,6 +112,9 @@ def test_a_full_disk_loses_nothing(
     before = contents(tmp_path)
     with full_disk():
         ended = work()
+    if name == "infer":  # Its answers are printed first, so they are not lost with the report.
+        assert json.loads(ended.out)["predictions"]
+        ended.out = ""
     ended.failed(1, "Free some space")
     assert contents(tmp_path) == before
     work().succeeded()

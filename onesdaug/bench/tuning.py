@@ -13,15 +13,17 @@ import numpy as np
 
 from onesdaug.bench.accuracy.cache import FeatureCache
 from onesdaug.bench.accuracy.evaluation import Row, Study, evaluate
+from onesdaug.bench.accuracy.features import Features
 from onesdaug.bench.accuracy.variants import Variant, plain
 from onesdaug.bench.timing import Repeats, repeat
 from onesdaug.bundle import Bundle
 from onesdaug.errors import InputError
-from onesdaug.progress import Progress
+from onesdaug.progress import SILENT, Progress
 from onesdaug.recipe import Settings
 from onesdaug.runtime.chain import Chain
 from onesdaug.runtime.datasets import Dataset
 from onesdaug.runtime.decoding import load_image
+from onesdaug.runtime.heads import unit
 from onesdaug.runtime.sampling import Shape
 from onesdaug.schema import Schema
 
@@ -30,6 +32,7 @@ SEARCH_IMAGES = 300
 _WEIGHTS = (0.3, 0.5, 0.7)
 _GATES = (0.0, 0.05, 0.1, 0.15, 0.25, 1.0)
 _SEARCH_EPISODES, _CHECK_EPISODES = 400, 2000
+_DRIFT_IMAGES = 10
 _TIMING = Repeats(least=3, most=25, seconds=0.3)
 
 
@@ -61,6 +64,8 @@ class Candidate(Schema):
     """For a query, on average."""
     accuracy: float
     augmented: float
+    drift: float | None
+    """The mean cosine distance of a view's features from those that the recipe's settings give."""
 
 
 class Tuning(Schema):
@@ -170,6 +175,8 @@ class _Judge:
         self._data, self._shape = data, shape
         self._images = cycle([load_image(paths[0]) for paths in list(data.classes.values())[:5]])
         self._times: dict[Settings, float] = {}
+        few = [path for paths in data.classes.values() for path in paths[:2]][:_DRIFT_IMAGES]
+        self._few = Features(chain, cache, few, SILENT)
 
     def search(self, base: Settings, grid: Grid) -> list[Candidate]:
         found = self._scored([plain(base.replace(views=0))], _SEARCH_EPISODES)[0]
@@ -209,10 +216,19 @@ class _Judge:
                 + (row.augmented and row.augmented / 100 * self._ms(one.settings)),
                 accuracy=row.accuracy,
                 augmented=row.augmented,
+                drift=self._drift(one.settings) if one.settings.views else None,
             )
             for one, row in zip(variants, rows, strict=True)
         ]
         return candidates, rows
+
+    def _drift(self, settings: Settings) -> float:
+        """Both views of an image start from the same warp and the same noise."""
+        usual, rows = self._chain.bundle.settings(seed=settings.seed), range(len(self._few.digests))
+        ours, theirs = (
+            unit(self._few.generated(rows, one.replace(views=1))) for one in (settings, usual)
+        )
+        return float(np.square(ours - theirs).sum(-1).mean() / 2)
 
     def _ms(self, settings: Settings) -> float:
         """Of one image alone: its views if it has any, and otherwise the original."""

@@ -16,7 +16,8 @@ def title(found: Accuracy) -> str:
     metric = "" if found.head == "logistic" else f"{found.settings.metric} metric, "
     return (
         f"{found.way}-way {found.shot}-shot, {found.episodes:,} episodes of {found.images:,} "
-        f"images in {found.dataset}.\n{_HEADS[found.head]} head, {metric}"
+        f"images in {found.dataset} (digest {found.data_digest}, seed {found.settings.seed}).\n"
+        f"{_HEADS[found.head]} head, {metric}"
         f"{found.weights} weights, on {found.backend}."
     )
 

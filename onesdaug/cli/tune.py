@@ -110,12 +110,13 @@ def _page(found: Tuning, several: bool) -> Iterator[str | Table]:
 
     def table(rows: list[tuple[str, Candidate]]) -> Table:
         return Table(
-            ["", "ms a query", "accuracy", "augmented", "settings"],
-            [
-                [name, f"{one.ms:.3g}", f"{one.accuracy:.2f}", f"{one.augmented:.0f}%", flags(one)]
-                for name, one in rows
-            ],
+            ["", "ms a query", "accuracy", "augmented", "drift", "settings"],
+            [[name, *figures(one), flags(one)] for name, one in rows],
         )
+
+    def figures(one: Candidate) -> list[str]:
+        drift = "" if one.drift is None else f"{one.drift:.3f}"
+        return [f"{one.ms:.3g}", f"{one.accuracy:.2f}", f"{one.augmented:.0f}%", drift]
 
     def flags(one: Candidate) -> str:
         names = ["views", "noise", "steps", "guidance", "original_weight", "gate"]

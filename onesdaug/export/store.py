@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import gc
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from onesdaug.bundle import Graph, Precision, StoredFile, fault_in, read_arrays
 from onesdaug.engines.compare import probe_error
 from onesdaug.engines.device import Device, Engine
 from onesdaug.engines.ort import CpuBackend
-from onesdaug.errors import NumericalError
+from onesdaug.errors import BackendError, NumericalError, is_out_of_memory
 from onesdaug.export import precision
 from onesdaug.export.trials import Arrays
 from onesdaug.export.writing import Order, Written
@@ -51,7 +51,7 @@ class Store:
         else:
             started = time.monotonic()
             remove(self.folder / item)
-            with staged(self.folder / item) as scratch:
+            with staged(self.folder / item) as scratch, _naming(name):
                 scratch.mkdir()
                 graph = self._write(name, max_batch, write, scratch, kept=kept)
                 gc.collect()  # The torch model must be gone before ONNX Runtime loads its copy.
@@ -135,6 +135,19 @@ class Store:
                 f"tolerance of {graph.tolerance:g}. {remedy}, or choose another model."
             )
         return graph.model_copy(update={"error": error})
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise BackendError(
+            f"Out of memory while exporting the {name} graph. Close other programs, or lower "
+            "--size. A rerun keeps the graphs that are finished."
+        ) from error
 
 
 def _moved(graph: Graph, item: str) -> Graph:

@@ -52,11 +52,14 @@ def test_each_vector_is_computed_once_and_again_if_what_shaped_it_changes(evalua
 
 
 def test_an_image_is_known_by_its_content(evaluate, tmp_path):
-    evaluate().succeeded()
+    digest = evaluate().json()["data_digest"]
+    assert evaluate("--seed", 1, "--views", 0).json()["data_digest"] == digest
     coats = tmp_path / "data" / "coat"
     (coats / "00.png").rename(coats / "renamed.png")
     garment("coat", 5).save(coats / "01.png")
-    assert evaluate().json()["computed"] == 3
+    changed = evaluate().json()
+    assert changed["computed"] == 3
+    assert changed["data_digest"] != digest
     shutil.copy(coats / "01.png", coats / "renamed.png")
     assert "1 images are copies" in evaluate().succeeded().err
     (coats / "01.png").write_text("no image")

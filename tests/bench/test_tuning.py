@@ -2,13 +2,16 @@ import json
 
 import numpy as np
 import pytest
+from scipy.spatial.distance import cosine
 
 from onesdaug.bench import tuning
 from onesdaug.bench.accuracy.scoring import ImageTally
 from onesdaug.runtime.datasets import Dataset, load_dataset
+from onesdaug.runtime.decoding import load_image
 from onesdaug.runtime.sampling import Shape, draw_episodes
 from tests.support.commands import run
 from tests.support.datasets import write_garments
+from tests.support.pictures import features
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +80,15 @@ def test_the_best_within_the_budget_is_checked_saved_and_used(tune, episode, mon
     run(*infer).failed(2, "format version 2")
     path.write_text("{")
     run(*infer).failed(2, "tuned.json is not valid JSON")
+
+
+def test_a_faster_mode_reports_how_far_its_features_drift(tune, cpu_bundle, data):
+    plain, faster, *_ = tune("--budget-ms", 50, "--noise", 1, "--json").json()["searched"]
+    search, _, _ = tuning.split(load_dataset(data), Shape(), 0)
+    images = [load_image(path) for paths in search.classes.values() for path in paths[:2]]
+    views = (features(cpu_bundle, images, views=1, steps=steps)[:, 1] for steps in (2, 0))
+    assert faster["drift"] == pytest.approx(np.mean([*map(cosine, *views)]), rel=1e-3)
+    assert plain["drift"] is None
 
 
 def test_views_that_do_not_help_are_not_recommended(tune, episode):

@@ -15,6 +15,7 @@ from onesdaug.bench.accuracy.features import Features
 from onesdaug.bench.accuracy.scoring import ImageTally, Scorer, Tally, view_source
 from onesdaug.bench.accuracy.variants import Origin, Variant
 from onesdaug.errors import InputError
+from onesdaug.files import key_of
 from onesdaug.progress import SILENT, Progress
 from onesdaug.recipe import Settings
 from onesdaug.runtime.cluster import Workers
@@ -61,6 +62,8 @@ class Accuracy(Schema):
     classes: int
     images: int
     """That the episodes use."""
+    data_digest: str
+    """Of those images' bytes and their grouping into classes, in order."""
     way: int
     shot: int
     queries: int
@@ -190,6 +193,7 @@ def evaluate(
         dataset=str(study.dataset.origin),
         classes=len(study.dataset.classes),
         images=len(paths),
+        data_digest=key_of([d.hex() for d in features.digests], study.dataset.labels[used].tolist()),
         **vars(shape),
         episodes=study.count,
         head=head.name,
