@@ -39,7 +39,9 @@ class NumericalError(OnesdaugError, ArithmeticError):
 
 def is_out_of_memory(error: Exception) -> bool:
     # torch and the C++ libraries under it have no class for a failed allocation on the host.
-    return isinstance(error, MemoryError) or bool(re.search("allocate memory|bad_alloc", str(error)))
+    return isinstance(error, MemoryError) or bool(
+        re.search("allocate memory|bad_alloc", str(error))
+    )
 
 
 def explain(error: Exception) -> str:

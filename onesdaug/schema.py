@@ -27,6 +27,8 @@ class Schema(BaseModel):
                     else f"the fields are {', '.join(cls.model_fields)}"
                 )
                 raise ValueError(f"unknown field {_short(repr(name))}; {hint}")
+            if name.endswith("version") and isinstance(data[name], bool):  # True equals 1.
+                raise ValueError(f"{name} must be a number")
         return data
 
 

@@ -193,7 +193,9 @@ def evaluate(
         dataset=str(study.dataset.origin),
         classes=len(study.dataset.classes),
         images=len(paths),
-        data_digest=key_of([d.hex() for d in features.digests], study.dataset.labels[used].tolist()),
+        data_digest=key_of(
+            [d.hex() for d in features.digests], study.dataset.labels[used].tolist()
+        ),
         **vars(shape),
         episodes=study.count,
         head=head.name,
