@@ -1,0 +1,119 @@
+"""Stores one file of each format, with what it answers: python -m tests.stored.make NAME
+
+Run it when a format changes, under a new name. An archive that is here is never made again.
+The models are random and as small as their classes allow.
+"""
+
+import json
+import shutil
+import sys
+import tarfile
+from contextlib import chdir
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from onesdaug.bundle import Bundle
+from onesdaug.models import layouts
+from onesdaug.models.architectures import POCKET
+from onesdaug.runtime.tuned import Tuned, models_key, save_tuned
+from tests.stored.questions import answers
+from tests.support.commands import run
+from tests.support.datasets import write_garments, write_stripes
+from tests.support.pictures import garment
+
+RECIPE = """version = 1
+extends = "pocket"
+[generator]
+size = 16
+[upscaler]
+sizes = [4]
+[defaults]
+noise = 0.25
+metric = "cosine"
+temperature = 0.01
+"""
+TINY = replace(
+    POCKET,
+    unet_config=POCKET.unet_config
+    | {"block_out_channels": (4, 4), "cross_attention_dim": 4, "norm_num_groups": 2},
+    vae_config=POCKET.vae_config
+    | {"sample_size": 16, "block_out_channels": (4, 4), "norm_num_groups": 2},
+    text_config=POCKET.text_config | {"hidden_size": 4, "intermediate_size": 4},
+    vision_config=POCKET.vision_config
+    | {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    | {"image_size": 8, "patch_size": 2, "projection_dim": 8},
+    upscaler_config={"num_filters": 4, "num_blocks": 1},
+)
+
+
+def onesdaug(line):
+    run(*line.split()).succeeded()
+
+
+def coarse(weights):
+    """Three values to a tensor, which compress to almost nothing."""
+    for tensor in weights:
+        if tensor.ndim == 4:
+            tensor.data = tensor.sign() * (tensor.abs() > 1.7 * tensor.std()) * 2 * tensor.std()
+
+
+def write_bundles():
+    models, upscaler = Path("models"), TINY.upscaler()
+    coarse(upscaler.parameters())
+    layouts.write_generator(models, TINY, TINY.unet(), TINY.vae())
+    layouts.write_adapter(models, TINY.adapter(), TINY.image_encoder())
+    layouts.write_upscaler(models, upscaler)
+    Path("recipe.toml").write_text(RECIPE)
+    onesdaug(
+        "export --target cpu --precision fp16 --recipe recipe.toml --bundle bundle --generator "
+        "./models --adapter ./models --upscaler ./models --encoder ./models/models/image_encoder"
+    )
+    bundle = Bundle.open(Path("bundle"))
+    about = {"dataset": "support", "device": "any", "budget_ms": 1}
+    save_tuned(bundle, Tuned(models=models_key(bundle), settings=bundle.settings(seed=5), **about))
+    onesdaug("adapt support --pool support --keep-pool --bundle bundle --out adapted --steps 5")
+    shutil.rmtree(models)
+
+
+def write_checkpoint():
+    write_stripes(Path("base"), range(4), 3)
+    onesdaug(
+        "train base --out base-run --head feat --size 16 --way 2 --queries 1 --pretrain-epochs 1 "
+        "--epochs 1 --episodes 1"
+    )
+    saved = torch.load("base-run/encoder.pth")
+    coarse(saved["params"].values())
+    torch.save(saved, "encoder.pth")
+
+
+def write_all():
+    write_garments(Path("support"), 1)
+    Path("queries").mkdir()
+    garment("coat", 3).save("queries/coat.png")
+    garment("sneaker", 3, (4, 4)).save("queries/small.png")
+    classes = {name: f"support/{name}" for name in ("coat", "dress", "sneaker")}
+    episode = {"version": 1, "support": classes, "query": "queries"}
+    Path("episode.json").write_text(json.dumps(episode))
+    write_bundles()
+    write_checkpoint()
+    onesdaug("enroll support --out classes.zip --bundle bundle")
+    onesdaug("augment queries --out views --bundle bundle")
+    Path("answers.json").write_text(json.dumps(answers(), indent=1))
+
+
+def kept(member):
+    name = Path(member.name).name
+    if name.startswith(("base", "cache")) or name.endswith((".lock", ".html")):
+        return None
+    return member.replace(mtime=0, uid=0, gid=0, uname="", gname="", deep=False)
+
+
+if __name__ == "__main__":
+    archive = Path(__file__).resolve().with_name(f"{sys.argv[1]}.tar.xz")
+    with TemporaryDirectory() as folder, chdir(folder):
+        write_all()
+        with tarfile.open(archive, "x:xz", preset=9) as file:
+            file.add(".", filter=kept)
