@@ -3,33 +3,14 @@ import io
 import json
 import os
 import shutil
-import subprocess
-import sys
 from html.parser import HTMLParser
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from tests.support.commands import run
+from tests.support.commands import run, run_without_torch_or_network
 from tests.support.pictures import garment, view
-
-WITHOUT_TORCH_OR_NETWORK = """
-import sys
-from importlib.machinery import PathFinder
-
-ABSENT = "torch torchvision diffusers transformers timm spandrel huggingface_hub onnx".split()
-find = PathFinder.find_spec
-PathFinder.find_spec = lambda name, *rest: None if name in ABSENT else find(name, *rest)
-
-def refuse(event, arguments):
-    if event.startswith("socket.") and event != "socket.gethostname":
-        raise SystemExit(f"the network was used: {event}")
-
-sys.addaudithook(refuse)
-from onesdaug.cli.main import main
-main()
-"""
 
 
 @pytest.fixture
@@ -98,22 +79,17 @@ def test_the_commands_run_a_moved_bundle_without_torch_or_network(
     moved = shutil.copytree(cpu_bundle.folder, tmp_path / "another place é")
 
     def isolated(*arguments):
-        command = [sys.executable, "-c", WITHOUT_TORCH_OR_NETWORK, *map(str, arguments)]
         environment = os.environ | {"ONESDAUG_BUNDLE": str(moved)}
-        return subprocess.run(
-            command, env=environment, cwd=tmp_path, capture_output=True, text=True
-        )
+        return run_without_torch_or_network(*arguments, env=environment, cwd=tmp_path)
 
     options = ("--noise", 0.25, "--json")
-    assert json.loads(isolated("infer", episode, *options).stdout) == infer(*options).json()
-    assert json.loads(isolated("bench", "--repeats", 1, *options).stdout)["rows"][0]["steps"] == 2
+    assert isolated("infer", episode, *options).json() == infer(*options).json()
+    assert isolated("bench", "--repeats", 1, *options).json()["rows"][0]["steps"] == 2
     enrolled = isolated("enroll", support, "--out", "classes.zip", *options)
-    assert len(json.loads(enrolled.stdout)["classes"]) == 5
+    assert len(enrolled.json()["classes"]) == 5
     found = isolated("classify", "classes.zip", support, "--head", "logistic", "--json")
-    assert len(json.loads(found.stdout)["predictions"]) == 10
-    refused = isolated("export", "--target", "cpu")
-    assert refused.returncode == 1
-    assert 'pip install ".[export]"' in refused.stderr
+    assert len(found.json()["predictions"]) == 10
+    isolated("export", "--target", "cpu").failed(1, 'pip install ".[export]"')
 
 
 class Page(HTMLParser):

@@ -10,7 +10,7 @@ import pytest
 
 from onesdaug.bundle import Bundle
 from onesdaug.engines import build, tensorrt
-from tests.support.commands import run
+from tests.support.commands import run, run_without_torch_or_network
 
 
 def engine_times(bundle):
@@ -86,12 +86,12 @@ def test_a_new_prompt_builds_no_engine(trt_bundle, copy_of):
     assert Bundle.open(bundle.folder).manifest.tables.sha256 != bundle.manifest.tables.sha256
 
 
-def test_build_remakes_only_a_damaged_engine(trt_bundle, copy_of):
+def test_build_remakes_only_a_damaged_engine_and_needs_no_torch(trt_bundle, copy_of):
     bundle = copy_of(trt_bundle)
     damaged = bundle.folder / bundle.manifest.engines["upscale-8"].file.path
     damaged.write_bytes(damaged.read_bytes()[:100])
     before = engine_times(bundle)
-    run("build", "--bundle", bundle.folder).succeeded()
+    run_without_torch_or_network("build", "--bundle", bundle.folder).succeeded()
     assert {name for name, time in engine_times(bundle).items() if time != before[name]} == {
         damaged.name
     }

@@ -2,6 +2,7 @@
 
 import io
 import json
+import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
@@ -12,6 +13,22 @@ from onesdaug.cli.main import main
 
 QUICK = ("--noise", 0.25, "--seed", 3)
 """Two steps a view."""
+_WITHOUT_TORCH_OR_NETWORK = """
+import sys
+from importlib.machinery import PathFinder
+
+ABSENT = "torch torchvision diffusers transformers timm spandrel huggingface_hub onnx".split()
+find = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *rest: None if name in ABSENT else find(name, *rest)
+
+def refuse(event, arguments):
+    if event.startswith("socket.") and event != "socket.gethostname":
+        raise SystemExit(f"the network was used: {event}")
+
+sys.addaudithook(refuse)
+from onesdaug.cli.main import main
+main()
+"""
 
 
 @dataclass
@@ -40,6 +57,12 @@ class Outcome:
 def command(*arguments):
     """For another process."""
     return [sys.executable, "-m", "onesdaug", *map(str, arguments)]
+
+
+def run_without_torch_or_network(*arguments, **how):
+    given = [sys.executable, "-c", _WITHOUT_TORCH_OR_NETWORK, *map(str, arguments)]
+    ended = subprocess.run(given, capture_output=True, text=True, **how)
+    return Outcome(ended.returncode, ended.stdout, ended.stderr)
 
 
 def assert_same_scores(found, expected):

@@ -1,0 +1,129 @@
+"""The README and the manual, typed as a reader would."""
+
+import re
+import shlex
+import shutil
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from typer.main import get_command
+
+from onesdaug.cli.main import app
+from onesdaug.recipe import load_recipe
+from tests.support.commands import run
+from tests.support.datasets import write_garments, write_stripes
+from tests.support.pictures import garment
+from tests.support.servers import serving
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+TOO_BIG = re.compile(
+    r"--target trt|^build|--ray|--random-weights|--against|facebook/|miniimagenet|fashion|DATA"
+    r"|--arch resnet12|--bundle (strong|conditioner|paper)|feat/encoder|--recipe pocket"
+)
+"""These need a GPU, a download or a large dataset, or are run by the fixtures."""
+SHORTER = {
+    "infer": "--steps 1",
+    "enroll": "--steps 1",
+    "augment": "--steps 1",
+    "bench": "--repeats 1 --steps 1",
+    "eval": "--episodes 2 --queries 1 --steps 1",
+    "tune": "--noise 0.25 --steps 1 --guidance 1 --views 1 --no-save",
+    "adapt": "--steps 2 --batch-size 8",
+    "train": "--size 16 --way 2 --queries 1 --pretrain-epochs 1 --distill-epochs 1",
+    "--pool": "--adapt-steps 1 --adapt-batch-size 4",
+}
+
+
+def blocks(page, *languages):
+    pattern = rf"(?ms)^```({'|'.join(languages)})\n(.*?)^```"
+    return re.findall(pattern, PAGES[page].read_text())
+
+
+def commands(block):
+    return [shlex.split(line, comments=True) for line in block.replace("\\\n", "").splitlines()]
+
+
+def check_options(words):
+    command, context = get_command(app), None
+    while hasattr(command, "commands"):
+        context = command.make_context("onesdaug", words[:1], context)
+        command, words = command.commands[words[0]], words[1:]
+    command.make_context("onesdaug", list(words), context)
+
+
+@pytest.fixture
+def readers_folder(cpu_bundle, enrolled, tmp_path, monkeypatch):
+    """What the pages take for granted."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(cpu_bundle.folder, "onesdaug-bundle")
+    for folder, name in enumerate(["examples/coat", "examples/dress", "more-examples/shirt"]):
+        Path(name).mkdir(parents=True)
+        for number in (1, 2):
+            garment(Path(name).name, folder + number).save(f"{name}/{number}.png")
+    Path("new").mkdir()
+    garment("coat", 7).save("new/1.png")
+    garment("dress", 7).save("new/2.png")
+    write_garments(Path("photos"), 6)
+    write_stripes(Path("pool"), range(4), 3)
+    Path("validation-photos").symlink_to("photos")
+    Path("base-classes").symlink_to("pool")
+    Path("episode.json").write_text(blocks("inputs.md", "json")[0][1])
+    return tmp_path
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh", "python")])
+def test_a_pages_examples_run_in_order(page, readers_folder, enrolled):
+    if page == "serving.md":
+        shutil.copy(enrolled, "classes.zip")
+    names = {}
+    with ExitStack() as stack:
+        for language, block in blocks(page, "sh", "python"):
+            if language == "python":
+                exec(block, names)
+                continue
+            for program, *words in commands(block):
+                if program == "curl":
+                    words = [word.replace("http://127.0.0.1:8000", names["url"]) for word in words]
+                    subprocess.run(["curl", "--fail", "--noproxy", "*", *words], check=True)
+                elif program.startswith("scripts/"):
+                    assert (ROOT / program).is_file()
+                elif program != "onesdaug":
+                    continue
+                elif TOO_BIG.search(" ".join(words)):
+                    check_options(words)
+                elif words[0] == "serve":
+                    _, client = stack.enter_context(serving(*words[1:]))
+                    names["url"] = str(client.base_url)
+                else:
+                    keys = [words[0], *["--pool"] * (words[0] == "eval" and "--pool" in words)]
+                    run(*words, *" ".join(SHORTER.get(k, "") for k in keys).split()).succeeded()
+
+
+def test_the_recipe_example_loads(tmp_path):
+    (tmp_path / "own.toml").write_text(blocks("export.md", "toml")[0][1])
+    assert load_recipe(str(tmp_path / "own.toml")).generator.size == 384
+
+
+def test_every_flag_that_is_named_exists():
+    pending, known = [get_command(app)], {"--help"}
+    for command in pending:
+        pending += getattr(command, "commands", {}).values()
+        known |= {flag for one in command.params for flag in (*one.opts, *one.secondary_opts)}
+    of_other_programs = {"--full-size", "--limit", "--list", "--rehearse", "--system-site-packages"}
+    for page, path in PAGES.items():
+        named = set(re.findall(r"(?<=`)--[a-z][a-z0-9-]*[a-z0-9](?=[` ])", path.read_text()))
+        assert named <= known | of_other_programs, page
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    for path in PAGES.values():
+        for target, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", path.read_text()):
+            file = path.parent / target if target else path
+            assert file.exists(), (path.name, target)
+            if anchor:
+                titles = re.findall(r"(?m)^#+ (.*)", file.read_text().lower())
+                slugs = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                assert anchor in slugs, (path.name, target, anchor)
