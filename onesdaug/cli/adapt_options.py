@@ -25,7 +25,8 @@ OPTIONS: dict[str, tuple[Any, str]] = {
     "batch_size": (int, "Support and pool images together. Default: 250."),
     "ratio": (float, "Pool images for each support image in a batch. Default: 1."),
     "pool_size": (int, "Use at most this many of the pool's images."),
-    "teacher_c": (float, "scikit-learn's C. More makes the soft labels surer. Default: 1."),
+    "augment": (Literal["full", "flip"], "`full` adds a padded crop and jitter. Default: full."),
+    "teacher_c": (float, "More makes the soft labels surer. Default: 125 / supports, at least 1."),
     "head_start": (Literal["random", "teacher"], "The head's first weights. Default: random."),
     "batch_norm": (Literal["train", "frozen"], "Its statistics. Default: train."),
 }

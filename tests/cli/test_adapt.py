@@ -63,7 +63,8 @@ def test_the_bundle_predicts_as_the_adapted_model_in_every_command(
 ):
     out, paths = tmp_path / "adapted", sorted(queries.iterdir())
     options = ("--bundle", cpu_bundle.folder, "--views", 1, *QUICK, "--keep-pool", *SHORT)
-    found, scores = adapt(support, "--pool", pool, "--out", out, "--rate", 0.2, *options)
+    options += ("--rate", 0.2, "--teacher-c", 1)
+    found, scores = adapt(support, "--pool", pool, "--out", out, *options)
     assert (found["classes"], list(found["losses"][0])) == (GARMENTS, ["support", "pool", "kept"])
     assert all("<shoes>" in one["image"] for one in found["highest"]["sneaker"][:3])
     report = (out / "report.html").read_text()

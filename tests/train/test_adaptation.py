@@ -55,7 +55,8 @@ def test_the_defaults_are_the_published_ones():
     plan, quick = make_plan(), make_plan(quick=True)
     assert (plan.steps, plan.support_count, plan.pool_count, plan.temperature) == (300, 125, 125, 4)
     assert (quick.steps, quick.rate, quick.pool_size) == (50, 0.1, 300 * 64)
-    assert (make_plan(ratio=3, batch_size=200).support_count, plan.teacher_c) == (50, 1)
+    assert make_plan(ratio=3, batch_size=200).support_count == 50
+    assert [plan.teacher_strength(supports) for supports in (5, 25, 200)] == [25, 5, 1]
     network = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Conv2d(4, 2, 1))
     groups = Student(network, np.zeros((2, 3)), plan).optimizer().param_groups
     assert [(g["lr"], g["momentum"], g["weight_decay"], len(g["params"])) for g in groups] == [
@@ -101,12 +102,14 @@ def test_keeping_the_pool_changes_no_weight_of_the_encoder_or_the_first_head(gar
         assert torch.equal(value, before[name])
 
 
-def test_the_teacher_is_scikit_learns_on_unit_features(garments):
+@pytest.mark.parametrize("teacher_c", [None, 1])
+def test_the_teacher_is_scikit_learns_on_125_copies_of_the_unit_features(garments, teacher_c):
     adapter, support = garments
     features = adapter.features(support.pictures[:, 0]).astype(float)
     features /= np.linalg.norm(features, axis=1, keepdims=True)
-    oracle = LogisticRegression(tol=1e-8).fit(features, support.labels)
-    teacher = adapter.adapt(support, make_plan(steps=1, batch_size=4)).teacher
+    copies = None if teacher_c else np.full(10, 12.5)
+    oracle = LogisticRegression(tol=1e-8).fit(features, support.labels, copies)
+    teacher = adapter.adapt(support, make_plan(steps=1, batch_size=4, teacher_c=teacher_c)).teacher
     found = features @ teacher[:, :-1].T + teacher[:, -1]
     assert found == pytest.approx(oracle.decision_function(features), abs=1e-3)
 
@@ -115,6 +118,17 @@ def test_the_teacher_is_scikit_learns_on_unit_features(garments):
 def test_a_support_of_any_size_is_drawn_evenly(total, count):
     drawn = np.concatenate([in_turns(total, count, step, (0,)) for step in range(total)])
     assert np.bincount(drawn).tolist() == [count] * total
+
+
+@pytest.mark.parametrize(("augment", "forms"), [("flip", 2), ("full", 20)])
+def test_flip_only_mirrors_a_picture(augment, forms):
+    picture = np.random.default_rng(0).integers(0, 256, (16, 16, 3), np.uint8)
+    plan = make_plan(method="finetune", batch_size=40, augment=augment)
+    support = Support(picture[None, None], np.zeros(1, int))
+    batch, _, _ = Steps(support, [], Preprocessing(resize=16, crop=16), plan)[0]
+    seen = {one.tobytes() for one in batch.numpy()}
+    assert len(seen) == forms
+    assert (seen == {picture.tobytes(), picture[:, ::-1].tobytes()}) == (augment == "flip")
 
 
 def test_views_join_the_batches_and_only_a_steps_pool_images_are_read(tmp_path):

@@ -102,7 +102,8 @@ class Adapter:
         return table
 
     def adapt(self, support: Support, plan: Plan, activity: str = "fine-tuning") -> Outcome:
-        head = LinearHead(original_weight=support.original_weight, strength=plan.teacher_c)
+        strength = plan.teacher_strength(len(support.labels))
+        head = LinearHead(original_weight=support.original_weight, strength=strength)
         teacher = head.fit(self.features(support.pictures), support.labels)
         frozen = self.pool_features if plan.pool_count else np.zeros((0, teacher.shape[1] - 1))
         steps = Steps(support, self.pool.paths, self.encoder.pixels.preprocessing, plan)

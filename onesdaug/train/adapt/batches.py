@@ -69,12 +69,12 @@ class Steps(data.Dataset):
             others = [fit(load_image(self.pool[row]), self.how) for row in rows]
         except InputError as error:
             return error
+        harsh = [
+            transforms.RandomCrop(self.how.crop, padding=round(self.how.crop * 8 / 84)),
+            transforms.ColorJitter(0.4, 0.4, 0.4),
+        ]
         augment = transforms.Compose(
-            [
-                transforms.RandomCrop(self.how.crop, padding=round(self.how.crop * 8 / 84)),
-                transforms.ColorJitter(0.4, 0.4, 0.4),
-                transforms.RandomHorizontalFlip(),
-            ]
+            [*(harsh if plan.augment == "full" else []), transforms.RandomHorizontalFlip()]
         )
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(step_seed(plan.seed, 3, step))

@@ -29,7 +29,7 @@ from onesdaug.train.adapt.plan import Plan
 from onesdaug.train.adapt.student import rows_of
 from onesdaug.workspace import read_record
 
-_TRAINING = ("adaptation.py", "batches.py", "student.py")
+_TRAINING = ("adaptation.py", "batches.py", "plan.py", "student.py")
 
 
 class Score(Schema):
@@ -95,7 +95,8 @@ class Comparison:
                 generator.chain.bundle.generator_key,
                 generator.settings.model_dump(exclude={"gate", "head", "metric", "temperature"}),
             ]
-            yield views, partial(episode.frozen, generator)
+            strength = self.plans[0].teacher_strength(self.shape.way * self.shape.shot)
+            yield [views, strength], partial(episode.frozen, generator, strength)
             for plan in self.plans:
                 own = plan.model_copy(update={"seed": (self.seed * 1_000_003 + number) % 2**63})
                 yield [views, pool, own.model_dump()], partial(episode.adapted, generator, own)
@@ -114,11 +115,11 @@ class _Episode:
         how = self._adapter.encoder.pixels.preprocessing
         return [pictures_of(side, how, generator) for side in self._paths]
 
-    def frozen(self, generator: Generator | None) -> Iterator[Score]:
+    def frozen(self, generator: Generator | None, strength: float) -> Iterator[Score]:
         support, queries = map(self._adapter.features, self._pictures(generator))
         weight, views = _weight(generator), support.shape[1] - 1
         heads = {
-            "frozen, logistic head": LinearHead(original_weight=weight),
+            "frozen, logistic head": LinearHead(original_weight=weight, strength=strength),
             "frozen, prototypes": Head(original_weight=weight),
         }
         for name, head in heads.items():

@@ -30,7 +30,8 @@ class Plan(Schema):
     ratio: float = Field(default=1.0, gt=0)
     """Pool images for each support image."""
     pool_size: int | None = Field(default=None, ge=1)
-    teacher_c: float = Field(default=1.0, gt=0)
+    augment: Literal["full", "flip"] = "full"
+    teacher_c: float | None = Field(default=None, gt=0)
     head_start: Literal["random", "teacher"] = "random"
     batch_norm: Literal["train", "frozen"] = "train"
     keep_pool: bool = False
@@ -44,6 +45,10 @@ class Plan(Schema):
     @property
     def pool_count(self) -> int:
         return 0 if self.method == "finetune" else self.batch_size - self.support_count
+
+    def teacher_strength(self, supports: int) -> float:
+        """The published teacher has C = 1, on 125 copies of the supports. Copies multiply C."""
+        return self.teacher_c or max(1.0, 125 / supports)
 
 
 def make_plan(*, quick: bool = False, **changes: object) -> Plan:
