@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from contextlib import ExitStack
 from pathlib import Path
+from string import Template
 
 import pytest
 from typer.main import get_command
@@ -20,8 +21,8 @@ from tests.support.servers import serving
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 TOO_BIG = re.compile(
-    r"--target trt|^build|--ray|--random-weights|--against|facebook/|miniimagenet|fashion|DATA"
-    r"|--arch resnet12|--bundle (strong|conditioner|paper)|feat/encoder|--recipe pocket"
+    r"--target trt|^build|--ray|--random-weights|--against|facebook/|miniimagenet|fashion"
+    r"|--arch resnet12|--bundle (strong|conditioner|paper)|\.pth|--recipe pocket"
 )
 """These need a GPU, a download or a large dataset, or are run by the fixtures."""
 SHORTER = {
@@ -42,8 +43,14 @@ def blocks(page, *languages):
     return re.findall(pattern, PAGES[page].read_text())
 
 
-def commands(block):
-    return [shlex.split(line, comments=True) for line in block.replace("\\\n", "").splitlines()]
+def commands(block, variables):
+    lines = block.replace("\\\n", "").splitlines()
+    for line in lines:
+        words = shlex.split(Template(line).safe_substitute(variables), comments=True)
+        if "=" in words[0]:
+            variables.update([words[0].split("=", 1)])
+        else:
+            yield words
 
 
 def check_options(words):
@@ -84,7 +91,7 @@ def test_a_pages_examples_run_in_order(page, readers_folder, enrolled):
             if language == "python":
                 exec(block, names)
                 continue
-            for program, *words in commands(block):
+            for program, *words in commands(block, names):
                 if program == "curl":
                     words = [word.replace("http://127.0.0.1:8000", names["url"]) for word in words]
                     subprocess.run(["curl", "--fail", "--noproxy", "*", *words], check=True)
