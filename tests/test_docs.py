@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 TOO_BIG = re.compile(
     r"--target trt|^build|--ray|--random-weights|--against|facebook/|miniimagenet|fashion"
-    r"|--arch resnet12|--bundle (strong|conditioner|paper)|\.pth|--recipe pocket"
+    r"|DATASET|--bundle (strong|conditioner|paper)|\.pth|--recipe pocket"
 )
 """These need a GPU, a download or a large dataset, or are run by the fixtures."""
 SHORTER = {

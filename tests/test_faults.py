@@ -18,7 +18,7 @@ import torch
 
 from onesdaug.bundle import Bundle
 from onesdaug.export import writing
-from tests.support.commands import QUICK, command, run
+from tests.support.commands import QUICK, allow_ctrl_c, command, run
 from tests.support.datasets import write_garments
 from tests.support.pictures import features, garment
 
@@ -138,7 +138,7 @@ def test_ctrl_c_ends_a_run_cleanly_and_a_rerun_goes_on(cpu_bundle, tmp_path):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=allow_ctrl_c,
     ) as process:
         while process.poll() is None and len(list(out.glob("*/*.png"))) < 2:
             pass

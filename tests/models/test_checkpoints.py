@@ -12,6 +12,7 @@ from onesdaug.errors import InputError
 from onesdaug.models.checkpoints import load_checkpoint
 from onesdaug.runtime.heads import Head
 from onesdaug.runtime.images import fit
+from onesdaug.runtime.linear_heads import head_of
 from tests.support import checkpoints as saves
 from tests.support.checkpoints import classifier, convnet, resnet12, tensors
 from tests.support.commands import run
@@ -73,7 +74,7 @@ def test_a_bundle_gives_the_logits_of_the_feat_repository(tmp_path, arch):
     bundle = Bundle.open(tmp_path / "bundle")
     support, queries = np.split(features(bundle, saves.episode_images()), [6])
     for head, expected in (
-        (Head.of(bundle, bundle.settings()), FEAT_LOGITS),
+        (head_of(bundle, bundle.settings()), FEAT_LOGITS),
         (Head(), PROTONET_LOGITS),
     ):
         logits = head.logits(queries, head.fit(support, np.arange(6) % 3))

@@ -2,6 +2,7 @@
 
 import io
 import json
+import signal
 import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout
@@ -57,6 +58,11 @@ class Outcome:
 def command(*arguments):
     """For another process."""
     return [sys.executable, "-m", "onesdaug", *map(str, arguments)]
+
+
+def allow_ctrl_c():
+    """For `preexec_fn`. A shell's background job ignores SIGINT, and so would its children."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def run_without_torch_or_network(*arguments, **how):

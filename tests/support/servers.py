@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import httpx
 
-from tests.support.commands import command
+from tests.support.commands import allow_ctrl_c, command
 
 
 @contextmanager
@@ -15,7 +15,9 @@ def serving(*arguments, start=None):
     given = command("serve", *arguments, "--port", 0)
     if start:
         given[1:3] = ["-c", f"{start}\nfrom onesdaug.cli.main import main\nmain()"]
-    with subprocess.Popen(given, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        given, stderr=subprocess.PIPE, text=True, preexec_fn=allow_ctrl_c
+    ) as process:
         try:
             said = []
             for line in process.stderr:
