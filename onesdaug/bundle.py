@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any, Literal, get_args
@@ -19,7 +19,7 @@ from onesdaug.recipe import Filter, Recipe, Settings
 from onesdaug.schema import Schema, refuse_newer, validate
 from onesdaug.text import read_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 LARGE_BATCH = 4
 HEALTH = "health"
@@ -27,10 +27,14 @@ HEALTH = "health"
 SHALLOW = "denoise-shallow"
 """The graph of a step that reuses deep features."""
 
-Target = Literal["trt", "cuda", "cpu", "torch"]
+Target = str
+"""The name of a row of `engines.table.BACKENDS`."""
 Form = Literal["cpu", "gpu"]
 FORMS: tuple[Form, ...] = get_args(Form)
-Precision = Literal["fp16", "fp32"]
+Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
+"""A `bf16` graph is stored in FP32, and its networks run in BF16 where the processor has it."""
+EIGHT_BITS: tuple[Precision, ...] = ("int8", "fp8")
+Int8Form = Literal["signed", "unsigned", "requantised"]
 GraphName = Annotated[str, Field(pattern=r"^[a-z]+(-\d+|-[a-z]+)?$")]
 
 
@@ -82,6 +86,21 @@ class Preprocessing(Schema):
         return round(margin / 2) if self.odd_margin == "round" else margin // 2
 
 
+class Quantisation(Schema):
+    """How a graph was brought to 8 bits, and how well it agrees with the unquantised graph."""
+
+    int8_form: Int8Form | None
+    range_images: int
+    held_out_images: int
+    error: float
+    """On the held-out images."""
+    tolerance: float
+    share: float
+    """Of the operations in convolutions and linear layers, the part that is in 8 bits."""
+    returned: tuple[str, ...]
+    """The layers that went back to higher precision to meet the tolerance."""
+
+
 class Graph(Schema):
     name: GraphName
     precision: Precision
@@ -92,6 +111,8 @@ class Graph(Schema):
     """In standard operators."""
     fused: Annotated[dict[Form, StoredFile], Field(min_length=len(FORMS))]
     """The same graph on the same weights, with ONNX Runtime's fused operators."""
+    marked: StoredFile | None = None
+    """The same before those operators are spelt out. Quantisation starts from it."""
     weights: StoredFile
     probe: StoredFile
     error: float
@@ -103,6 +124,7 @@ class Graph(Schema):
     tflop: float
     """For one image."""
     tflop_unguided: float | None = None
+    quantisation: Quantisation | None = None
     # The rest are for the encoder.
     preprocessing: Preprocessing | None = None
     head: StoredFile | None = None
@@ -116,6 +138,15 @@ class Graph(Schema):
     def tensors(self) -> dict[str, TensorSpec]:
         return self.inputs | self.outputs
 
+    @property
+    def kind(self) -> str:
+        """The name without its variant: `upscale` for `upscale-84`."""
+        return self.name.partition("-")[0]
+
+    @property
+    def int8_form(self) -> Int8Form | None:
+        return self.quantisation.int8_form if self.quantisation else None
+
     def sizes(self, shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, int]:
         """The batch and the number of branches of a run, from the shapes of its inputs."""
         batch = next(shapes[name][0] for name, spec in self.inputs.items() if spec.batched)
@@ -124,8 +155,8 @@ class Graph(Schema):
 
     @property
     def files(self) -> list[StoredFile]:
-        head = [self.head] if self.head else []
-        return [self.onnx, *self.fused.values(), self.weights, self.probe, *head]
+        optional = [file for file in (self.marked, self.head) if file]
+        return [self.onnx, *self.fused.values(), self.weights, self.probe, *optional]
 
     @property
     def is_large(self) -> bool:
@@ -142,8 +173,8 @@ class EngineRecord(Schema):
 
 
 class Manifest(Schema):
-    format_version: Literal[1] = 1
-    target: Target
+    format_version: Literal[1, 2] = 2
+    target: Annotated[Target, Field(pattern=r"^[a-z]{1,20}$")]
     weights: Literal["trained", "random"]
     recipe: Recipe
     graphs: dict[GraphName, Graph]
@@ -154,11 +185,7 @@ class Manifest(Schema):
 
     @model_validator(mode="after")
     def _complete(self) -> Manifest:
-        needed = ["encode", *map(upscale_graph, self.recipe.upscaler_sides)]
-        if self.recipe.generates:
-            needed += ["condition", "perturb", "denoise", "decode"]
-            needed += [SHALLOW] * self.recipe.generator.feature_reuse
-        missing = [name for name in needed if name not in self.graphs]
+        missing = [name for name in graph_names(self.recipe) if name not in self.graphs]
         if self.recipe.generates and self.tables is None:
             missing.append("tables")
         if "encode" in self.graphs and self.graphs["encode"].preprocessing is None:
@@ -183,6 +210,15 @@ def _checksum(data: dict[str, Any]) -> str:
     graphs = {name: [one.get(key) for key in shaping] for name, one in data["graphs"].items()}
     models = [data["recipe"][part] for part in ("encoder", "generator", "upscaler")]
     return key_of(graphs, models, data["weights"], data["weight_digests"])
+
+
+def graph_names(recipe: Recipe) -> list[str]:
+    """The graphs that a bundle of this recipe has."""
+    names = ["encode", *map(upscale_graph, recipe.upscaler_sides)]
+    if recipe.generates:
+        names += ["condition", "perturb", "denoise", "decode"]
+        names += [SHALLOW] * recipe.generator.feature_reuse
+    return names
 
 
 def upscale_graph(side: int) -> str:
@@ -214,9 +250,14 @@ class Bundle:
         return cls(folder, manifest)
 
     def save(self) -> None:
-        data = self.manifest.model_dump(mode="json")
+        data = self.manifest.model_dump(mode="json") | {"format_version": FORMAT_VERSION}
         text = json.dumps(data | {"checksum": _checksum(data)}, indent=2)
         write_atomically(self.folder / MANIFEST, text + "\n")
+
+    def with_graphs(self, graphs: Iterable[Graph]) -> Bundle:
+        """A copy in which these replace the graphs of the same names."""
+        merged = self.manifest.graphs | {graph.name: graph for graph in graphs}
+        return Bundle(self.folder, self.manifest.model_copy(update={"graphs": merged}))
 
     @property
     def preprocessing(self) -> Preprocessing:

@@ -14,6 +14,7 @@ _EXTRAS = {
     "cuda": ("onnxruntime", "cuda"),
     "torch": ("torch", "onnx_ir"),
     "logistic": ("sklearn",),
+    "openvino": ("openvino",),
     "plot": ("matplotlib",),
     "ray": ("ray", "pyarrow", "pandas"),
     "serve": ("fastapi", "uvicorn", "python_multipart", "prometheus_client"),

@@ -15,6 +15,7 @@ import numpy as np
 from PIL import Image
 
 from onesdaug.bundle import Bundle, Target
+from onesdaug.engines.table import backend_info
 from onesdaug.errors import InputError, OnesdaugError
 from onesdaug.progress import Progress
 from onesdaug.runtime.caveats import caveat
@@ -46,6 +47,11 @@ class LoadedBundle:
     @property
     def device(self) -> str:
         return self._chain.facts.device
+
+    @property
+    def precision(self) -> str:
+        """What its graphs run in here, such as `bf16`."""
+        return self._chain.facts.precision()
 
     def close(self) -> None:
         with self._lock:
@@ -88,8 +94,8 @@ def load_bundle(
     It runs on the target that it was exported for, or on `backend`, and never on another. Each
     graph loads when it is first needed.
     """
-    if backend not in (None, "trt", "cuda", "cpu", "torch"):
-        raise InputError(f"backend must be 'trt', 'cuda', 'cpu' or 'torch' (got {backend!r}).")
+    if backend is not None:
+        backend_info(backend)
     path = Path(folder or os.environ.get("ONESDAUG_BUNDLE") or "onesdaug-bundle").absolute()
     bundle = Bundle.open(path)
     if bundle.manifest.weights == "random":

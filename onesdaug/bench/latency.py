@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import platform
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -12,23 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from onesdaug.bench import worker
 from onesdaug.bench.ours import RUNTIME, RUNTIME_WITH_ENCODER
-from onesdaug.bench.timing import (
-    OURS,
-    SAME_LEVERS,
-    STAGES,
-    About,
-    Job,
-    Level,
-    Repeats,
-    Round,
-    picture_path,
-)
+from onesdaug.bench.rounds import SystemRecord, Turns, describe_host, take_turns
+from onesdaug.bench.timing import OURS, SAME_LEVERS, STAGES, Job, Level, check_batch, picture_path
 from onesdaug.bundle import Bundle, Target
 from onesdaug.engines.compare import relative_error
-from onesdaug.engines.host import describe_cpu
-from onesdaug.errors import InputError, OnesdaugError, require
+from onesdaug.errors import InputError, require
 from onesdaug.progress import SILENT, Progress
 from onesdaug.recipe import NONE, Settings, load_recipe
 from onesdaug.runtime.schedule import Schedule
@@ -36,13 +24,12 @@ from onesdaug.schema import Schema
 
 PUBLISHED_SECONDS = {0.25: 0.41, 0.5: 0.68, 0.75: 0.92, 1.0: 1.42}
 PUBLISHED_SETUP = "RTX A5000, diffusers with attention slicing, 512 pixels"
-PEERS = ("diffusers-sliced", "diffusers", "diffusers-compiled", SAME_LEVERS, "optimum")
+PEERS = ("diffusers-sliced", "diffusers", "diffusers-compiled", SAME_LEVERS, "optimum", "openvino")
 _OPTIMUM_SETUP = (
     "In a clone of onesdaug, run: python -m venv optimum-env && optimum-env/bin/pip install . "
     '"optimum-onnx[onnxruntime]==0.1.0" diffusers==0.35.2 accelerate (for a GPU, '
     "[onnxruntime-gpu]). Then give --optimum-python optimum-env/bin/python."
 )
-_ROUNDS = 3
 _OTHER_PICTURE = 0.1
 
 
@@ -67,11 +54,6 @@ class Row(Schema):
     published_seconds: float | None
 
 
-class SystemRecord(About):
-    load_seconds: float
-    warmup_seconds: float
-
-
 class Latency(Schema):
     device: str
     backend: str
@@ -81,6 +63,7 @@ class Latency(Schema):
     size: int
     upsampling: str
     noise_map: str
+    threads: int | None = None
     rounds: int
     batch_size: int
     rows: list[Row]
@@ -108,71 +91,39 @@ def measure_latency(
     repeats: int | None = None,
     rounds: int | None = None,
     batch_size: int | None = None,
+    threads: int | None = None,
     progress: Progress = SILENT,
 ) -> Latency:
     """Batch 1 and one view: from an image of the generator's size to a picture on the host.
 
     `repeats` are spread over the rounds. Without it, a row takes 3 to 30 runs, as fit in 10 s.
     """
-    planned = _plan(bundle, settings, levels, batch_size)
+    check_batch(bundle, batch_size)
+    planned = _plan(bundle, settings, levels)
     peers = list(dict.fromkeys(against))
     _check_peers(peers, planned, optimum_python)
-    rounds = rounds or (_ROUNDS if peers else 1)
-    rounds = min(rounds, repeats or rounds)
-    found: dict[str, list[Round]] = {name: [] for name in (OURS, *peers)}
-    failures = {}
     with tempfile.TemporaryDirectory(prefix="onesdaug-bench-") as scratch:
-        job = Job(
+        ours = Job(
             system=OURS,
             bundle=bundle.folder,
             scratch=Path(scratch),
             side=bundle.manifest.recipe.generator.size,
             levels=planned,
-            repeats=_share(repeats, 0, rounds),
-            first_round=True,
             batch_size=batch_size,
             target=target,
             compile=compile,
+            threads=threads,
         )
-        own = job.model_dump(include={"side", "baseline"}) | {"levels": planned}
-        baseline = _baseline(bundle, settings, levels) or own
-        chains = {name: own if name in (OURS, SAME_LEVERS) else baseline for name in found}
-        for number in range(rounds):
-            # Back and forth, so that a drift in the machine's speed falls on all alike.
-            for name in list(found)[:: -1 if number % 2 else 1]:
-                share = _share(repeats, number, rounds)
-                job = _changed(job, system=name, repeats=share, first_round=not number)
-                job = _changed(job, **chains[name])
-                if peers:
-                    progress.update(f"round {number + 1} of {rounds}: {name}")
-                try:
-                    done = _run(job, bool(peers), optimum_python, progress)
-                except OnesdaugError as error:
-                    if name == OURS or isinstance(error, InputError):
-                        raise
-                    failures[name] = str(error)
-                    del found[name]
-                else:
-                    found[name].append(done)
-                    job = _changed(job, on_gpu=done.about.on_gpu, batch_size=done.batch_size)
-        return _summarise(bundle, _changed(job, **own), found, failures, progress)
+        baseline, jobs = _baseline(bundle, settings, levels) or {}, {OURS: ours}
+        for name in peers:
+            changes = {} if name == SAME_LEVERS else baseline
+            jobs[name] = ours.model_copy(update={"system": name, **changes})
+        turns = take_turns(jobs, repeats, rounds, progress, optimum_python)
+        return _summarise(bundle, ours, turns, progress)
 
 
-def _changed(job: Job, **changes: object) -> Job:
-    return job.model_copy(update=changes)
-
-
-def _plan(
-    bundle: Bundle, settings: Settings, levels: Sequence[float], batch_size: int | None
-) -> list[Level]:
-    if bundle.manifest.tables is None:
-        raise InputError(
-            f"The bench times the generator, and the bundle at {bundle.folder} has none. Export "
-            "without `--generator none`."
-        )
-    limit = bundle.max_batch
-    if batch_size and batch_size > limit:
-        raise InputError(f"This bundle takes {limit} images at a time. Lower --batch-size.")
+def _plan(bundle: Bundle, settings: Settings, levels: Sequence[float]) -> list[Level]:
+    assert bundle.manifest.tables is not None  # `encoder_latency` times a bundle with none.
     schedule = Schedule.from_tables(bundle.arrays(bundle.manifest.tables))
     by_level = [settings.replace(noise=level, views=1) for level in levels]
     return [Level(settings=one, steps=len(schedule.plan(one).steps)) for one in by_level]
@@ -188,7 +139,7 @@ def _baseline(bundle: Bundle, settings: Settings, levels: Sequence[float]) -> di
     if without.guidance == 1:
         without = without.replace(guidance=paper.defaults.guidance)
     sized = paper if recipe.generator.model == paper.generator.model else recipe
-    planned = _plan(bundle, without, levels, None)
+    planned = _plan(bundle, without, levels)
     return {"side": sized.generator.size, "baseline": True, "levels": planned}
 
 
@@ -200,6 +151,8 @@ def _check_peers(peers: list[str], levels: list[Level], optimum_python: Path | N
         raise InputError("A peer needs at least one step. Leave out the noise level 0.")
     if peers:
         require("export", "Running a peer")
+    if "openvino" in peers:
+        require("openvino", "The openvino peer")
     if "optimum" not in peers:
         return
     if optimum_python is None:
@@ -213,32 +166,8 @@ def _check_peers(peers: list[str], levels: list[Level], optimum_python: Path | N
         ) from error
 
 
-def _share(repeats: int | None, number: int, rounds: int) -> Repeats:
-    least, most = (
-        max(1, len(range(number, total, rounds))) for total in (repeats or 3, repeats or 30)
-    )
-    return Repeats(least=least, most=most, seconds=10 / rounds)
-
-
-def _run(job: Job, apart: bool, optimum_python: Path | None, progress: Progress) -> Round:
-    python = optimum_python if job.system == "optimum" else None
-    if python and job.first_round:
-        for task, where in ((worker.WRITE_MODELS, None), (worker.EXPORT_MODELS, python)):
-            progress.update(task)
-            worker.run_apart(_changed(job, system=task), progress, where)
-        progress.update("round 1: optimum")
-    done = worker.run_apart(job, progress, python) if apart else worker.run_here(job, progress)
-    assert done is not None
-    return done
-
-
-def _summarise(
-    bundle: Bundle,
-    job: Job,
-    found: dict[str, list[Round]],
-    failures: dict[str, str],
-    progress: Progress,
-) -> Latency:
+def _summarise(bundle: Bundle, job: Job, turns: Turns, progress: Progress) -> Latency:
+    found = turns.rounds
     recipe, first = bundle.manifest.recipe, found[OURS][0]
     published = PUBLISHED_SECONDS if recipe.name in ("paper", "fast", "turbo") else {}
     rows = []
@@ -254,7 +183,9 @@ def _summarise(
                 if difference > _OTHER_PICTURE:
                     progress.warn(
                         f"At noise {level.settings.noise:g} the picture of {name} differs from "
-                        f"onesdaug's by {difference:.2g}, so they may not do the same work."
+                        f"onesdaug's by {difference:.2g}. They ran in {rounds[0].about.precision} "
+                        f"and {first.about.precision}; unless that explains it, they may not do "
+                        "the same work."
                     )
             rows.append(
                 Row(
@@ -277,24 +208,18 @@ def _summarise(
     return Latency(
         device=first.about.device,
         backend=first.about.backend,
-        host=f"{describe_cpu()}; {platform.system()}; Python {platform.python_version()}",
+        host=describe_host(),
         weights=bundle.manifest.weights,
         recipe=recipe.name,
         size=recipe.generator.size,
         upsampling=recipe.generator.upsampling,
         noise_map=job.levels[0].settings.noise_map,
+        threads=job.threads,
         rounds=len(found[OURS]),
         batch_size=first.batch_size,
         rows=rows,
-        systems={
-            name: SystemRecord(
-                **dict(rounds[0].about),
-                load_seconds=rounds[0].load_seconds,
-                warmup_seconds=rounds[0].warmup_seconds,
-            )
-            for name, rounds in found.items()
-        },
-        failures=failures,
+        systems=turns.systems(),
+        failures=turns.failures,
         runtime_seconds=first.apart[RUNTIME],
         runtime_seconds_with_encoder=first.apart[RUNTIME_WITH_ENCODER],
         upscale_seconds={side: first.apart[str(side)] for side in recipe.upscaler_sides},

@@ -46,27 +46,30 @@ def generate(chain: Chain, images: Sequence[Image.Image], level: Level, lap: Lap
     return found[0] if len(found) == 1 else np.concatenate(found)
 
 
+def describe_chain(chain: Chain) -> About:
+    facts, on_gpu = chain.facts, isinstance(chain.device.backend.memory, CudaMemory)
+    libraries = {"onesdaug": __version__, **versions("numpy", "pillow")}
+    if on_gpu:
+        libraries |= {**versions("cuda-bindings"), "CUDA driver": driver_version()}
+    return About(
+        backend=facts.backend,
+        version=facts.version,
+        device=facts.device,
+        on_gpu=on_gpu,
+        precision=facts.precisions.get("denoise", facts.precisions["encode"]),
+        libraries=libraries,
+    )
+
+
 class Ours(System):
     def __init__(self, bundle: Bundle, job: Job, progress: Progress) -> None:
         self._bundle, self._job = bundle, job
         self._open = partial(Chain, bundle, job.target, progress=progress, compile=job.compile)
         self._chain: Chain | None = None
-        backend = self._chain_for(1).device.backend
+        self.about = describe_chain(self._chain_for(1))
         denoise = bundle.manifest.graphs["denoise"]
-        on_gpu = isinstance(backend.memory, CudaMemory)
-        libraries = {"onesdaug": __version__, **versions("numpy", "pillow")}
-        if on_gpu:
-            libraries |= {**versions("cuda-bindings"), "CUDA driver": driver_version()}
-        self.about = About(
-            backend=backend.name,
-            version=backend.version,
-            device=backend.device,
-            on_gpu=on_gpu,
-            precision=denoise.precision,
-            libraries=libraries,
-        )
         # One large image already fills a CPU, and a batch of them takes many minutes.
-        usual = LARGE_BATCH if on_gpu or not denoise.is_large else 1
+        usual = LARGE_BATCH if self.about.on_gpu or not denoise.is_large else 1
         self.batch_size = job.batch_size or min(usual, bundle.max_batch)
 
     def generate(self, images: Sequence[Image.Image], level: Level, lap: Lap) -> np.ndarray:

@@ -14,8 +14,10 @@ from time import perf_counter
 
 import numpy as np
 from PIL import Image
+from pydantic import Field
 
-from onesdaug.bundle import Target
+from onesdaug.bundle import Bundle, Target
+from onesdaug.errors import InputError
 from onesdaug.progress import Progress
 from onesdaug.recipe import Settings
 from onesdaug.runtime import samples
@@ -49,14 +51,16 @@ class Job(Schema):
     side: int
     baseline: bool = False
     """Whether a peer is to leave out the bundle's levers, and run the paper's chain."""
-    levels: list[Level]
-    repeats: Repeats
-    first_round: bool
+    levels: list[Level] = Field(default_factory=list)
+    """Empty for a bundle with no generator."""
+    repeats: Repeats = Repeats(least=1, most=1, seconds=0)
+    first_round: bool = True
     """What is reported apart from the times is measured only in the first round."""
     batch_size: int | None
     """For the throughput. None leaves the choice to onesdaug, which goes first."""
     target: Target | None
     compile: bool
+    threads: int | None = None
     on_gpu: bool | None = None
     """Where onesdaug ran, and so where a peer must."""
 
@@ -113,6 +117,11 @@ class System(ABC):
 
     def close(self) -> None:  # noqa: B027 - a peer's process simply ends.
         pass
+
+
+def check_batch(bundle: Bundle, batch_size: int | None) -> None:
+    if batch_size and batch_size > (limit := bundle.max_batch):
+        raise InputError(f"This bundle takes {limit} images at a time. Lower --batch-size.")
 
 
 def versions(*packages: str) -> dict[str, str]:
@@ -228,7 +237,7 @@ def _time_level(
         staged.append(spent)
 
     # Waiting after each stage costs nothing on the CPU. On a GPU it would leave gaps.
-    with _peak(system.in_use) as readings:
+    with peak_memory(system.in_use) as readings:
         seconds = repeat(whole if system.about.on_gpu else by_stage, job.repeats)
     if system.about.on_gpu:
         repeat(by_stage, Repeats(least=1, most=3, seconds=job.repeats.seconds))
@@ -252,7 +261,7 @@ def _throughput(system: System, images: list[Image.Image], job: Job) -> list[flo
 
 
 @contextmanager
-def _peak(in_use: Callable[[], int]) -> Iterator[list[int]]:
+def peak_memory(in_use: Callable[[], int]) -> Iterator[list[int]]:
     """Read the memory in use twenty times a second while the block runs, and at its end."""
     readings: list[int] = []
     finished = threading.Event()

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import os
 import subprocess
 import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from onesdaug.bench.encoder_timing import EncoderSystem, OurEncoder, measure_encoder_round
+from onesdaug.bench.ours import Ours
 from onesdaug.bench.timing import OURS, SAME_LEVERS, Job, Round, System, measure_round
 from onesdaug.bundle import Bundle
+from onesdaug.engines.host import THREADS
 from onesdaug.errors import InputError, OnesdaugError
 from onesdaug.progress import Progress
 from onesdaug.schema import Schema
 
 WRITE_MODELS, EXPORT_MODELS = "writing the weights for optimum", "optimum's export"
-"""Jobs that prepare, and time nothing."""
+CONVERT_MODELS = "converting the models for openvino"
+PREPARATIONS = {"optimum": (WRITE_MODELS, EXPORT_MODELS), "openvino": (CONVERT_MODELS,)}
+"""For a peer, the jobs that come before its first round, and time nothing."""
 
 
 class _Reply(Schema):
@@ -27,23 +33,52 @@ class _Reply(Schema):
 
 def run_here(job: Job, progress: Progress) -> Round | None:
     bundle = Bundle.open(job.bundle)
-    if job.system in (WRITE_MODELS, EXPORT_MODELS):
+    if any(job.system in tasks for tasks in PREPARATIONS.values()):
+        _prepare(bundle, job)
+        return None
+    if not job.levels:
+        start = partial(_encoder_system(job.system, progress), bundle, job)
+        return measure_encoder_round(job, start, progress)
+    return measure_round(job, partial(_system(job.system, progress), bundle, job), progress)
+
+
+def _prepare(bundle: Bundle, job: Job) -> None:
+    if job.system != CONVERT_MODELS:
         from onesdaug.bench.peers import optimum
 
         if job.system == WRITE_MODELS:
             optimum.write_models(bundle, job)
         else:
             optimum.export_models(job)
-        return None
-    start = partial(_system(job.system, progress), bundle, job)
-    return measure_round(job, start, progress)
+    elif job.levels:
+        from onesdaug.bench.peers.openvino_pipeline import convert_pipeline
+
+        convert_pipeline(bundle, job)
+    else:
+        from onesdaug.bench.peers.openvino import convert_encoder
+
+        convert_encoder(bundle, job)
+
+
+def _encoder_system(name: str, progress: Progress) -> Callable[[Bundle, Job], EncoderSystem]:
+    if name == OURS:
+        return partial(OurEncoder, progress=progress)
+    if name == "openvino":
+        from onesdaug.bench.peers.openvino import OpenVinoEncoderPeer
+
+        return OpenVinoEncoderPeer
+    from onesdaug.bench.peers.transformers import TransformersPeer
+
+    return TransformersPeer
 
 
 def _system(name: str, progress: Progress) -> Callable[[Bundle, Job], System]:
     if name == OURS:
-        from onesdaug.bench.ours import Ours
-
         return partial(Ours, progress=progress)
+    if name == "openvino":
+        from onesdaug.bench.peers.openvino_pipeline import OpenVinoPipelinePeer
+
+        return OpenVinoPipelinePeer
     if name == "optimum":
         from onesdaug.bench.peers.optimum import OptimumPeer
 
@@ -59,6 +94,7 @@ def run_apart(job: Job, progress: Progress, python: Path | None = None) -> Round
     worker = subprocess.run(
         [python or sys.executable, "-m", __name__, answer],
         input=job.model_dump_json(),
+        env=os.environ | ({THREADS: str(job.threads)} if job.threads else {}),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

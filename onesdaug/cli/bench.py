@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -32,13 +32,17 @@ def bench(
     ] = None,
     batch_size: Annotated[
         int | None,
-        Option(min=1, help="For images a second. Default: 4, but none for a large model on a CPU."),
+        Option(min=1, help="For images a second. Default: 8 with no generator, else 4 or none."),
+    ] = None,
+    threads: Annotated[
+        int | None, Option(min=1, help="CPU threads for each system. Default: one a core.")
     ] = None,
     against: Annotated[
         list[str] | None,
         Option(
             metavar="PEER ...",
-            help="diffusers-sliced, diffusers, diffusers-compiled, diffusers-levers or optimum.",
+            help="diffusers-sliced, diffusers, diffusers-compiled, diffusers-levers, optimum or "
+            "openvino. With no generator: transformers or openvino.",
             rich_help_panel=_PEERS,
         ),
     ] = None,
@@ -61,34 +65,46 @@ def bench(
     as_markdown: options.AsMarkdown = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Time one generated image at each noise level, as the paper's Table 5 does."""
-    from onesdaug.bench.latency import PUBLISHED_SECONDS, measure_latency
+    """Time one generated image at each noise level, or the encoder if there is no generator."""
+    from onesdaug.bench.encoder_latency import EncoderLatency, measure_encoder_latency
+    from onesdaug.bench.latency import PUBLISHED_SECONDS, Latency, measure_latency
     from onesdaug.bundle import Bundle
-    from onesdaug.cli import bench_page
+    from onesdaug.cli import bench_page, encoder_page
 
     check_output(plot, as_json=as_json, as_markdown=as_markdown)
     opened = Bundle.open(bundle)
+    found: Latency | EncoderLatency
     with progress_display() as progress:
-        found = measure_latency(
-            opened,
-            opened.settings(**changes),
-            noise or list(PUBLISHED_SECONDS),
-            target=backend,
-            compile=compile,
-            against=against or (),
-            optimum_python=optimum_python,
-            repeats=repeats,
-            rounds=rounds,
-            batch_size=batch_size,
-            progress=progress,
-        )
+        how: dict[str, Any] = {
+            "target": backend,
+            "compile": compile,
+            "against": against or (),
+            "repeats": repeats,
+            "rounds": rounds,
+            "batch_size": batch_size,
+            "threads": threads,
+            "progress": progress,
+        }
+        if opened.manifest.recipe.generates:
+            settings, levels = opened.settings(**changes), noise or list(PUBLISHED_SECONDS)
+            found = measure_latency(opened, settings, levels, optimum_python=optimum_python, **how)
+            page = bench_page.page(found)
+        else:
+            if noise or changes:
+                progress.note(
+                    "This bundle has no generator, so only its encoder is timed, at no noise level."
+                )
+            found = measure_encoder_latency(opened, **how)
+            page = encoder_page.page(found)
     if as_json:
         show_json(found.model_dump(mode="json"))
     else:
-        show_page(bench_page.page(found), as_markdown=as_markdown)
+        show_page(page, as_markdown=as_markdown)
     if plot:
-        from onesdaug.cli.plots import draw_latency, save
+        from onesdaug.cli.plots import draw_encoder_latency, draw_latency, save
 
-        save(draw_latency(found), plot)
+        save(
+            draw_latency(found) if isinstance(found, Latency) else draw_encoder_latency(found), plot
+        )
     if found.failures:
         raise OnesdaugError("\n".join(f"{name}: {why}" for name, why in found.failures.items()))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -43,27 +44,39 @@ def classify(
     as_json: options.AsJson = False,
 ) -> None:
     """Classify images among enrolled classes, printing each answer as it is ready."""
-    from onesdaug.runtime.decoding import check_images, readable
+    from onesdaug.runtime.chain import Prepared, prepare
+    from onesdaug.runtime.decoding import load_image, readable
     from onesdaug.runtime.predictor import Predictor, describe
+    from onesdaug.runtime.reading import read_beforehand
 
     if as_json and format not in (None, "json"):
         raise InputError(f"--json and --format {format} both choose the output. Give one.")
     opened, enrolment = open_classes(file, bundle)
     skipped = Skipped()
-    with progress_display() as progress:
+
+    def read(path: Path) -> tuple[Path, Prepared]:
+        return path, prepare(opened, load_image(path), settings)
+
+    with progress_display() as progress, ExitStack() as stack:
         settings = enrolment.settings_for(opened, file, changes, progress)
         predictor = Predictor.of(opened, settings, enrolment)
         predictor.check_threshold(threshold)
         found = images_under(paths)
-        total = None if skip_unreadable else check_images(found, progress, SKIP_HINT)
+        total: int | None = None
+        named: Iterator[tuple[Path, Image.Image | Prepared]]
+        if skip_unreadable:
+            named = readable(found, skipped.add)
+        else:
+            total, named = stack.enter_context(read_beforehand(found, read, progress, SKIP_HINT))
         names: deque[Path] = deque()
 
-        def images() -> Iterator[Image.Image]:
-            for path, image in readable(found, skipped.add if skip_unreadable else None):
+        def images() -> Iterator[Image.Image | Prepared]:
+            for path, image in named:
                 names.append(path)
                 yield image
 
         with open_chain(opened, backend, batch_size, compile, progress) as chain:
+            enrolment.note_precision(chain, file, progress)
             about = describe(chain, settings)
             stream = STREAMS["json" if as_json else format or "table"](about, predictor.classes)
             for done, prediction in enumerate(predictor.predict(chain, images()), 1):

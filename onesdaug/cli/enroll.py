@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,8 +17,12 @@ from onesdaug.errors import InputError
 from onesdaug.progress import Progress
 
 if TYPE_CHECKING:
+    from PIL import Image
+
+    from onesdaug.bundle import Bundle
+    from onesdaug.runtime.chain import Prepared
     from onesdaug.runtime.datasets import Dataset
-    from onesdaug.runtime.enrolment import Enrolment
+    from onesdaug.runtime.enrolment import Enrolment, Entry
 
 
 @settings_options(default="the file's, else the recipe's")
@@ -52,8 +58,7 @@ def enroll(
     from onesdaug.bundle import Bundle
     from onesdaug.limits import check_size
     from onesdaug.runtime.datasets import load_dataset
-    from onesdaug.runtime.decoding import check_images, readable
-    from onesdaug.runtime.enrolment import Enrolment, Entry, holding
+    from onesdaug.runtime.enrolment import Enrolment, holding
     from onesdaug.runtime.linear_heads import check_fixed
     from onesdaug.runtime.tuned import tuned_settings
 
@@ -78,14 +83,13 @@ def enroll(
                 check_fixed(fixed, {*enrolment.counts, *data.classes}, enrolment.header.settings)
                 progress.warn("The adapted head answers, whatever the examples. See --head.")
             check_size(len(data.classes), len(data.paths), support)
-            if not skip_unreadable:
-                check_images(data.paths, progress, SKIP_HINT)
-            examples = (
-                (Entry.of(label, path.name, image), image)
-                for label, paths in data.classes.items()
-                for path, image in readable(paths, skipped.add if skip_unreadable else None)
+            reading = _examples(
+                data, opened, enrolment, skipped if skip_unreadable else None, progress
             )
-            with open_chain(opened, backend, batch_size, compile, progress) as chain:
+            with (
+                reading as examples,
+                open_chain(opened, backend, batch_size, compile, progress) as chain,
+            ):
                 enrolment = enrolment.adding(
                     chain, examples, progress, total=len(data.paths), earlier=earlier
                 )
@@ -96,6 +100,30 @@ def enroll(
     if opened:
         show_caveat(opened)
     return None
+
+
+@contextmanager
+def _examples(
+    data: Dataset, bundle: Bundle, enrolment: Enrolment, skipped: Skipped | None, progress: Progress
+) -> Iterator[Iterator[tuple[Entry, Image.Image | Prepared]]]:
+    """Unless bad files are to be `skipped`, every image is read before this is entered."""
+    from onesdaug.runtime.chain import prepare
+    from onesdaug.runtime.decoding import load_image, readable
+    from onesdaug.runtime.enrolment import Entry
+    from onesdaug.runtime.reading import read_beforehand
+
+    def read(example: tuple[str, Path]) -> tuple[Entry, Prepared]:
+        label, path = example
+        image = load_image(path)
+        return Entry.of(label, path.name, image), prepare(bundle, image, enrolment.header.settings)
+
+    labelled = [(label, path) for label, paths in data.classes.items() for path in paths]
+    if skipped:
+        found = ((label, *one) for label, path in labelled for one in readable([path], skipped.add))
+        yield ((Entry.of(label, path.name, image), image) for label, path, image in found)
+    else:
+        with read_beforehand(labelled, read, progress, SKIP_HINT) as (_, examples):
+            yield examples
 
 
 def _removed(enrolment: Enrolment, classes: list[str], examples: list[str]) -> Enrolment:
@@ -134,8 +162,9 @@ def _show(enrolment: Enrolment, path: Path, skipped: Skipped, as_json: bool) -> 
     if as_json:
         settings = enrolment.header.settings.model_dump()
         found = {"settings": settings, "classes": enrolment.listing(), "skipped": skipped.files}
-        show_json({"file": str(path), **found})
+        show_json({"file": str(path), "precision": enrolment.header.precision, **found})
         return
     show_table(["class", "examples"], [(name, str(n)) for name, n in enrolment.counts.items()])
     views = enrolment.header.settings.views
-    show(f"\n{path} holds these, with {views} view{'s' * (views != 1)} of each example.")
+    made = f", made in {enrolment.header.precision}" if enrolment.header.precision else ""
+    show(f"\n{path} holds these, with {views} view{'s' * (views != 1)} of each example{made}.")

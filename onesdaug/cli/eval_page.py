@@ -18,7 +18,7 @@ def title(found: Accuracy) -> str:
         f"{found.way}-way {found.shot}-shot, {found.episodes:,} episodes of {found.images:,} "
         f"images in {found.dataset} (digest {found.data_digest}, seed {found.settings.seed}).\n"
         f"{_HEADS[found.head]} head, {metric}"
-        f"{found.weights} weights, on {found.backend}."
+        f"{found.weights} weights, on {found.backend} in {found.precision}."
     )
 
 

@@ -9,6 +9,7 @@ from typer import Option
 
 from onesdaug.cli import options
 from onesdaug.cli.display import progress_display, quieten_model_libraries, show, show_json
+from onesdaug.engines.table import BACKENDS, choose_precision
 from onesdaug.errors import InputError, require
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 _RECIPE = "Changes to the recipe"
 _PRECISION = "Precision"
+_DEFAULTS = ", ".join(f"{info.precisions[0]} for {name}" for name, info in BACKENDS.items())
 _Colour = tuple[float, float, float]
 _GRAPHS = ("upscale", "condition", "perturb", "denoise", "decode", "encode")
 
@@ -31,7 +33,7 @@ def _encoder(metavar: str, help: str) -> object:
 def export(
     target: Annotated[
         options.Target,
-        Option(help="TensorRT engines, ONNX Runtime on CUDA or on the CPU, or PyTorch."),
+        Option(help="TensorRT engines, ONNX Runtime on CUDA or the CPU, PyTorch, or OpenVINO."),
     ],
     recipe: Annotated[
         str, Option(help="`paper`, `fast`, `turbo`, `pocket` or a TOML file.")
@@ -71,8 +73,8 @@ def export(
     std: Annotated[_Colour | None, _encoder("R G B", "For pixels from 0 to 1.")] = None,
     encoder_output: Annotated[str | None, _encoder("NAME", "Of an ONNX encoder.")] = None,
     precision: Annotated[
-        Literal["fp16", "fp32"] | None,
-        Option(help="Default: fp32 for the cpu target, else fp16.", rich_help_panel=_PRECISION),
+        options.Precision | None,
+        Option(help=f"Default: {_DEFAULTS}.", rich_help_panel=_PRECISION),
     ] = None,
     keep_fp32: Annotated[
         list[str] | None,
@@ -80,7 +82,11 @@ def export(
     ] = None,
     samples: Annotated[
         Path | None,
-        Option(metavar="DIR", help="More images to seek overflow on.", rich_help_panel=_PRECISION),
+        Option(
+            metavar="DIR",
+            help="Your images, to take 8-bit ranges from or to seek FP16 overflow on.",
+            rich_help_panel=_PRECISION,
+        ),
     ] = None,
     random_weights: Annotated[
         bool,
@@ -96,6 +102,7 @@ def export(
     for name in keep_fp32 or ():
         if name not in _GRAPHS:
             raise InputError(f"--keep-fp32 takes {', '.join(_GRAPHS)} (got {name!r}).")
+    precision = choose_precision(target, precision)
     chosen = load_recipe(recipe).replace(
         encoder={
             "model": encoder,
@@ -123,6 +130,8 @@ def export(
     builder = find_builder(tensorrt) if target == "trt" else None
     require("export", "Exporting")
     require("cpu", "Checking the exported graphs")
+    if target == "openvino":
+        require("openvino", "The openvino target")
     with progress_display() as progress:
         progress.update("starting torch")
         quieten_model_libraries()
@@ -166,6 +175,8 @@ def _show_bundle(bundle: Bundle, as_json: bool) -> None:
         show_json({"bundle": str(bundle.folder), "manifest": manifest.model_dump(mode="json")})
         return
     show(f"The {manifest.target} bundle is in {bundle.folder}: {', '.join(manifest.graphs)}.")
+    if any(graph.precision == "bf16" for graph in manifest.graphs.values()):
+        show("It runs in BF16 on a processor that has BF16, and in FP32 on any other.")
     if manifest.weights == "random":
         show("Its weights are random, so it serves for timing only.")
     if manifest.engines:

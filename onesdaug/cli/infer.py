@@ -36,8 +36,8 @@ def infer(
     from onesdaug.bundle import Bundle
     from onesdaug.cli.report import Report, summary
     from onesdaug.runtime.caveats import caveat
-    from onesdaug.runtime.classify import classify
-    from onesdaug.runtime.episodes import load_episode
+    from onesdaug.runtime.classify import classify, episode_images
+    from onesdaug.runtime.episodes import list_episode
     from onesdaug.runtime.predictor import describe
     from onesdaug.runtime.tuned import tuned_settings
 
@@ -46,9 +46,12 @@ def infer(
     opened, page = Bundle.open(bundle), Report()
     with progress_display() as progress:
         settings = opened.settings(tuned_settings(opened, progress) if tuned else {}, **changes)
-        loaded = load_episode(episode, progress)
-        with open_chain(opened, backend, batch_size, compile, progress) as chain:
-            result = classify(chain, loaded, settings, progress, page.add_views if report else None)
+        loaded, on_views = list_episode(episode), page.add_views if report else None
+        with (
+            episode_images(opened, loaded, settings, progress) as images,
+            open_chain(opened, backend, batch_size, compile, progress) as chain,
+        ):
+            result = classify(chain, loaded, images, settings, progress, on_views)
             about = describe(chain, settings)
 
     if as_json:

@@ -4,15 +4,23 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 from typer.core import TyperCommand
 
+from onesdaug.engines.table import BACKENDS, PRECISIONS
+
 DEFAULT_BUNDLE = Path("onesdaug-bundle")
 _SEVERAL = "Several GPUs, on Ray"
 
-Target = Literal["trt", "cuda", "cpu", "torch"]
+if TYPE_CHECKING:
+    from onesdaug.bundle import Precision as Precision
+    from onesdaug.bundle import Target as Target
+else:
+    Target = Literal[tuple(BACKENDS)]
+    Precision = Literal[PRECISIONS]
+
 BundleFolder = Annotated[
     Path, Option("--bundle", envvar="ONESDAUG_BUNDLE", metavar="DIR", help="The bundle's folder.")
 ]

@@ -9,9 +9,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from onesdaug.bench.accuracy.evaluation import Accuracy, Row
+from onesdaug.bench.encoder_latency import EncoderLatency
 from onesdaug.bench.latency import Latency
 from onesdaug.bench.tuning import Candidate, Tuning, frontier
-from onesdaug.cli import bench_page, eval_page
+from onesdaug.cli import bench_page, encoder_page, eval_page
 from onesdaug.files import staged
 
 
@@ -37,6 +38,22 @@ def draw_latency(found: Latency) -> Figure:
     axes.margins(y=0.1)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    return figure
+
+
+def draw_encoder_latency(found: EncoderLatency) -> Figure:
+    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.bar(
+        [f"{row.system}\n{row.precision}" for row in found.rows],
+        [1e3 * row.seconds for row in found.rows],
+        yerr=[[0] * len(found.rows), [1e3 * max(0, row.p95 - row.seconds) for row in found.rows]],
+    )
+    axes.bar_label(bars, fmt="%.3g", fontsize=8, padding=2)
+    axes.set_title(encoder_page.title(found), fontsize=10, parse_math=False)
+    axes.set_ylabel("milliseconds an image (median, and up to p95)")
+    axes.margins(y=0.1)
+    axes.spines[["top", "right"]].set_visible(False)
     return figure
 
 

@@ -24,7 +24,8 @@ def summary(result: Result) -> list[str]:
         if settings.views
         else "No views"
     )
-    lines = [f"{how}, on {result.facts.backend} ({result.facts.device})."]
+    facts, precision = result.facts, result.facts.precision(views=settings.views > 0)
+    lines = [f"{how}, on {facts.backend} ({facts.device}), in {precision}."]
     if settings.head in ("adapted", "pool"):
         lines.append(f"The bundle's {settings.head} head answered, so the support was not used.")
     if settings.views and settings.gate < 1:

@@ -65,11 +65,13 @@ def serve(
                     f"--head {settings.head} needs examples. Give an enrolment's file."
                 )
             chain = stack.enter_context(open_chain(opened, backend, batch_size, compile, progress))
+            enrolment.note_precision(chain, file, progress)
             service = stack.enter_context(closing(Service(chain, settings, enrolment, file)))
             show_caveat(opened)
             progress.note(
-                f"Serving {len(service.listing())} classes on {chain.facts.backend} at "
-                f"{url} (the routes are at {url}/docs)."
+                f"Serving {len(service.listing())} classes on {chain.facts.backend}, in "
+                f"{chain.facts.precision(views=settings.views > 0)}, at {url} "
+                f"(the routes are at {url}/docs)."
             )
         rules = Rules(token, queue, max_upload_mib << 20, threshold=threshold)
         answer(listener, service, rules)

@@ -6,11 +6,14 @@ import ctypes
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from onesdaug.bundle import Graph, StoredFile
+from onesdaug.bundle import Bundle, Form, Graph, StoredFile
+from onesdaug.progress import SILENT, Progress
 
 ALIGNMENT = 256
 """TensorRT requires it of every tensor's address."""
@@ -97,6 +100,25 @@ class Program(ABC):
         return None
 
 
+@dataclass(frozen=True)
+class BackendRequest:
+    """What every backend is constructed from."""
+
+    folder: Path
+    """The paths of the graphs' files are relative to it."""
+    form: Form | None
+    progress: Progress = SILENT
+    bundle: Bundle | None = None
+    """None while export checks a graph that is in no bundle yet."""
+    gpu: str = ""
+    """Its description, for a backend that needs one."""
+    compile: bool = False
+
+    def files(self, graph: Graph) -> list[StoredFile]:
+        """The graph in the requested form, and its weights."""
+        return [graph.fused[self.form] if self.form else graph.onnx, graph.weights]
+
+
 class Backend(ABC):
     name: str
     """Recorded in every result."""
@@ -111,6 +133,10 @@ class Backend(ABC):
     @abstractmethod
     def files(self, graph: Graph) -> list[StoredFile]:
         """The files that `load` will read. The first is the one that it opens."""
+
+    def precision(self, graph: Graph) -> str:
+        """What the graph runs in here. `int8+bf16` means that its other layers are in BF16."""
+        return "fp32" if graph.precision == "bf16" else graph.precision
 
     @abstractmethod
     def load(self, graph: Graph) -> Program: ...

@@ -10,19 +10,21 @@ import time
 from dataclasses import asdict, dataclass
 from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Literal
 
 from onesdaug.bundle import Bundle, EngineRecord, Graph, StoredFile, fault_in
 from onesdaug.engines.cuda import NoGpuError, describe_gpu
-from onesdaug.engines.tensorrt import CLASSIC, RTX
+from onesdaug.engines.table import check_runs
+from onesdaug.engines.tensorrt import CLASSIC, RTX, check_gpu_takes
 from onesdaug.errors import BackendError, install_command, require
-from onesdaug.files import file_digest, key_of, staged, write_atomically
+from onesdaug.files import key_of, staged, write_atomically
 from onesdaug.progress import SILENT, Progress
 from onesdaug.workspace import ENGINES, read_record
 
 Flavour = Literal["auto", "rtx", "classic"]
-_WORKER = Path(__file__).with_name("build_worker.py")
+_FP8_CARDS = [(8, 9), (12, 0), (12, 1)]
+ENGINE_VERSION = 1
+"""Raise it when a change to `build_worker` changes the engines, so that they are built again."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,9 @@ def find_builder(flavour: Flavour = "auto") -> Builder:
 def build_engines(bundle: Bundle, builder: Builder, progress: Progress = SILENT) -> Bundle:
     """The bundle with an engine for each graph. The caller holds the folder, and commits."""
     graphs = bundle.manifest.graphs
+    for graph in graphs.values():
+        check_runs("trt", graph.precision, graph.int8_form)
+        check_gpu_takes(graph.precision, builder.gpu)
     engines = {}
     for done, graph in enumerate(graphs.values()):
         progress.update(f"{graph.name}: building the engine", done, len(graphs))
@@ -79,9 +84,7 @@ def _engine(bundle: Bundle, graph: Graph, builder: Builder, progress: Progress) 
         name: [spec.full_shape(1, 1), spec.full_shape(1), spec.full_shape(graph.max_batch)]
         for name, spec in graph.inputs.items()
     }
-    key = key_of(
-        graph.onnx.sha256, graph.weights.sha256, profile, asdict(builder), file_digest(_WORKER)
-    )
+    key = key_of(ENGINE_VERSION, graph.onnx.sha256, graph.weights.sha256, profile, asdict(builder))
     path = f"{ENGINES}/{graph.name}-{key}.engine"
     record_path = (bundle.folder / path).with_suffix(".json")
     record = read_record(EngineRecord, record_path)
@@ -96,6 +99,8 @@ def _engine(bundle: Bundle, graph: Graph, builder: Builder, progress: Progress) 
             "engine": str(scratch),
             "profile": profile,
             "current_gpu": builder.gpu is not None,
+            # The usual portable engine would include Ampere, which cannot run FP8.
+            "capabilities": _FP8_CARDS if graph.precision == "fp8" and not builder.gpu else None,
         }
         _run_worker(job, graph, builder)
         record = EngineRecord(file=StoredFile.of(scratch, path), **asdict(builder))

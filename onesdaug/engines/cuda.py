@@ -52,6 +52,12 @@ def describe_gpu() -> str:
     return f"{name} (compute capability {properties.major}.{properties.minor})"
 
 
+def compute_capability(gpu: str) -> tuple[int, int]:
+    """The major and minor number in what `describe_gpu` returned."""
+    major, minor = gpu.rstrip(")").rpartition(" ")[2].split(".")
+    return int(major), int(minor)
+
+
 def driver_version() -> str:
     """The newest CUDA that the driver supports."""
     number = _call("cudaDriverGetVersion")

@@ -16,6 +16,7 @@ from onesdaug.engines.base import (
     Buffer,
     Buffers,
     Launch,
+    Program,
     shapes_of,
 )
 from onesdaug.engines.compare import relative_error
@@ -61,9 +62,8 @@ class Device:
         for graph, health in watched:
             if not np.isfinite(health).all():
                 remedy = (
-                    "FP16 has probably overflowed: export again with "
-                    f"--keep-fp32 {graph.name.partition('-')[0]}."
-                    if graph.precision == "fp16"
+                    f"FP16 has probably overflowed: export again with --keep-fp32 {graph.kind}."
+                    if graph.precision in ("fp16", "fp8") or graph.int8_form == "signed"
                     else "Check that model's weights, and lower --guidance if you raised it."
                 )
                 raise NumericalError(f"The {graph.name} stage gave NaN or infinity. {remedy}")
@@ -88,10 +88,10 @@ class _Bound:
 class Engine:
     """One loaded graph."""
 
-    def __init__(self, device: Device, graph: Graph) -> None:
+    def __init__(self, device: Device, graph: Graph, program: Program | None = None) -> None:
         self.graph = graph
         self._device = device
-        self._program = device.backend.load(graph)
+        self._program = program or device.backend.load(graph)
         self._specs = {name: spec for name, spec in graph.tensors.items() if name != HEALTH}
         self._health = device.allocate(graph.outputs[HEALTH], graph.max_batch)
         self._bound: dict[object, _Bound] = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import platform
 from pathlib import Path
 
@@ -9,6 +10,9 @@ import numpy as np
 import psutil
 
 from onesdaug.engines.base import ALIGNMENT, Buffer, Memory
+
+THREADS = "OMP_NUM_THREADS"
+_FLAGS = "avx2 avx512f avx_vnni avx512_vnni avx512_bf16 amx_int8 amx_bf16 asimddp i8mm bf16".split()
 
 
 class HostMemory(Memory):
@@ -40,9 +44,30 @@ class HostMemory(Memory):
         self._blocks.clear()
 
 
-def describe_cpu() -> str:
+def thread_limit() -> int:
+    """The threads that a CPU backend may use, or 0 for one a core.
+
+    Ray sets this variable to a worker's share of the cores, and `bench --threads` sets it too.
+    """
+    threads = os.environ.get(THREADS, "")
+    return int(threads) if threads.isdecimal() else 0
+
+
+def cpu_flags() -> list[str]:
+    """The instruction sets that decide the speed of BF16 and INT8, as Linux names them."""
+    present = {
+        flag for name in ("flags", "Features") for line in _cpu_info(name) for flag in line.split()
+    }
+    return [flag for flag in _FLAGS if flag in present]
+
+
+def _cpu_info(field: str) -> list[str]:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return [line.partition(":")[2].strip() for line in lines if line.startswith(field)]
+
+
+def describe_cpu() -> str:
+    names = _cpu_info("model name")
     name = names[0] if names else platform.processor() or platform.machine()
     return f"{name}, {psutil.cpu_count(logical=False) or psutil.cpu_count()} cores"

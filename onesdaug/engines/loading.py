@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 from onesdaug.bundle import Bundle, Target
-from onesdaug.engines.base import NO_CUDA_GRAPHS, Backend
+from onesdaug.engines.base import NO_CUDA_GRAPHS, Backend, BackendRequest
 from onesdaug.engines.compare import probe_error
 from onesdaug.engines.cuda import NoGpuError, describe_gpu
 from onesdaug.engines.device import Device, Engine
+from onesdaug.engines.table import backend_info, check_runs
 from onesdaug.errors import BackendError, InputError, NumericalError, require
 from onesdaug.files import key_of, write_atomically
 from onesdaug.progress import SILENT, Progress
+
+BF16_TOLERANCE = 0.1
+"""Added to a graph's own tolerance where it runs in BF16, which has 3 bits fewer than FP16."""
 
 
 def open_device(
@@ -30,34 +35,36 @@ def open_device(
     return Device(backend)
 
 
+def create_backend(target: Target, request: BackendRequest) -> Backend:
+    """Import the backend that the table names for `target`, and start it."""
+    module, _, name = backend_info(target).implementation.partition(":")
+    return getattr(import_module(module), name)(request)
+
+
 def _open_backend(bundle: Bundle, target: Target, progress: Progress, compile: bool) -> Backend:
-    if target == "torch":
-        require("torch", "The torch backend")
-        from onesdaug.engines.torch.backend import TorchBackend
-
-        return TorchBackend(bundle.folder, progress, compile=compile)
-    if compile:
+    info, gpu = backend_info(target), ""
+    if compile and target != "torch":
         raise InputError(f"--compile is for the torch backend, not {target}. Add --backend torch.")
-    if target == "cpu":
-        require("cpu", "Running on the CPU")
-        from onesdaug.engines.ort import CpuBackend
-
-        return CpuBackend(bundle.folder)
-    try:
-        gpu = describe_gpu()
-    except NoGpuError as error:
-        raise BackendError(
-            f"The {target} backend needs an NVIDIA GPU, and none can be used here: {error}. "
-            "To run the bundle's ONNX on the CPU instead, add --backend cpu."
-        ) from error
-    if target == "cuda":
-        require("cuda", "The cuda backend")
-        from onesdaug.engines.ort import CudaBackend
-
-        return CudaBackend(bundle.folder, gpu, progress)
-    from onesdaug.engines.tensorrt import TensorRTBackend
-
-    return TensorRTBackend(bundle, gpu, progress)
+    graphs = bundle.manifest.graphs.values()
+    for graph in graphs:
+        check_runs(target, graph.precision, graph.int8_form)
+    if info.device == "gpu":
+        try:
+            gpu = describe_gpu()
+        except NoGpuError as error:
+            remedy = (
+                "To run on the CPU, export again with another --precision."
+                if any(graph.precision == "fp8" for graph in graphs)
+                else "To run the bundle's ONNX on the CPU instead, add --backend cpu."
+            )
+            raise BackendError(
+                f"The {target} backend needs an NVIDIA GPU, and none can be used here: {error}. "
+                + remedy
+            ) from error
+    if target != "trt":  # Its engines name their own library, and running them needs no builder.
+        require(info.extra, f"The {target} backend")
+    request = BackendRequest(bundle.folder, info.form, progress, bundle, gpu, compile)
+    return create_backend(target, request)
 
 
 def load_engine(
@@ -65,10 +72,10 @@ def load_engine(
 ) -> Engine:
     """Load a graph. The first time on a device, check its files' digests and run its probe."""
     backend, graph = device.backend, bundle.manifest.graphs[name]
-    files = backend.files(graph)
+    files, precision = backend.files(graph), backend.precision(graph)
     batch = min(batch, graph.max_batch, 2)
     stats = [(file.sha256, bundle.path(file).stat().st_mtime_ns) for file in files]
-    stamp = key_of(stats, backend.name, backend.version, backend.device, batch)
+    stamp = key_of(stats, backend.name, backend.version, backend.device, batch, precision)
     item = Path(files[0].path).parts[1].partition(".")[0]
     stamps = bundle.cache / f"{item}.checked"
     passed = stamps.read_text(errors="replace").split() if stamps.is_file() else []
@@ -81,11 +88,12 @@ def load_engine(
     engine = Engine(device, graph)
     progress.update(f"checking {name} against its probe")
     error = probe_error(engine.run_once, graph, bundle.arrays(graph.probe), batch)
-    if error > graph.tolerance:
+    tolerance = graph.tolerance + BF16_TOLERANCE * ("bf16" in precision)
+    if error > tolerance:
         raise NumericalError(
             f"On {backend.device}, the {name} engine is off by {error:.2g} from its original "
-            f"model, past the tolerance of {graph.tolerance:g}. Export again with --keep-fp32 "
-            f"{name.partition('-')[0]}, or try another --backend."
+            f"model, past the tolerance of {tolerance:.2g}. Export again with --keep-fp32 "
+            f"{graph.kind}, or try another --backend."
         )
     with suppress(OSError):  # A read-only bundle is checked at every load.
         write_atomically(stamps, "\n".join([*passed[-7:], stamp]))

@@ -14,12 +14,11 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import onnxruntime as ort
 
-from onesdaug.bundle import Form, Graph, StoredFile
-from onesdaug.engines.base import Backend, Buffers, Launch, Program
+from onesdaug.bundle import Graph, StoredFile
+from onesdaug.engines.base import Backend, BackendRequest, Buffers, Launch, Program
 from onesdaug.engines.cuda import CudaMemory
-from onesdaug.engines.host import HostMemory, describe_cpu
+from onesdaug.engines.host import HostMemory, describe_cpu, thread_limit
 from onesdaug.errors import BackendError, install_command
-from onesdaug.progress import Progress
 
 _CPU = "CPUExecutionProvider"
 _CUDA = "CUDAExecutionProvider"
@@ -80,20 +79,19 @@ class _Session(Program):
 class _OrtBackend(Backend):
     version = ort.__version__
 
-    def __init__(self, folder: Path, form: Form | None) -> None:
-        self._folder = folder
-        self._form = form
+    def __init__(self, request: BackendRequest) -> None:
+        self._request = request
         self._sessions: list[_Session] = []
 
     def files(self, graph: Graph) -> list[StoredFile]:
-        return [graph.fused[self._form] if self._form else graph.onnx, graph.weights]
+        return self._request.files(graph)
 
     def load(self, graph: Graph) -> Program:
         options = ort.SessionOptions()
         options.log_severity_level = 3
         # Sessions take turns, so the threads of one must not spin while the next one works.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        path = self._folder / self.files(graph)[0].path
+        path = self._request.folder / self.files(graph)[0].path
         try:
             self._sessions.append(self._open(graph, path, options))
         except BackendError:
@@ -118,19 +116,19 @@ class _OrtBackend(Backend):
 class CpuBackend(_OrtBackend):
     name = "onnxruntime-cpu"
 
-    def __init__(self, folder: Path, *, checking: bool = False) -> None:
-        """`checking` is for export: it runs the standard form, and keeps no working memory."""
-        super().__init__(folder, None if checking else "cpu")
+    def __init__(self, request: BackendRequest) -> None:
+        super().__init__(request)
         self.device = describe_cpu()
         self.memory = HostMemory()
-        self._checking = checking
 
     def _open(self, graph: Graph, path: Path, options: ort.SessionOptions) -> _Session:
         options.enable_mem_pattern = False
-        # ONNX Runtime ignores this itself. Ray sets it to a worker's share of the cores.
-        if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
-            options.intra_op_num_threads = int(threads)
-        if self._checking:
+        options.intra_op_num_threads = thread_limit()
+        if graph.precision == "fp8" or graph.int8_form == "signed":
+            # These are for a GPU, and their weights would saturate the CPU's integer kernels.
+            # So each value is rounded as the graph says, and the products are in floating point.
+            options.add_session_config_entry("session.disable_quant_qdq", "1")
+        if self._request.bundle is None:  # Export needs its memory back after each check.
             options.enable_cpu_mem_arena = False
         else:
             _register_shared_arena()
@@ -143,7 +141,7 @@ class CudaBackend(_OrtBackend):
     name = "onnxruntime-cuda"
     memory: CudaMemory
 
-    def __init__(self, folder: Path, gpu: str, progress: Progress) -> None:
+    def __init__(self, request: BackendRequest) -> None:
         if _CUDA not in ort.get_available_providers():
             raise BackendError(
                 "This ONNX Runtime has no CUDA provider. Run `pip uninstall onnxruntime "
@@ -151,10 +149,10 @@ class CudaBackend(_OrtBackend):
                 f"{install_command('cuda')}. To run on the CPU instead, add --backend cpu."
             )
         ort.preload_dlls()
-        super().__init__(folder, "gpu")
-        self._progress = progress
+        super().__init__(request)
+        self._progress = request.progress
         self.records = "loops"
-        self.device = gpu
+        self.device = request.gpu
         self.memory = CudaMemory()
 
     def _open(self, graph: Graph, path: Path, options: ort.SessionOptions) -> _Session:

@@ -11,15 +11,24 @@ from typing import Any
 
 import numpy as np
 
-from onesdaug.bundle import Bundle, Graph, StoredFile
-from onesdaug.engines.base import Backend, Buffers, Launch, Program, shapes_of
-from onesdaug.engines.cuda import CudaMemory
-from onesdaug.errors import BackendError, install_command
+from onesdaug.bundle import Graph, Precision, StoredFile
+from onesdaug.engines.base import Backend, BackendRequest, Buffers, Launch, Program, shapes_of
+from onesdaug.engines.cuda import CudaMemory, compute_capability
+from onesdaug.engines.table import FP8_CAPABILITY
+from onesdaug.errors import BackendError, InputError, install_command
 from onesdaug.files import write_atomically
-from onesdaug.progress import Progress
 
 RTX = "tensorrt_rtx"
 CLASSIC = "tensorrt"
+
+
+def check_gpu_takes(precision: Precision, gpu: str | None) -> None:
+    """Refuse FP8 on a card before Ada, which TensorRT-RTX's builder would not always do."""
+    if precision == "fp8" and gpu and compute_capability(gpu) < FP8_CAPABILITY:
+        raise InputError(
+            f"FP8 needs an Ada or later card (compute capability 8.9), and this is {gpu}. Export "
+            "for it with --precision int8 or fp16."
+        )
 
 
 @cache
@@ -68,9 +77,13 @@ class TensorRTBackend(Backend):
     memory: CudaMemory
     records = "loops"
 
-    def __init__(self, bundle: Bundle, gpu: str, progress: Progress) -> None:
+    def __init__(self, request: BackendRequest) -> None:
+        bundle, gpu = request.bundle, request.gpu
+        assert bundle is not None  # Export checks no graph here.
         self._bundle = bundle
-        self._progress = progress
+        self._progress = request.progress
+        for graph in bundle.manifest.graphs.values():
+            check_gpu_takes(graph.precision, gpu)
         self._rebuild = f"Rebuild its engines here with: onesdaug build --bundle {bundle.folder}"
         engines = bundle.manifest.engines
         if engines.keys() != bundle.manifest.graphs.keys():

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from onesdaug.bundle import Graph
 from onesdaug.engines.compare import UNGUIDED
 from onesdaug.export.denoising import Denoise, Shallow
-from onesdaug.export.precision import overlook
+from onesdaug.export.precision.half import overlook
 from onesdaug.export.trials import Arrays, Trial
 from onesdaug.models.adapter import cross_attention_layers
 from onesdaug.models.lookup import Generator

@@ -90,15 +90,49 @@ _MARKERS: dict[object, Callable[..., Tensor | None]] = {
 }
 
 
-class Marking(TorchFunctionMode):
-    """Only for tracing: a mark computes nothing."""
+class MaskWatch(TorchFunctionMode):
+    """Notes whether any attention has a mask while a model really runs."""
+
+    masked = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func is functional.scaled_dot_product_attention:
+            self.masked |= (args[3] if len(args) > 3 else kwargs.get("attn_mask")) is not None
+        return func(*args, **kwargs)
+
+
+class Marking(TorchFunctionMode):
+    """Only for tracing: a mark computes nothing.
+
+    While it is traced, transformers gives attention a mask that hides nothing, and no runtime
+    fuses that. So masks are dropped unless the model was `masked` when it really ran.
+    """
+
+    def __init__(self, *, masked: bool) -> None:
+        super().__init__()
+        self._masked = masked
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.scaled_dot_product_attention and not self._masked:
+            kwargs = {name: value for name, value in kwargs.items() if name != "attn_mask"}
         marked = _MARKERS[func](*args, **kwargs) if func in _MARKERS else None
         return func(*args, **kwargs) if marked is None else marked
+
+
+def phase_convolutions() -> list[tuple[list[int], list[int], list[int]]]:
+    """The 2 x 2 convolutions that a `Doubling` equals: its kernel's rows and columns, and pads."""
+    taps = [3, 1], [2, 0]
+    return [
+        (taps[down], taps[across], [1 - down, 1 - across, down, across])
+        for down in (0, 1)
+        for across in (0, 1)
+    ]
 
 
 class _Spelling:
@@ -173,14 +207,11 @@ class _Spelling:
             return self.op("ConvTranspose", x, weight, bias, pads=[1] * 4, strides=[2, 2])
         # One 2 x 2 convolution for each pixel of a 2 x 2 block: only those have a quick CPU kernel.
         weight = self.op("Transpose", weight, perm=[1, 0, 2, 3])
-        taps = [self.constant(pair, np.int64) for pair in ([3, 1], [2, 0])]
         phases = []
-        for down in (0, 1):
-            rows = self.op("Gather", weight, taps[down], axis=2)
-            for across in (0, 1):
-                kernel = self.op("Gather", rows, taps[across], axis=3)
-                pads = [1 - down, 1 - across, down, across]
-                phases.append(self.op("Conv", x, kernel, bias, pads=pads))
+        for rows, columns, pads in phase_convolutions():
+            kernel = self.op("Gather", weight, self.constant(rows, np.int64), axis=2)
+            kernel = self.op("Gather", kernel, self.constant(columns, np.int64), axis=3)
+            phases.append(self.op("Conv", x, kernel, bias, pads=pads))
         return self.op("DepthToSpace", self.op("Concat", *phases, axis=1), blocksize=2)
 
     def silu(self) -> ir.Value:

@@ -36,6 +36,10 @@ class GraphModule(nn.Module):
     """Tensors that have an axis of guidance branches, after that of the batch."""
     compute = torch.float32
     """The type that the networks take."""
+    masked = True
+    """Whether its attention may have masks that hide something."""
+    dropped_tflop = 0.0
+    """For each image, what the written graph does less than this module."""
 
     def _keep_resize(self, side: int, how: Preprocessing) -> None:
         """Pillow's resize and crop as a matrix, since TensorRT refuses an antialiased `Resize`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -14,6 +15,7 @@ from PIL import Image
 import onesdaug
 from onesdaug import workspace
 from onesdaug.bundle import (
+    EIGHT_BITS,
     LARGE_BATCH,
     SHALLOW,
     Bundle,
@@ -25,14 +27,18 @@ from onesdaug.bundle import (
     upscale_graph,
 )
 from onesdaug.engines.build import Builder, build_engines
+from onesdaug.engines.table import backend_info, choose_precision
+from onesdaug.engines.tensorrt import check_gpu_takes
 from onesdaug.engines.torch.translate import check_operators
 from onesdaug.errors import InputError
 from onesdaug.export import denoising_trials, trials
+from onesdaug.export.eight_bits import EightBitExport
 from onesdaug.export.foreign.wrapping import write_foreign
+from onesdaug.export.precision.samples import Samples, find_samples, spread
 from onesdaug.export.store import Store, Writer
 from onesdaug.export.tables import compute_tables
 from onesdaug.export.writing import Order, Written, write_trial
-from onesdaug.files import file_digest, key_of
+from onesdaug.files import key_of
 from onesdaug.models.lookup import Generator, find_models
 from onesdaug.models.onnx_encoders import OnnxEncoder
 from onesdaug.progress import SILENT, Progress
@@ -42,10 +48,12 @@ from onesdaug.runtime.folders import images_in
 from onesdaug.runtime.images import identity
 from onesdaug.runtime.samples import photos
 
-PACKAGE = Path(onesdaug.__file__).parent
 _LIBRARIES = ("torch", "onnxscript", "diffusers", "transformers", "timm", "spandrel")
 _MOST_SAMPLES = 16
+_OVERFLOW_SAMPLES = 4
 _MOST_IMAGES = 32
+_SMALL_SIDE = 128
+"""A generator of a larger size fills a device with one image."""
 
 
 def export(
@@ -70,14 +78,19 @@ def export(
             "The recipe's reuse_interval is above 1, and that needs feature_reuse. Add "
             "--feature-reuse, or set reuse_interval = 1."
         )
-    samples = _samples(sample_folder)
+    precision = choose_precision(target, precision)
+    check_gpu_takes(precision, builder.gpu if builder else None)
+    range_samples = None
+    if precision in EIGHT_BITS:
+        large = recipe.generates and recipe.generator.size > _SMALL_SIDE
+        range_samples = find_samples(sample_folder, large=large, random_weights=random_weights)
+    # The graphs are traced in FP32 or FP16, and any other precision is made from those.
+    default = backend_info(target).precisions[0]
+    traced: Precision = "fp16" if (default if range_samples else precision) == "fp16" else "fp32"
+    samples = _overflow_samples(range_samples, traced) if range_samples else _samples(sample_folder)
     models = find_models(recipe, progress, random_weights=random_weights)
     libraries = {name: version(name) for name in _LIBRARIES}
-    code = sorted(file for part in ("export", "models") for file in (PACKAGE / part).rglob("*.py"))
-    precision = precision or ("fp32" if target == "cpu" else "fp16")
-    key = key_of(
-        libraries, [file_digest(file) for file in code], precision, [identity(s) for s in samples]
-    )
+    key = key_of(libraries, traced, [identity(sample) for sample in samples])
 
     def write_encode(order: Order) -> Written:
         encoder = models.encoder.load()
@@ -86,7 +99,11 @@ def export(
         return write_trial(trials.encode(encoder, samples), order)
 
     with workspace.editing(folder):
-        store = Store(folder, precision, frozenset(keep_fp32), key, progress)
+        store = Store(folder, traced, frozenset(keep_fp32), key, progress)
+        eight_bits = None
+        if range_samples:
+            eight_bits = EightBitExport(store, target, precision, range_samples, recipe, models)
+            store = replace(store, finished=eight_bits.finished)
         encoder_key = [models.encoder.digest, recipe.encoder.model_dump(exclude={"model"})]
         encode = store.graph("encode", encoder_key, _MOST_IMAGES, write_encode)
         if "temperature" not in recipe.defaults.model_fields_set:
@@ -108,6 +125,13 @@ def export(
             | {"onnxruntime": onnxruntime.__version__, "onesdaug": onesdaug.__version__},
         )
         bundle = Bundle(folder, manifest)
+        if eight_bits:
+            bundle = bundle.with_graphs(eight_bits.graphs(bundle))
+        elif precision == "bf16":
+            narrowed = [graph for graph in graphs if graph.kind not in keep_fp32]
+            bundle = bundle.with_graphs(
+                g.model_copy(update={"precision": "bf16"}) for g in narrowed
+            )
         if builder:
             bundle = build_engines(bundle, builder, progress)
         if target == "torch":
@@ -115,6 +139,13 @@ def export(
                 check_operators(bundle.path(graph.fused["gpu"]))
         workspace.commit(bundle)
     return bundle
+
+
+def _overflow_samples(samples: Samples, traced: Precision) -> list[Image.Image]:
+    """The original model runs on each, which is slow, so FP32 takes only those of the probe."""
+    shipped = len(photos())
+    own = spread(samples.for_ranges[shipped:], _OVERFLOW_SAMPLES) if traced == "fp16" else []
+    return [sample.load() for sample in samples.for_ranges[:shipped] + own]
 
 
 def _samples(folder: Path | None) -> list[Image.Image]:
@@ -136,7 +167,7 @@ def _generator_graphs(
     diffusion, conditioner, upscaler = models.diffusion, models.conditioner, models.upscaler
     settings, size = recipe.generator, recipe.generator.size
     dtype = torch.float16 if store.precision == "fp16" else torch.float32
-    batch, decode_batch = (LARGE_BATCH, 2) if size > 128 else (_MOST_IMAGES, _MOST_IMAGES)
+    batch, decode_batch = (LARGE_BATCH, 2) if size > _SMALL_SIDE else (_MOST_IMAGES, _MOST_IMAGES)
     unet_key = [diffusion.unet.digest, conditioner.adapter.digest, diffusion.scheduler.digest]
     vae_key = [diffusion.vae.digest, diffusion.scheduler.digest, size]
     condition_key = [conditioner.adapter.digest, conditioner.image_encoder.digest, size]

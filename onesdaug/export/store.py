@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import gc
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from onesdaug.bundle import Graph, Precision, StoredFile, fault_in, read_arrays
+from onesdaug.engines.base import BackendRequest
 from onesdaug.engines.compare import probe_error
 from onesdaug.engines.device import Device, Engine
 from onesdaug.engines.ort import CpuBackend
 from onesdaug.errors import BackendError, NumericalError, is_out_of_memory
-from onesdaug.export import precision
+from onesdaug.export.precision import half
+from onesdaug.export.to_onnx import marked_path
 from onesdaug.export.trials import Arrays
 from onesdaug.export.writing import Order, Written
 from onesdaug.files import key_of, remove, staged
@@ -26,6 +28,16 @@ from onesdaug.workspace import GRAPHS, read_record
 
 TOLERANCE = {"fp32": 1e-3, "fp16": 3e-2}
 """Of `relative_error`, for the ONNX graph at export and for its engine on first load."""
+VERSIONS = {
+    "tables": 1,
+    "upscale": 1,
+    "condition": 1,
+    "perturb": 1,
+    "denoise": 1,
+    "decode": 1,
+    "encode": 1,
+}
+"""Raise an item's number when a change to `export` or `models` changes what is stored for it."""
 _RECORD = "record.json"
 Writer = Callable[[Order], Written]
 
@@ -38,41 +50,58 @@ class Store:
     precision: Precision
     keep_fp32: frozenset[str]
     common_key: str
-    """Covers what shapes every item: the code, the libraries and the precision."""
+    """Covers what shapes every item: the libraries, the precision and the sample images."""
     progress: Progress
+    finished: Mapping[str, Graph] = field(default_factory=dict)
+    """8-bit graphs that are up to date. Each stands in for the graph that it was made from."""
 
     def graph(self, name: str, key: object, max_batch: int, write: Writer) -> Graph:
         """The stored graph for `key`. `write`, which loads models, is called only to make it."""
-        kept = name.partition("-")[0] in self.keep_fp32
-        item = f"{GRAPHS}/{name}-{key_of(self.common_key, key, max_batch, kept)}"
-        graph = read_record(Graph, self.folder / item / _RECORD)
-        if graph and not any(fault_in(self.folder, file) for file in graph.files):
-            self.progress.note(f"{name}: up to date")
-        else:
-            started = time.monotonic()
-            remove(self.folder / item)
-            with staged(self.folder / item) as scratch, _naming(name):
-                scratch.mkdir()
-                graph = self._write(name, max_batch, write, scratch, kept=kept)
-                gc.collect()  # The torch model must be gone before ONNX Runtime loads its copy.
-                graph = _moved(self._check(graph, scratch), item)
-                (scratch / _RECORD).write_text(graph.model_dump_json(indent=2))
-            self.progress.note(
-                f"{name}: {graph.precision}, error {graph.error:.1e} (tolerance "
-                f"{graph.tolerance:g}), largest activation {graph.largest_activation:,.0f}, "
-                f"{time.monotonic() - started:.0f} s"
-            )
+        kind = name.partition("-")[0]
+        kept = kind in self.keep_fp32
+
+        def make(scratch: Path) -> Graph:
+            graph = self._write(name, max_batch, write, scratch, kept=kept)
+            gc.collect()  # The torch model must be gone before ONNX Runtime loads its copy.
+            return self._check(graph, scratch)
+
+        key = key_of(VERSIONS[kind], self.common_key, key, max_batch, kept)
+        graph = self.finished.get(name) or self.find_or_make(name, key, make)
         if graph.usage:
             self.progress.note(f"{name}: {graph.usage}")
         if graph.fp32_parts and not kept:
             self.progress.warn(
-                f"{name} would overflow FP16 (limit {precision.LIMIT:,.0f}), so this stays in "
+                f"{name} would overflow FP16 (limit {half.LIMIT:,.0f}), so this stays in "
                 f"FP32, which is slower: {', '.join(graph.fp32_parts)}."
             )
         return graph
 
+    def find(self, name: str, key: str) -> Graph | None:
+        """The graph that is stored under `key`, if all its files are whole."""
+        graph = read_record(Graph, self.folder / GRAPHS / f"{name}-{key}" / _RECORD)
+        whole = graph and not any(fault_in(self.folder, file) for file in graph.files)
+        return graph if whole else None
+
+    def find_or_make(self, name: str, key: str, make: Callable[[Path], Graph]) -> Graph:
+        """`make` writes a graph's files in the folder that it is given."""
+        if graph := self.find(name, key):
+            self.progress.note(f"{name}: up to date")
+            return graph
+        item, started = f"{GRAPHS}/{name}-{key}", time.monotonic()
+        remove(self.folder / item)
+        with staged(self.folder / item) as scratch, _naming(name):
+            scratch.mkdir()
+            graph = _moved(make(scratch), item)
+            (scratch / _RECORD).write_text(graph.model_dump_json(indent=2))
+        self.progress.note(
+            f"{name}: {graph.precision}, error {graph.error:.1e} (tolerance "
+            f"{graph.tolerance:.2g}), largest activation {graph.largest_activation:,.0f}, "
+            f"{time.monotonic() - started:.0f} s"
+        )
+        return graph
+
     def tables(self, key: object, compute: Callable[[], Arrays]) -> StoredFile:
-        item = f"{GRAPHS}/tables-{key_of(self.common_key, key)}"
+        item = f"{GRAPHS}/tables-{key_of(VERSIONS['tables'], self.common_key, key)}"
         file = read_record(StoredFile, self.folder / item / _RECORD)
         if file and not fault_in(self.folder, file):
             self.progress.note("tables: up to date")
@@ -95,24 +124,25 @@ class Store:
     ) -> Graph:
         self.progress.update(f"{name}: loading")
         files = {"onnx": f"{name}.onnx", "weights": f"{name}.onnx.data", "probe": "probe.npz"}
-        half = self.precision == "fp16"
+        narrow = self.precision == "fp16"
         path = scratch / files["onnx"]
         with torch.no_grad():
             written = write(
-                Order(name, path, files["weights"], max_batch, half and not kept, self.progress)
+                Order(name, path, files["weights"], max_batch, narrow and not kept, self.progress)
             )
         np.savez(scratch / files["probe"], allow_pickle=False, **written.probe)
         if written.head:
             files["head"] = "head.npz"
             np.savez(scratch / files["head"], allow_pickle=False, **written.head)
+        files["marked"] = marked_path(path).name
         fields = dict(written.fields)
         fields |= {role: StoredFile.of(scratch / file, file) for role, file in files.items()}
-        if half and kept:
-            fields["fp32_parts"] = (precision.WHOLE_GRAPH,)
+        if narrow and kept:
+            fields["fp32_parts"] = (half.WHOLE_GRAPH,)
         return Graph(
             name=name,
             error=0.0,
-            tolerance=TOLERANCE["fp16" if half else fields["precision"]],
+            tolerance=TOLERANCE["fp16" if narrow else fields["precision"]],
             fused={form: StoredFile.of(path, path.name) for form, path in written.fused.items()},
             **fields,
         )
@@ -122,11 +152,11 @@ class Store:
         probe = read_arrays(scratch / graph.probe.path)
         # A second image tests the batch axis. On a large graph it would cost gigabytes and minutes.
         batch = 1 if graph.is_large else 2
-        with closing(CpuBackend(scratch, checking=True)) as backend:
+        with closing(CpuBackend(BackendRequest(scratch, None))) as backend:
             error = probe_error(Engine(Device(backend), graph).run_once, graph, probe, batch)
         if error > graph.tolerance:
             remedy = (
-                f"Export with --keep-fp32 {graph.name.partition('-')[0]}"
+                f"Export with --keep-fp32 {graph.kind}"
                 if graph.precision == "fp16"
                 else "Upgrade torch and onnxscript"
             )
@@ -154,7 +184,6 @@ def _moved(graph: Graph, item: str) -> Graph:
     def moved(file: StoredFile) -> StoredFile:
         return file.model_copy(update={"path": f"{item}/{file.path}"})
 
-    roles = ["onnx", "weights", "probe", *(["head"] if graph.head else [])]
-    files = {role: moved(getattr(graph, role)) for role in roles}
+    files = {role: moved(file) for role, file in graph if isinstance(file, StoredFile)}
     fused = {form: moved(file) for form, file in graph.fused.items()}
     return graph.model_copy(update={**files, "fused": fused})

@@ -8,6 +8,7 @@ import logging
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -15,6 +16,8 @@ import torch
 
 from onesdaug.bundle import FORMS, HEALTH, Form, TensorSpec
 from onesdaug.errors import OnesdaugError
+from onesdaug.export.class_token import drop_unread_tokens
+from onesdaug.export.folding import fold_resizes
 from onesdaug.export.fusions import Marking, spell_out
 from onesdaug.export.graphs import GraphModule
 from onesdaug.models.counting import count_tflop
@@ -36,7 +39,7 @@ def _examples(
     return tuple(examples)
 
 
-def describe(graph: GraphModule, inputs: Mapping[str, np.ndarray]) -> dict[str, object]:
+def describe(graph: GraphModule, inputs: Mapping[str, np.ndarray]) -> dict[str, Any]:
     """The graph's inputs, its outputs and its TFLOP for one image, without computing anything."""
     examples = _examples(graph, inputs, 1)
     results, tflop = count_tflop(graph, *examples)
@@ -56,7 +59,7 @@ def describe(graph: GraphModule, inputs: Mapping[str, np.ndarray]) -> dict[str, 
     return {
         "inputs": {n: spec(n, t) for n, t in zip(inputs, examples, strict=True)},
         "outputs": {n: spec(n, t) for n, t in zip((*graph.outputs, HEALTH), results, strict=True)},
-        "tflop": tflop,
+        "tflop": tflop - graph.dropped_tflop,
         "tflop_unguided": unguided,
     }
 
@@ -64,7 +67,7 @@ def describe(graph: GraphModule, inputs: Mapping[str, np.ndarray]) -> dict[str, 
 def write_onnx(
     graph: GraphModule, inputs: Mapping[str, np.ndarray], max_batch: int, path: Path, weights: str
 ) -> dict[Form, Path]:
-    """Write the standard form to `path`, and the fused forms beside it. All share the weights."""
+    """Trace the graph, and save it as `save_forms` does."""
     dynamic = [
         dict(enumerate(["batch"] * (n not in graph.shared) + ["branches"] * (n in graph.branched)))
         or None
@@ -89,19 +92,32 @@ def write_onnx(
             "Upgrade torch and onnxscript, or choose another model."
         ) from error
     assert program is not None
+    fold_resizes(program.model)
+    graph.dropped_tflop = drop_unread_tokens(program.model.graph)
     return save_forms(program.model, path, weights)
 
 
+def marked_path(path: Path) -> Path:
+    """Where the graph is kept with its fused operations still single nodes, for quantisation."""
+    return path.with_suffix(".marked.onnx")
+
+
+def save_with_weights(model: ir.Model, path: Path, weights: str) -> None:
+    """Save the graph at `path`, and its weights beside it in a file named `weights`."""
+    # Shape inference must find small tensors, such as the sizes of a split, in the file itself.
+    ir.save(model, path, external_data=weights, size_threshold_bytes=4096)
+
+
 def save_forms(model: ir.Model, path: Path, weights: str) -> dict[Form, Path]:
+    """Write the standard form to `path`, and the fused forms beside it. All share the weights."""
     # The exporter's notes hold stack traces, and so the paths of the exporting machine.
     model.graph.metadata_props.clear()
     for node in model.graph.all_nodes():
         node.metadata_props.clear()
-    # Shape inference must find small tensors, such as the sizes of a split, in the file itself.
-    ir.save(model, path, external_data=weights, size_threshold_bytes=4096)
+    save_with_weights(model, marked_path(path), weights)
     fused = {form: path.with_suffix(f".{form}.onnx") for form in FORMS}
     for form, target in (*fused.items(), (None, path)):
-        model = ir.load(path)
+        model = ir.load(marked_path(path))
         spell_out(model, form)
         ir.save(model, target)
     return fused
@@ -113,7 +129,7 @@ def _marked(graph: GraphModule) -> Iterator[None]:
     with contextlib.ExitStack() as hooks, contextlib.ExitStack() as mode:
 
         def enter(*_: object) -> None:
-            mode.enter_context(Marking())
+            mode.enter_context(Marking(masked=graph.masked))
 
         hooks.enter_context(graph.register_forward_pre_hook(enter))
         hooks.enter_context(graph.register_forward_hook(lambda *_: mode.close(), always_call=True))

@@ -12,7 +12,8 @@ import torch
 
 from onesdaug.bundle import Form
 from onesdaug.errors import NumericalError
-from onesdaug.export import precision
+from onesdaug.export.fusions import MaskWatch
+from onesdaug.export.precision import half
 from onesdaug.export.rewrites import transpose_upsampling
 from onesdaug.export.to_onnx import describe, write_onnx
 from onesdaug.export.trials import Arrays, Trial
@@ -54,7 +55,7 @@ def write_trial(trial: Trial, order: Order, *, transposed: bool = False) -> Writ
     """With `transposed`, upsampling layers become transposed convolutions."""
     count = len(next(iter(trial.inputs.values())))
     answers = []
-    with torch.no_grad(), precision.watch(trial.graph) as ranges:
+    with torch.no_grad(), half.watch(trial.graph) as ranges, MaskWatch() as masks:
         for i in range(count):
             order.progress.update(f"{order.name}: running the original", i, count)
             answers.append(trial.original(i))
@@ -65,9 +66,10 @@ def write_trial(trial: Trial, order: Order, *, transposed: bool = False) -> Writ
         transpose_upsampling(trial.graph)
     fp32_parts = (trial.fp32_parts or ranges.fp32_parts) if order.narrow else ()
     if order.narrow:
-        precision.narrow(trial.graph, fp32_parts)
+        half.narrow(trial.graph, fp32_parts)
 
     order.progress.update(f"{order.name}: writing ONNX")
+    trial.graph.masked = masks.masked
     fused = write_onnx(trial.graph, trial.inputs, order.max_batch, order.path, order.weights)
     fields = describe(trial.graph, trial.inputs) | {
         "precision": "fp16" if trial.graph.compute == torch.float16 else "fp32",

@@ -33,6 +33,16 @@ class Prepared:
     source: Source | None
 
 
+def prepare(
+    bundle: Bundle, image: Image.Image, settings: Settings, *, original: bool = True
+) -> Prepared:
+    """Resize an image for the graphs. It needs no device, and any thread may call it."""
+    return Prepared(
+        fit(image, bundle.preprocessing) if original else None,
+        source_of(image, bundle.manifest.recipe) if settings.views else None,
+    )
+
+
 @dataclass(frozen=True)
 class Embedding:
     features: np.ndarray
@@ -58,6 +68,13 @@ class Facts:
     device: str
     files: dict[str, list[str]]
     """The digests of those that each graph is loaded from."""
+    precisions: dict[str, str]
+    """What each graph runs in."""
+
+    def precision(self, *, views: bool = True) -> str:
+        """That of the graphs that a run uses, or each one of them where they differ."""
+        used = self.precisions.values() if views else [self.precisions["encode"]]
+        return ", ".join(sorted(set(used)))
 
 
 class Chain:
@@ -104,7 +121,8 @@ class Chain:
     def facts(self) -> Facts:
         backend, graphs = self.device.backend, self.bundle.manifest.graphs
         files = {name: [f.sha256 for f in backend.files(graph)] for name, graph in graphs.items()}
-        return Facts(backend.name, backend.version, backend.device, files)
+        precisions = {name: backend.precision(graph) for name, graph in graphs.items()}
+        return Facts(backend.name, backend.version, backend.device, files, precisions)
 
     def map(
         self, job: Callable[[Chain, Sequence[T]], Iterable[R]], items: Sequence[T]
@@ -130,10 +148,7 @@ class Chain:
     ) -> Prepared:
         if isinstance(image, Prepared):
             return image
-        return Prepared(
-            fit(image, self.bundle.preprocessing) if original else None,
-            source_of(image, self.bundle.manifest.recipe) if settings.views else None,
-        )
+        return prepare(self.bundle, image, settings, original=original)
 
     def embed(
         self,

@@ -17,6 +17,7 @@ import numpy as np
 
 from onesdaug import __version__
 from onesdaug.bundle import Bundle, Target
+from onesdaug.engines.table import backend_info
 from onesdaug.errors import BackendError, InputError, OnesdaugError, require
 from onesdaug.progress import Progress
 from onesdaug.runtime.chain import Chain, Facts
@@ -156,7 +157,7 @@ class _Cluster:
             compute=ray.data.ActorPoolStrategy(size=min(self._count, len(rows))),
             **self._needs,
         )
-        seen = {self.facts.device}
+        seen = {(self.facts.device, self.facts.precision())}
         for batch in outcomes.iter_batches(batch_size=None, prefetch_batches=0):
             for results, error, facts in map(pickle.loads, batch["outcome"]):
                 if facts and (facts.backend, facts.files) != (self.facts.backend, self.facts.files):
@@ -164,9 +165,12 @@ class _Cluster:
                         f"One worker runs on {self.facts.backend} and another on {facts.backend}. "
                         "Give every node the same GPU libraries."
                     )
-                if facts and facts.device not in seen:
-                    seen.add(facts.device)
-                    self._progress.warn(f"Workers differ: some results come from {facts.device}.")
+                if facts and (facts.device, facts.precision()) not in seen:
+                    seen.add((facts.device, facts.precision()))
+                    self._progress.warn(
+                        f"Workers differ: some results come from {facts.device}, "
+                        f"in {facts.precision()}."
+                    )
                 yield from results
                 if error:
                     raise error
@@ -177,7 +181,8 @@ def _shares(
 ) -> tuple[int, dict[str, int]]:
     """How many workers there are, and what each takes. Ray would wait for ever for too many."""
     gpus, cpus = (int(resources.get(name, 0)) for name in ("GPU", "CPU"))
-    if target in ("trt", "cuda") or (target == "torch" and gpus):
+    device = backend_info(target).device
+    if device == "gpu" or (device == "either" and gpus):
         if (count or 1) > gpus:
             raise InputError(
                 f"Each {target} worker needs a GPU, and Ray finds {gpus}. Lower --workers, check "

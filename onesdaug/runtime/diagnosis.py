@@ -15,7 +15,8 @@ import psutil
 from onesdaug import __version__
 from onesdaug.bundle import Bundle, Target
 from onesdaug.engines.cuda import CudaMemory, NoGpuError, describe_gpu, driver_version, gpu_memory
-from onesdaug.engines.host import describe_cpu
+from onesdaug.engines.host import cpu_flags, describe_cpu
+from onesdaug.engines.table import BACKENDS
 from onesdaug.errors import OnesdaugError, install_command
 from onesdaug.progress import Progress
 from onesdaug.runtime.chain import Chain
@@ -49,7 +50,8 @@ def _gib(size: float) -> str:
 def examine_machine() -> Iterator[Finding]:
     system = f"{platform.system()} {platform.machine()}, Python {platform.python_version()}"
     yield Finding("onesdaug", "ok", f"{__version__} on {system}")
-    yield Finding("CPU", "ok", f"{describe_cpu()}, {_gib(psutil.virtual_memory().available)} free")
+    cpu = [describe_cpu(), " ".join(cpu_flags()), f"{_gib(psutil.virtual_memory().available)} free"]
+    yield Finding("CPU", "ok", ", ".join(filter(None, cpu)))
     release = re.search(r"\d+\.\d+(\.\d+)?", _DRIVER.read_text()) if _DRIVER.exists() else None
     try:
         gpu, (free, total) = describe_gpu(), gpu_memory()
@@ -65,12 +67,12 @@ def examine_machine() -> Iterator[Finding]:
             "driver", "ok", f"{release[0] + ', ' if release else ''}CUDA {driver_version()}"
         )
         yield Finding("GPU", "ok", f"{gpu}, {_gib(free)} free of {_gib(total)}")
-    libraries = {
-        "TensorRT": (("tensorrt-rtx", "tensorrt", "tensorrt-cu12", "tensorrt-cu13"), "trt"),
-        "cuda-bindings": (("cuda-bindings",), "trt"),
-        "ONNX Runtime": (("onnxruntime", "onnxruntime-gpu"), "cpu"),
-        "torch": (("torch",), "torch"),
+    libraries: dict[str, tuple[tuple[str, ...], str]] = {
+        "cuda-bindings": (("cuda-bindings",), "trt")
     }
+    for info in BACKENDS.values():  # Two backends can share a library, in different builds.
+        others = libraries.get(info.title, ((), ""))[0]
+        libraries[info.title] = (info.packages + others, info.extra)
     for name, (packages, extra) in libraries.items():
         found = _installed(*packages)
         if name == "ONNX Runtime" and len(found) > 1:
@@ -97,7 +99,8 @@ def examine_bundle(
         step = "backend"
         with Chain(bundle, target, 1, progress) as chain:
             facts = chain.facts
-            yield Finding(step, "ok", f"{facts.backend} {facts.version} on {facts.device}")
+            runs = f"{facts.backend} {facts.version} on {facts.device}, in {facts.precision()}"
+            yield Finding(step, "ok", runs)
             step = "memory"
             yield _room(chain)
             step = "trial"

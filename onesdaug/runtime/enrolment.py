@@ -15,7 +15,7 @@ from difflib import get_close_matches
 from functools import cached_property
 from glob import escape as glob_escape
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from PIL import Image
@@ -32,7 +32,7 @@ from onesdaug.runtime.images import identity
 from onesdaug.schema import Schema, refuse_newer, validate
 from onesdaug.text import class_name, parse_json, storable
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _HEADER, _FEATURES = "enrolment.json", "features.f32"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
@@ -51,7 +51,7 @@ class Entry(Schema):
 
 
 class Header(Schema):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     encoder: str
     generator: str | None
     """Both are keys of the models. The name is for people."""
@@ -60,7 +60,14 @@ class Header(Schema):
     width: int = Field(ge=1)
     integer_labels: bool = False
     """Whether the Python API was given numbers."""
+    precision: Annotated[str, Field(pattern=r"^[a-z0-9+, ]{1,100}$")] | None = None
+    """What the graphs ran in, or each one where that differed. Version 1 did not record it."""
     examples: list[Entry]
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """A `Classifier` that was pickled with version 1 has no precision."""
+        state["__dict__"].setdefault("precision", None)
+        super().__setstate__(state)
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,6 +120,15 @@ class Enrolment:
             )
         return settings
 
+    def note_precision(self, chain: Chain, origin: object, progress: Progress) -> None:
+        """Say so if `chain` runs in another precision than the examples did. That is allowed."""
+        then, now = self.header.precision, self._precision_of(chain)
+        if then not in (None, now):
+            progress.note(
+                f"{origin} was enrolled in {then}, and this run is in {now}. Scores will differ a "
+                "little; `enroll --replace` with this bundle makes them alike."
+            )
+
     def rescored(self, changes: Mapping[str, object], origin: object) -> Enrolment:
         """With other settings for scoring. Those that shaped the features cannot change."""
         before, after = self.header.settings, self.header.settings.replace(**changes)
@@ -147,7 +163,9 @@ class Enrolment:
 
         `earlier` is another source of features, which is used if they were made in the same way.
         """
-        known = self._by_id() | (earlier._by_id() if earlier and earlier._like(self) else {})
+        precision = self._precision_of(chain)
+        alike = earlier and earlier._like(self.changed(precision=precision))
+        known = self._by_id() | (earlier._by_id() if earlier and alike else {})
         entries, queued = dict.fromkeys(self.header.examples), dict[str, None]()
 
         def unknown() -> Iterator[Image.Image | Prepared]:
@@ -165,7 +183,9 @@ class Enrolment:
         grown = Enrolment(header, features.reshape(len(entries), *self.features.shape[1:]))
         limits.check_size(len(grown.counts), len(entries), "The enrolment")
         integers = header.integer_labels and all(map(_INTEGER.fullmatch, grown.counts))
-        return grown.changed(integer_labels=integers)
+        if len(entries) == len(self.header.examples):
+            return grown.changed(integer_labels=integers)
+        return grown.changed(integer_labels=integers, precision=self._joined(precision))
 
     def without(self, label: str, examples: Collection[str] = ()) -> Enrolment:
         """Without some examples of a class, each given by its name or id, or else the class."""
@@ -180,7 +200,7 @@ class Enrolment:
 
     def save(self, path: Path) -> None:
         with staged(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
-            header = json.dumps(self.header.model_dump())
+            header = json.dumps(self.header.model_dump() | {"version": FORMAT_VERSION})
             archive.writestr(zipfile.ZipInfo(_HEADER), header, zipfile.ZIP_DEFLATED)
             archive.writestr(zipfile.ZipInfo(_FEATURES), self.features.astype("<f4").tobytes())
 
@@ -219,12 +239,22 @@ class Enrolment:
             raise ValueError("it holds NaN or infinity")
         return cls(header, features)
 
+    def _precision_of(self, chain: Chain) -> str:
+        return chain.facts.precision(views=self.header.settings.views > 0)
+
+    def _joined(self, precision: str) -> str | None:
+        """The precisions of these examples and of some new ones."""
+        if not self.header.examples:
+            return precision
+        then = self.header.precision
+        return then and ", ".join(sorted({*then.split(", "), *precision.split(", ")}))
+
     def _by_id(self) -> dict[str, np.ndarray]:
         return {e.id: row for e, row in zip(self.header.examples, self.features, strict=True)}
 
     def _like(self, other: Enrolment) -> bool:
         ours, theirs = (
-            (h.encoder, h.generator, h.settings.views, h.settings.of_views)
+            (h.encoder, h.generator, h.precision, h.settings.views, h.settings.of_views)
             for h in (self.header, other.header)
         )
         return ours == theirs

@@ -95,6 +95,13 @@ class _Listed(Schema):
 
 def load_episode(path: Path, progress: Progress = SILENT, *, needs_queries: bool = True) -> Episode:
     """Every image is decoded once here, so that a bad one is named before any model loads."""
+    episode = list_episode(path, needs_queries=needs_queries)
+    check_images(dict.fromkeys(one.path for one in episode.support + episode.queries), progress)
+    return episode
+
+
+def list_episode(path: Path, *, needs_queries: bool = True) -> Episode:
+    """Read an episode file and find its images, without opening them."""
     parsed, finder = _parse(path), _Finder(path)
     entries = list(_support(parsed, path))
     classes = dict.fromkeys(label for _, _, label in entries)
@@ -113,7 +120,6 @@ def load_episode(path: Path, progress: Progress = SILENT, *, needs_queries: bool
                 "leave it out."
             )
         queries += finder.examples(f"query.{index}", query.image, query.label)
-    check_images(dict.fromkeys(example.path for example in support + queries), progress)
     return Episode(list(classes), support, queries)
 
 

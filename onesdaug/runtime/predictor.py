@@ -148,6 +148,7 @@ def describe(chain: Chain, settings: Settings) -> dict[str, object]:
     return {
         "backend": chain.facts.backend,
         "device": chain.facts.device,
+        "precision": chain.facts.precision(views=settings.views > 0),
         "weights": chain.bundle.manifest.weights,
         "noise": settings.noise,
         "steps": chain.steps(settings),

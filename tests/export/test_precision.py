@@ -11,7 +11,8 @@ from torch import nn
 from torch.nn import functional
 
 from onesdaug.bundle import Bundle
-from onesdaug.export import graphs, precision
+from onesdaug.export import graphs
+from onesdaug.export.precision import half
 from onesdaug.models.generator import find_diffusion
 from tests.support.commands import run
 from tests.support.pictures import POCKET, garment, relative, view
@@ -43,14 +44,14 @@ def test_the_overflow_is_real_and_keeping_its_block_in_fp32_cures_it(overflowing
 
     latents = torch.tensor(cpu_bundle.arrays(cpu_bundle.manifest.graphs["decode"].probe)["latents"])
     naive, careful = decoder(), decoder()
-    with precision.watch(careful) as ranges:
+    with half.watch(careful) as ranges:
         expected, _, _ = careful(latents)
     assert ranges.largest > 65504
     assert ranges.fp32_parts == (PLANTED,)
 
-    precision.narrow(naive, ())
+    half.narrow(naive, ())
     assert not naive(latents)[2].isfinite().any()
-    precision.narrow(careful, ranges.fp32_parts)
+    half.narrow(careful, ranges.fp32_parts)
     picture, _, health = careful(latents)
     assert health.isfinite().all()
     assert (picture.int() - expected).abs().max() <= 3
@@ -74,7 +75,7 @@ def test_export_keeps_that_block_in_fp32_says_so_and_builds(overflowing, trt_bun
 def test_the_pocket_model_needs_no_fp32(trt_bundle):
     for graph in trt_bundle.manifest.graphs.values():
         assert graph.fp32_parts == ()
-        assert 1 < graph.largest_activation < precision.LIMIT
+        assert 1 < graph.largest_activation < half.LIMIT
 
 
 def test_a_graph_can_be_kept_in_fp32_by_hand(tmp_path):
@@ -106,7 +107,7 @@ class Step(nn.Module):
 def parts_of(network, x):
     graph = graphs.GraphModule()
     graph.network = network.eval()
-    with torch.no_grad(), precision.watch(graph) as ranges:
+    with torch.no_grad(), half.watch(graph) as ranges:
         network(x)
     return ranges.fp32_parts
 
@@ -126,7 +127,7 @@ def huge_variance():
         (Step(lambda x: functional.scaled_dot_product_attention(x, x * 9, x)), ("network.0",)),
         (Step(lambda x: x.masked_fill(x > 0, -np.inf).exp()), ()),
         (Step(torch.tanh, Step(lambda x: x * 1e4)), ("network.0",)),
-        (Step(lambda x: x * 1e4), (precision.WHOLE_GRAPH,)),
+        (Step(lambda x: x * 1e4), (half.WHOLE_GRAPH,)),
         (huge_variance(), ("network.0",)),
     ],
     ids=["none", "inside", "in place", "scores", "mask", "between", "escapes", "buffer"],

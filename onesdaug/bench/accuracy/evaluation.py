@@ -71,6 +71,7 @@ class Accuracy(Schema):
     head: str
     backend: str
     device: str
+    precision: str
     weights: str
     settings: Settings
     computed: int
@@ -201,6 +202,9 @@ def evaluate(
         head=head.name,
         backend=workers.facts.backend,
         device=workers.facts.device,
+        precision=workers.facts.precision(
+            views=any(row.support_views + row.query_views for row in table)
+        ),
         weights=workers.bundle.manifest.weights,
         settings=study.settings,
         computed=features.computed,

@@ -12,23 +12,16 @@ import numpy as np
 from PIL import Image
 
 from onesdaug.bench.accuracy.cache import FeatureCache
-from onesdaug.files import file_digest, key_of
+from onesdaug.files import key_of
 from onesdaug.progress import Progress
 from onesdaug.recipe import Settings
-from onesdaug.runtime import (
-    augmenter,
-    chain,
-    classical,
-    decoding,
-    denoiser,
-    draws,
-    images,
-    schedule,
-)
+from onesdaug.runtime import classical
 from onesdaug.runtime.chain import Chain
 from onesdaug.runtime.cluster import Workers
 from onesdaug.runtime.decoding import ImageFile
 
+FEATURES_VERSION = 1
+"""Raise it when a change to `runtime` changes an image's features, so that none is reused."""
 _Compute = Callable[[Chain, Iterator[Image.Image], Settings, int], Iterator[np.ndarray]]
 """From images to the vectors of each, less those before a given view."""
 
@@ -91,25 +84,20 @@ class Features:
     def generated(self, wanted: Sequence[int], settings: Settings) -> np.ndarray:
         tables = self._bundle.manifest.tables
         assert tables is not None
-        key = self._key(
-            self._workers.facts.files,
-            tables.sha256,
-            settings.of_views,
-            modules=(augmenter, denoiser, draws, schedule),
-        )
+        facts = self._workers.facts
+        key = self._key(facts.files, facts.precisions, tables.sha256, settings.of_views)
         activity = f"generating views at noise {settings.noise:g}"
         return self._collect(activity, key, wanted, settings, _generated)
 
     def classical(self, wanted: Sequence[int], settings: Settings) -> np.ndarray:
-        key = self._key(settings.seed, modules=(classical, draws))
+        key = self._key("classical", settings.seed)
         return self._collect("making classical views", key, wanted, settings, _classical)
 
-    def _key(self, *parts: object, modules: Sequence[object] = ()) -> str:
-        facts, modules = self._workers.facts, (decoding, images, chain, *modules)
-        code = [file_digest(Path(vars(module)["__file__"])) for module in modules]
+    def _key(self, *parts: object) -> str:
+        facts = self._workers.facts
         return key_of(
-            [facts.backend, facts.version, facts.device],
-            [version("numpy"), version("pillow"), code],
+            [facts.backend, facts.version, facts.device, facts.precisions["encode"]],
+            [version("numpy"), version("pillow"), FEATURES_VERSION],
             [facts.files["encode"], self._bundle.preprocessing.model_dump()],
             parts,
         )

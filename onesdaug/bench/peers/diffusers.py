@@ -13,11 +13,11 @@ from diffusers import StableDiffusionImg2ImgPipeline
 from torch import Tensor
 from transformers import CLIPImageProcessorPil
 
+from onesdaug.bench.peers.common import check_weights
 from onesdaug.bench.peers.levers import scheduler_for, taking
 from onesdaug.bench.peers.pipeline import PipelinePeer, Work
 from onesdaug.bench.timing import Job, Level
 from onesdaug.bundle import Bundle
-from onesdaug.errors import InputError
 from onesdaug.models.counting import count_tflop
 from onesdaug.models.lookup import find_models
 from onesdaug.progress import SILENT
@@ -31,13 +31,7 @@ def load_pipeline(bundle: Bundle, *, adapter: bool, baseline: bool = False) -> A
     """In FP32 on the CPU, without the safety checker, as in a bundle."""
     manifest = bundle.manifest
     models = find_models(manifest.recipe, SILENT, random_weights=manifest.weights == "random")
-    digests = models.digests()
-    changed = [name for name in _USED if digests[name] != manifest.weight_digests.get(name)]
-    if changed:
-        raise InputError(
-            f"A peer needs the weights that the bundle was exported from, and these differ: "
-            f"{', '.join(changed)}. Export the bundle again."
-        )
+    check_weights(bundle, models, _USED)
     if baseline:
         recipe = manifest.recipe.replace(vae={"model": NONE}, lora={"model": NONE})
         models = find_models(recipe, SILENT, random_weights=manifest.weights == "random")
@@ -63,14 +57,14 @@ def load_pipeline(bundle: Bundle, *, adapter: bool, baseline: bool = False) -> A
     return pipeline
 
 
-def _plus(pipeline: Any) -> bool:
+def is_plus(pipeline: Any) -> bool:
     return hasattr(pipeline.unet.encoder_hid_proj.image_projection_layers[0], "latents")
 
 
-def _embedding(pipeline: Any) -> tuple[int, ...]:
+def embedding_shape(pipeline: Any) -> tuple[int, ...]:
     clip = pipeline.image_encoder.config
     tokens = 1 + (clip.image_size // clip.patch_size) ** 2
-    return (tokens, clip.hidden_size) if _plus(pipeline) else (clip.projection_dim,)
+    return (tokens, clip.hidden_size) if is_plus(pipeline) else (clip.projection_dim,)
 
 
 def count_work(pipeline: Any, size: int) -> Work:
@@ -88,7 +82,7 @@ def count_work(pipeline: Any, size: int) -> Work:
         once += count(lambda: clip(torch.zeros(1, 3, *[clip.config.image_size] * 2)))
 
     def step() -> object:
-        image = {"image_embeds": [torch.zeros(2, 1, *_embedding(pipeline))]} if clip else None
+        image = {"image_embeds": [torch.zeros(2, 1, *embedding_shape(pipeline))]} if clip else None
         text = torch.zeros(2, tokens, unet.config.cross_attention_dim)
         return unet(torch.zeros(2, *latent), 1, encoder_hidden_states=text, added_cond_kwargs=image)
 
@@ -126,7 +120,7 @@ class DiffusersPeer(PipelinePeer):
         self, images: object, _embeds: None, device: object, _count: int, guided: bool
     ) -> list[Tensor]:
         """One image for each picture of a batch, where the pipeline would give all to each."""
-        conditioned, blank = self.pipeline.encode_image(images, device, 1, _plus(self.pipeline))
+        conditioned, blank = self.pipeline.encode_image(images, device, 1, is_plus(self.pipeline))
         return [(torch.cat([blank, conditioned]) if guided else conditioned)[:, None]]
 
 

@@ -8,16 +8,14 @@ from typing import Any
 from unittest.mock import patch
 
 import numpy as np
-import psutil
 import torch
 from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
+from onesdaug.bench.peers.common import TorchDevice
 from onesdaug.bench.timing import About, Job, Lap, Level, System, versions
 from onesdaug.bundle import Bundle
-from onesdaug.engines.host import describe_cpu
-from onesdaug.errors import BackendError
 from onesdaug.runtime.draws import draw_view
 from onesdaug.runtime.images import identity
 from onesdaug.runtime.schedule import Schedule
@@ -51,11 +49,7 @@ class PipelinePeer(System):
     takes_image: bool = True
 
     def __init__(self, bundle: Bundle, job: Job, library: str, note: str | None = None) -> None:
-        if job.on_gpu and not torch.cuda.is_available():
-            raise BackendError(
-                f"torch {torch.__version__} cannot use the GPU that onesdaug ran on. Install a "
-                "build of torch for this driver's CUDA."
-            )
+        self._device = TorchDevice(job)
         self._recipe = bundle.manifest.recipe.generator
         channels, side, _ = bundle.manifest.graphs["denoise"].inputs["latents"].shape
         self._latent_shape = (channels, *[side * job.side // self._recipe.size] * 2)
@@ -64,9 +58,7 @@ class PipelinePeer(System):
         if job.baseline:
             plain = f"It runs the paper's chain at {job.side} pixels, with no lever."
             note = f"{plain} {note}" if note else plain
-        self._free_at_start = torch.cuda.mem_get_info()[0] if job.on_gpu else 0
-        self.place = torch.device("cuda" if job.on_gpu else "cpu")
-        self.dtype = torch.float16 if job.on_gpu else torch.float32
+        self.place, self.dtype = self._device.place, self._device.dtype
         self.batch_size = job.batch_size or 1
         libraries = versions(
             *("torch", "diffusers", "transformers"),
@@ -75,9 +67,7 @@ class PipelinePeer(System):
         self.about = About(
             backend=library,
             version=versions(library)[library],
-            device=torch.cuda.get_device_name() if job.on_gpu else describe_cpu(),
-            on_gpu=bool(job.on_gpu),
-            precision="fp16" if job.on_gpu else "fp32",
+            **self._device.about(),
             libraries=libraries,
             note=note,
         )
@@ -138,9 +128,7 @@ class PipelinePeer(System):
             torch.cuda.synchronize()
 
     def in_use(self) -> int:
-        if self.about.on_gpu:
-            return self._free_at_start - torch.cuda.mem_get_info()[0]
-        return int(psutil.Process().memory_info().rss)
+        return self._device.in_use()
 
     def tflop(self, level: Level) -> float:
         work, steps = self.work, self.schedule.plan(level.settings).steps

@@ -4,26 +4,33 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
 from onesdaug.bundle import Graph, StoredFile
-from onesdaug.engines.base import Backend, Buffer, Buffers, Launch, Program, shapes_of
+from onesdaug.engines.base import (
+    Backend,
+    BackendRequest,
+    Buffer,
+    Buffers,
+    Launch,
+    Program,
+    shapes_of,
+)
 from onesdaug.engines.cuda import CudaMemory, NoGpuError, describe_gpu
 from onesdaug.engines.host import HostMemory, describe_cpu
 from onesdaug.engines.torch.translate import Translator
 from onesdaug.errors import BackendError, install_command
-from onesdaug.progress import Progress
 
 
 class TorchBackend(Backend):
     version = str(torch.__version__)
 
-    def __init__(self, folder: Path, progress: Progress, *, compile: bool = False) -> None:
-        self._folder = folder
+    def __init__(self, request: BackendRequest) -> None:
+        progress, compile = request.progress, request.compile
+        self._request = request
         self._programs: list[_Module] = []
         self.progress = progress
         self.compile = compile
@@ -54,10 +61,10 @@ class TorchBackend(Backend):
         self.name = f"torch-{self.place.type}{'-compiled' if compile else ''}"
 
     def files(self, graph: Graph) -> list[StoredFile]:
-        return [graph.fused["gpu"], graph.weights]
+        return self._request.files(graph)
 
     def load(self, graph: Graph) -> Program:
-        translator = Translator(self._folder / graph.fused["gpu"].path, self.place)
+        translator = Translator(self._request.folder / self.files(graph)[0].path, self.place)
         self._programs.append(_Module(self, graph, translator))
         return self._programs[-1]
 

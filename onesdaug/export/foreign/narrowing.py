@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from onesdaug.export.foreign.running import PRODUCTS, Seen
-from onesdaug.export.precision import LIMIT
+from onesdaug.export.precision.half import LIMIT
 
 _SMALLEST = float(np.finfo(np.float16).smallest_normal)
 _FOLLOWERS = frozenset(

@@ -1,0 +1,72 @@
+"""The stock encoder through OpenVINO, converted and compiled at its defaults.
+
+A process of its own converts the model first, so that the timed one holds no torch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from onesdaug.bench.encoder_timing import EncoderSystem
+from onesdaug.bench.timing import About, Job, versions
+from onesdaug.bundle import Bundle
+from onesdaug.engines.host import HostMemory, describe_cpu, thread_limit
+from onesdaug.engines.openvino import ov
+from onesdaug.errors import BackendError
+from onesdaug.runtime.images import fit
+
+
+def _path(job: Job, name: str) -> Path:
+    return job.scratch / f"openvino-{name}.xml"
+
+
+def convert(job: Job, name: str, module: Any, *examples: Any) -> None:
+    """Save a torch module as OpenVINO's converter gives it, with its weights still in FP32."""
+    if job.on_gpu:
+        raise BackendError("It runs on the CPU, and onesdaug ran on a GPU. Add --backend cpu.")
+    model = ov.convert_model(module.eval(), example_input=examples)
+    ov.save_model(model, _path(job, name), compress_to_fp16=False)
+
+
+def compile_converted(job: Job, name: str) -> Any:
+    threads = {"INFERENCE_NUM_THREADS": thread_limit()} if job.threads else {}
+    return ov.compile_model(_path(job, name), "CPU", threads)
+
+
+def describe(compiled: Any, note: str | None = None) -> About:
+    precision = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+    return About(
+        backend="openvino",
+        version=versions("openvino")["openvino"],
+        device=describe_cpu(),
+        on_gpu=False,
+        precision={"f32": "fp32", "f16": "fp16"}.get(precision, precision),
+        libraries=versions("torch", "transformers", "diffusers"),
+        note=note,
+    )
+
+
+def convert_encoder(bundle: Bundle, job: Job) -> None:
+    import torch
+
+    from onesdaug.bench.peers.transformers import StockEncoder
+
+    side = bundle.preprocessing.crop
+    convert(job, "encoder", StockEncoder(bundle), torch.zeros(2, side, side, 3, dtype=torch.uint8))
+
+
+class OpenVinoEncoderPeer(EncoderSystem):
+    def __init__(self, bundle: Bundle, job: Job) -> None:
+        self._how, self._compiled = bundle.preprocessing, compile_converted(job, "encoder")
+        self.about = describe(self._compiled)
+
+    def encode(self, images: Sequence[Image.Image]) -> np.ndarray:
+        return self._compiled(np.stack([fit(image, self._how) for image in images]))[0]
+
+    def in_use(self) -> int:
+        return HostMemory().in_use()

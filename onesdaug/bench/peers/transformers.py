@@ -1,0 +1,68 @@
+"""The encoder in its own library, transformers or timm, run eagerly by torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from PIL import Image
+
+from onesdaug.bench.encoder_timing import EncoderSystem
+from onesdaug.bench.peers.common import TorchDevice, check_weights
+from onesdaug.bench.timing import About, Job, versions
+from onesdaug.bundle import Bundle
+from onesdaug.errors import InputError
+from onesdaug.models.encoders import Encoder
+from onesdaug.models.lookup import find_models
+from onesdaug.progress import SILENT
+from onesdaug.runtime.images import fit
+
+
+class StockEncoder(torch.nn.Module):
+    """The unchanged network, from bytes of (batch, side, side, 3) to features."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        super().__init__()
+        manifest = bundle.manifest
+        models = find_models(manifest.recipe, SILENT, random_weights=manifest.weights == "random")
+        check_weights(bundle, models, ["encoder"])
+        encoder = models.encoder.load()
+        if not isinstance(encoder, Encoder):
+            raise InputError(
+                "A peer needs the encoder's torch model, and this bundle's came as ONNX. Leave out "
+                "--against, or export from the original model."
+            )
+        self.network = encoder.network
+        self.library = {"transformers": "transformers", "timm": "timm"}.get(
+            encoder.blueprint.kind, "torch"
+        )
+        self.mean, self.std = (
+            torch.nn.Parameter(255 * torch.tensor(values).view(-1, 1, 1), requires_grad=False)
+            for values in (encoder.pixels.mean, encoder.pixels.std)
+        )
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        levels = images.permute(0, 3, 1, 2).to(self.mean.dtype).contiguous()
+        return self.network((levels - self.mean) / self.std)
+
+
+class TransformersPeer(EncoderSystem):
+    def __init__(self, bundle: Bundle, job: Job) -> None:
+        self._device, self._how = TorchDevice(job), bundle.preprocessing
+        self._encoder = StockEncoder(bundle).to(self._device.place, self._device.dtype)
+        library = self._encoder.library
+        self.about = About(
+            backend=library,
+            version=versions(library)[library],
+            **self._device.about(),
+            libraries=versions("torch"),
+        )
+
+    def encode(self, images: Sequence[Image.Image]) -> np.ndarray:
+        batch = torch.from_numpy(np.stack([fit(image, self._how) for image in images]))
+        with torch.inference_mode():
+            return self._encoder(batch.to(self._device.place)).float().cpu().numpy()
+
+    def in_use(self) -> int:
+        return self._device.in_use()

@@ -1,0 +1,73 @@
+"""The 8-bit stage of an export: which graphs it makes, under which key, and what it reports."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import onnxruntime
+
+from onesdaug.bundle import Bundle, Graph, Precision, Target, graph_names
+from onesdaug.export.precision import quantise
+from onesdaug.export.precision.samples import Samples
+from onesdaug.export.precision.schemes import scheme_for
+from onesdaug.export.store import VERSIONS, Store
+from onesdaug.files import key_of
+from onesdaug.models.lookup import Models
+from onesdaug.progress import Progress
+from onesdaug.recipe import Recipe
+
+
+class EightBitExport:
+    """Every graph's ranges depend on the whole chain, so one key covers all the 8-bit graphs."""
+
+    def __init__(
+        self,
+        store: Store,
+        target: Target,
+        precision: Precision,
+        samples: Samples,
+        recipe: Recipe,
+        models: Models,
+    ) -> None:
+        self._store, self._target, self._samples = store, target, samples
+        self._scheme = scheme_for(target, precision)
+        self._names = [n for n in graph_names(recipe) if n.partition("-")[0] not in store.keep_fp32]
+        self._key = key_of(
+            [quantise.VERSION, VERSIONS, onnxruntime.__version__, store.common_key],
+            [target, precision, sorted(store.keep_fp32)],
+            [[one.identity for one in group] for group in (samples.for_ranges, samples.held_out)],
+            [models.digests(), recipe.encoder.model_dump(exclude={"model"}), recipe.upscaler_sides],
+            [recipe.generator.model_dump(exclude={"model"}), recipe.defaults.of_views],
+        )
+        found = {name: graph for name in self._names if (graph := store.find(name, self._key))}
+        self.finished = found if len(found) == len(self._names) else {}
+        """All the graphs if all are up to date. Otherwise the unquantised ones are needed."""
+
+    def graphs(self, source: Bundle) -> list[Graph]:
+        """The 8-bit graphs for those of `source`."""
+        progress, graphs = self._store.progress, []
+        quantiser = quantise.Quantiser(source, self._target, self._scheme, self._samples, progress)
+        for name in self._names:
+            make = partial(quantiser.write, source.manifest.graphs[name])
+            graphs.append(self._store.find_or_make(name, self._key, make))
+            _report(graphs[-1], progress)
+        return graphs
+
+
+def _report(graph: Graph, progress: Progress) -> None:
+    found = graph.quantisation
+    assert found is not None
+    if found.share:
+        progress.note(
+            f"{graph.name}: {found.share:.0%} of its convolution and linear work is in 8 bits. On "
+            f"{found.held_out_images} held-out images it differs from the unquantised graph by "
+            f"{found.error:.3f} (tolerance {found.tolerance:g}). Layers returned to higher "
+            f"precision for that: {len(found.returned)}."
+        )
+    elif found.returned:
+        progress.warn(
+            f"{graph.name} stays in {graph.precision}: with any layer in 8 bits it missed the "
+            f"tolerance of {found.tolerance:g}. More varied --samples may help."
+        )
+    else:
+        progress.note(f"{graph.name} stays in {graph.precision}: it has no layer worth quantising.")

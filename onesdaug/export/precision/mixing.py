@@ -1,0 +1,98 @@
+"""A graph with each layer in two precisions, so that any mix of them is quick to write."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
+
+from onesdaug.export.precision import qdq
+from onesdaug.export.precision.layers import Layer, find_layers, find_sites, split_doublings
+from onesdaug.export.precision.ranges import key_of_value, measure_ranges
+from onesdaug.export.precision.schemes import Scheme
+from onesdaug.export.to_onnx import save_with_weights
+from onesdaug.progress import Progress
+
+_FEW_ROWS = 2
+"""A layer with one row for each guidance branch, such as the time embedding's, does no work to
+speak of, and its error would reach every pixel."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Layers that can go to 8 bits together."""
+
+    names: tuple[str, ...]
+    results: tuple[str, ...]
+    """The names of their outputs in the graph."""
+    share: float
+    """Of the operations of all convolutions and linear layers."""
+    noise: float
+    """The variance that rounding is expected to add to their outputs, relative to their own."""
+
+
+@dataclass(frozen=True)
+class Mixer:
+    path: Path
+    choices: list[Choice]
+
+    @classmethod
+    def prepare(
+        cls,
+        marked: Path,
+        scratch: Path,
+        runs: Iterable[Mapping[str, np.ndarray]],
+        scheme: Scheme,
+        dtype: ir.DataType,
+        progress: Progress,
+    ) -> Mixer:
+        """Take the ranges from `runs`, and write the graph with all its twins in `scratch`."""
+        name = marked.name.partition(".")[0]
+        model, plain = ir.load(marked), scratch / f"{name}.plain.onnx"
+        split_doublings(model.graph)
+        RemoveUnusedNodesPass()(model)
+        NameFixPass()(model)
+        model.opset_imports[""] = max(model.opset_imports[""], qdq.OPSET)
+        save_with_weights(model, plain, f"{plain.name}.data")
+        model = ir.load(plain)
+        layers = find_layers(model.graph)
+        ranges = measure_ranges(plain, layers, runs) if layers else {}
+
+        def rows(layer: Layer) -> float:
+            return ranges[key_of_value(layer.result, layer)].rows
+
+        def work(some: list[Layer]) -> float:
+            return sum(rows(layer) * math.prod(layer.shape) for layer in some)
+
+        sites = find_sites([layer for layer in layers if rows(layer) > _FEW_ROWS], dtype)
+        choices, total = [], work(layers)
+        for done, site in enumerate(sites):
+            progress.update(f"{name}: quantising the layers", done, len(sites))
+            choices.append(
+                Choice(
+                    tuple(dict.fromkeys(layer.name for layer in site.layers)),
+                    tuple(str(layer.result.name) for layer in site.layers),
+                    work(site.layers) / total,
+                    qdq.add_twins(model.graph, site, ranges, scheme),
+                )
+            )
+        path = scratch / f"{name}.twins.onnx"
+        save_with_weights(model, path, f"{path.name}.data")
+        Path(f"{plain}.data").unlink(missing_ok=True)
+        return cls(path, choices)
+
+    def model(self, chosen: Collection[Choice]) -> ir.Model:
+        """The marked graph with these layers in 8 bits. Its weights stay beside `path`."""
+        model = ir.load(self.path)
+        values = ir.convenience.create_value_mapping(model.graph)
+        for result in (result for choice in chosen for result in choice.results):
+            twin = values[qdq.twin_name(result)]
+            twin.shape = values[result].shape
+            values[result].replace_all_uses_with(twin)
+        RemoveUnusedNodesPass()(model)
+        return model

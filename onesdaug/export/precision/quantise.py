@@ -1,0 +1,169 @@
+"""Bringing a checked graph to 8 bits: ranges, twins, the guard, and the files of the result."""
+
+from __future__ import annotations
+
+import math
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import onnx_ir as ir
+
+from onesdaug.bundle import Bundle, Graph, Quantisation, StoredFile, Target
+from onesdaug.engines.compare import Arrays, probe_error
+from onesdaug.engines.table import backend_info
+from onesdaug.errors import NumericalError
+from onesdaug.export.precision.comparison import TOLERANCES, Reference, running
+from onesdaug.export.precision.guard import harm_of, keep_within_tolerance
+from onesdaug.export.precision.mixing import Choice, Mixer
+from onesdaug.export.precision.recording import Runs, record_runs
+from onesdaug.export.precision.samples import Samples, spread
+from onesdaug.export.precision.schemes import Scheme
+from onesdaug.export.to_onnx import marked_path, quiet, save_forms
+from onesdaug.progress import Progress
+
+VERSION = 1
+"""Raise it when a change to this package changes the 8-bit graphs, so that they are made again."""
+_PROBE_LIMIT = 0.4
+"""A probe amplifies the UNet's error by guidance, and its photos may be unlike the samples. So it
+has a looser limit, which still leaves a broken engine, at 1 or more, far outside."""
+# What each part of the work may cost a graph, in TFLOP. Two CPU cores do about 0.1 a second.
+_RANGES_BUDGET, _COMPARISON_BUDGET, _RANKING_BUDGET = 60.0, 1.5, 15.0
+_LOADING_TFLOP_A_BYTE = 3e-10
+
+
+@dataclass
+class Quantiser:
+    """Quantises the graphs of `source`, an unquantised bundle that need not have been saved."""
+
+    source: Bundle
+    target: Target
+    scheme: Scheme
+    samples: Samples
+    progress: Progress
+
+    def write(self, graph: Graph, folder: Path) -> Graph:
+        """Write the 8-bit graph in `folder`. The paths in the result are relative to that."""
+        assert graph.marked is not None
+        range_runs, held_out_runs = (runs[graph.name] for runs in self._runs)
+        dtype = ir.DataType.FLOAT16 if graph.precision == "fp16" else ir.DataType.FLOAT
+        with TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch, quiet():
+            self.progress.update(f"{graph.name}: measuring the quantisation ranges")
+            runs = _affordable(range_runs, graph, _RANGES_BUDGET, 4, 1024)
+            marked = self.source.path(graph.marked)
+            mixer = Mixer.prepare(marked, Path(scratch), runs, self.scheme, dtype, self.progress)
+            search = _Search(self, mixer, graph, range_runs, held_out_runs)
+            kept = keep_within_tolerance(mixer.choices, search.excess, search.harm)
+            path = folder / f"{graph.name}.onnx"
+            fused = save_forms(mixer.model(kept), path, f"{path.name}.data")
+        marked_path(path).unlink()
+        files = {"onnx": path, "weights": Path(f"{path}.data")}
+        for role, file in (("probe", graph.probe), ("head", graph.head)):
+            if file:
+                files[role] = Path(shutil.copy(self.source.path(file), folder))
+        stored = {role: StoredFile.of(file, file.name) for role, file in files.items()}
+        forms = {form: StoredFile.of(file, file.name) for form, file in fused.items()}
+        return search.describe(kept).model_copy(update={**stored, "fused": forms, "marked": None})
+
+    @cached_property
+    def _runs(self) -> tuple[Runs, Runs]:
+        return record_runs(self.source, self.samples, self.progress)
+
+
+def _affordable(
+    runs: list[Arrays], graph: Graph, budget: float, least: int, most: int
+) -> list[Arrays]:
+    return spread(runs, min(max(least, int(budget / max(graph.tflop, 1e-9))), most))
+
+
+class _Search:
+    """The measurements that the guard asks for on one graph."""
+
+    def __init__(
+        self,
+        quantiser: Quantiser,
+        mixer: Mixer,
+        graph: Graph,
+        range_runs: list[Arrays],
+        held_out_runs: list[Arrays],
+    ) -> None:
+        self._quantiser, self._mixer, self._graph = quantiser, mixer, graph
+        self._progress = quantiser.progress
+        self._range_runs = range_runs
+        self._held_out_runs = _affordable(held_out_runs, graph, _COMPARISON_BUDGET, 4, 64)
+        self._tolerance = TOLERANCES[graph.kind]
+        self._error = self._probe_error = 0.0
+        # A CPU target is checked on its own kernels, and ONNX Runtime simulates those of a GPU.
+        on_cpu = backend_info(quantiser.target).device == "cpu"
+        self._backend = quantiser.target if on_cpu else "cpu"
+
+    def describe(self, kept: Sequence[Choice]) -> Graph:
+        """The graph with these layers in 8 bits, by the last measurement, but for its files."""
+        scheme, samples = self._quantiser.scheme, self._quantiser.samples
+        returned = [name for one in self._mixer.choices if one not in kept for name in one.names]
+        quantisation = Quantisation(
+            int8_form=scheme.int8_form if kept else None,
+            range_images=len(samples.for_ranges),
+            held_out_images=len(samples.held_out),
+            error=self._error if kept else 0,
+            tolerance=self._tolerance,
+            share=sum(one.share for one in kept),
+            returned=tuple(returned),
+        )
+        changes: dict[str, object] = {"quantisation": quantisation}
+        if kept:  # Another device rounds differently, so its error is of this size and not equal.
+            tolerance = 1.5 * self._probe_error + 0.03
+            changes |= {
+                "precision": scheme.precision,
+                "error": self._probe_error,
+                "tolerance": tolerance,
+            }
+        return self._graph.model_copy(update=changes)
+
+    def excess(self, kept: Sequence[Choice]) -> float:
+        """How many times the graph's error exceeds its tolerance."""
+        reference, graph = self._held_out, self._graph
+        self._progress.update(
+            f"{graph.name}: comparing, with {sum(c.share for c in kept):.0%} in 8 bits"
+        )
+        with running(self._mixer, self.describe(kept), kept, self._backend) as run:
+            try:
+                error = reference.error(run)
+                if error > self._tolerance:
+                    return error / self._tolerance
+                probe = self._quantiser.source.arrays(graph.probe)
+                # Image by image, so that the worst batch that a device may try is covered.
+                batches = range(1, min(graph.max_batch, 1 if graph.is_large else 2) + 1)
+                on_probe = max(probe_error(run, graph, probe, batch) for batch in batches)
+            except NumericalError:
+                return math.inf
+        self._error, self._probe_error = error, on_probe
+        return max(error / self._tolerance, on_probe / _PROBE_LIMIT)
+
+    def harm(self) -> dict[Choice, float]:
+        """Measured on the images of the ranges, so that the held-out ones stay a fair test."""
+        graph, choices = self._graph, self._mixer.choices
+        reference = self._reference(_affordable(self._range_runs[1:], graph, 0.1, 2, 8))
+        cost = len(reference.inputs) * graph.tflop + graph.weights.size * _LOADING_TFLOP_A_BYTE
+
+        def measure(group: Sequence[Choice]) -> float:
+            done = choices.index(group[0])
+            self._progress.update(f"{graph.name}: finding the worst layers", done, len(choices))
+            with running(self._mixer, self.describe(group), group, "cpu") as run:
+                try:
+                    return reference.error(run)
+                except NumericalError:
+                    return math.inf
+
+        return harm_of(choices, measure, max(1, int(_RANKING_BUDGET / cost)))
+
+    @cached_property
+    def _held_out(self) -> Reference:
+        return self._reference(self._held_out_runs)
+
+    def _reference(self, runs: Sequence[Arrays]) -> Reference:
+        with running(self._mixer, self._graph, [], "cpu") as run:
+            return Reference.of(self._graph, runs, run)

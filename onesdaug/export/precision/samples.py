@@ -1,0 +1,75 @@
+"""The images that 8-bit export takes its quantisation ranges from, and those that it holds out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from PIL import Image
+
+from onesdaug.errors import InputError
+from onesdaug.runtime.decoding import load_image
+from onesdaug.runtime.folders import walk
+from onesdaug.runtime.images import identity
+from onesdaug.runtime.samples import photos
+
+FEWEST, _MOST, _MOST_IF_LARGE = 16, 128, 32
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Sample:
+    load: Callable[[], Image.Image]
+    identity: int
+
+
+@dataclass(frozen=True)
+class Samples:
+    for_ranges: list[Sample]
+    """The shipped photos, on which each graph's probe is made, and then the user's own."""
+    held_out: list[Sample]
+
+
+def spread(items: Sequence[T], most: int) -> list[T]:
+    """At most this many, from the first to the last, so that every class folder has its part."""
+    places = np.linspace(0, len(items) - 1, min(most, len(items)))
+    return [items[place] for place in places.round().astype(int)]
+
+
+def find_samples(folder: Path | None, *, large: bool, random_weights: bool) -> Samples:
+    """Search `folder` to any depth, and hold out every fourth image for the comparison.
+
+    A `large` generator takes a minute for each image, so fewer are used.
+    """
+    most = _MOST_IF_LARGE if large else _MOST
+    shipped = [_sample(partial(load_image, path)) for path in photos()]
+    if folder is None and random_weights:
+        return Samples(shipped, [_sample(partial(_mirrored_part, one)) for one in shipped])
+    paths = spread(list(walk(folder)), 2 * most) if folder else []
+    known = {one.identity: one for one in (_sample(partial(load_image, path)) for path in paths)}
+    own = spread(
+        [one for one in known.values() if all(one.identity != s.identity for s in shipped)], most
+    )
+    if len(own) < FEWEST and not (random_weights and len(own) >= 2):
+        found = f"{folder} has {len(own)}" if folder else "none were given"
+        raise InputError(
+            f"8-bit export takes its quantisation ranges from at least {FEWEST} different images "
+            f"like those that you will classify, and {found}. Give --samples a folder of "
+            f"{FEWEST} to {most}. They need no labels."
+        )
+    held_out = own[1::4]
+    return Samples(shipped + [one for one in own if one not in held_out], held_out)
+
+
+def _sample(load: Callable[[], Image.Image]) -> Sample:
+    return Sample(load, identity(load()))
+
+
+def _mirrored_part(sample: Sample) -> Image.Image:
+    image = sample.load()
+    part = image.crop((0, 0, 3 * image.width // 4, 3 * image.height // 4))
+    return part.transpose(Image.Transpose.FLIP_LEFT_RIGHT)

@@ -1,0 +1,48 @@
+"""The forms of 8-bit graph. Each runtime has fast kernels for another placement of Q/DQ nodes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from onnxruntime.quantization import QuantType
+
+from onesdaug.bundle import Int8Form, Precision
+from onesdaug.engines.table import backend_info
+
+
+@dataclass(frozen=True)
+class Scheme:
+    precision: Precision
+    int8_form: Int8Form | None
+    activations: QuantType
+    weights: QuantType
+    largest_weight: int
+    """The quantised value of each output channel's largest weight."""
+    for_gpu: bool
+    """The weights stay in floating point behind a Q/DQ pair, which TensorRT folds as it builds."""
+
+    @property
+    def symmetric(self) -> bool:
+        """Whether activations have no zero point, which TensorRT requires."""
+        return self.activations != QuantType.QUInt8
+
+    @property
+    def requantises(self) -> bool:
+        """Whether convolutions give 8 bits too. ONNX Runtime has a fast kernel only for those."""
+        return self.int8_form == "requantised"
+
+
+_FP8 = QuantType.QFLOAT8E4M3FN
+# Without VNNI, x86 adds each pair of byte products in 16 bits, where 2 x 255 x 127 saturates and
+# 2 x 255 x 64 does not. A bundle may move to such a processor, so CPU weights always have 7 bits.
+_SCHEMES = (
+    Scheme("int8", "unsigned", QuantType.QUInt8, QuantType.QInt8, 64, for_gpu=False),
+    Scheme("int8", "requantised", QuantType.QUInt8, QuantType.QInt8, 64, for_gpu=False),
+    Scheme("int8", "signed", QuantType.QInt8, QuantType.QInt8, 127, for_gpu=True),
+    Scheme("fp8", None, _FP8, _FP8, 448, for_gpu=True),
+)
+
+
+def scheme_for(target: str, precision: Precision) -> Scheme:
+    form = backend_info(target).int8 if precision == "int8" else None
+    return next(s for s in _SCHEMES if (s.precision, s.int8_form) == (precision, form))

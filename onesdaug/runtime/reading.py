@@ -1,0 +1,73 @@
+"""Decoding every image before a run starts, without having to decode it again during the run.
+
+A bad file must be named before any model loads or any answer is printed. What the graphs need of
+each image is small, so the first pass keeps it in a temporary file.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import shutil
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import chain, islice
+from tempfile import SpooledTemporaryFile, gettempdir
+from typing import TypeVar
+
+from onesdaug.engines.host import thread_limit
+from onesdaug.errors import InputError
+from onesdaug.progress import Progress
+
+KEPT_BYTES = 512 << 20
+"""About 3,500 images for a 224-pixel encoder. Those past it are decoded a second time."""
+_IN_MEMORY_BYTES = 4 << 20
+_MOST_THREADS = 4
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@contextmanager
+def read_beforehand(
+    items: Iterable[T], read: Callable[[T], R], progress: Progress, remedy: str = ""
+) -> Iterator[tuple[int, Iterator[R]]]:
+    """Call `read` on every item, on several cores. Gives their number, and the results in order.
+
+    `items` must give the same items when it is iterated again. `remedy` ends an error's message.
+    """
+    with SpooledTemporaryFile(_IN_MEMORY_BYTES) as spool:
+        count, kept, room = 0, 0, _room()
+        try:
+            for count, result in enumerate(_in_threads(read, items), 1):
+                progress.update("checking the images", count)
+                if spool.tell() < room:
+                    pickle.dump(result, spool, pickle.HIGHEST_PROTOCOL)
+                    kept += 1
+        except InputError as error:
+            raise InputError(f"{error} {remedy}".strip()) from error
+        spool.seek(0)
+        stored = (pickle.load(spool) for _ in range(kept))
+        yield count, chain(stored, map(read, islice(items, kept, count)) if kept < count else ())
+
+
+def _room() -> int:
+    """The bytes that may be kept. A device with a full or read-only disk must still classify."""
+    try:
+        return min(KEPT_BYTES, shutil.disk_usage(gettempdir()).free // 2)
+    except OSError:
+        return 0
+
+
+def _in_threads(read: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """As `Executor.map`, but with only a few results waiting, however many items there are."""
+    threads = min(thread_limit() or os.cpu_count() or 1, _MOST_THREADS)
+    with ThreadPoolExecutor(threads) as pool:
+        waiting: deque[Future[R]] = deque()
+        for item in items:
+            waiting.append(pool.submit(read, item))
+            if len(waiting) > 2 * threads:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()

@@ -1,0 +1,76 @@
+#!/usr/bin/env python
+"""Compare two bundles of one model on the same episodes, and with each other's support features.
+
+    python scripts/compare_precision.py DATASET FP32-BUNDLE INT8-BUNDLE --per-class 40
+
+The last two rows are what happens to an enrolment that is used at another precision. Features come
+from `onesdaug eval`'s cache in each bundle, and are computed where they are missing.
+"""
+
+from __future__ import annotations
+
+import argparse
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from onesdaug.bench.accuracy.cache import open_cache
+from onesdaug.bench.accuracy.features import Features
+from onesdaug.bench.accuracy.scoring import Tally
+from onesdaug.bundle import Bundle
+from onesdaug.progress import SILENT
+from onesdaug.runtime.chain import Chain
+from onesdaug.runtime.datasets import Dataset, load_dataset
+from onesdaug.runtime.heads import Head
+from onesdaug.runtime.sampling import Shape, draw_episodes
+
+
+def encode(folder: Path, dataset: Dataset) -> tuple[str, np.ndarray]:
+    """The precision that ran, and the features of every image without views."""
+    bundle = Bundle.open(folder)
+    with Chain(bundle) as chain, open_cache(bundle.cache) as cache:
+        features = Features(chain, cache, dataset.paths, SILENT).originals()
+        return chain.facts.precision(views=False), features[:, 0]
+
+
+def count_right(support: np.ndarray, queries: np.ndarray, episode: np.ndarray, shot: int) -> int:
+    """How many queries of an episode the Euclidean prototypes answer rightly."""
+    head = Head()
+    scores = head.scores(queries[episode[:, shot:]], head.from_shots(support[episode[:, :shot]]))
+    return int((scores.argmax(-1) == np.arange(len(episode))[:, None]).sum())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("dataset", type=Path)
+    parser.add_argument("bundles", type=Path, nargs=2)
+    parser.add_argument("--per-class", type=int)
+    parser.add_argument("--episodes", type=int, default=4000)
+    parser.add_argument("--shot", type=int, nargs="+", default=[1, 5])
+    given = parser.parse_args()
+    dataset = load_dataset(given.dataset).first(given.per_class)
+    first, second = (encode(folder, dataset) for folder in given.bundles)
+    pairs = [(first, first), (second, second), (first, second), (second, first)]
+    print("shot  support    queries    accuracy  change")
+    for shot in given.shot:
+        shape = Shape(shot=shot)
+        shape.check(dataset)
+        episodes = list(islice(draw_episodes(dataset, shape, [0]), given.episodes))
+        right = [
+            np.array([count_right(support, queries, one[..., 0], shot) for one in episodes])
+            for (_, support), (_, queries) in pairs
+        ]
+        for (support, queries), counts in zip(pairs, right, strict=True):
+            changes = Tally()
+            changes.add(counts - right[0])
+            change, interval = changes.percent(shape.way * shape.queries)
+            accuracy = 100 * counts.mean() / (shape.way * shape.queries)
+            print(
+                f"{shot:<4}  {support[0]:<9}  {queries[0]:<9}  {accuracy:8.2f}  "
+                f"{change:+.2f} ± {interval:.2f}"
+            )
+
+
+if __name__ == "__main__":
+    main()
