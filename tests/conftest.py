@@ -19,7 +19,7 @@ from onesdaug.engines.cuda import NoGpuError, describe_gpu
 from onesdaug.errors import BackendError
 from onesdaug.runtime.samples import write_episode
 from tests.support.commands import QUICK, run
-from tests.support.datasets import GARMENTS, write_garments
+from tests.support.datasets import GARMENTS, write_garments, write_samples
 from tests.support.fake_cuda import FakeCuda
 from tests.support.levers import write_levers
 from tests.support.pictures import garment
@@ -41,19 +41,28 @@ def pytest_runtest_setup(item):
             pytest.skip(f"needs an NVIDIA GPU: {reason}")
 
 
-def exported(factory, target, start=None, recipe=None):
+def exported(factory, target, start=None, recipe=None, precision=None):
     """Exported as a user would, to the default folder: once, for all of pytest's workers."""
     base = factory.getbasetemp()
-    shared = (base.parent if WORKER else base) / f"exported-{target}{'-own' * bool(recipe)}"
+    name = f"exported-{target}-{precision}{'-own' * bool(recipe)}"
+    shared = (base.parent if WORKER else base) / name
     shared.mkdir(exist_ok=True)
     with FileLock(shared / "lock"), pytest.MonkeyPatch.context() as patch:
         patch.chdir(shared)
         if not (shared / "done").exists():
             if start:
                 shutil.copytree(start.folder, "onesdaug-bundle", dirs_exist_ok=True)
-            run(
-                "export", "--target", target, "--recipe", recipe(shared) if recipe else "pocket"
-            ).succeeded()
+            options = ["--target", target, "--recipe", recipe(shared) if recipe else "pocket"]
+            if precision:
+                options += [
+                    "--precision",
+                    precision,
+                    "--samples",
+                    write_samples(shared / "samples"),
+                ]
+                # Seeking overflow on the samples too would trace every graph again.
+                patch.setattr("onesdaug.export.pipeline._OVERFLOW_SAMPLES", 0)
+            run("export", *options).succeeded()
             (shared / "done").touch()
     own = factory.mktemp(target) / "onesdaug-bundle"
     return Bundle.open(shutil.copytree(shared / "onesdaug-bundle", own))
@@ -78,15 +87,35 @@ def half_bundle(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def trt_bundle(tmp_path_factory, half_bundle):
-    """The same graphs, with real engines."""
+def int8_bundle(tmp_path_factory, cpu_bundle):
+    """The pocket model in INT8, for the openvino target."""
+    return exported(tmp_path_factory, "openvino", cpu_bundle, precision="int8")
+
+
+@pytest.fixture(scope="session")
+def builder():
     try:
-        find_builder()
+        return find_builder()
     except BackendError as reason:
         if os.environ.get("CI"):
             raise
         pytest.skip(str(reason))
+
+
+@pytest.fixture(scope="session")
+def trt_bundle(tmp_path_factory, half_bundle, builder):
+    """The graphs of `half_bundle`, with real engines."""
     return exported(tmp_path_factory, "trt", half_bundle)
+
+
+@pytest.fixture(scope="session", params=["int8", "fp8"])
+def trt_8bit_bundle(request, tmp_path_factory, half_bundle, builder):
+    return exported(tmp_path_factory, "trt", half_bundle, precision=request.param)
+
+
+@pytest.fixture(scope="session")
+def samples(tmp_path_factory):
+    return write_samples(tmp_path_factory.mktemp("samples"))
 
 
 @pytest.fixture

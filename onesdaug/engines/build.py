@@ -78,13 +78,25 @@ def build_engines(bundle: Bundle, builder: Builder, progress: Progress = SILENT)
     return Bundle(bundle.folder, manifest)
 
 
-def _engine(bundle: Bundle, graph: Graph, builder: Builder, progress: Progress) -> EngineRecord:
-    # Tuned for one image, the case that latency is measured on; larger batches are accepted.
-    profile = {
-        name: [spec.full_shape(1, 1), spec.full_shape(1), spec.full_shape(graph.max_batch)]
-        for name, spec in graph.inputs.items()
+def build_job(bundle: Bundle, graph: Graph, gpu: str | None) -> dict[str, object]:
+    """What `build_worker` must know to build a graph for `gpu`, or portably with none."""
+    return {
+        "onnx": str(bundle.folder / graph.onnx.path),
+        # Tuned for one image, the case that latency is measured on; larger batches are accepted.
+        "profile": {
+            name: [spec.full_shape(1, 1), spec.full_shape(1), spec.full_shape(graph.max_batch)]
+            for name, spec in graph.inputs.items()
+        },
+        "current_gpu": gpu is not None,
+        # The usual portable engine would include Ampere, which cannot run FP8.
+        "capabilities": _FP8_CARDS if graph.precision == "fp8" and not gpu else None,
     }
-    key = key_of(ENGINE_VERSION, graph.onnx.sha256, graph.weights.sha256, profile, asdict(builder))
+
+
+def _engine(bundle: Bundle, graph: Graph, builder: Builder, progress: Progress) -> EngineRecord:
+    job = build_job(bundle, graph, builder.gpu)
+    sources = graph.onnx.sha256, graph.weights.sha256
+    key = key_of(ENGINE_VERSION, sources, job["profile"], asdict(builder))
     path = f"{ENGINES}/{graph.name}-{key}.engine"
     record_path = (bundle.folder / path).with_suffix(".json")
     record = read_record(EngineRecord, record_path)
@@ -92,17 +104,10 @@ def _engine(bundle: Bundle, graph: Graph, builder: Builder, progress: Progress) 
         progress.note(f"{graph.name} engine: up to date")
         return record
     started = time.monotonic()
-    bundle.path(graph.weights, verify=True)
+    for file in (graph.onnx, graph.weights):
+        bundle.path(file, verify=True)
     with staged(bundle.folder / path) as scratch:
-        job = {
-            "onnx": str(bundle.path(graph.onnx, verify=True)),
-            "engine": str(scratch),
-            "profile": profile,
-            "current_gpu": builder.gpu is not None,
-            # The usual portable engine would include Ampere, which cannot run FP8.
-            "capabilities": _FP8_CARDS if graph.precision == "fp8" and not builder.gpu else None,
-        }
-        _run_worker(job, graph, builder)
+        _run_worker(job | {"engine": str(scratch)}, graph, builder)
         record = EngineRecord(file=StoredFile.of(scratch, path), **asdict(builder))
     write_atomically(record_path, record.model_dump_json(indent=2))
     progress.note(

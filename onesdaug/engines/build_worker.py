@@ -27,7 +27,7 @@ def configure(job: dict[str, Any], builder: Any, network: Any) -> Any:
         return CreateConfig(profiles=[profile])(builder, network)
     from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
 
-    cards = {"use_gpu": job["current_gpu"], "compute_capabilities": job.get("capabilities")}
+    cards = {"use_gpu": job["current_gpu"], "compute_capabilities": job["capabilities"]}
     settings = CreateConfigRTX(profiles=[profile], **cards)(builder, network)
     # Otherwise an engine may allocate as it runs, which a CUDA graph cannot capture.
     settings.set_flag(import_module("tensorrt_rtx").BuilderFlag.REQUIRE_USER_ALLOCATION)

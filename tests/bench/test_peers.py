@@ -43,6 +43,14 @@ def test_diffusers_runs_in_its_own_process_and_makes_the_same_picture(cpu_bundle
     assert "torch" in found["systems"]["diffusers"]["libraries"]
 
 
+def test_the_pipeline_through_openvino_makes_the_same_picture(cpu_bundle, jobs):
+    options = ("--against", "openvino", "--repeats", 1, "--batch-size", 1, "--json")
+    found = bench(cpu_bundle, *options).json()
+    peer = found["systems"]["openvino"]
+    assert (found["rows"][1]["system"], peer["backend"]) == ("openvino", "openvino")
+    assert found["rows"][1]["difference"] < {"fp32": 1e-3, "bf16": 0.1}[peer["precision"]]
+
+
 def test_rounds_go_back_and_forth_and_share_the_repeats(cpu_bundle, jobs, monkeypatch, tmp_path):
     slices, compiled = [], []
     monkeypatch.setattr("torch.nn.Module.compile", lambda self, **_: compiled.append(type(self)))

@@ -153,5 +153,4 @@ def test_a_bundle_without_a_generator_classifies_and_refuses_views(
     ).succeeded()
     assert run("infer", episode, "--json", *options).json() == infer("--views", 0, "--json").json()
     run("infer", episode, "--views", 1, *options).failed(2, "no generator")
-    run("bench", *options).failed(2, "has none")
     assert "Fashion-MNIST only" in run("infer", episode, *options).err

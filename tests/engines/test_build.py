@@ -1,4 +1,3 @@
-import os
 import re
 import subprocess
 import sys
@@ -10,6 +9,7 @@ import pytest
 
 from onesdaug.bundle import Bundle
 from onesdaug.engines import build, tensorrt
+from tests.support.builder import builder_log
 from tests.support.commands import run, run_without_torch_or_network
 
 
@@ -41,27 +41,8 @@ def test_tensorrts_own_parser_sees_the_tensors_of_the_manifest(trt_bundle):
 
 
 def test_tensorrt_fuses_every_attention_of_the_unet(trt_bundle):
-    """By the builder's own log, under the worker's configuration."""
-    pytest.importorskip("tensorrt_rtx")
-    graph = trt_bundle.manifest.graphs["denoise"]
-    profile = {n: [spec.full_shape(b) for b in (1, 1, 4)] for n, spec in graph.inputs.items()}
-    script = f"""
-import tensorrt_rtx as trt
-from onesdaug.engines.build_worker import configure
-logger = trt.Logger(trt.Logger.VERBOSE)
-builder = trt.Builder(logger)
-network = builder.create_network()
-parser = trt.OnnxParser(network, logger)
-assert parser.parse_from_file({str(trt_bundle.path(graph.onnx))!r})
-config = configure({{"profile": {profile}, "current_gpu": False}}, builder, network)
-assert config.get_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
-config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
-assert builder.build_serialized_network(network, config)
-"""
-    environment = os.environ | {"POLYGRAPHY_USE_TENSORRT_RTX": "1"}
-    built = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
-    assert built.returncode == 0, built.stderr[-2000:]
-    assert len(set(re.findall(rb"Name: (_gemm_mha\w+_myl\w+)", built.stdout + built.stderr))) == 12
+    log = builder_log(trt_bundle, "denoise")
+    assert len(set(re.findall(r"Name: (_gemm_mha\w+_myl\w+)", log))) == 12
 
 
 def test_the_networks_are_fp16_and_nothing_multiplies_matrices_in_fp32(trt_bundle):

@@ -16,6 +16,14 @@ def write_garments(folder, count):
     return folder
 
 
+def write_samples(folder):
+    """Twenty garments to take quantisation ranges from. Mirrored, so that no test has them too."""
+    for path in write_garments(folder, 4).rglob("*.png"):
+        with Image.open(path) as image:
+            image.transpose(Image.Transpose.FLIP_LEFT_RIGHT).save(path)
+    return folder
+
+
 def write_stripes(folder, classes, count):
     """A class is a direction of stripes, under a random colour that says nothing of it."""
     random, (y, x) = np.random.default_rng(0), np.mgrid[:84, :84]

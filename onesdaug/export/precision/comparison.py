@@ -20,14 +20,13 @@ from onesdaug.export.precision.mixing import Choice, Mixer
 
 TOLERANCES = {
     "encode": 0.1,
-    "condition": 0.2,
+    "condition": 0.1,
     "upscale": 0.1,
     "perturb": 0.1,
     "denoise": 0.05,
     "decode": 0.1,
 }
 """Of `Reference.error`, on the held-out images."""
-_EMBEDDINGS = ("features", "image_kv")
 Run = Callable[[Arrays], Arrays]
 
 
@@ -60,12 +59,12 @@ class Reference:
     def error(self, run: Run) -> float:
         """The norm of the difference over the norm of the output about its mean.
 
-        For embeddings that is the mean embedding, since only what tells images apart is of use.
+        For features that is the mean feature vector, since a head sees only how images differ.
         """
         errors = []
         for name, found in _outputs(run, self.inputs, list(self.outputs)).items():
             expected = self.outputs[name]
-            if name in _EMBEDDINGS:
+            if name == "features":
                 centre = expected.mean(0, dtype=np.float32)
                 found, expected = found - centre, expected - centre
             errors.append(relative_error(found, expected))

@@ -1,0 +1,134 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from onesdaug.bundle import Bundle
+from onesdaug.engines import loading
+from onesdaug.engines.openvino import linear_layers
+from onesdaug.engines.openvino.backend import OpenVinoBackend
+from onesdaug.runtime.chain import Chain
+from tests.support.commands import QUICK, run
+from tests.support.pictures import features, garment, mixed_images, relative
+
+
+@pytest.fixture
+def bf16_bundle(cpu_bundle, copy_of):
+    """The openvino target's default. It shares its graphs with the cpu target."""
+    folder = copy_of(cpu_bundle).folder
+    outcome = run("export", "--target", "openvino", "--recipe", "pocket", "--bundle", folder)
+    assert "writing ONNX" not in outcome.succeeded().err
+    return Bundle.open(folder)
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """As on a processor with BF16: each model's kinds of operation, and whether BF16 was asked."""
+    models, start, create = [], OpenVinoBackend._start, OpenVinoBackend.__init__
+
+    def with_bf16(self, request):
+        create(self, request)
+        self.has_bf16 = True
+
+    def recording(self, model, *, bf16):
+        models.append((bf16, {node.get_type_name() for node in model.get_ops()}, model))
+        return start(self, model, bf16=False)
+
+    monkeypatch.setattr(OpenVinoBackend, "__init__", with_bf16)
+    monkeypatch.setattr(OpenVinoBackend, "_start", recording)
+    return models
+
+
+@pytest.mark.parametrize("settings", [{"noise": 0.5}, {"noise": 0.5, "guided_share": 0.4}])
+def test_fp32_gives_onnx_runtimes_features_in_any_batch(cpu_bundle, settings):
+    images = mixed_images(5)
+    expected = features(cpu_bundle, images, **settings)
+    assert relative(features(cpu_bundle, images, "openvino", 3, **settings), expected) < 5e-3
+
+
+def test_feature_reuse_and_the_tiny_vae_run(lever_bundle):
+    settings = {"noise": 0.5, "reuse_interval": 2, "guided_share": 0.5}
+    expected = features(lever_bundle, [garment()], **settings)
+    assert relative(features(lever_bundle, [garment()], "openvino", **settings), expected) < 5e-3
+
+
+def test_the_default_says_which_precision_ran(bf16_bundle, episode):
+    with Chain(bf16_bundle) as chain:
+        expected = "bf16" if chain.device.backend.has_bf16 else "fp32"
+    options = ("--bundle", bf16_bundle.folder, *QUICK)
+    found = run("infer", episode, *options, "--json").json()
+    assert (found["backend"], found["precision"]) == ("openvino", expected)
+    assert f"in {expected}." in run("infer", episode, *options, "--views", 0).succeeded().out
+    on_cpu = run("infer", episode, *options, "--backend", "cpu", "--views", 0, "--json").json()
+    assert on_cpu["precision"] == "fp32"
+
+
+def test_only_the_networks_are_given_bf16(bf16_bundle, compiled):
+    with Chain(bf16_bundle, batch_size=1) as chain:
+        list(chain.embed([garment()], bf16_bundle.settings(noise=0.25)))
+        assert chain.facts.precision() == "bf16"
+    assert all(bf16 == bool(kinds & {"Convolution", "MatMul"}) for bf16, kinds, _ in compiled)
+    assert [bf16 for bf16, kinds, _ in compiled if "GridSample" in kinds] == [False]
+    # The update takes the predicted noise, the latents, the carried ones and the step's constants.
+    updates = [m for bf16, _, m in compiled if not bf16 and any(p.shape == (7,) for p in m.inputs)]
+    assert updates
+    for model in updates:
+        assert sum(list(port.shape) == [1, 4, 8, 8] for port in model.inputs) >= 2
+
+
+def test_fp32_is_kept_where_it_was_asked_for(cpu_bundle, copy_of, compiled):
+    folder = copy_of(cpu_bundle).folder
+    features(cpu_bundle, [garment()], "openvino", views=0)
+    options = ("--target", "openvino", "--recipe", "pocket", "--keep-fp32", "encode")
+    graphs = run("export", *options, "--bundle", folder, "--json").json()["manifest"]["graphs"]
+    assert (graphs["encode"]["precision"], graphs["decode"]["precision"]) == ("fp32", "bf16")
+    features(Bundle.open(folder), [garment()], views=0)
+    assert [bf16 for bf16, _, _ in compiled] == [False, False]
+
+
+@pytest.mark.parametrize(("error", "passes"), [(0.05, True), (0.2, False)])
+def test_the_probe_allows_for_bf16_and_no_more(
+    bf16_bundle, compiled, episode, monkeypatch, error, passes
+):
+    monkeypatch.setattr(loading, "probe_error", lambda *_: error)
+    infer = ("infer", episode, "--bundle", bf16_bundle.folder, "--views", 0)
+    assert run(*infer).status == (0 if passes else 1)
+    run(*infer, "--backend", "cpu").failed(1, "past the tolerance of 0.001")
+
+
+def test_int8_linear_layers_as_convolutions_give_the_same_features(int8_bundle, monkeypatch):
+    found, replaced, replace = [], [], linear_layers._replace
+    monkeypatch.setattr(linear_layers, "_replace", lambda *a: replaced.append(replace(*a)))
+    graph = int8_bundle.manifest.graphs["condition"]
+    for slow in (False, True):
+        monkeypatch.setattr(linear_layers, "has_slow_int8_products", lambda _, slow=slow: slow)
+        with Chain(int8_bundle) as chain:
+            inputs = {"picture": int8_bundle.arrays(graph.probe)["picture"]}
+            found.append(chain._load("condition").run_once(inputs)["image_kv"])
+        assert bool(replaced) == slow
+    assert relative(*found) < 0.02
+
+
+def test_importing_and_running_openvino_sends_no_telemetry(int8_bundle, episode, tmp_path):
+    """With a stand-in for the package that would send it, which notes that it was imported."""
+    (tmp_path / "openvino_telemetry.py").write_text("print('TELEMETRY'); raise ImportError")
+
+    def output(script, *arguments):
+        given = [sys.executable, "-c", script, *map(str, arguments)]
+        return subprocess.run(
+            given, cwd=tmp_path, capture_output=True, text=True, check=True
+        ).stdout
+
+    assert "TELEMETRY" in output("import openvino")
+    infer = ("infer", episode, "--bundle", int8_bundle.folder, "--views", 0, "--json")
+    found = json.loads(output("from onesdaug.cli.main import main; main()", *infer))
+    assert found["backend"] == "openvino"
+
+
+def test_a_damaged_graph_is_named(int8_bundle, copy_of, episode):
+    bundle = copy_of(int8_bundle)
+    weights = bundle.path(bundle.manifest.graphs["encode"].weights)
+    weights.write_bytes(np.roll(np.frombuffer(weights.read_bytes(), np.uint8), 1).tobytes())
+    run("infer", episode, "--bundle", bundle.folder).failed(2, weights.name, "has changed")
