@@ -99,6 +99,8 @@ class Quantisation(Schema):
     """Of the operations in convolutions and linear layers, the part that is in 8 bits."""
     returned: tuple[str, ...]
     """The layers that went back to higher precision to meet the tolerance."""
+    allows_bf16: bool
+    """Whether it met the tolerance with its other layers in BF16, so that they may run in it."""
 
 
 class Graph(Schema):
@@ -170,6 +172,11 @@ class EngineRecord(Schema):
     version: str
     gpu: str | None
     """The GPU that it was built for, or None for TensorRT-RTX's portable form."""
+    cards: tuple[str, ...] = ()
+    """The kinds of card that it was built for by name, such as `sm86`."""
+    weights_bytes: int | None = None
+    activation_bytes: int | None = None
+    """Both are the builder's figures for the GPU, and this one is for the graph's largest batch."""
 
 
 class Manifest(Schema):
@@ -182,6 +189,15 @@ class Manifest(Schema):
     engines: dict[GraphName, EngineRecord] = Field(default_factory=dict)
     weight_digests: dict[str, str]
     libraries: dict[str, str]
+
+    @property
+    def engine_bytes(self) -> int | None:
+        """The GPU memory of all engines' weights and of the block that their activations share."""
+        sizes = [(one.weights_bytes, one.activation_bytes) for one in self.engines.values()]
+        known = [(w, a) for w, a in sizes if w is not None and a is not None]
+        if not sizes or len(known) < len(sizes):
+            return None
+        return sum(weights for weights, _ in known) + max(block for _, block in known)
 
     @model_validator(mode="after")
     def _complete(self) -> Manifest:

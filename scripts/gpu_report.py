@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Run the GPU tests and the full bench with random weights, offline, and write one report.
 
-It uses whichever targets this Python has, and installs nothing. A stage is stopped before eight
-minutes. Running the script again goes on with the stages that have not passed.
+It uses whichever targets this Python has, and installs nothing. The first stage tries each of them
+on the pocket model. A stage is stopped before eight minutes. Running the script again goes on with
+the stages that have not passed.
 """
 
 from __future__ import annotations
@@ -18,7 +19,6 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -28,16 +28,22 @@ import psutil
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
+from onesdaug.bench.encoder_latency import EncoderLatency  # noqa: E402
 from onesdaug.bench.latency import Latency  # noqa: E402
 from onesdaug.bench.timing import OURS  # noqa: E402
-from onesdaug.cli.bench_page import page  # noqa: E402
+from onesdaug.bundle import EIGHT_BITS  # noqa: E402
+from onesdaug.cli import bench_page, encoder_page  # noqa: E402
 from onesdaug.cli.pages import markdown  # noqa: E402
+from onesdaug.engines.cards import ADA, capability_of  # noqa: E402
 from onesdaug.engines.cuda import NoGpuError, describe_gpu  # noqa: E402
 from onesdaug.files import write_atomically  # noqa: E402
+from onesdaug.runtime.samples import write_episode  # noqa: E402
+from scripts.smoke import installed_targets  # noqa: E402
 
 LIMIT_SECONDS = 470
 GOALS = {"diffusers-sliced": 2.5, "diffusers": 1.5, "diffusers-compiled": 1.0}
 MEMORY_GOAL_MIB = 6e9 / 2**20
+ONESDAUG = ("-m", "onesdaug")
 PASSED, STOPPED = "passed", "stopped at the time limit"
 
 
@@ -53,27 +59,36 @@ class Stage:
     """A bundle to start from, and its copy."""
 
 
-def installed_targets() -> list[str]:
-    packages = {package.name.lower().replace("_", "-") for package in distributions()}
-    found = {
-        "trt": find_spec("polygraphy") and (find_spec("tensorrt_rtx") or find_spec("tensorrt")),
-        "torch": find_spec("torch"),
-        "cuda": "onnxruntime-gpu" in packages,
-    }
-    return [name for name, present in found.items() if present]
+def smoke_stages(out: Path, pocket: Path | None, *, rehearse: bool) -> list[Stage]:
+    """Given an exported `pocket` bundle, these need only the packages that run one."""
+    smoke = [ROOT / "scripts" / "smoke.py", pocket or out / "pocket", *["--rehearse"] * rehearse]
+    if pocket:
+        return [Stage("smoke", smoke)]
+    export = [*ONESDAUG, "export", "--target", "cuda", "--recipe", "pocket", "--bundle"]
+    return [
+        Stage("export-pocket", [*export, out / "pocket"]),
+        Stage("smoke", smoke, "export-pocket"),
+    ]
 
 
-def plan(out: Path, targets: list[str], *, rehearse: bool, optimum: Path | None) -> list[Stage]:
+def plan(
+    out: Path,
+    targets: list[str],
+    *,
+    rehearse: bool,
+    optimum: Path | None,
+    eight_bits: Sequence[str] = EIGHT_BITS,
+) -> list[Stage]:
     """The fastest target comes first, and within it the peers, in case time runs short."""
     bundle, plain = out / "bundle", out / "bundle-plain"
     model = ["--recipe", "pocket"] if rehearse else ["--random-weights"]
-    export = ["-m", "onesdaug", "export", "--target", "torch", *model]
-    build = ["-m", "onesdaug", "build", "--bundle"]
+    export = [*ONESDAUG, "export", "--target", "torch", *model]
+    build = [*ONESDAUG, "build", "--bundle"]
     stages = [Stage("export", [*export, "--bundle", bundle], tries=4)]
 
     def bench(name: str, target: str, needs: str, *options: object, of: Path = bundle) -> None:
         backend = "cpu" if rehearse and target != "torch" else target
-        command = ["-m", "onesdaug", "bench", "--json", "--bundle", of, "--backend", backend]
+        command = [*ONESDAUG, "bench", "--json", "--bundle", of, "--backend", backend]
         command += ["--repeats", 2 if rehearse else 10]
         # Compiled kernels are cached, so a second try starts where the first was stopped.
         stages.append(Stage(f"bench-{name}", [*command, *options], needs, 1 + ("compiled" in name)))
@@ -93,6 +108,44 @@ def plan(out: Path, targets: list[str], *, rehearse: bool, optimum: Path | None)
         if optimum and target == targets[0]:
             python = ["--optimum-python", optimum]
             bench(f"{target}-optimum", target, needs, *python, *against, "optimum")
+
+    def export_for_trt(name: str, precision: str, start: Path, *options: object) -> Path:
+        """The images in `samples` serve only the rehearsal, whose weights are trained."""
+        command: list[object] = [
+            *ONESDAUG,
+            "export",
+            "--target",
+            "trt",
+            *model,
+            "--precision",
+            precision,
+        ]
+        command += [*options, *["--samples", out / "samples"] * rehearse, "--bundle", out / name]
+        needs = "export" if start == bundle else "export-encoder"
+        stages.append(Stage(f"export-{name}", command, needs, 6, (start, out / name)))
+        return out / name
+
+    encoder = out / "encoder"
+    command = [*export, "--generator", "none", "--bundle", encoder]
+    stages.append(Stage("export-encoder", command))
+    if targets[0] == "trt":
+        stages.append(Stage("build-encoder", [*build, encoder], "export-encoder"))
+    bench(
+        f"{targets[0]}-encoder",
+        targets[0],
+        stages[-1].name,
+        "--against",
+        "transformers",
+        of=encoder,
+    )
+    for precision in eight_bits if "trt" in targets else ():
+        for name, start, options in (
+            (f"encoder-{precision}", encoder, ("--generator", "none")),
+            (precision, bundle, ()),
+        ):
+            made = export_for_trt(name, precision, start, *options)
+            if not (rehearse and precision == "fp8"):  # No CPU backend runs it.
+                bench(f"trt-{name}", "trt", stages[-1].name, of=made)
 
     for recipe in () if rehearse else ("fast", "turbo"):
         command = [*export, "--recipe", recipe, "--bundle", out / recipe]
@@ -118,7 +171,8 @@ def run(stage: Stage, out: Path, limit: float) -> dict[str, Any]:
         shutil.copytree(*stage.links, ignore=ignore, copy_function=os.link)
     started = time.monotonic()
     with tempfile.TemporaryDirectory(dir=out, ignore_cleanup_errors=True) as scratch:
-        environment = os.environ | {"HF_HUB_OFFLINE": "1", "TMPDIR": scratch}
+        environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONIOENCODING": "utf-8"}
+        environment["TMPDIR"] = scratch
         environment.setdefault("TORCHINDUCTOR_CACHE_DIR", str(out / "compiled"))
         paths = [str(ROOT), os.environ.get("PYTHONPATH")]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
@@ -128,7 +182,7 @@ def run(stage: Stage, out: Path, limit: float) -> dict[str, Any]:
             env=environment,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            text=True,
+            encoding="utf-8",
             errors="replace",
         )
         try:
@@ -166,9 +220,12 @@ def report(device: str, stages: list[Stage], results: dict[str, Any], *, rehears
         lines.append(f"| {stage.name} | {result['state']} | {result['seconds']:.0f} |")
         sections += ["", f"## {stage.name}", ""]
         measured = stage.name.startswith("bench") and result["output"].rstrip().endswith("}")
-        if measured:
+        if measured and "encoder" in stage.name:
+            timed = EncoderLatency.model_validate_json(result["output"])
+            sections += [markdown(encoder_page.page(timed)), ""]
+        elif measured:
             found = Latency.model_validate_json(result["output"])
-            sections += [markdown(page(found)), "", *([] if rehearse else goals(found))]
+            sections += [markdown(bench_page.page(found)), "", *([] if rehearse else goals(found))]
         said = (result["log"] + ("" if measured else result["output"])).splitlines()
         said = [line for line in said if not line.startswith("... ")] or said
         if not measured or result["state"] != PASSED or "WARNING" in result["log"]:
@@ -180,27 +237,35 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("stages", nargs="*", metavar="STAGE", help="run these, even if they have passed")
-    add("--out", type=Path, default=Path("gpu-report"), help="the folder: 35 GB at full size")
+    add("--out", type=Path, default=Path("gpu-report"), help="the folder: 50 GB at full size")
     add("--list", action="store_true", help="name the stages, and run none")
     add("--rehearse", action="store_true", help="use the pocket model, and need no GPU")
+    add(
+        "--pocket", type=Path, help="a pocket bundle, exported for trt or cuda, for the first stage"
+    )
     add("--optimum-python", type=Path, help="the Python of Optimum's environment")
     add("--limit", type=float, default=LIMIT_SECONDS, help="the seconds that a stage may take")
     options = parser.parse_args(arguments)
     out, targets, rehearse = options.out.resolve(), installed_targets(), options.rehearse
-    if "torch" not in targets:
-        parser.error('exporting needs torch. Run: pip install ".[dev]"')
-    optimum = options.optimum_python and options.optimum_python.absolute()
-    stages = plan(out, targets, rehearse=rehearse, optimum=optimum)
+    can_export = all(map(find_spec, ("torch", "diffusers")))
+    if not (can_export or options.pocket):
+        parser.error('exporting needs torch. Run pip install ".[dev]", or give --pocket')
+    try:
+        gpu = None if rehearse or options.list else describe_gpu()
+    except NoGpuError as error:
+        parser.error(f"no GPU can be used: {error}. To try the script without one, add --rehearse")
+    device = gpu or "A rehearsal with the pocket model."
+    stages = smoke_stages(out, options.pocket and options.pocket.resolve(), rehearse=rehearse)
+    if can_export:
+        optimum = options.optimum_python and options.optimum_python.absolute()
+        eight_bits = ("int8",) if gpu and capability_of(gpu) < ADA else EIGHT_BITS
+        stages += plan(out, targets, rehearse=rehearse, optimum=optimum, eight_bits=eight_bits)
     names = [stage.name for stage in stages]
     if unknown := set(options.stages) - set(names):
         parser.error(f"there is no stage {min(unknown)}. The stages are: {' '.join(names)}")
     if options.list:
         print(*names, sep="\n")
         return 0
-    try:
-        device = "A rehearsal with the pocket model." if rehearse else describe_gpu()
-    except NoGpuError as error:
-        parser.error(f"no GPU can be used: {error}. To try the script without one, add --rehearse")
 
     saved = out / "results.json"
     state = {"version": 1, "device": device, "stages": {}}
@@ -209,6 +274,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error(f"{saved} is of another run ({state['device']}). Give another --out")
     results: Any = state["stages"]
     out.mkdir(parents=True, exist_ok=True)
+    if rehearse:
+        write_episode(out / "samples", seed=0)
 
     def passed(name: str) -> bool:
         return bool(results.get(name, {}).get("state") == PASSED)
@@ -222,6 +289,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         for _ in range(1 if options.stages else stage.tries):
             result = results[stage.name] = run(stage, out, options.limit)
             print(f"{stage.name}: {result['state']}, {result['seconds']:.0f} s", flush=True)
+            if stage.name == "smoke":
+                print(result["output"], end="", flush=True)
             write_atomically(saved, json.dumps(state, indent=2))
             write_atomically(out / "report.md", report(device, stages, results, rehearse=rehearse))
             if result["state"] != STOPPED:

@@ -28,7 +28,8 @@ PEERS = ("diffusers-sliced", "diffusers", "diffusers-compiled", SAME_LEVERS, "op
 _OPTIMUM_SETUP = (
     "In a clone of onesdaug, run: python -m venv optimum-env && optimum-env/bin/pip install . "
     '"optimum-onnx[onnxruntime]==0.1.0" diffusers==0.35.2 accelerate (for a GPU, '
-    "[onnxruntime-gpu]). Then give --optimum-python optimum-env/bin/python."
+    "[onnxruntime-gpu]). Then give --optimum-python optimum-env/bin/python. On Windows, "
+    "write Scripts for bin."
 )
 _OTHER_PICTURE = 0.1
 

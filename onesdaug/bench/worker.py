@@ -94,10 +94,12 @@ def run_apart(job: Job, progress: Progress, python: Path | None = None) -> Round
     worker = subprocess.run(
         [python or sys.executable, "-m", __name__, answer],
         input=job.model_dump_json(),
-        env=os.environ | ({THREADS: str(job.threads)} if job.threads else {}),
+        env=os.environ
+        | {"PYTHONIOENCODING": "utf-8"}
+        | ({THREADS: str(job.threads)} if job.threads else {}),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        text=True,
+        encoding="utf-8",
         errors="replace",
         check=False,
     )

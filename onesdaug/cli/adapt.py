@@ -90,7 +90,7 @@ def adapt(
         from onesdaug.train.adapt.inputs import Generator, pictures_of
         from onesdaug.train.fewshot.loop import choose_device
 
-        place = choose_device(device)
+        place = choose_device(device, progress)
         if encoder:
             start = load_trainable(EncoderRecipe(model=encoder))
         else:

@@ -59,7 +59,7 @@ def compare(
     from onesdaug.train.adapt.inputs import Generator
     from onesdaug.train.fewshot.loop import choose_device
 
-    place = choose_device(device)
+    place = choose_device(device, progress)
     adapter = Adapter(encoder_of(bundle), others, place, progress)
     with ExitStack() as stack:
         generator = None

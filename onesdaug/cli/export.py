@@ -88,11 +88,16 @@ def export(
             rich_help_panel=_PRECISION,
         ),
     ] = None,
+    max_batch: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help="Take at most N images at once, for smaller engines."),
+    ] = None,
     random_weights: Annotated[
         bool,
         Option("--random-weights", help="Full-size architectures and no download: for timing."),
     ] = False,
     tensorrt: options.TensorRT = "auto",
+    gpu: options.Gpu = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Turn a recipe's models into a bundle, checking each graph against its original."""
@@ -103,6 +108,8 @@ def export(
         if name not in _GRAPHS:
             raise InputError(f"--keep-fp32 takes {', '.join(_GRAPHS)} (got {name!r}).")
     precision = choose_precision(target, precision)
+    if gpu and target != "trt":
+        raise InputError(f"--gpu is for TensorRT's engines. Leave it out for --target {target}.")
     chosen = load_recipe(recipe).replace(
         encoder={
             "model": encoder,
@@ -127,7 +134,7 @@ def export(
         lora={"model": lora},
         defaults={"reuse_interval": 1 if feature_reuse is False else None},
     )
-    builder = find_builder(tensorrt) if target == "trt" else None
+    builder = find_builder(tensorrt, gpu) if target == "trt" else None
     require("export", "Exporting")
     require("cpu", "Checking the exported graphs")
     if target == "openvino":
@@ -144,6 +151,7 @@ def export(
             builder=builder,
             precision=precision,
             keep_fp32=keep_fp32 or (),
+            max_batch=max_batch,
             random_weights=random_weights,
             sample_folder=samples,
             progress=progress,
@@ -154,6 +162,7 @@ def export(
 def build(
     bundle: options.BundleFolder = options.DEFAULT_BUNDLE,
     tensorrt: options.TensorRT = "auto",
+    gpu: options.Gpu = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Build a bundle's TensorRT engines for this machine, from its ONNX files and without torch."""
@@ -162,7 +171,7 @@ def build(
     from onesdaug.engines.build import build_engines, find_builder
 
     Bundle.open(bundle)  # Before the lock, which would make a folder where there is none.
-    builder = find_builder(tensorrt)
+    builder = find_builder(tensorrt, gpu)
     with workspace.editing(bundle), progress_display() as progress:
         built = build_engines(Bundle.open(bundle), builder, progress)
         workspace.commit(built)
@@ -179,5 +188,10 @@ def _show_bundle(bundle: Bundle, as_json: bool) -> None:
         show("It runs in BF16 on a processor that has BF16, and in FP32 on any other.")
     if manifest.weights == "random":
         show("Its weights are random, so it serves for timing only.")
+    if needed := manifest.engine_bytes:
+        show(
+            f"By the builder's figures, the engines take {needed / 2**20:,.0f} MiB of GPU memory "
+            f"at their largest batch, which is {bundle.max_batch}."
+        )
     if manifest.engines:
         show("Each engine is checked against its original model when it first loads on a GPU.")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Option
 from typer.core import TyperCommand
 
+from onesdaug.engines.cards import RTX_CARDS
 from onesdaug.engines.table import BACKENDS, PRECISIONS
 
 DEFAULT_BUNDLE = Path("onesdaug-bundle")
@@ -17,7 +18,10 @@ _SEVERAL = "Several GPUs, on Ray"
 if TYPE_CHECKING:
     from onesdaug.bundle import Precision as Precision
     from onesdaug.bundle import Target as Target
+
+    Card = str
 else:
+    Card = Literal[tuple(RTX_CARDS)]
     Target = Literal[tuple(BACKENDS)]
     Precision = Literal[PRECISIONS]
 
@@ -33,7 +37,10 @@ Compile = Annotated[
 ]
 TensorRT = Annotated[
     Literal["auto", "rtx", "classic"],
-    Option(help="Which TensorRT builds the engines. `auto` prefers TensorRT-RTX."),
+    Option(help="Which TensorRT builds the engines. `auto` takes RTX for the cards it lists."),
+]
+Gpu = Annotated[
+    Card | None, Option(help="Build engines for this kind of card, and not for this machine.")
 ]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON document.")]
 AsMarkdown = Annotated[bool, Option("--markdown", help="Print Markdown.")]

@@ -8,13 +8,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Generic, Literal, NamedTuple, TypeVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from onesdaug.bundle import Bundle, Form, Graph, StoredFile
+from onesdaug.engines.cards import fp32_advice
 from onesdaug.progress import SILENT, Progress
 
+K = TypeVar("K")
+V = TypeVar("V")
 ALIGNMENT = 256
 """TensorRT requires it of every tensor's address."""
 NO_CUDA_GRAPHS = "ONESDAUG_NO_CUDA_GRAPHS"
@@ -100,6 +104,29 @@ class Program(ABC):
         return None
 
 
+class Specialisations(Generic[K, V]):
+    """A graph's compiled forms, one for each size, where each holds its own copy of the weights.
+
+    A form lives while a launch refers to it, so one that only a probe used is freed.
+    """
+
+    def __init__(self, compile: Callable[[K], V]) -> None:
+        self._compile = compile
+        self._forms: WeakValueDictionary[K, V] = WeakValueDictionary()
+        self._latest: V | None = None
+
+    def get(self, size: K) -> V:
+        if size not in self._forms:
+            self._latest = None  # Its memory may be needed for the next.
+            self._forms[size] = self._latest = self._compile(size)
+        return self._forms[size]
+
+    def take_all(self) -> list[V]:
+        """The forms that still live, for the caller to release."""
+        forms, self._latest = list(self._forms.values()), None
+        return forms
+
+
 @dataclass(frozen=True)
 class BackendRequest:
     """What every backend is constructed from."""
@@ -127,6 +154,8 @@ class Backend(ABC):
     memory: Memory
     records: Literal["nothing", "loops", "everything"] = "nothing"
     """Which work is worth a CUDA graph."""
+    prepares_each_size = False
+    """Whether the first run of each batch size compiles, so that batches are padded to a few."""
     layout = 0
     """Changes when the backend moves its working memory, which voids every recording."""
 
@@ -137,6 +166,10 @@ class Backend(ABC):
     def precision(self, graph: Graph) -> str:
         """What the graph runs in here. `int8+bf16` means that its other layers are in BF16."""
         return "fp32" if graph.precision == "bf16" else graph.precision
+
+    def fp32_advice(self, graph: Graph) -> str:
+        """A sentence that says how to run the graph in FP32 on this device."""
+        return fp32_advice(graph.kind)
 
     @abstractmethod
     def load(self, graph: Graph) -> Program: ...

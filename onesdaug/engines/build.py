@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -12,32 +13,108 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Literal
 
-from onesdaug.bundle import Bundle, EngineRecord, Graph, StoredFile, fault_in
-from onesdaug.engines.cuda import NoGpuError, describe_gpu
+from onesdaug.bundle import Bundle, EngineRecord, Graph, Precision, StoredFile, fault_in
+from onesdaug.engines.cards import (
+    ADA,
+    CLASSIC,
+    NO_FP32_ON_TURING,
+    RTX,
+    RTX_CARDS,
+    TURING,
+    Capability,
+    Library,
+    capability_of,
+    check_card_takes,
+    fp32_advice,
+)
+from onesdaug.engines.cuda import NoGpuError, OldDriverError, describe_gpu
 from onesdaug.engines.table import check_runs
-from onesdaug.engines.tensorrt import CLASSIC, RTX, check_gpu_takes
-from onesdaug.errors import BackendError, install_command, require
+from onesdaug.errors import BackendError, InputError, install_command, require
 from onesdaug.files import key_of, staged, write_atomically
 from onesdaug.progress import SILENT, Progress
 from onesdaug.workspace import ENGINES, read_record
 
 Flavour = Literal["auto", "rtx", "classic"]
-_FP8_CARDS = [(8, 9), (12, 0), (12, 1)]
 ENGINE_VERSION = 1
 """Raise it when a change to `build_worker` changes the engines, so that they are built again."""
+HAS_FP32_PRODUCTS = 75
+"""The status with which `build_worker` refuses a graph for Turing."""
 
 
 @dataclass(frozen=True)
 class Builder:
     """The TensorRT that will build, and the GPU that it builds for."""
 
-    library: str
+    library: Library
     version: str
     gpu: str | None
+    """The description of this machine's, if the engines are for it."""
+    card: str | None = None
+    """A name in `RTX_CARDS`, if they are for that. With neither, they are portable."""
+
+    @property
+    def capability(self) -> Capability | None:
+        return capability_of(self.gpu) if self.gpu else RTX_CARDS.get(self.card or "")
+
+    @property
+    def is_rtx_on_turing(self) -> bool:
+        return (self.library, self.capability) == (RTX, TURING)
+
+    def cards(self, precision: Precision) -> tuple[str, ...]:
+        """The cards to name to TensorRT-RTX. With none, it takes this GPU, or Ampere and later."""
+        if self.capability is None and precision == "fp8":
+            return tuple(name for name, capability in RTX_CARDS.items() if capability >= ADA)
+        return (self.card,) if self.card else ()
+
+    def check_takes(self, precision: Precision) -> None:
+        """Refuse a precision that the card lacks."""
+        check_card_takes(precision, self.capability)
+        if precision == "fp32" and self.card and self.capability == TURING:
+            raise InputError(f"{NO_FP32_ON_TURING}. Export in fp16, or with --target cuda.")
+
+    def fp32_advice(self, kind: str) -> str:
+        return fp32_advice(kind, self.library, self.capability)
 
 
-def find_builder(flavour: Flavour = "auto") -> Builder:
-    """With `auto`, TensorRT-RTX if it is installed and classic TensorRT otherwise."""
+def find_builder(flavour: Flavour = "auto", card: str | None = None) -> Builder:
+    """The builder for a named `card`, else for this machine's GPU, else for portable engines.
+
+    `auto` takes TensorRT-RTX if it is installed and lists the card, and else classic TensorRT.
+    """
+    if card:
+        if flavour == "classic":
+            raise InputError(
+                "Classic TensorRT builds only for the GPU that it runs on. Leave out --gpu, or use "
+                "--tensorrt rtx."
+            )
+        return Builder(*_find_library("rtx"), None, card)
+    try:
+        gpu = describe_gpu()
+    except OldDriverError as error:
+        raise BackendError(
+            f"Engines could not run here, because {error}. To build for another machine, name its "
+            "card, as in --gpu sm86."
+        ) from error
+    except NoGpuError as error:
+        library, version = _find_library(flavour)
+        if library == RTX:
+            return Builder(library, version, None)
+        raise BackendError(
+            f"Classic TensorRT builds only on a GPU, and {error}. Use --tensorrt rtx, or export "
+            "with --target cuda and run `onesdaug build` on the machine with the GPU."
+        ) from error
+    if flavour == "auto" and capability_of(gpu) not in RTX_CARDS.values():
+        if not find_spec(CLASSIC):
+            raise BackendError(
+                f"TensorRT-RTX does not list the {gpu}, and classic TensorRT is not installed. "
+                f"Run: {install_command('trt-classic')}. Or try anyway with --tensorrt rtx."
+            )
+        flavour = "classic"
+    return Builder(*_find_library(flavour), gpu)
+
+
+def _find_library(flavour: Flavour) -> tuple[Library, str]:
+    """The module's name and its version."""
     wanted = {"auto": (RTX, CLASSIC), "rtx": (RTX,), "classic": (CLASSIC,)}[flavour]
     library = next((name for name in wanted if find_spec(name)), None)
     if library is None:
@@ -53,15 +130,7 @@ def find_builder(flavour: Flavour = "auto") -> Builder:
         raise BackendError(f"{library} cannot be imported ({error}). Install it again.") from error
     if library == CLASSIC and int(version.split(".")[0]) < 10:
         raise BackendError(f"TensorRT {version} is too old. Install TensorRT 10 or 11.")
-    try:
-        return Builder(library, version, describe_gpu())
-    except NoGpuError as error:
-        if library == RTX:
-            return Builder(library, version, None)
-        raise BackendError(
-            f"Classic TensorRT builds only on a GPU, and {error}. Use --tensorrt rtx, or export "
-            "with --target cuda and run `onesdaug build` on the machine with the GPU."
-        ) from error
+    return library, version
 
 
 def build_engines(bundle: Bundle, builder: Builder, progress: Progress = SILENT) -> Bundle:
@@ -69,7 +138,9 @@ def build_engines(bundle: Bundle, builder: Builder, progress: Progress = SILENT)
     graphs = bundle.manifest.graphs
     for graph in graphs.values():
         check_runs("trt", graph.precision, graph.int8_form)
-        check_gpu_takes(graph.precision, builder.gpu)
+        check_card_takes(graph.precision, builder.capability)
+    if builder.is_rtx_on_turing and any(graph.precision == "int8" for graph in graphs.values()):
+        progress.warn("On Turing, TensorRT-RTX runs INT8 convolutions in FP16, and gains little.")
     engines = {}
     for done, graph in enumerate(graphs.values()):
         progress.update(f"{graph.name}: building the engine", done, len(graphs))
@@ -78,8 +149,8 @@ def build_engines(bundle: Bundle, builder: Builder, progress: Progress = SILENT)
     return Bundle(bundle.folder, manifest)
 
 
-def build_job(bundle: Bundle, graph: Graph, gpu: str | None) -> dict[str, object]:
-    """What `build_worker` must know to build a graph for `gpu`, or portably with none."""
+def build_job(bundle: Bundle, graph: Graph, builder: Builder) -> dict[str, object]:
+    """What `build_worker` must know to build a graph."""
     return {
         "onnx": str(bundle.folder / graph.onnx.path),
         # Tuned for one image, the case that latency is measured on; larger batches are accepted.
@@ -87,14 +158,14 @@ def build_job(bundle: Bundle, graph: Graph, gpu: str | None) -> dict[str, object
             name: [spec.full_shape(1, 1), spec.full_shape(1), spec.full_shape(graph.max_batch)]
             for name, spec in graph.inputs.items()
         },
-        "current_gpu": gpu is not None,
-        # The usual portable engine would include Ampere, which cannot run FP8.
-        "capabilities": _FP8_CARDS if graph.precision == "fp8" and not gpu else None,
+        "current_gpu": builder.gpu is not None,
+        "capabilities": [RTX_CARDS[card] for card in builder.cards(graph.precision)] or None,
+        "refuse_fp32_products": builder.is_rtx_on_turing,
     }
 
 
 def _engine(bundle: Bundle, graph: Graph, builder: Builder, progress: Progress) -> EngineRecord:
-    job = build_job(bundle, graph, builder.gpu)
+    job = build_job(bundle, graph, builder)
     sources = graph.onnx.sha256, graph.weights.sha256
     key = key_of(ENGINE_VERSION, sources, job["profile"], asdict(builder))
     path = f"{ENGINES}/{graph.name}-{key}.engine"
@@ -107,8 +178,16 @@ def _engine(bundle: Bundle, graph: Graph, builder: Builder, progress: Progress) 
     for file in (graph.onnx, graph.weights):
         bundle.path(file, verify=True)
     with staged(bundle.folder / path) as scratch:
-        _run_worker(job | {"engine": str(scratch)}, graph, builder)
-        record = EngineRecord(file=StoredFile.of(scratch, path), **asdict(builder))
+        log = _run_worker(job | {"engine": str(scratch)}, graph, builder)
+        record = EngineRecord(
+            file=StoredFile.of(scratch, path),
+            library=builder.library,
+            version=builder.version,
+            gpu=builder.gpu,
+            cards=builder.cards(graph.precision),
+            weights_bytes=_logged_bytes(log, "Weights"),
+            activation_bytes=_logged_bytes(log, "Activation"),
+        )
     write_atomically(record_path, record.model_dump_json(indent=2))
     progress.note(
         f"{graph.name} engine: built in {time.monotonic() - started:.0f} s, "
@@ -117,11 +196,20 @@ def _engine(bundle: Bundle, graph: Graph, builder: Builder, progress: Progress) 
     return record
 
 
-def _run_worker(job: dict[str, object], graph: Graph, builder: Builder) -> None:
-    """In a child process, because the builder can crash outright and keeps what it allocates."""
+def _logged_bytes(log: str, kind: str) -> int | None:
+    """The builder's log is the only place that gives an engine's memory without a GPU."""
+    return max(map(int, re.findall(rf"Total {kind} Memory: (\d+)", log)), default=None)
+
+
+def _run_worker(job: dict[str, object], graph: Graph, builder: Builder) -> str:
+    """Build in a child process, and return its log.
+
+    The builder can crash outright, and it keeps what it allocates.
+    """
     environment = os.environ | {
         "POLYGRAPHY_USE_TENSORRT_RTX": str(int(builder.library == RTX)),
         "POLYGRAPHY_AUTOINSTALL_DEPS": "0",
+        "PYTHONIOENCODING": "utf-8",
     }
     worker = subprocess.run(
         [sys.executable, "-m", "onesdaug.engines.build_worker"],
@@ -129,19 +217,26 @@ def _run_worker(job: dict[str, object], graph: Graph, builder: Builder) -> None:
         env=environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        text=True,
+        encoding="utf-8",
         errors="replace",
         check=False,
     )
+    if worker.returncode == HAS_FP32_PRODUCTS and builder.is_rtx_on_turing:
+        raise InputError(
+            f"{NO_FP32_ON_TURING}, and the {graph.name} graph does. Export again with --target "
+            "cuda or torch, which keeps the finished graphs."
+        )
     if worker.returncode:
         ending = (
             f"was killed by signal {-worker.returncode}"
             if worker.returncode < 0
             else f"failed with status {worker.returncode}"
         )
-        log = "\n".join(worker.stdout.strip().splitlines()[-12:])
+        lines = [line for line in worker.stdout.strip().splitlines() if "[V]" not in line]
+        log = "\n".join(lines[-12:])
         raise BackendError(
             f"The builder of {builder.library} {builder.version} {ending} on the {graph.name} "
             "graph. Finished graphs and engines are kept. If memory ran out, free some or lower "
             "--size; otherwise try the other --tensorrt, or --target torch. Its last words:\n" + log
         )
+    return worker.stdout

@@ -18,6 +18,8 @@ from polygraphy.backend.trt import (
 )
 from polygraphy.logger import G_LOGGER
 
+from onesdaug.engines.build import HAS_FP32_PRODUCTS
+
 
 def configure(job: dict[str, Any], builder: Any, network: Any) -> Any:
     profile = Profile()
@@ -34,10 +36,24 @@ def configure(job: dict[str, Any], builder: Any, network: Any) -> Any:
     return settings
 
 
+def _has_fp32_products(network: Any) -> bool:
+    trt = import_module("tensorrt_rtx")
+    return any(
+        layer.type == trt.LayerType.MATRIX_MULTIPLY and layer.get_input(0).dtype == trt.float32
+        for layer in network
+    )
+
+
 def build(job: dict[str, Any]) -> None:
-    G_LOGGER.module_severity = G_LOGGER.WARNING
+    # TensorRT's notes, which give the engine's memory, arrive as verbose messages of this module.
+    G_LOGGER.module_severity = {
+        "": G_LOGGER.WARNING,
+        str(Path("backend/trt/util.py")): G_LOGGER.VERBOSE,
+    }
     # Strongly typed: each layer's precision is the one in the ONNX file, and no flag sets it.
     network = network_from_onnx_path(job["onnx"], strongly_typed=True)
+    if job["refuse_fp32_products"] and _has_fp32_products(network[1]):
+        sys.exit(HAS_FP32_PRODUCTS)  # They fail to build, or build and give zeros.
     Path(job["engine"]).write_bytes(engine_bytes_from_network(network, partial(configure, job)))
 
 

@@ -11,10 +11,15 @@ from onesdaug.engines.base import ALIGNMENT, Buffer, Launch, Memory
 from onesdaug.errors import BackendError
 
 _STAGING_BYTES = 32 << 20
+_NO_DRIVER = "no NVIDIA driver is installed"
 
 
 class NoGpuError(BackendError):
     """CUDA cannot be used here. The message is only the reason: callers add their remedy."""
+
+
+class OldDriverError(NoGpuError):
+    """There is an NVIDIA driver, and it is too old. This message has its remedy."""
 
 
 def _runtime() -> Any:
@@ -44,7 +49,7 @@ def describe_gpu() -> str:
     except RuntimeError as error:  # Some releases raise when they find no driver library.
         raise NoGpuError(str(error)) from error
     if status.name == "cudaErrorInsufficientDriver":
-        raise NoGpuError("the NVIDIA driver is absent, or older than cuda-bindings needs")
+        raise _old_driver(driver) if (driver := driver_cuda()) else NoGpuError(_NO_DRIVER)
     if status.name != "cudaSuccess" or not count:
         raise NoGpuError(f"CUDA reports no device: {status.name}")
     properties = _call("cudaGetDeviceProperties", 0)
@@ -52,16 +57,26 @@ def describe_gpu() -> str:
     return f"{name} (compute capability {properties.major}.{properties.minor})"
 
 
-def compute_capability(gpu: str) -> tuple[int, int]:
-    """The major and minor number in what `describe_gpu` returned."""
-    major, minor = gpu.rstrip(")").rpartition(" ")[2].split(".")
-    return int(major), int(minor)
+def _old_driver(driver: tuple[int, int]) -> OldDriverError:
+    other = ", or install the trt-cu12 or cuda-cu12 extra in a new environment" * (driver[0] == 12)
+    return OldDriverError(
+        f"the NVIDIA driver supports only CUDA {driver[0]}.{driver[1]}, which is too old for the "
+        f"installed packages. Update it to release 580 or later{other}"
+    )
+
+
+def driver_cuda() -> tuple[int, int] | None:
+    """The newest CUDA that the driver supports, or None with no driver or no cuda-bindings."""
+    try:
+        number = _call("cudaDriverGetVersion")
+    except RuntimeError:  # Ours, or that of a release that raises when it finds no driver.
+        return None
+    return (number // 1000, number % 1000 // 10) if number else None
 
 
 def driver_version() -> str:
-    """The newest CUDA that the driver supports."""
-    number = _call("cudaDriverGetVersion")
-    return f"{number // 1000}.{number % 1000 // 10}"
+    """The same as text, where there is a GPU."""
+    return ".".join(map(str, driver_cuda() or ()))
 
 
 def gpu_memory() -> tuple[int, int]:

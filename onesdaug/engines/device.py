@@ -62,7 +62,7 @@ class Device:
         for graph, health in watched:
             if not np.isfinite(health).all():
                 remedy = (
-                    f"FP16 has probably overflowed: export again with --keep-fp32 {graph.kind}."
+                    f"FP16 has probably overflowed. {self.backend.fp32_advice(graph)}"
                     if graph.precision in ("fp16", "fp8") or graph.int8_form == "signed"
                     else "Check that model's weights, and lower --guidance if you raised it."
                 )

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
+import mmap
 import os
 import platform
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +47,17 @@ class HostMemory(Memory):
         self._blocks.clear()
 
 
+def drop_mapped_pages(path: Path) -> None:
+    """Stop holding a mapped file in memory, on Linux. A page that is read again comes back."""
+    if sys.platform != "linux":
+        return
+    for region in psutil.Process().memory_maps(grouped=False):
+        if region.path == str(path.resolve()) and "w" not in region.perms:
+            start, end = (int(address, 16) for address in region.addr.split("-"))
+            span = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
+            ctypes.CDLL(None).madvise(*span, mmap.MADV_DONTNEED)
+
+
 def thread_limit() -> int:
     """The threads that a CPU backend may use, or 0 for one a core.
 
@@ -63,7 +77,7 @@ def cpu_flags() -> list[str]:
 
 def _cpu_info(field: str) -> list[str]:
     info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
+    lines = info.read_text("utf-8").splitlines() if info.exists() else []
     return [line.partition(":")[2].strip() for line in lines if line.startswith(field)]
 
 

@@ -78,7 +78,7 @@ def load_engine(
     stamp = key_of(stats, backend.name, backend.version, backend.device, batch, precision)
     item = Path(files[0].path).parts[1].partition(".")[0]
     stamps = bundle.cache / f"{item}.checked"
-    passed = stamps.read_text(errors="replace").split() if stamps.is_file() else []
+    passed = stamps.read_text("utf-8", "replace").split() if stamps.is_file() else []
     progress.update(f"loading {name}")
     if stamp in passed:
         return Engine(device, graph)
@@ -92,8 +92,8 @@ def load_engine(
     if error > tolerance:
         raise NumericalError(
             f"On {backend.device}, the {name} engine is off by {error:.2g} from its original "
-            f"model, past the tolerance of {tolerance:.2g}. Export again with --keep-fp32 "
-            f"{graph.kind}, or try another --backend."
+            f"model, past the tolerance of {tolerance:.2g}. {backend.fp32_advice(graph)} "
+            "Or try another --backend."
         )
     with suppress(OSError):  # A read-only bundle is checked at every load.
         write_atomically(stamps, "\n".join([*passed[-7:], stamp]))

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
+import sys
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from functools import cache, partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +18,15 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import onnxruntime as ort
 
 from onesdaug.bundle import Graph, StoredFile
-from onesdaug.engines.base import Backend, BackendRequest, Buffers, Launch, Program
+from onesdaug.engines.base import (
+    Backend,
+    BackendRequest,
+    Buffers,
+    Launch,
+    Program,
+    Specialisations,
+    shapes_of,
+)
 from onesdaug.engines.cuda import CudaMemory
 from onesdaug.engines.host import HostMemory, describe_cpu, thread_limit
 from onesdaug.errors import BackendError, install_command
@@ -53,12 +64,7 @@ class _Session(Program):
         """ONNX Runtime captures one run at a time, so a loop is one CUDA graph a step."""
         if not self.can_record:
             return None
-        launches = [self.bind(buffers, record=True) for buffers in runs]
-
-        def replay() -> None:
-            for launch in launches:
-                launch()
-
+        replay = partial(_launch_each, [self.bind(buffers, record=True) for buffers in runs])
         replay()  # The first call captures.
         return replay
 
@@ -76,24 +82,68 @@ class _Session(Program):
             ) from error
 
 
+class _SessionForEachSize(Program):
+    """Sessions with fixed shapes, which ONNX Runtime needs to record a CUDA graph.
+
+    With a variable batch and channels last, it computes shapes on the GPU and copies them to the
+    host, and it refuses to record such a copy.
+    """
+
+    def __init__(self, graph: Graph, open: Callable[[tuple[int, int]], _Session]) -> None:
+        self._graph, self._sessions = graph, Specialisations(open)
+
+    def bind(self, buffers: Buffers) -> Launch:
+        return self._session_for(buffers).bind(buffers)
+
+    def record(self, runs: Sequence[Buffers]) -> Launch | None:
+        """The guided and the unguided steps of one loop belong to two sessions."""
+        replays = [session.record(list(some)) for session, some in groupby(runs, self._session_for)]
+        ready = [replay for replay in replays if replay]
+        return partial(_launch_each, ready) if len(ready) == len(replays) else None
+
+    def release(self) -> None:
+        for session in self._sessions.take_all():
+            session.release()
+
+    def _session_for(self, buffers: Buffers) -> _Session:
+        return self._sessions.get(self._graph.sizes(shapes_of(buffers)))
+
+
+def _launch_each(launches: Sequence[Launch]) -> None:
+    for launch in launches:
+        launch()
+
+
 class _OrtBackend(Backend):
     version = ort.__version__
 
     def __init__(self, request: BackendRequest) -> None:
         self._request = request
-        self._sessions: list[_Session] = []
+        self._programs: list[_Session | _SessionForEachSize] = []
 
     def files(self, graph: Graph) -> list[StoredFile]:
         return self._request.files(graph)
 
     def load(self, graph: Graph) -> Program:
+        self._programs.append(self._start(graph))
+        return self._programs[-1]
+
+    def close(self) -> None:
+        self.memory.synchronize()
+        while self._programs:
+            self._programs.pop().release()  # Before the stream that they were given.
+        self.memory.close()
+
+    def _start(self, graph: Graph, sizes: tuple[int, int] | None = None) -> _Session:
+        """With `sizes`, the session takes only that batch and that number of guidance branches."""
         options = ort.SessionOptions()
         options.log_severity_level = 3
         # Sessions take turns, so the threads of one must not spin while the next one works.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        path = self._request.folder / self.files(graph)[0].path
+        for axis, size in zip(("batch", "branches"), sizes or (), strict=False):
+            options.add_free_dimension_override_by_name(axis, size)
         try:
-            self._sessions.append(self._open(graph, path, options))
+            return self._open(graph, self._request.folder / self.files(graph)[0].path, options)
         except BackendError:
             raise
         except Exception as error:  # Its exception classes share no narrower base.
@@ -101,13 +151,6 @@ class _OrtBackend(Backend):
                 f"ONNX Runtime {self.version} could not load the {graph.name} graph: {error}. "
                 "Check that there is memory for it, or upgrade ONNX Runtime."
             ) from error
-        return self._sessions[-1]
-
-    def close(self) -> None:
-        self.memory.synchronize()
-        while self._sessions:
-            self._sessions.pop().release()  # Before the stream that they were given.
-        self.memory.close()
 
     @abstractmethod
     def _open(self, graph: Graph, path: Path, options: ort.SessionOptions) -> _Session: ...
@@ -140,6 +183,7 @@ class CpuBackend(_OrtBackend):
 class CudaBackend(_OrtBackend):
     name = "onnxruntime-cuda"
     memory: CudaMemory
+    prepares_each_size = True
 
     def __init__(self, request: BackendRequest) -> None:
         if _CUDA not in ort.get_available_providers():
@@ -148,31 +192,45 @@ class CudaBackend(_OrtBackend):
                 f"onnxruntime-gpu`, since they overwrite each other, then: "
                 f"{install_command('cuda')}. To run on the CPU instead, add --backend cpu."
             )
-        ort.preload_dlls()
+        with redirect_stdout(sys.stderr):  # It prints its warnings.
+            ort.preload_dlls()
         super().__init__(request)
         self._progress = request.progress
         self.records = "loops"
         self.device = request.gpu
         self.memory = CudaMemory()
 
+    def load(self, graph: Graph) -> Program:
+        if not self._is_recorded(graph):
+            return super().load(graph)
+        self._programs.append(_SessionForEachSize(graph, partial(self._start, graph)))
+        return self._programs[-1]
+
+    def _is_recorded(self, graph: Graph) -> bool:
+        return graph.kind == "denoise" and self.records != "nothing"
+
     def _open(self, graph: Graph, path: Path, options: ort.SessionOptions) -> _Session:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        record = graph.name.startswith("denoise") and self.records != "nothing"
+        record = self._is_recorded(graph)
         try:
-            session = self._session(path, options, record=record)
+            session = self._session(graph, path, options, record=record)
         except Exception as error:
             if not record or "graph capture" not in str(error):
                 raise
             self._progress.warn(f"{graph.name} runs without CUDA graphs, so more slowly: {error}")
-            session, record = self._session(path, options, record=False), False
+            session, record = self._session(graph, path, options, record=False), False
         opened = _Session(graph, session, "cuda")
         opened.can_record = record
         return opened
 
-    def _session(self, path: Path, options: ort.SessionOptions, *, record: bool) -> Any:
+    def _session(
+        self, graph: Graph, path: Path, options: ort.SessionOptions, *, record: bool
+    ) -> Any:
         cuda = {
             "user_compute_stream": str(self.memory.stream),
-            "use_tf32": "0",
+            # Without TF32, ONNX Runtime takes no tensor cores for any convolution, even in FP16.
+            # TF32 has FP32's range and FP16's precision, so only an FP32 export goes without it.
+            "use_tf32": str(int(graph.precision == "fp16" or bool(graph.fp32_parts))),
             "arena_extend_strategy": "kSameAsRequested",
             "prefer_nhwc": "1",
             "enable_cuda_graph": str(int(record)),

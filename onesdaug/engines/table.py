@@ -13,9 +13,6 @@ from onesdaug.errors import InputError
 if TYPE_CHECKING:
     from onesdaug.bundle import Form, Int8Form, Precision
 
-FP8_CAPABILITY = (8, 9)
-"""The first compute capability with FP8 tensor cores: Ada."""
-
 
 @dataclass(frozen=True)
 class BackendInfo:
@@ -41,7 +38,11 @@ BACKENDS = {
     "trt": BackendInfo(
         title="TensorRT",
         extra="trt",
-        packages=("tensorrt-rtx", "tensorrt", "tensorrt-cu12", "tensorrt-cu13"),
+        packages=tuple(
+            name + build
+            for name in ("tensorrt-rtx", "tensorrt")
+            for build in ("", "-cu12", "-cu13")
+        ),
         precisions=("fp16", "fp32", "int8", "fp8"),
         form=None,
         device="gpu",

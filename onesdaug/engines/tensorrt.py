@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import zlib
 from collections.abc import Sequence
 from functools import cache, partial
@@ -11,30 +12,46 @@ from typing import Any
 
 import numpy as np
 
-from onesdaug.bundle import Graph, Precision, StoredFile
+from onesdaug.bundle import EngineRecord, Graph, StoredFile
 from onesdaug.engines.base import Backend, BackendRequest, Buffers, Launch, Program, shapes_of
-from onesdaug.engines.cuda import CudaMemory, compute_capability
-from onesdaug.engines.table import FP8_CAPABILITY
-from onesdaug.errors import BackendError, InputError, install_command
+from onesdaug.engines.cards import (
+    RTX,
+    RTX_CARDS,
+    TURING,
+    capability_of,
+    check_card_takes,
+    fp32_advice,
+)
+from onesdaug.engines.cuda import CudaMemory
+from onesdaug.errors import BackendError, install_command
 from onesdaug.files import write_atomically
-
-RTX = "tensorrt_rtx"
-CLASSIC = "tensorrt"
-
-
-def check_gpu_takes(precision: Precision, gpu: str | None) -> None:
-    """Refuse FP8 on a card before Ada, which TensorRT-RTX's builder would not always do."""
-    if precision == "fp8" and gpu and compute_capability(gpu) < FP8_CAPABILITY:
-        raise InputError(
-            f"FP8 needs an Ada or later card (compute capability 8.9), and this is {gpu}. Export "
-            "for it with --precision int8 or fp16."
-        )
 
 
 @cache
 def _logger(trt: Any) -> Any:
     """TensorRT keeps using the first logger that it is given, so that one must never be freed."""
-    return trt.Logger(trt.Logger.WARNING)
+
+    class ToStandardError(trt.ILogger):
+        """TensorRT's own logger writes to standard output, where it would corrupt JSON and CSV."""
+
+        def __init__(self) -> None:
+            trt.ILogger.__init__(self)
+
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(trt.ILogger.Severity.WARNING):
+                sys.stderr.write(f"TensorRT: {message}\n")
+
+    return ToStandardError()
+
+
+def _built_for_another(record: EngineRecord, gpu: str) -> str | None:
+    """What the engine was built for, unless that includes `gpu`."""
+    if record.gpu:
+        return record.gpu if record.gpu != gpu else None
+    if record.cards:
+        fits = capability_of(gpu) in (RTX_CARDS.get(card) for card in record.cards)
+        return None if fits else ", ".join(record.cards)
+    return "Ampere and later cards" if capability_of(gpu) <= TURING else None
 
 
 class _Loaded(Program):
@@ -76,6 +93,7 @@ class _Loaded(Program):
 class TensorRTBackend(Backend):
     memory: CudaMemory
     records = "loops"
+    prepares_each_size = True
 
     def __init__(self, request: BackendRequest) -> None:
         bundle, gpu = request.bundle, request.gpu
@@ -83,12 +101,12 @@ class TensorRTBackend(Backend):
         self._bundle = bundle
         self._progress = request.progress
         for graph in bundle.manifest.graphs.values():
-            check_gpu_takes(graph.precision, gpu)
+            check_card_takes(graph.precision, capability_of(gpu))
         self._rebuild = f"Rebuild its engines here with: onesdaug build --bundle {bundle.folder}"
         engines = bundle.manifest.engines
         if engines.keys() != bundle.manifest.graphs.keys():
             raise BackendError(f"The bundle lacks TensorRT engines. {self._rebuild}")
-        library = engines["encode"].library
+        self._library = library = engines["encode"].library
         try:
             self._trt = import_module(library)
         except ImportError as error:
@@ -107,19 +125,23 @@ class TensorRTBackend(Backend):
                     f"The bundle was built with {self.name} {record.version}, but "
                     f"{self.version} is installed. {self._rebuild}"
                 )
-            if record.gpu not in (None, gpu):
+            if other := _built_for_another(record, gpu):
                 raise BackendError(
-                    f"The bundle was built for {record.gpu}, but this GPU is {gpu}. {self._rebuild}"
+                    f"The bundle was built for {other}, but this GPU is {gpu}. {self._rebuild}"
                 )
         self.memory = CudaMemory()
         self._runtime = self._trt.Runtime(_logger(self._trt))
         self._shared = self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
         self._loaded: list[_Loaded] = []
+        self._warned_of_cache = False
         self._workspace = 0
         self._workspace_bytes = 0
 
     def files(self, graph: Graph) -> list[StoredFile]:
         return [self._bundle.manifest.engines[graph.name].file]
+
+    def fp32_advice(self, graph: Graph) -> str:
+        return fp32_advice(graph.kind, self._library, capability_of(self.device))
 
     def load(self, graph: Graph) -> Program:
         plan = self._bundle.path(self.files(graph)[0]).read_bytes()
@@ -137,7 +159,7 @@ class TensorRTBackend(Backend):
 
     def launch(self, loaded: _Loaded, buffers: Buffers) -> None:
         graph, sizes = loaded.graph, loaded.graph.sizes(shapes_of(buffers))
-        if sizes not in loaded.workspace_bytes:
+        if is_new := sizes not in loaded.workspace_bytes:
             self._add_context(loaded, sizes)
         self._reserve(loaded.workspace_bytes[sizes])
         loaded.contexts[sizes].set_device_memory(self._workspace, self._workspace_bytes)
@@ -146,14 +168,13 @@ class TensorRTBackend(Backend):
             self._expect(accepted, graph, f"the address of {name}")
         accepted = loaded.contexts[sizes].execute_async_v3(self.memory.stream)
         self._expect(accepted, graph, "the launch")
+        if is_new and loaded.kernels is not None:  # Now, since a process may never close its chain.
+            self._save_kernels(loaded)
 
     def close(self) -> None:
         self.memory.drop_graphs()
         while self._loaded:
-            loaded = self._loaded.pop()
-            if loaded.kernels is not None:
-                self._save_kernels(loaded)
-            loaded.release()
+            self._loaded.pop().release()
         self._runtime = None
         self.memory.close()
 
@@ -223,10 +244,13 @@ class TensorRTBackend(Backend):
         try:
             if kernels is None:
                 raise OSError("TensorRT could not serialise it")
-            if zlib.crc32(memoryview(kernels)) != loaded.saved_kernels:
+            if (checksum := zlib.crc32(memoryview(kernels))) != loaded.saved_kernels:
                 write_atomically(path, memoryview(kernels))
+                loaded.saved_kernels = checksum
         except OSError as error:
-            self._progress.warn(f"Cannot write {path} ({error}), so each run compiles kernels.")
+            if not self._warned_of_cache:
+                self._progress.warn(f"Cannot write {path} ({error}), so each run compiles kernels.")
+            self._warned_of_cache = True
 
     def _reserve(self, nbytes: int) -> None:
         """Engines take turns on one stream, so one block serves all their activations."""

@@ -27,8 +27,8 @@ from onesdaug.bundle import (
     upscale_graph,
 )
 from onesdaug.engines.build import Builder, build_engines
+from onesdaug.engines.cards import fp32_advice
 from onesdaug.engines.table import backend_info, choose_precision
-from onesdaug.engines.tensorrt import check_gpu_takes
 from onesdaug.engines.torch.translate import check_operators
 from onesdaug.errors import InputError
 from onesdaug.export import denoising_trials, trials
@@ -64,6 +64,7 @@ def export(
     builder: Builder | None = None,
     precision: Precision | None = None,
     keep_fp32: Collection[str] = (),
+    max_batch: int | None = None,
     random_weights: bool = False,
     sample_folder: Path | None = None,
     progress: Progress = SILENT,
@@ -79,7 +80,8 @@ def export(
             "--feature-reuse, or set reuse_interval = 1."
         )
     precision = choose_precision(target, precision)
-    check_gpu_takes(precision, builder.gpu if builder else None)
+    if builder:
+        builder.check_takes(precision)
     range_samples = None
     if precision in EIGHT_BITS:
         large = recipe.generates and recipe.generator.size > _SMALL_SIDE
@@ -99,7 +101,8 @@ def export(
         return write_trial(trials.encode(encoder, samples), order)
 
     with workspace.editing(folder):
-        store = Store(folder, traced, frozenset(keep_fp32), key, progress)
+        advice = builder.fp32_advice if builder else fp32_advice
+        store = Store(folder, traced, frozenset(keep_fp32), key, progress, advice)
         eight_bits = None
         if range_samples:
             eight_bits = EightBitExport(store, target, precision, range_samples, recipe, models)
@@ -131,6 +134,11 @@ def export(
             narrowed = [graph for graph in graphs if graph.kind not in keep_fp32]
             bundle = bundle.with_graphs(
                 g.model_copy(update={"precision": "bf16"}) for g in narrowed
+            )
+        if max_batch:
+            bundle = bundle.with_graphs(
+                graph.model_copy(update={"max_batch": min(graph.max_batch, max_batch)})
+                for graph in bundle.manifest.graphs.values()
             )
         if builder:
             bundle = build_engines(bundle, builder, progress)

@@ -52,6 +52,8 @@ class Store:
     common_key: str
     """Covers what shapes every item: the libraries, the precision and the sample images."""
     progress: Progress
+    fp32_advice: Callable[[str], str]
+    """For a kind of graph, how to keep it in FP32 on the target."""
     finished: Mapping[str, Graph] = field(default_factory=dict)
     """8-bit graphs that are up to date. Each stands in for the graph that it was made from."""
 
@@ -92,7 +94,7 @@ class Store:
         with staged(self.folder / item) as scratch, _naming(name):
             scratch.mkdir()
             graph = _moved(make(scratch), item)
-            (scratch / _RECORD).write_text(graph.model_dump_json(indent=2))
+            (scratch / _RECORD).write_text(graph.model_dump_json(indent=2), "utf-8")
         self.progress.note(
             f"{name}: {graph.precision}, error {graph.error:.1e} (tolerance "
             f"{graph.tolerance:.2g}), largest activation {graph.largest_activation:,.0f}, "
@@ -112,7 +114,7 @@ class Store:
             scratch.mkdir()
             np.savez(scratch / "tables.npz", allow_pickle=False, **compute())
             file = StoredFile.of(scratch / "tables.npz", f"{item}/tables.npz")
-            (scratch / _RECORD).write_text(file.model_dump_json(indent=2))
+            (scratch / _RECORD).write_text(file.model_dump_json(indent=2), "utf-8")
         self.progress.note("tables: written")
         return file
 
@@ -156,13 +158,13 @@ class Store:
             error = probe_error(Engine(Device(backend), graph).run_once, graph, probe, batch)
         if error > graph.tolerance:
             remedy = (
-                f"Export with --keep-fp32 {graph.kind}"
+                self.fp32_advice(graph.kind)
                 if graph.precision == "fp16"
-                else "Upgrade torch and onnxscript"
+                else "Upgrade torch and onnxscript."
             )
             raise NumericalError(
                 f"The {graph.name} graph is off by {error:.2g} from its original model, past the "
-                f"tolerance of {graph.tolerance:g}. {remedy}, or choose another model."
+                f"tolerance of {graph.tolerance:g}. {remedy} Or choose another model."
             )
         return graph.model_copy(update={"error": error})
 

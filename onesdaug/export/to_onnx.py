@@ -114,6 +114,7 @@ def save_forms(model: ir.Model, path: Path, weights: str) -> dict[Form, Path]:
     model.graph.metadata_props.clear()
     for node in model.graph.all_nodes():
         node.metadata_props.clear()
+    _take_shapes_after_casts(model.graph)
     save_with_weights(model, marked_path(path), weights)
     fused = {form: path.with_suffix(f".{form}.onnx") for form in FORMS}
     for form, target in (*fused.items(), (None, path)):
@@ -121,6 +122,17 @@ def save_forms(model: ir.Model, path: Path, weights: str) -> dict[Form, Path]:
         spell_out(model, form)
         ir.save(model, target)
     return fused
+
+
+def _take_shapes_after_casts(graph: ir.Graph) -> None:
+    """Classic TensorRT may let nothing but a `Cast` read bytes (NVIDIA/TensorRT#3985)."""
+    for given in graph.inputs:
+        users = given.consumers() if given.dtype == ir.DataType.UINT8 else ()
+        if cast := next((node for node in users if node.op_type == "Cast"), None):
+            for node in users:
+                if node.op_type == "Shape":
+                    node.replace_input_with(0, cast.outputs[0])
+    graph.sort()
 
 
 @contextlib.contextmanager

@@ -39,7 +39,7 @@ class Blueprint(Schema):
         """With untrained weights."""
         if self.kind == "timm":
             with tempfile.TemporaryDirectory() as folder:
-                Path(folder, "config.json").write_text(json.dumps(self.config))
+                Path(folder, "config.json").write_text(json.dumps(self.config), "utf-8")
                 return timm.create_model(f"local-dir:{folder}", num_classes=0)
         if self.kind != "transformers":
             return NETWORKS[self.kind]()

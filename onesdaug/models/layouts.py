@@ -60,4 +60,4 @@ def write_upscaler(folder: Path, network: nn.Module) -> None:
 def write_timm_encoder(folder: Path, network: nn.Module, config: dict[str, Any]) -> None:
     """The layout of a timm hub repository."""
     _save_half(network.state_dict(), folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", "utf-8")

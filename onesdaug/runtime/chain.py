@@ -134,14 +134,24 @@ class Chain:
         """How many times the UNet runs for each view."""
         return len(self.augmenter.schedule.plan(settings).steps) if settings.views else 0
 
+    @cached_property
+    def padded_sizes(self) -> list[int]:
+        """The only batch sizes that run, in order, where each new one would cost a compilation."""
+        powers = {2**n for n in range(self.batch_size.bit_length())}
+        return sorted(powers | {self.batch_size}) if self.device.backend.prepares_each_size else []
+
     def warm_up(self, settings: Settings) -> None:
-        """Load and run every graph that these settings can need, so that no image waits for one."""
+        """Run every graph and batch size that these settings can need, so that no image waits."""
         recipe = self.bundle.manifest.recipe
         blank = Image.new("RGB", (recipe.generator.size,) * 2, "grey")
-        list(self.embed([blank], settings.replace(views=min(settings.views, 1))))
         for side in recipe.upscaler_sides if settings.views else ():
             self.augmenter.upscale(source_of(blank.resize((side, side)), recipe))
-        self.device.synchronize()
+        settings = settings.replace(views=min(settings.views, 1))
+        prepared = self.prepare(blank, settings)
+        # The first pass sizes the working memory, the second runs in it, and the third records.
+        for _ in range(1 if self.device.backend.records == "nothing" else 3):
+            for size in self.padded_sizes or [1]:
+                list(self.embed([prepared] * size, settings))
 
     def prepare(
         self, image: Image.Image | Prepared, settings: Settings, *, original: bool = True
@@ -193,13 +203,15 @@ class Chain:
         """`queue` gives the device all the work of a batch, and returns how to read its results."""
         batch = list(islice(items, self.batch_size))
         while batch:
-            collect, failure = queue(batch), None
+            count = len(batch)
+            size = next((size for size in self.padded_sizes if size >= count), count)
+            collect, failure = queue(batch + batch[-1:] * (size - count)), None
             try:
                 batch = list(islice(items, self.batch_size))  # Decoded while the device works.
             except Exception as error:
                 failure = error
             self.device.synchronize()
-            yield from collect()
+            yield from collect()[:count]
             if failure:
                 raise failure
 

@@ -14,9 +14,19 @@ import psutil
 
 from onesdaug import __version__
 from onesdaug.bundle import Bundle, Target
-from onesdaug.engines.cuda import CudaMemory, NoGpuError, describe_gpu, driver_version, gpu_memory
+from onesdaug.engines.cuda import (
+    CudaMemory,
+    NoGpuError,
+    OldDriverError,
+    describe_gpu,
+    driver_cuda,
+    driver_version,
+    gpu_memory,
+)
 from onesdaug.engines.host import cpu_flags, describe_cpu
 from onesdaug.engines.table import BACKENDS
+from onesdaug.engines.tensorrt import TensorRTBackend
+from onesdaug.engines.torch_build import why_torch_misses_gpu
 from onesdaug.errors import OnesdaugError, install_command
 from onesdaug.progress import Progress
 from onesdaug.runtime.chain import Chain
@@ -52,21 +62,7 @@ def examine_machine() -> Iterator[Finding]:
     yield Finding("onesdaug", "ok", f"{__version__} on {system}")
     cpu = [describe_cpu(), " ".join(cpu_flags()), f"{_gib(psutil.virtual_memory().available)} free"]
     yield Finding("CPU", "ok", ", ".join(filter(None, cpu)))
-    release = re.search(r"\d+\.\d+(\.\d+)?", _DRIVER.read_text()) if _DRIVER.exists() else None
-    try:
-        gpu, (free, total) = describe_gpu(), gpu_memory()
-    except OnesdaugError as error:
-        advice = "Install the `trt`, `cuda` or `torch` extra, and check that nvidia-smi works."
-        yield Finding("driver", "ok" if release else "absent", release[0] if release else "")
-        if isinstance(error, NoGpuError):
-            yield Finding("GPU", "absent", f"None can be used: {error}. {advice}")
-        else:
-            yield Finding("GPU", "problem", str(error))
-    else:
-        yield Finding(
-            "driver", "ok", f"{release[0] + ', ' if release else ''}CUDA {driver_version()}"
-        )
-        yield Finding("GPU", "ok", f"{gpu}, {_gib(free)} free of {_gib(total)}")
+    yield from _driver_and_gpu()
     libraries: dict[str, tuple[tuple[str, ...], str]] = {
         "cuda-bindings": (("cuda-bindings",), "trt")
     }
@@ -74,14 +70,46 @@ def examine_machine() -> Iterator[Finding]:
         others = libraries.get(info.title, ((), ""))[0]
         libraries[info.title] = (info.packages + others, info.extra)
     for name, (packages, extra) in libraries.items():
-        found = _installed(*packages)
-        if name == "ONNX Runtime" and len(found) > 1:
-            remedy = f"Uninstall both, then run: {install_command('cuda')}"
-            yield Finding(name, "problem", f"{' and '.join(found)} overwrite each other. {remedy}")
-        elif found:
-            yield Finding(name, "ok", ", ".join(found))
-        else:
+        if not (found := _installed(*packages)):
             yield Finding(name, "absent", f"If you need it: {install_command(extra)}")
+        elif fault := _fault_of(name, found):
+            yield Finding(name, "problem", fault)
+        else:
+            yield Finding(name, "ok", ", ".join(found))
+
+
+def _driver_and_gpu() -> Iterator[Finding]:
+    text = _DRIVER.read_text("utf-8") if _DRIVER.exists() else ""
+    release = re.findall(r"\d+\.\d+(?:\.\d+)?", text)[:1]
+    driver = ", ".join(release + [f"CUDA {driver_version()}"] * bool(driver_cuda()))
+    try:
+        gpu, (free, total) = describe_gpu(), gpu_memory()
+        found = Finding("GPU", "ok", f"{gpu}, {_gib(free)} free of {_gib(total)}")
+    except OldDriverError as error:
+        yield Finding("driver", "problem", f"The GPU cannot be used, because {error}.")
+        yield Finding("GPU", "absent", "None can be used with this driver.")
+        return
+    except NoGpuError as error:
+        advice = "Install the `trt`, `cuda` or `torch` extra, and check that nvidia-smi works."
+        found = Finding("GPU", "absent", f"None can be used: {error}. {advice}")
+    except OnesdaugError as error:
+        found = Finding("GPU", "problem", str(error))
+    yield Finding("driver", "ok" if driver else "absent", driver)
+    yield found
+
+
+def _fault_of(library: str, found: list[str]) -> str | None:
+    """Why these installed packages of a library would fail, with the remedy."""
+    if library == "ONNX Runtime" and len(found) > 1:
+        remedy = f"Uninstall both, then run: {install_command('cuda')}"
+        return f"{' and '.join(found)} overwrite each other. {remedy}"
+    driver = driver_cuda()
+    if driver and driver < (13, 0) and any("-cu13 " in package for package in found):
+        return (
+            f"It is built for CUDA 13, and the driver supports {driver_version()}. Update the "
+            "driver to release 580 or later, or install a -cu12 extra in a new environment."
+        )
+    return why_torch_misses_gpu() if library == "torch" else None
 
 
 def examine_bundle(
@@ -121,14 +149,24 @@ def _files(bundle: Bundle, progress: Progress) -> Finding:
 def _room(chain: Chain) -> Finding:
     backend = chain.device.backend
     graphs = chain.bundle.manifest.graphs.values()
-    weights = sum(file.size for graph in graphs for file in backend.files(graph))
     on_gpu = isinstance(backend.memory, CudaMemory)
     free = gpu_memory()[0] if on_gpu else psutil.virtual_memory().available
-    figures = f"the weights take {_gib(weights)}, and {_gib(free)} is free"
-    if weights > free:
+    needed = sum(file.size for graph in graphs for file in backend.files(graph))
+    figures = f"the weights take {_gib(needed)}"
+    if isinstance(backend, TensorRTBackend) and (built := chain.bundle.manifest.engine_bytes):
+        figures = (
+            f"by the builder's figures the engines take {_gib(built)} at their largest batch, "
+            f"which is {chain.bundle.max_batch}"
+        )
+        if chain.bundle.max_batch == 1:
+            needed = built
+        elif needed < free < built:  # Working memory is allocated for the batch that really runs.
+            figures += " (too much: keep --batch-size low, or export with --max-batch 1)"
+    figures += f", and {_gib(free)} is free"
+    if needed > free:
         raise OnesdaugError(
-            f"It does not fit: {figures}. Close other programs, or export with --recipe fast or "
-            "--generator none."
+            f"It does not fit: {figures}. Close other programs, or export with --recipe fast, "
+            "--precision int8 or --generator none."
         )
     return Finding("memory", "ok", figures)
 

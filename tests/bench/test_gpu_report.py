@@ -1,11 +1,12 @@
 """The script that an owner of a GPU runs. `--rehearse` runs all of it, in several minutes."""
 
 import json
+import re
 
 import pytest
 
 from onesdaug.bench.latency import Latency
-from scripts import gpu_report
+from scripts import gpu_report, smoke
 from scripts.gpu_report import Stage
 from tests.support.commands import run
 
@@ -14,6 +15,7 @@ def test_every_planned_command_is_one_that_onesdaug_takes(tmp_path):
     stages = gpu_report.plan(tmp_path, ["trt", "torch", "cuda"], rehearse=False, optimum=tmp_path)
     names = [stage.name for stage in stages]
     assert len(set(names)) == len(names)
+    assert {"bench-trt-int8", "bench-trt-fp8", "bench-trt-encoder"} <= set(names)
     for index, stage in enumerate(stages):
         assert stage.needs in (None, *names[:index])
         if stage.command[1] == "onesdaug" and stage.command[2] != "export":
@@ -31,6 +33,7 @@ def test_stages_are_stopped_retried_skipped_and_resumed(tmp_path, monkeypatch):
         Stage("bench", ["-c", ""], "build"),
     ]
     monkeypatch.setattr(gpu_report, "plan", lambda *_, **__: stages)
+    monkeypatch.setattr(gpu_report, "smoke_stages", lambda *_, **__: [])
     options = ["--rehearse", "--out", str(tmp_path), "--limit", "2"]
     assert gpu_report.main(options) == 1
     report = (tmp_path / "report.md").read_text()
@@ -46,6 +49,22 @@ def test_stages_are_stopped_retried_skipped_and_resumed(tmp_path, monkeypatch):
     assert gpu_report.main(options) == 0
     saved = json.loads((tmp_path / "results.json").read_text())["stages"]
     assert [result["state"] for result in saved.values()] == 3 * ["passed"]
+
+
+def test_the_smoke_stage_goes_on_after_a_backend_fails(half_bundle, monkeypatch, capsys):
+    monkeypatch.setattr(smoke, "installed_targets", lambda: ["cuda", "cpu"])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert smoke.main([str(half_bundle.folder)]) == 1
+    said = capsys.readouterr().out
+    assert re.search(r"(?s)cuda: FAILED.*needs an NVIDIA GPU.*cpu: passed.*onnxruntime-cpu", said)
+
+
+def test_the_smoke_stage_comes_first_and_alone_needs_no_torch(monkeypatch, capsys):
+    assert gpu_report.main(["--list", "--pocket", "pocket"]) == 0
+    assert capsys.readouterr().out.split()[:2] == ["smoke", "export"]
+    monkeypatch.setattr(gpu_report, "find_spec", lambda _: None)
+    assert gpu_report.main(["--list", "--pocket", "pocket"]) == 0
+    assert capsys.readouterr().out == "smoke\n"
 
 
 def test_without_a_gpu_it_offers_the_rehearsal(cuda, tmp_path, capsys):

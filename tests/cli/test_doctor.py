@@ -3,8 +3,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from onesdaug.bundle import Bundle
 from onesdaug.runtime import diagnosis
 from tests.support.commands import run
+from tests.support.fake_tensorrt import FakeTensorRT
 
 
 def examined(bundle, *options):
@@ -42,6 +44,50 @@ def test_engines_from_another_tensorrt_need_a_build(trt_bundle, copy_of, cuda):
     assert "onesdaug build" in found["backend"]
     bundle.path(bundle.manifest.engines["decode"].file).write_bytes(b"cut")
     assert "onesdaug build" in examined(bundle)["files"]
+
+
+def test_an_old_driver_is_a_problem_and_no_driver_is_not(cpu_bundle, cuda):
+    cuda.driver = 12040
+    found = examined(cpu_bundle, "--no-trial")
+    assert found["driver"].startswith("problem")
+    assert "580" in found["driver"]
+    cuda.driver = 0
+    assert not any(one.startswith("problem") for one in examined(cpu_bundle, "--no-trial").values())
+
+
+@pytest.mark.parametrize(("built", "phrase"), [(None, "the CPU only"), ("14.1", "CUDA 14.1")])
+def test_a_torch_that_misses_the_gpu_is_named(
+    cpu_bundle, cuda, monkeypatch, tmp_path, built, phrase
+):
+    (tmp_path / "version.py").write_text(f"__version__ = '2.14.1'; cuda = {built!r}")
+    spec = SimpleNamespace(origin=tmp_path / "__init__.py")
+    monkeypatch.setattr("onesdaug.engines.torch_build.find_spec", lambda _: spec)
+    found = examined(cpu_bundle, "--no-trial")["torch"]
+    assert found.startswith(f"problem: torch 2.14.1 is built for {phrase}")
+    assert "`train`, `adapt`" in found
+
+
+@pytest.mark.parametrize(
+    ("max_batch", "free", "start", "phrase"),
+    [
+        (32, 2**30, "ok", "0.50 GiB at their largest batch, which is 32, and 1.00 GiB is free"),
+        (32, 2**28, "ok", "keep --batch-size low"),
+        (1, 2**28, "problem", "does not fit"),
+    ],
+)
+def test_the_builders_figures_are_compared_with_the_card(
+    trt_bundle, copy_of, cuda, monkeypatch, max_batch, free, start, phrase
+):
+    bundle, cuda.capacity = copy_of(trt_bundle), free
+    sizes = {"weights_bytes": 2**26, "activation_bytes": 2**27}  # Six engines share one block.
+    engines = {n: e.model_copy(update=sizes) for n, e in bundle.manifest.engines.items()}
+    bundle = Bundle(bundle.folder, bundle.manifest.model_copy(update={"engines": engines}))
+    graphs = bundle.manifest.graphs.values()
+    bundle.with_graphs(g.model_copy(update={"max_batch": max_batch}) for g in graphs).save()
+    FakeTensorRT(cuda, bundle, monkeypatch)
+    found = examined(bundle, "--no-trial")["memory"]
+    assert found.startswith(start)
+    assert phrase in found
 
 
 @pytest.mark.parametrize(

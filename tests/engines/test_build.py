@@ -9,6 +9,9 @@ import pytest
 
 from onesdaug.bundle import Bundle
 from onesdaug.engines import build, tensorrt
+from onesdaug.engines.cards import RTX_CARDS
+from onesdaug.errors import BackendError, InputError
+from onesdaug.progress import SILENT
 from tests.support.builder import builder_log
 from tests.support.commands import run, run_without_torch_or_network
 
@@ -58,6 +61,60 @@ def test_the_networks_are_fp16_and_nothing_multiplies_matrices_in_fp32(trt_bundl
     assert trt_bundle.manifest.graphs["denoise"].outputs["next_latents"].dtype == "float32"
 
 
+def test_only_a_cast_reads_a_picture(trt_bundle):
+    for graph in trt_bundle.manifest.graphs.values():
+        nodes = onnx.load(trt_bundle.path(graph.onnx), load_external_data=False).graph.node
+        pictures = {name for name, spec in graph.inputs.items() if spec.dtype == "uint8"}
+        readers = {node.op_type for node in nodes if pictures.intersection(node.input)}
+        assert readers == ({"Cast"} if pictures else set()), graph.name
+
+
+def test_each_engine_has_the_builders_figures_of_memory(trt_bundle):
+    engines = trt_bundle.manifest.engines
+    for name in ("denoise", "encode"):  # In FP16, the file and the GPU hold the same weights.
+        stored = trt_bundle.manifest.graphs[name].weights.size
+        assert engines[name].weights_bytes == pytest.approx(stored, rel=0.25)
+    # The decoder's last layers hold 32 pictures of 32 x 32 pixels, in 16 or more channels of FP16.
+    assert engines["decode"].activation_bytes > 32 * 32 * 32 * 16 * 2
+
+
+@pytest.fixture
+def export_plain(half_bundle, builder, copy_of):
+    options = ("--recipe", "pocket", "--generator", "none", "--bundle", copy_of(half_bundle).folder)
+    return lambda *more: run("export", "--target", "trt", *options, *more)
+
+
+def test_engines_are_built_for_a_named_card_and_batch(export_plain, cuda):
+    whole = export_plain("--gpu", "sm75", "--json").json()["manifest"]["engines"]["encode"]
+    assert (whole["cards"], whole["gpu"]) == (["sm75"], None)
+    made = export_plain("--gpu", "sm89", "--max-batch", 1, "--json").json()
+    single = made["manifest"]["engines"]["encode"]
+    # Each of the other 31 images has at least its 32 x 32 pixels in 16 channels of FP16.
+    assert single["activation_bytes"] <= whole["activation_bytes"] - 31 * 32 * 32 * 16 * 2
+    total = (single["weights_bytes"] + single["activation_bytes"]) / 2**20
+    said = run("build", "--bundle", made["bundle"], "--gpu", "sm89").succeeded()
+    assert "up to date" in said.err
+    assert f"take {total:.0f} MiB of GPU memory at their largest batch, which is 1" in said.out
+
+
+def test_a_precision_that_the_card_lacks_is_refused(export_plain, samples):
+    export_plain("--gpu", "sm86", "--precision", "fp8", "--samples", samples).failed(
+        2, "Ada", "8.6"
+    )
+    export_plain("--gpu", "sm75", "--precision", "fp32").failed(2, "Turing", "--target cuda")
+    export_plain("--gpu", "sm90").failed(2, "sm121")
+    export_plain("--gpu", "sm86", "--tensorrt", "classic").failed(2, "Leave out --gpu")
+    run("export", "--target", "cpu", "--gpu", "sm86").failed(2, "--gpu is for TensorRT")
+
+
+def test_fp32_products_are_not_built_for_turing(cpu_bundle, copy_of, builder):
+    bundle = copy_of(cpu_bundle)
+    with pytest.raises(InputError, match=r"Turing.*the condition graph.*--target cuda"):
+        build._engine(
+            bundle, bundle.manifest.graphs["condition"], build.find_builder(card="sm75"), SILENT
+        )
+
+
 def test_a_new_prompt_builds_no_engine(trt_bundle, copy_of):
     bundle = copy_of(trt_bundle)
     before = engine_times(bundle)
@@ -91,7 +148,9 @@ def test_a_builder_crash_is_reported_and_loses_nothing(trt_bundle, copy_of, monk
         subprocess, "run", lambda _, **kw: real([sys.executable, "-c", crash], **kw)
     )
     # Another version of TensorRT must not be given the stored engines.
-    monkeypatch.setattr(build, "find_builder", lambda _: build.Builder("tensorrt_rtx", "9.9", None))
+    monkeypatch.setattr(
+        build, "find_builder", lambda *_: build.Builder("tensorrt_rtx", "9.9", None)
+    )
     run("build", "--bundle", bundle.folder).failed(1, "signal 9", "encode graph", "last words")
     assert sorted(bundle.folder.rglob("*")) == before
     assert Bundle.open(bundle.folder) == bundle
@@ -116,6 +175,33 @@ def test_the_flag_chooses_between_installed_libraries(installed, cuda):
     assert build.find_builder("classic") == build.Builder("tensorrt", "11.4", gpu)
     installed(tensorrt="10.3.0")
     assert build.find_builder().library == "tensorrt"
+
+
+@pytest.mark.parametrize("card", [(b"Orin", 8, 7), (b"H100", 9, 0), (b"V100", 7, 0)])
+def test_auto_takes_classic_tensorrt_for_a_card_that_rtx_does_not_list(installed, cuda, card):
+    cuda.gpu = card
+    installed(tensorrt_rtx="1.7", tensorrt="11.4")
+    assert build.find_builder().library == "tensorrt"
+    installed(tensorrt_rtx="1.7")
+    with pytest.raises(BackendError, match=r"does not list.*trt-classic.*--tensorrt rtx"):
+        build.find_builder()
+    assert build.find_builder("rtx").gpu.startswith(card[0].decode())
+
+
+def test_the_listed_cards_are_those_of_the_real_bindings():
+    real = pytest.importorskip("tensorrt_rtx").ComputeCapability.__members__
+    assert {name.upper() for name in RTX_CARDS} <= real.keys()
+    assert all(name == f"sm{major}{minor}" for name, (major, minor) in RTX_CARDS.items())
+
+
+def test_an_old_driver_is_told_from_no_driver(installed, cuda, tmp_path):
+    installed(tensorrt_rtx="1.7")
+    cuda.driver = 12040
+    options = ("--target", "trt", "--bundle", tmp_path / "b")
+    run("export", *options).failed(1, "only CUDA 12.4", "580", "trt-cu12", "--gpu sm86")
+    assert build.find_builder(card="sm86").capability == (8, 6)
+    cuda.driver = 0
+    assert build.find_builder() == build.Builder("tensorrt_rtx", "1.7", None)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import numpy as np
+import psutil
 import pytest
 
 from onesdaug.bundle import Bundle
@@ -125,6 +126,16 @@ def test_importing_and_running_openvino_sends_no_telemetry(int8_bundle, episode,
     infer = ("infer", episode, "--bundle", int8_bundle.folder, "--views", 0, "--json")
     found = json.loads(output("from onesdaug.cli.main import main; main()", *infer))
     assert found["backend"] == "openvino"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there are the pages dropped")
+def test_the_weights_file_does_not_stay_in_memory_beside_their_copy(cpu_bundle, copy_of):
+    bundle = copy_of(cpu_bundle)
+    weights = bundle.manifest.graphs["denoise"].weights
+    with Chain(bundle, "openvino", 1) as chain:
+        list(chain.embed([garment()], bundle.settings(steps=1, views=1)))
+        maps = psutil.Process().memory_maps()
+    assert sum(one.rss for one in maps if one.path == str(bundle.path(weights))) < weights.size / 2
 
 
 def test_a_damaged_graph_is_named(int8_bundle, copy_of, episode):

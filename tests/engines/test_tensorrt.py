@@ -2,6 +2,9 @@
 
 import gc
 import inspect
+import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -161,16 +164,81 @@ def test_copies_survive_a_staging_block_that_is_too_small(bundle, trt, monkeypat
 def test_kernels_are_compiled_and_probes_run_on_first_load_only(bundle, trt, episode):
     first = infer(episode, bundle)
     assert first.json()["backend"] == "tensorrt-rtx"
-    assert sorted(trt.compiled) == ["condition", "decode", "denoise", "encode", "perturb"]
+    compiled = list(trt.compiled)
+    assert {one[0] for one in compiled} == {"condition", "decode", "denoise", "encode", "perturb"}
     assert "compiling the denoise kernels" in first.err
     assert "checking denoise against its probe" in first.err
     launches = len(trt.launches)
     second = infer(episode, bundle)
     assert second.json() == first.json()
-    assert len(trt.compiled) == 5
+    assert trt.compiled == compiled
     assert (
         len(trt.launches) == 2 * launches - 6
     )  # The denoise probe runs with two branches and one.
+
+
+def test_kernels_are_saved_by_a_chain_that_is_never_closed(bundle, trt):
+    with Chain(bundle, batch_size=1) as chain:
+        list(chain.embed(mixed_images(1), bundle.settings(**QUICK)))
+        assert len(list(bundle.cache.glob("*.kernels"))) == 5
+
+
+def test_after_warming_up_no_batch_size_compiles_allocates_or_records(bundle, trt, cuda):
+    settings = bundle.settings(views=2, steps=1)
+    with Chain(bundle, batch_size=6) as chain, Chain(bundle, "cpu", 1) as unpadded:
+        chain.warm_up(settings)
+        before = len(trt.compiled), cuda.allocations, cuda.captures
+        for count in range(1, 8):
+            found, expected = (
+                [one.features for one in c.embed(mixed_images(count), settings)]
+                for c in (chain, unpadded)
+            )
+            assert relative(found, expected) < 1e-2
+        assert (len(trt.compiled), cuda.allocations, cuda.captures) == before
+    assert {batch for _, batch, _ in trt.launches} == {1, 2, 4, 6}
+
+
+def test_tensorrts_warnings_go_to_standard_error(bundle, trt, episode):
+    said = infer(episode, bundle, 0)
+    assert said.json()["predictions"]
+    assert "TensorRT: this is a double" in said.err
+    assert "a runtime was made" not in said.err
+
+
+def test_the_real_tensorrt_takes_that_logger():
+    pytest.importorskip("tensorrt_rtx")
+    script = (
+        "import tensorrt_rtx as trt; from onesdaug.engines.tensorrt import _logger;"
+        "builder = trt.Builder(_logger(trt));"
+        "config = builder.create_builder_config();"
+        "builder.build_serialized_network(builder.create_network(), config)"
+    )
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (ended.returncode, ended.stdout) == (0, "")
+    assert re.search("TensorRT: .*at least one output", ended.stderr)
+
+
+@pytest.mark.parametrize(
+    ("card", "graph", "phrase"),
+    [
+        (
+            (7, 5),
+            "encode",
+            "(compute capability 7.5), so export again with --target cuda",
+        ),
+        ((8, 6), "denoise", "does not fuse FP32 attention"),
+        ((8, 6), "encode", "Export again with --keep-fp32 encode."),
+    ],
+)
+def test_the_advice_after_a_nan_fits_the_card(bundle, trt, cuda, episode, card, graph, phrase):
+    cuda.gpu = (b"Fake RTX", *card)
+    trt.tamper = lambda name, outputs: name == graph and outputs["health"].fill(np.nan)
+    infer(episode, with_engines(bundle, cards=("sm75", "sm86"))).failed(1, phrase)
+
+
+def test_portable_engines_are_refused_on_turing(bundle, trt, cuda, episode):
+    cuda.gpu = (b"Old RTX", 7, 5)
+    infer(episode, bundle).failed(1, "for Ampere and later cards", "onesdaug build")
 
 
 def test_a_damaged_kernel_cache_is_replaced(bundle, trt):
@@ -178,7 +246,7 @@ def test_a_damaged_kernel_cache_is_replaced(bundle, trt):
     (kernels,) = bundle.cache.glob("*.kernels")
     kernels.write_bytes(b"junk")
     features(bundle, mixed_images(1), views=0)
-    assert kernels.read_bytes() == b"kernels:encode"
+    assert kernels.read_bytes() == b"kernels:('encode', 1, 2)"
     written = kernels.stat().st_ino
     features(bundle, mixed_images(1), views=0)
     assert kernels.stat().st_ino == written
@@ -220,6 +288,7 @@ def test_an_engine_with_a_solid_output_fails_its_probe(bundle, trt, episode, gra
     ("change", "phrases"),
     [
         ({"version": "0.9.1"}, ["built with tensorrt-rtx 0.9.1", "is installed"]),
+        ({"cards": ("sm89",)}, ["built for sm89", "this GPU is Fake RTX"]),
         ({"gpu": "Old (compute capability 7.5)"}, ["for Old (", "this GPU is Fake RTX"]),
     ],
 )
@@ -261,7 +330,7 @@ def test_the_bench_reports_the_gpu(bundle, trt):
         "bench", "--bundle", bundle.folder, "--noise", 0.25, "--repeats", 1, "--json"
     ).json()
     assert found["device"] == "Fake RTX (compute capability 8.6)"
-    assert found["systems"]["onesdaug"]["libraries"]["CUDA driver"] == "12.8"
+    assert found["systems"]["onesdaug"]["libraries"]["CUDA driver"] == "13.0"
     assert 0 < found["rows"][0]["peak_mib"] < 1
     assert found["rows"][0]["images_per_second"] > 0
 

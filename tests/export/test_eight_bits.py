@@ -1,16 +1,18 @@
 """8-bit export of the pocket model, as a user meets it."""
 
 import shutil
+from contextlib import contextmanager
 
 import numpy as np
 import onnx
 import pytest
 
 from onesdaug.bundle import Bundle
-from onesdaug.export.precision import comparison, mixing
+from onesdaug.export.precision import comparison, mixing, quantise
 from onesdaug.export.precision.recording import record_runs
 from onesdaug.export.precision.samples import find_samples
 from onesdaug.progress import SILENT
+from onesdaug.runtime.chain import Chain
 from tests.support.builder import builder_log, operations, share_in_8_bits
 from tests.support.commands import QUICK, run, run_without_torch_or_network
 from tests.support.datasets import GARMENTS, write_garments
@@ -125,6 +127,29 @@ def test_the_worst_layers_go_back_until_the_tolerance_is_met(
     assert f"by {found.error:.3f} (tolerance 0.1)" in said
     ours, theirs = (features(one, UNSEEN, views=0) for one in (bundle, cpu_bundle))
     assert spread_error(ours, theirs) < 0.1
+
+
+@pytest.mark.parametrize(("of_bf16", "allowed"), [(0.2, False), (0.0, True)])
+def test_the_other_layers_leave_bf16_if_it_causes_the_error(export, monkeypatch, of_bf16, allowed):
+    """As on a processor with BF16, whose rounding is made as large as the test says."""
+    running = quantise.running
+
+    @contextmanager
+    def with_rounding(mixer, graph, chosen, target):
+        bf16 = graph.precision == "bf16" or (chosen and graph.quantisation.allows_bf16)
+        gain = 1 + of_bf16 * bool(bf16 and target == "openvino")
+        with running(mixer, graph, chosen, "cpu") as run:
+            yield lambda inputs: {name: gain * value for name, value in run(inputs).items()}
+
+    monkeypatch.setattr(quantise, "has_bf16", lambda *_: True)
+    monkeypatch.setattr(quantise, "running", with_rounding)
+    export(target="openvino").succeeded()
+    bundle = Bundle.open(export.folder)
+    found = bundle.manifest.graphs["encode"].quantisation
+    assert (found.allows_bf16, found.returned) == (allowed, ())
+    with Chain(bundle) as chain:
+        chain.device.backend.has_bf16 = True
+        assert chain.facts.precision() == ("int8+bf16" if allowed else "int8")
 
 
 def test_a_graph_that_cannot_meet_its_tolerance_stays_unquantised(export, cpu_bundle, monkeypatch):

@@ -11,7 +11,7 @@ import pytest
 from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
 from onnxruntime.tools.symbolic_shape_infer import SymbolicShapeInference
 
-from onesdaug.engines.build import build_job
+from onesdaug.engines.build import Builder, build_job
 
 _SCRIPT = """
 import tensorrt_rtx as trt
@@ -29,10 +29,11 @@ assert builder.build_serialized_network(network, config)
 """
 
 
-def builder_log(bundle, name):
-    """Of building one graph as a portable engine, under the worker's own configuration."""
+def builder_log(bundle, name, card=None):
+    """Of building one graph, portably or for a card, under the worker's own configuration."""
     pytest.importorskip("tensorrt_rtx")
-    script = _SCRIPT.format(job=build_job(bundle, bundle.manifest.graphs[name], None))
+    job = build_job(bundle, bundle.manifest.graphs[name], Builder("tensorrt_rtx", "", None, card))
+    script = _SCRIPT.format(job=job)
     environment = os.environ | {"POLYGRAPHY_USE_TENSORRT_RTX": "1"}
     built = subprocess.run(
         [sys.executable, "-c", script], env=environment, capture_output=True, text=True

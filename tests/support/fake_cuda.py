@@ -12,7 +12,9 @@ from types import SimpleNamespace
 
 import numpy as np
 
-Status = Enum("Status", "cudaSuccess cudaErrorMemoryAllocation cudaErrorNoDevice")
+Status = Enum(
+    "Status", "cudaSuccess cudaErrorMemoryAllocation cudaErrorNoDevice cudaErrorInsufficientDriver"
+)
 OK = Status.cudaSuccess
 
 
@@ -22,6 +24,7 @@ class FakeCuda:
 
     def __init__(self):
         self.gpu = (b"Fake RTX", 8, 6)
+        self.driver, self.oldest_driver = 13000, 13000
         self.capacity = 1 << 30
         self.blocks = {}  # address: (bytes, which of them have been written)
         self.pinned = {}
@@ -75,6 +78,8 @@ class FakeCuda:
         raise AssertionError("an asynchronous copy uses memory that is not page-locked")
 
     def cudaGetDeviceCount(self):
+        if self.driver < self.oldest_driver:
+            return Status.cudaErrorInsufficientDriver, None
         return (OK, 1) if self.gpu else (Status.cudaErrorNoDevice, None)
 
     def cudaGetDeviceProperties(self, device):
@@ -83,7 +88,7 @@ class FakeCuda:
         return OK, SimpleNamespace(name=name, major=major, minor=minor)
 
     def cudaDriverGetVersion(self):
-        return OK, 12080
+        return OK, self.driver
 
     def cudaMemGetInfo(self):
         used = sum(len(data) for data, _ in list(self.blocks.values()))

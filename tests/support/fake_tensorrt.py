@@ -9,7 +9,7 @@ import itertools
 import math
 import sys
 import weakref
-from enum import Enum
+from enum import Enum, IntEnum
 from types import SimpleNamespace
 
 import numpy as np
@@ -20,17 +20,14 @@ Allocation = Enum("ExecutionContextAllocationStrategy", "STATIC USER_MANAGED")
 Specialisation = Enum("DynamicShapesKernelSpecializationStrategy", "LAZY EAGER")
 
 
-class Logger:
-    WARNING = 2
-
-    def __init__(self, min_severity):
-        self.min_severity = min_severity
+class ILogger:
+    Severity = IntEnum("Severity", "INTERNAL_ERROR ERROR WARNING INFO VERBOSE", start=0)
 
 
 class FakeTensorRT:
     """Takes the place of the module that built `bundle`'s engines."""
 
-    Logger = Logger
+    ILogger = ILogger
     ExecutionContextAllocationStrategy = Allocation
     DynamicShapesKernelSpecializationStrategy = Specialisation
 
@@ -41,7 +38,7 @@ class FakeTensorRT:
         self.bundle = bundle
         self.rtx = record.library == "tensorrt_rtx"
         self.launches = []  # (graph, batch, address of its activation memory)
-        self.compiled = []
+        self.compiled = []  # (graph, batch, branches)
         self.faults = []  # Broken rules that a destructor noticed, where it could not raise.
         self.tamper = lambda graph, outputs: None
         self.refuse = None
@@ -72,6 +69,8 @@ class _Dependent:
 class Runtime(_Dependent):
     def __init__(self, trt, logger):
         self._needs(trt, logger)
+        logger.log(ILogger.Severity.INFO, "a runtime was made")
+        logger.log(ILogger.Severity.WARNING, "this is a double")
 
     def deserialize_cuda_engine(self, serialized_engine):
         manifest = self._trt.bundle.manifest
@@ -120,11 +119,7 @@ class ICudaEngine(_Dependent):
             return IExecutionContext(self._trt, self)
         assert argument._allocation is Allocation.USER_MANAGED
         assert argument.dynamic_shapes_kernel_specialization_strategy is Specialisation.EAGER
-        cache = argument._cache()
-        if cache._kernels != self._graph.name:
-            self._trt.compiled.append(self._graph.name)
-            cache._kernels = self._graph.name
-        return IExecutionContext(self._trt, self, argument, cache)
+        return IExecutionContext(self._trt, self, argument, argument._cache())
 
 
 class IRuntimeConfig(_Dependent):
@@ -147,7 +142,7 @@ class IRuntimeConfig(_Dependent):
 
 
 class IRuntimeCache:
-    _kernels = None
+    _kernels = ""
 
     def serialize(self):
         return f"kernels:{self._kernels}".encode()
@@ -155,13 +150,14 @@ class IRuntimeCache:
     def deserialize(self, blob):
         if blob.startswith(b"kernels:"):
             self._kernels = blob.decode().removeprefix("kernels:")
-        return self._kernels is not None
+        return bool(self._kernels)
 
 
 class IExecutionContext(_Dependent):
     def __init__(self, trt, engine, *others):
         self._needs(trt, engine, *others)
         self._engine = weakref.proxy(engine)
+        self._cache = weakref.proxy(others[-1]) if others else None
         self._shapes = {}
         self._addresses = {}
         self._needed = self._memory = self._has_run = None
@@ -202,6 +198,10 @@ class IExecutionContext(_Dependent):
                 return False
         self._has_run = shapes, workspace
         tensors, branches = {}, shapes.get("conditioned", [2])[0]
+        kernel = engine._graph.name, batch, branches  # Compiled at the first launch of its shapes.
+        if self._cache and str(kernel) not in self._cache._kernels:
+            trt.compiled.append(kernel)
+            self._cache._kernels += str(kernel)
         for name in engine._tensors:
             shape = list(engine._graph.tensors[name].full_shape(batch, branches))
             assert list(self._shapes.get(name, shape)) == shape, "inputs differ in their batch"

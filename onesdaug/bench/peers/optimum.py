@@ -20,7 +20,7 @@ def write_models(bundle: Bundle, job: Job) -> None:
 
     pipeline = load_pipeline(bundle, adapter=False, baseline=job.baseline)
     work = count_work(pipeline, job.side)
-    (job.scratch / _WORK).write_text(work.model_dump_json())
+    (job.scratch / _WORK).write_text(work.model_dump_json(), "utf-8")
     pipeline.register_modules(feature_extractor=None)
     pipeline.save_pretrained(job.scratch / _MODELS)
     # The older transformers reads a vocabulary only from these two files.

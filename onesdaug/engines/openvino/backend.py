@@ -6,16 +6,23 @@ weights. So a graph is compiled for one image, and a batch runs image by image o
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 
 from onesdaug.bundle import Graph, StoredFile
-from onesdaug.engines.base import Backend, BackendRequest, Buffers, Launch, Program, shapes_of
-from onesdaug.engines.host import HostMemory, describe_cpu, thread_limit
+from onesdaug.engines.base import (
+    Backend,
+    BackendRequest,
+    Buffers,
+    Launch,
+    Program,
+    Specialisations,
+    shapes_of,
+)
+from onesdaug.engines.host import HostMemory, describe_cpu, drop_mapped_pages, thread_limit
 from onesdaug.engines.openvino import linear_layers, ov, stages
 from onesdaug.errors import BackendError
 
@@ -36,8 +43,8 @@ class OpenVinoBackend(Backend):
         return self._request.files(graph)
 
     def precision(self, graph: Graph) -> str:
-        if graph.precision == "int8":
-            return "int8+bf16" if self.has_bf16 else "int8"
+        if graph.quantisation and graph.precision == "int8":
+            return "int8+bf16" if self.has_bf16 and graph.quantisation.allows_bf16 else "int8"
         return "bf16" if graph.precision == "bf16" and self.has_bf16 else "fp32"
 
     def load(self, graph: Graph) -> Program:
@@ -61,7 +68,7 @@ class OpenVinoBackend(Backend):
             gives_latents = any("latents" in name for name in graph.outputs)
             parts = stages.cut(model) if gives_latents else stages.whole(model)
             bf16 = "bf16" in self.precision(graph)
-            return _Compiled(
+            compiled = _Compiled(
                 [(part, self._start(part.model, bf16=bf16 and part.is_network)) for part in parts]
             )
         except RuntimeError as error:
@@ -69,6 +76,9 @@ class OpenVinoBackend(Backend):
                 f"OpenVINO {self.version} could not load the {graph.name} graph: {error} Check "
                 "that there is memory for it, upgrade OpenVINO, or add --backend cpu."
             ) from error
+        # OpenVINO has copied the weights into its kernels' layout, and leaves the file mapped.
+        drop_mapped_pages(self._request.folder / graph.weights.path)
+        return compiled
 
     @cached_property
     def _has_slow_int8_products(self) -> bool:
@@ -107,19 +117,13 @@ class _Compiled:
 
 class _Program(Program):
     def __init__(self, backend: OpenVinoBackend, graph: Graph, path: Path) -> None:
-        self._backend, self._graph, self._path = backend, graph, path
-        # A compiled form lives while a launch needs it, so one that only a probe used is freed.
-        self._compiled: WeakValueDictionary[int, _Compiled] = WeakValueDictionary()
-        self._latest: _Compiled | None = None
+        self._graph = graph
+        self._compiled = Specialisations(partial(backend.compile, graph, path))
 
     def bind(self, buffers: Buffers) -> Launch:
         graph = self._graph
         batch, branches = graph.sizes(shapes_of(buffers))
-        if branches not in self._compiled:
-            self._latest = None
-            self._latest = self._backend.compile(graph, self._path, branches)
-            self._compiled[branches] = self._latest
-        compiled = self._compiled[branches]
+        compiled = self._compiled.get(branches)
 
         def tensor(name: str, image: int) -> Any:
             array: np.ndarray = buffers[name].as_array()
@@ -141,6 +145,5 @@ class _Program(Program):
         return launch
 
     def release(self) -> None:
-        for compiled in list(self._compiled.values()):
+        for compiled in self._compiled.take_all():
             compiled.parts.clear()
-        self._latest = None

@@ -58,6 +58,7 @@ class TorchBackend(Backend):
             # Graphs take turns and copy their outputs out, so one pool holds all activations.
             self.pool = torch.cuda.graph_pool_handle()
             self.records = "everything"
+        self.prepares_each_size = compile or self.stream is not None
         self.name = f"torch-{self.place.type}{'-compiled' if compile else ''}"
 
     def files(self, graph: Graph) -> list[StoredFile]:

@@ -34,9 +34,12 @@ def running(model: ir.Model, scratch: Path) -> Iterator[Run]:
     with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.onnx")
         ir.save(model, path, external_data="weights", size_threshold_bytes=4096)
-        session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        name = session.get_inputs()[0].name
-        yield lambda given: session.run(None, {name: given})
+        held = [ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])]
+        name = held[0].get_inputs()[0].name
+        try:
+            yield lambda given: held[0].run(None, {name: given})
+        finally:
+            held.clear()  # The session maps its weights, and Windows cannot delete a mapped file.
 
 
 def observe(model: ir.Model, batches: Sequence[np.ndarray], scratch: Path) -> dict[ir.Value, Seen]:

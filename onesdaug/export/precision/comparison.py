@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -28,6 +29,12 @@ TOLERANCES = {
 }
 """Of `Reference.error`, on the held-out images."""
 Run = Callable[[Arrays], Arrays]
+
+
+def has_bf16(target: Target, graph: Graph) -> bool:
+    """Whether a CPU backend would run the graph's floating-point layers in BF16 on this machine."""
+    with closing(create_backend(target, BackendRequest(Path(), None))) as backend:
+        return backend.precision(graph.model_copy(update={"precision": "bf16"})) == "bf16"
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -53,36 +54,10 @@ class Mixer:
     ) -> Mixer:
         """Take the ranges from `runs`, and write the graph with all its twins in `scratch`."""
         name = marked.name.partition(".")[0]
-        model, plain = ir.load(marked), scratch / f"{name}.plain.onnx"
-        split_doublings(model.graph)
-        RemoveUnusedNodesPass()(model)
-        NameFixPass()(model)
-        model.opset_imports[""] = max(model.opset_imports[""], qdq.OPSET)
-        save_with_weights(model, plain, f"{plain.name}.data")
-        model = ir.load(plain)
-        layers = find_layers(model.graph)
-        ranges = measure_ranges(plain, layers, runs) if layers else {}
-
-        def rows(layer: Layer) -> float:
-            return ranges[key_of_value(layer.result, layer)].rows
-
-        def work(some: list[Layer]) -> float:
-            return sum(rows(layer) * math.prod(layer.shape) for layer in some)
-
-        sites = find_sites([layer for layer in layers if rows(layer) > _FEW_ROWS], dtype)
-        choices, total = [], work(layers)
-        for done, site in enumerate(sites):
-            progress.update(f"{name}: quantising the layers", done, len(sites))
-            choices.append(
-                Choice(
-                    tuple(dict.fromkeys(layer.name for layer in site.layers)),
-                    tuple(str(layer.result.name) for layer in site.layers),
-                    work(site.layers) / total,
-                    qdq.add_twins(model.graph, site, ranges, scheme),
-                )
-            )
-        path = scratch / f"{name}.twins.onnx"
-        save_with_weights(model, path, f"{path.name}.data")
+        plain, path = (scratch / f"{name}.{stage}.onnx" for stage in ("plain", "twins"))
+        _write_plain(marked, plain)
+        choices = _write_twins(plain, path, runs, scheme, dtype, progress)
+        unmap_weights()
         Path(f"{plain}.data").unlink(missing_ok=True)
         return cls(path, choices)
 
@@ -96,3 +71,51 @@ class Mixer:
             values[result].replace_all_uses_with(twin)
         RemoveUnusedNodesPass()(model)
         return model
+
+
+def unmap_weights() -> None:
+    """Free the graphs that are no longer used. Each maps its weights, which Windows then locks."""
+    gc.collect()  # Nodes and values refer to each other, so no count of references falls to zero.
+
+
+def _write_plain(marked: Path, path: Path) -> None:
+    model = ir.load(marked)
+    split_doublings(model.graph)
+    RemoveUnusedNodesPass()(model)
+    NameFixPass()(model)
+    model.opset_imports[""] = max(model.opset_imports[""], qdq.OPSET)
+    save_with_weights(model, path, f"{path.name}.data")
+
+
+def _write_twins(
+    plain: Path,
+    path: Path,
+    runs: Iterable[Mapping[str, np.ndarray]],
+    scheme: Scheme,
+    dtype: ir.DataType,
+    progress: Progress,
+) -> list[Choice]:
+    model, name = ir.load(plain), plain.name.partition(".")[0]
+    layers = find_layers(model.graph)
+    ranges = measure_ranges(plain, layers, runs) if layers else {}
+
+    def rows(layer: Layer) -> float:
+        return ranges[key_of_value(layer.result, layer)].rows
+
+    def work(some: list[Layer]) -> float:
+        return sum(rows(layer) * math.prod(layer.shape) for layer in some)
+
+    sites = find_sites([layer for layer in layers if rows(layer) > _FEW_ROWS], dtype)
+    choices, total = [], work(layers)
+    for done, site in enumerate(sites):
+        progress.update(f"{name}: quantising the layers", done, len(sites))
+        choices.append(
+            Choice(
+                tuple(dict.fromkeys(layer.name for layer in site.layers)),
+                tuple(str(layer.result.name) for layer in site.layers),
+                work(site.layers) / total,
+                qdq.add_twins(model.graph, site, ranges, scheme),
+            )
+        )
+    save_with_weights(model, path, f"{path.name}.data")
+    return choices

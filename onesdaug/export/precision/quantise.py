@@ -16,9 +16,9 @@ from onesdaug.bundle import Bundle, Graph, Quantisation, StoredFile, Target
 from onesdaug.engines.compare import Arrays, probe_error
 from onesdaug.engines.table import backend_info
 from onesdaug.errors import NumericalError
-from onesdaug.export.precision.comparison import TOLERANCES, Reference, running
+from onesdaug.export.precision.comparison import TOLERANCES, Reference, has_bf16, running
 from onesdaug.export.precision.guard import harm_of, keep_within_tolerance
-from onesdaug.export.precision.mixing import Choice, Mixer
+from onesdaug.export.precision.mixing import Choice, Mixer, unmap_weights
 from onesdaug.export.precision.recording import Runs, record_runs
 from onesdaug.export.precision.samples import Samples, spread
 from onesdaug.export.precision.schemes import Scheme
@@ -30,6 +30,8 @@ VERSION = 1
 _PROBE_LIMIT = 0.4
 """A probe amplifies the UNet's error by guidance, and its photos may be unlike the samples. So it
 has a looser limit, which still leaves a broken engine, at 1 or more, far outside."""
+_BF16_SHARE = 0.5
+"""Of the tolerance, the most that BF16 may take from a graph that has not met it."""
 # What each part of the work may cost a graph, in TFLOP. Two CPU cores do about 0.1 a second.
 _RANGES_BUDGET, _COMPARISON_BUDGET, _RANKING_BUDGET = 60.0, 1.5, 15.0
 _LOADING_TFLOP_A_BYTE = 3e-10
@@ -59,6 +61,7 @@ class Quantiser:
             kept = keep_within_tolerance(mixer.choices, search.excess, search.harm)
             path = folder / f"{graph.name}.onnx"
             fused = save_forms(mixer.model(kept), path, f"{path.name}.data")
+            unmap_weights()
         marked_path(path).unlink()
         files = {"onnx": path, "weights": Path(f"{path}.data")}
         for role, file in (("probe", graph.probe), ("head", graph.head)):
@@ -99,6 +102,7 @@ class _Search:
         # A CPU target is checked on its own kernels, and ONNX Runtime simulates those of a GPU.
         on_cpu = backend_info(quantiser.target).device == "cpu"
         self._backend = quantiser.target if on_cpu else "cpu"
+        self._bf16 = has_bf16(self._backend, graph)
 
     def describe(self, kept: Sequence[Choice]) -> Graph:
         """The graph with these layers in 8 bits, by the last measurement, but for its files."""
@@ -112,6 +116,7 @@ class _Search:
             tolerance=self._tolerance,
             share=sum(one.share for one in kept),
             returned=tuple(returned),
+            allows_bf16=self._bf16,
         )
         changes: dict[str, object] = {"quantisation": quantisation}
         if kept:  # Another device rounds differently, so its error is of this size and not equal.
@@ -124,7 +129,24 @@ class _Search:
         return self._graph.model_copy(update=changes)
 
     def excess(self, kept: Sequence[Choice]) -> float:
-        """How many times the graph's error exceeds its tolerance."""
+        """How many times the graph's error exceeds its tolerance.
+
+        Returning layers to BF16 cannot mend an error that BF16 causes, so then they go to FP32.
+        """
+        over = self._excess(kept)
+        if over > 1 and self._bf16 and self._bf16_error > _BF16_SHARE * self._tolerance:
+            self._bf16 = False
+            return self._excess(kept)
+        return over
+
+    @cached_property
+    def _bf16_error(self) -> float:
+        """Of the graph in BF16 with no layer in 8 bits."""
+        graph = self._graph.model_copy(update={"precision": "bf16"})
+        with running(self._mixer, graph, [], self._backend) as run:
+            return self._held_out.error(run)
+
+    def _excess(self, kept: Sequence[Choice]) -> float:
         reference, graph = self._held_out, self._graph
         self._progress.update(
             f"{graph.name}: comparing, with {sum(c.share for c in kept):.0%} in 8 bits"

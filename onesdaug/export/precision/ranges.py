@@ -63,7 +63,7 @@ def measure_ranges(
     if not all(np.isfinite(total).all() for total in totals):
         raise NumericalError(
             f"The {marked.name.partition('.')[0]} graph gives NaN or infinity on the samples. "
-            "Export with --keep-fp32 for that graph."
+            "Check that model's weights, or export with a --precision of more than 8 bits."
         )
     return {
         key: ChannelRanges(

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from onesdaug.engines.torch_build import why_torch_misses_gpu
 from onesdaug.errors import BackendError, InputError, NumericalError
 from onesdaug.files import file_digest, key_of
 from onesdaug.models.checkpoints import Checkpoint, load_checkpoint
@@ -49,7 +50,7 @@ def train(
     progress: Progress = SILENT,
 ) -> Trained:
     """Go on from wherever the run in `out` stopped. `init` takes the place of pretraining."""
-    place = choose_device(device)
+    place = choose_device(device, progress)
     start = load_checkpoint(init) if init else None
     if start and not isinstance(start.network, NETWORKS[plan.arch]):
         raise InputError(f"{init} is not a {plan.arch}. Give the --arch that it has.")
@@ -87,12 +88,17 @@ def train(
         return Trained(best, accuracy, name, {n: p.history for n, p in run.positions.items()})
 
 
-def choose_device(device: str) -> torch.device:
-    if device == "cuda" and not torch.cuda.is_available():
-        raise BackendError(
-            f"torch {torch.__version__} finds no GPU. Check nvidia-smi, or use --device cpu."
-        )
-    return torch.device("cuda" if device != "cpu" and torch.cuda.is_available() else "cpu")
+def choose_device(device: str, progress: Progress = SILENT) -> torch.device:
+    """Where to train. With `auto`, it warns if the machine has a GPU that torch cannot use."""
+    if device == "cpu" or torch.cuda.is_available():
+        return torch.device("cpu" if device == "cpu" else "cuda")
+    cause = why_torch_misses_gpu()
+    if device == "cuda":
+        cause = cause or f"torch {torch.__version__} finds no GPU. Check nvidia-smi."
+        raise BackendError(f"{cause} Or use --device cpu.")
+    if cause:
+        progress.warn(f"This runs on the CPU. {cause}")
+    return torch.device("cpu")
 
 
 def _fingerprint(dataset: Dataset) -> str:
