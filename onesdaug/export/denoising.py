@@ -48,12 +48,12 @@ class _Step(GraphModule):
         context = Context(text_kv.split(sizes, -1), image_kv.split(sizes, -1), adapter_scale)
         time = time[None].to(self.compute)
 
-        first = unet.conv_in(rows.repeat(latents.to(self.compute)))
+        first = unet.conv_in(latents.to(self.compute))
         if deep is None:
             deep = self._deep(first, time, context)
         else:
             deep = deep.to(self.compute).transpose(0, 1).flatten(0, 1)
-        hidden = _layer(unet.up_blocks[-1], -1, deep, first, time, context)
+        hidden = _layer(unet.up_blocks[-1], -1, deep, rows.repeat(first), time, context)
         noise = rows.apart(unet.conv_out(unet.conv_act(unet.conv_norm_out(hidden))).float())
         guided = noise[0] + guidance * (noise[-1] - noise[0])
         return (

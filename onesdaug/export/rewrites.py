@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from diffusers import UNet2DConditionModel
@@ -74,25 +76,46 @@ class Rows:
 
 
 def share_start(unet: UNet2DConditionModel, rows: Rows) -> None:
-    """Compute the costly layers before the first cross-attention once for both guidance branches.
+    """Compute the layers before the first cross-attention once for both guidance branches.
 
-    The UNet must then be given a batch whose branches are equal.
+    The first block then takes a row for each image, and gives a row for each image in each branch.
+    Rows are repeated as late as they can be, since TensorRT fuses nothing across such a copy.
     """
     block = unet.down_blocks[0]
     if not getattr(block, "has_cross_attention", False):
-        layers = list(block.resnets)
-    else:
-        transformer = block.attentions[0]
-        first = transformer.transformer_blocks[0]
-        layers = [block.resnets[0], transformer.proj_in, first.attn1, first.attn2.to_q]
+        block.register_forward_hook(
+            lambda _, args, output: (rows.repeat(output[0]), tuple(map(rows.repeat, output[1])))
+        )
+        return
+    # The modules keep their names and hooks, by which parts of the graph may stay in FP32.
+    transformer = block.attentions[0]
+    first = transformer.transformer_blocks[0]
+    transformer.forward = partial(_branching_transformer, transformer, rows)
+    first.forward = partial(_branching_block, first, rows)
+    first.attn2.to_q.register_forward_hook(lambda _, args, output: rows.repeat(output))
 
-    def first_half(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        # The time embedding is the same for every row.
-        return rows.apart(args[0])[0], *(time[:1] for time in args[1:])
 
-    for layer in layers:
-        layer.register_forward_pre_hook(first_half)
-        layer.register_forward_hook(lambda _, args, output: rows.repeat(output))
+def _branching_transformer(
+    layers: Any, rows: Rows, picture: Tensor, encoder_hidden_states: object, **_: object
+) -> tuple[Tensor]:
+    """diffusers' `Transformer2DModel`, whose projections are convolutions or linear layers."""
+    linear, hidden = layers.use_linear_projection, layers.norm(picture)
+    tokens = (hidden if linear else layers.proj_in(hidden)).permute(0, 2, 3, 1).flatten(1, 2)
+    tokens = layers.proj_in(tokens) if linear else tokens
+    for block in layers.transformer_blocks:
+        tokens = block(tokens, encoder_hidden_states=encoder_hidden_states)
+    tokens = layers.proj_out(tokens) if linear else tokens
+    hidden = tokens.unflatten(1, picture.shape[2:]).permute(0, 3, 1, 2)
+    return ((hidden if linear else layers.proj_out(hidden)) + rows.repeat(picture),)
+
+
+def _branching_block(
+    layers: Any, rows: Rows, tokens: Tensor, encoder_hidden_states: object
+) -> Tensor:
+    """diffusers' `BasicTransformerBlock`, whose cross-attention repeats its queries."""
+    tokens = tokens + layers.attn1(layers.norm1(tokens))
+    tokens = rows.repeat(tokens) + layers.attn2(layers.norm2(tokens), encoder_hidden_states)
+    return tokens + layers.ff(layers.norm3(tokens))
 
 
 class _PartlyShared(nn.Module):

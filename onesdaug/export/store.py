@@ -33,7 +33,7 @@ VERSIONS = {
     "upscale": 1,
     "condition": 1,
     "perturb": 1,
-    "denoise": 1,
+    "denoise": 2,
     "decode": 1,
     "encode": 1,
 }

@@ -78,12 +78,18 @@ def guided_inputs():
 )
 def test_the_branches_share_their_start_and_still_part_at_the_first_cross_attention(change):
     unet = UNet2DConditionModel(**POCKET.unet_config | change)
-    assert (
-        share_of_work(
-            partial(rewrites.share_start, rows=rewrites.Rows(2, 3)), unet, *guided_inputs()
+
+    def as_in_the_graph(hidden_states, temb, **_):
+        return {"hidden_states": hidden_states[:3], "temb": temb[:1]}
+
+    def rewrite(unet):
+        rewrites.share_start(unet, rewrites.Rows(2, 3))
+        unet.down_blocks[0].register_forward_pre_hook(
+            lambda _, args, given: (args, given | as_in_the_graph(**given)),
+            with_kwargs=True,
         )
-        < 0.98
-    )
+
+    assert share_of_work(rewrite, unet, *guided_inputs()) < 0.98
 
 
 @seeded(0)
