@@ -5,23 +5,26 @@ The models are random and as small as their classes allow.
 """
 
 import json
+import pickle
 import shutil
 import sys
 import tarfile
 from contextlib import chdir
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
 
+from onesdaug import Classifier, load_bundle
 from onesdaug.bundle import Bundle
 from onesdaug.models import layouts
 from onesdaug.models.architectures import POCKET
 from onesdaug.runtime.tuned import Tuned, models_key, save_tuned
 from tests.stored.questions import answers
 from tests.support.commands import run
-from tests.support.datasets import write_garments, write_stripes
+from tests.support.datasets import write_garments, write_samples, write_stripes
 from tests.support.pictures import garment
 
 RECIPE = """version = 1
@@ -78,6 +81,23 @@ def write_bundles():
     shutil.rmtree(models)
 
 
+def write_int8_bundle():
+    write_samples(Path("base-samples"))
+    onesdaug(
+        "export --target openvino --precision int8 --generator none --encoder encoder.pth "
+        "--samples base-samples --bundle int8"
+    )
+    assert Bundle.open(Path("int8")).manifest.graphs["encode"].precision == "int8"
+    onesdaug("enroll support --out int8.zip --bundle int8")
+
+
+def write_classifier():
+    """Pickled with a relative path to its bundle, so that it opens wherever it is unpacked."""
+    with load_bundle("bundle") as bundle:
+        bundle._reopen = partial(load_bundle, Path("bundle"), **bundle._reopen.keywords)
+        Path("classifier.pickle").write_bytes(pickle.dumps(Classifier.load("classes.zip", bundle)))
+
+
 def write_checkpoint():
     write_stripes(Path("base"), range(4), 3)
     onesdaug(
@@ -100,6 +120,8 @@ def write_all():
     write_bundles()
     write_checkpoint()
     onesdaug("enroll support --out classes.zip --bundle bundle")
+    write_classifier()
+    write_int8_bundle()
     onesdaug("augment queries --out views --bundle bundle")
     Path("answers.json").write_text(json.dumps(answers(), indent=1))
 

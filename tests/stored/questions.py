@@ -1,5 +1,7 @@
 """What is asked of a stored archive, in the folder where it was unpacked."""
 
+from pathlib import Path
+
 import torch
 
 from onesdaug.models.encoders import find_encoder
@@ -14,9 +16,12 @@ COMMANDS = (
 )
 
 
+SINCE_VERSION_2 = ("classify int8.zip queries --bundle int8 --backend cpu --metric cosine",)
+
+
 def answers():
     found = {}
-    for line in COMMANDS:
+    for line in COMMANDS + SINCE_VERSION_2 * Path("int8").exists():
         found[line] = [
             number
             for one in run(*line.split(), "--json").json()["predictions"]
