@@ -4,9 +4,13 @@ from pathlib import Path
 
 import torch
 
+from onesdaug.bundle import Bundle
 from onesdaug.models.encoders import find_encoder
 from onesdaug.recipe import EncoderRecipe
+from onesdaug.runtime.decoding import load_image
+from onesdaug.runtime.enrolment import Enrolment
 from tests.support.commands import run
+from tests.support.pictures import features as encode
 
 COMMANDS = (
     "infer episode.json --bundle bundle",
@@ -16,12 +20,9 @@ COMMANDS = (
 )
 
 
-SINCE_VERSION_2 = ("classify int8.zip queries --bundle int8 --backend cpu --metric cosine",)
-
-
 def answers():
     found = {}
-    for line in COMMANDS + SINCE_VERSION_2 * Path("int8").exists():
+    for line in COMMANDS:
         found[line] = [
             number
             for one in run(*line.split(), "--json").json()["predictions"]
@@ -34,4 +35,10 @@ def answers():
             features = encoder.network(torch.arange(3.0 * side**2).sin().view(1, 3, side, side))
         heads = [float(abs(weights).mean()) for _, weights in sorted(encoder.head.items())]
         found[file] = [*features[0].tolist(), *heads, *encoder.pixels.mean, encoder.temperature]
+    if Path("int8").exists():  # Since version 2.
+        computed = encode(Bundle.open(Path("int8")), [load_image(Path("queries/coat.png"))], "cpu")
+        stored = Enrolment.load(Path("int8.zip"))
+        for name, vector in (("int8", computed[0, 0]), ("int8.zip", stored.features[-1, 0])):
+            found[name] = (vector / abs(vector).max()).tolist()
+        found["int8.zip"].append(float(stored.header.precision.startswith("int8")))
     return found
