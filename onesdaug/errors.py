@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import errno
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib.util import find_spec
 
 _EXPORT = ("torch", "torchvision", "diffusers", "transformers", "timm", "spandrel", "onnxscript")
@@ -20,6 +23,7 @@ _EXTRAS = {
     "serve": ("fastapi", "uvicorn", "python_multipart", "prometheus_client"),
     "trt": ("polygraphy", "cuda"),
 }
+_IN_PYTHON_API = ContextVar("in_python_api", default=False)
 
 
 class OnesdaugError(Exception):
@@ -36,6 +40,29 @@ class BackendError(OnesdaugError, RuntimeError):
 
 class NumericalError(OnesdaugError, ArithmeticError):
     """A graph gave NaN or infinity, or disagrees with its original model."""
+
+
+@contextmanager
+def naming_arguments() -> Iterator[None]:
+    """Make messages name Python arguments, and not flags, in a block or a decorated function."""
+    token = _IN_PYTHON_API.set(True)
+    try:
+        yield
+    finally:
+        _IN_PYTHON_API.reset(token)
+
+
+def for_caller(command_line: str, python: str) -> str:
+    """Return the wording that suits the interface through which the user called."""
+    return python if _IN_PYTHON_API.get() else command_line
+
+
+def option(name: str, value: object = None) -> str:
+    """Spell an option as the user would type it: `--batch-size 1`, or `batch_size=1` in Python."""
+    flag = f"--{name.replace('_', '-')}"
+    if value is None:
+        return for_caller(flag, name)
+    return for_caller(f"{flag} {value}", f"{name}={value!r}")
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -17,6 +17,8 @@ from filelock import FileLock, Timeout
 
 from onesdaug.errors import InputError
 
+DATA = Path(__file__).parent / "data"
+"""The files that ship in the package."""
 PARTIAL_SUFFIX = ".partial"
 
 

@@ -15,30 +15,31 @@ from pathlib import Path
 
 import numpy as np
 
-from onesdaug.bench.accuracy.cache import open_cache
-from onesdaug.bench.accuracy.features import Features
-from onesdaug.bench.accuracy.scoring import Tally
 from onesdaug.bundle import Bundle
+from onesdaug.evaluation.cache import open_cache
+from onesdaug.evaluation.features import DatasetFeatures
+from onesdaug.evaluation.intervals import EpisodeTally
+from onesdaug.fewshot.heads.prototype import PrototypeHead
+from onesdaug.inputs.datasets import Dataset, load_dataset
+from onesdaug.inputs.sampling import EpisodeShape, draw_episodes
 from onesdaug.progress import SILENT
 from onesdaug.runtime.chain import Chain
-from onesdaug.runtime.datasets import Dataset, load_dataset
-from onesdaug.runtime.heads import Head
-from onesdaug.runtime.sampling import Shape, draw_episodes
 
 
 def encode(folder: Path, dataset: Dataset) -> tuple[str, np.ndarray]:
     """The precision that ran, and the features of every image without views."""
     bundle = Bundle.open(folder)
     with Chain(bundle) as chain, open_cache(bundle.cache) as cache:
-        features = Features(chain, cache, dataset.paths, SILENT).originals()
-        return chain.facts.precision(views=False), features[:, 0]
+        features = DatasetFeatures(chain, cache, dataset.paths, SILENT).originals()
+        return chain.run_info.precision(views=False), features[:, 0]
 
 
 def count_right(support: np.ndarray, queries: np.ndarray, episode: np.ndarray, shot: int) -> int:
     """How many queries of an episode the Euclidean prototypes answer rightly."""
-    head = Head()
-    scores = head.scores(queries[episode[:, shot:]], head.from_shots(support[episode[:, :shot]]))
-    return int((scores.argmax(-1) == np.arange(len(episode))[:, None]).sum())
+    fitted = PrototypeHead().fit_means(support[episode[:, :shot]].mean(1))
+    return int(
+        (fitted.choose(queries[episode[:, shot:]]) == np.arange(len(episode))[:, None]).sum()
+    )
 
 
 def main() -> None:
@@ -54,7 +55,7 @@ def main() -> None:
     pairs = [(first, first), (second, second), (first, second), (second, first)]
     print("shot  support    queries    accuracy  change")
     for shot in given.shot:
-        shape = Shape(shot=shot)
+        shape = EpisodeShape(shot=shot)
         shape.check(dataset)
         episodes = list(islice(draw_episodes(dataset, shape, [0]), given.episodes))
         right = [
@@ -62,7 +63,7 @@ def main() -> None:
             for (_, support), (_, queries) in pairs
         ]
         for (support, queries), counts in zip(pairs, right, strict=True):
-            changes = Tally()
+            changes = EpisodeTally()
             changes.add(counts - right[0])
             change, interval = changes.percent(shape.way * shape.queries)
             accuracy = 100 * counts.mean() / (shape.way * shape.queries)

@@ -28,17 +28,20 @@ import psutil
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from onesdaug.bench.encoder_latency import EncoderLatency  # noqa: E402
-from onesdaug.bench.latency import Latency  # noqa: E402
-from onesdaug.bench.timing import OURS  # noqa: E402
-from onesdaug.bundle import EIGHT_BITS  # noqa: E402
-from onesdaug.cli import bench_page, encoder_page  # noqa: E402
-from onesdaug.cli.pages import markdown  # noqa: E402
-from onesdaug.engines.cards import ADA, capability_of  # noqa: E402
-from onesdaug.engines.cuda import NoGpuError, describe_gpu  # noqa: E402
-from onesdaug.files import write_atomically  # noqa: E402
-from onesdaug.runtime.samples import write_episode  # noqa: E402
-from scripts.smoke import installed_targets  # noqa: E402
+from onesdaug.bench.encoder_latency import EncoderLatency
+from onesdaug.bench.latency import Latency
+from onesdaug.bench.timing import OURS
+from onesdaug.bundle.manifest import EIGHT_BITS
+from onesdaug.engines.cards import ADA, capability_of
+from onesdaug.engines.cuda import NoGpuError, describe_gpu
+from onesdaug.files import write_atomically
+from onesdaug.inputs.samples import write_episode
+from onesdaug.reports import (
+    bench_page,
+    encoder_page,
+)
+from onesdaug.reports.pages import markdown
+from scripts.smoke import installed_targets
 
 LIMIT_SECONDS = 470
 GOALS = {"diffusers-sliced": 2.5, "diffusers": 1.5, "diffusers-compiled": 1.0}

@@ -17,7 +17,7 @@ from onesdaug.bundle import Bundle
 from onesdaug.engines.build import find_builder
 from onesdaug.engines.cuda import NoGpuError, describe_gpu
 from onesdaug.errors import BackendError
-from onesdaug.runtime.samples import write_episode
+from onesdaug.inputs.samples import write_episode
 from tests.support.commands import QUICK, run
 from tests.support.datasets import GARMENTS, write_garments, write_samples
 from tests.support.fake_cuda import FakeCuda

@@ -11,8 +11,8 @@ from string import Template
 import pytest
 from typer.main import get_command
 
+from onesdaug.bundle.recipe import load_recipe
 from onesdaug.cli.main import app
-from onesdaug.recipe import load_recipe
 from tests.support.commands import run
 from tests.support.datasets import write_garments, write_stripes
 from tests.support.pictures import garment

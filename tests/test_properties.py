@@ -11,12 +11,12 @@ import jsonschema
 import pytest
 
 from onesdaug.bundle import Bundle
+from onesdaug.bundle.recipe import BUILT_IN, load_recipe
 from onesdaug.errors import InputError
-from onesdaug.recipe import BUILT_IN, load_recipe
-from onesdaug.runtime.datasets import load_dataset
-from onesdaug.runtime.enrolment import Enrolment
-from onesdaug.runtime.episodes import load_episode
-from onesdaug.runtime.samples import DATA
+from onesdaug.fewshot.enrolment import Enrolment
+from onesdaug.files import DATA
+from onesdaug.inputs.datasets import load_dataset
+from onesdaug.inputs.episodes import load_episode
 from tests.support.mutations import garbled, mutated
 from tests.support.pictures import garment
 

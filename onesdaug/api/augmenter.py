@@ -1,4 +1,4 @@
-"""The generator alone, for a model that onesdaug never sees the inside of."""
+"""Generating views from Python, for use with any model."""
 
 from __future__ import annotations
 
@@ -12,29 +12,58 @@ from PIL import Image
 
 from onesdaug.api.loaded import Images, LoadedBundle, loaded, several
 from onesdaug.api.parameters import Parameters
-from onesdaug.errors import InputError, NumericalError
-from onesdaug.recipe import Settings
-from onesdaug.runtime.decoding import ImageLike, as_image
-from onesdaug.runtime.heads import view_weights
+from onesdaug.bundle.settings import Settings
+from onesdaug.errors import InputError, NumericalError, naming_arguments
+from onesdaug.fewshot.vectors import view_weights
+from onesdaug.inputs.decoding import ImageLike, as_image
+from onesdaug.settings import ViewSettings
 
 _AT_ONCE = 16
 
 
 @dataclass(eq=False, repr=False)
-class Augmenter(Parameters):
-    """Generates views of images. Settings that are left out are the recipe's."""
+class Augmenter(Parameters, ViewSettings[None]):
+    """Generates views of images, for a classifier of your own.
+
+    An image is a path, a Pillow image, or an array of (height, width) or (height, width, channels).
+
+    Args:
+        bundle: What `load_bundle` returned. It must have a generator.
+        **settings: `views`, `noise`, `seed` and the other flags of `onesdaug augment`, with
+            underscores, and `original_weight`. Those that are left out are the recipe's.
+    """
 
     bundle: LoadedBundle
 
+    @naming_arguments()
     def augment(self, image: ImageLike) -> list[Image.Image]:
-        """The views of one image, as squares of the generator's size."""
+        """Generate the views of one image.
+
+        Args:
+            image: The image, of any size.
+
+        Returns:
+            One RGB Pillow image for each view, a square of the generator's size.
+
+        Raises:
+            InputError: The image cannot be read, a setting is invalid, or there is no generator.
+        """
         return self._with_views([image], self._settings())[0][1:]
 
+    @naming_arguments()
     def wrap(self, model: Callable[[list[Image.Image]], Any]) -> Callable[[Images], np.ndarray]:
-        """A model that gives, for each image, the weighted mean over it and its views.
+        """Make a model that averages another's outputs over each image and its views.
 
-        `model` takes a list of RGB Pillow images, and returns a row of features or logits for each,
-        as an array or a torch tensor. It is called on the caller's thread.
+        Args:
+            model: Takes a list of RGB Pillow images, and returns a row of features or logits for
+                each, as an array or a torch tensor. It is called on the caller's thread.
+
+        Returns:
+            A function from a list of images to an array of (images, ...). It raises `InputError`
+            if `model` returns another number of rows, and `OnesdaugError` for NaN or infinity.
+
+        Raises:
+            InputError: A setting is invalid, or the bundle has no generator.
         """
         settings = self._settings()
         weights = view_weights(settings.views, settings.original_weight)
@@ -55,6 +84,7 @@ class Augmenter(Parameters):
     def _settings(self) -> Settings:
         return loaded(self.bundle)._chain.bundle.generating(**self._changes())
 
+    @naming_arguments()
     def _with_views(self, sources: list[ImageLike], settings: Settings) -> list[list[Image.Image]]:
         with self.bundle._turn() as chain:
             images = [as_image(source) for source in sources]

@@ -5,36 +5,49 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from onesdaug.api.loaded import Images, LoadedBundle, Warnings, loaded, several
+from onesdaug.api import release1
+from onesdaug.api.loaded import Images, LoadedBundle, PythonWarnings, loaded, several
 from onesdaug.api.parameters import Parameters
-from onesdaug.errors import InputError
-from onesdaug.recipe import Settings
-from onesdaug.runtime.decoding import ImageLike, as_image
-from onesdaug.runtime.enrolment import Enrolment, Entry, holding
-from onesdaug.runtime.predictor import UNKNOWN, Prediction, Predictor
-from onesdaug.runtime.tuned import tuned_settings
+from onesdaug.bundle import Bundle
+from onesdaug.bundle.settings import Settings
+from onesdaug.bundle.tuned import tuned_settings
+from onesdaug.errors import InputError, naming_arguments
+from onesdaug.fewshot.enrolment import EnrolledExample, Enrolment, lock_enrolment
+from onesdaug.fewshot.heads import head_of
+from onesdaug.fewshot.predictor import UNKNOWN, Prediction, Predictor
+from onesdaug.inputs.decoding import ImageLike, as_image
+from onesdaug.schema import refuse_newer, validate
+from onesdaug.settings import ClassifierSettings
 from onesdaug.text import class_name
 
 Label = str | int
+_PICKLE_VERSION = 2
 
 
 class NotFittedError(InputError, AttributeError):
-    """It has the bases of scikit-learn's."""
+    """A classifier was used before `fit`. Its bases are those of scikit-learn's error."""
 
 
 @dataclass(frozen=True)
 class _Fitted:
-    """Replaced whole, so that a thread sees one state or the next."""
+    """The examples and their head. It is replaced whole, so a thread sees one state or the next."""
 
+    bundle: Bundle
     enrolment: Enrolment
     settings: Settings
-    predictor: Predictor | None
-    """None while there are too few classes."""
+
+    @cached_property
+    def predictor(self) -> Predictor | None:
+        """None while there are too few classes."""
+        self.enrolment.check(self.bundle, "This classifier")
+        head = head_of(self.bundle, self.bundle.settings(self.settings.model_dump()))
+        return Predictor.if_ready(head, self.settings, self.enrolment)
 
     def ready(self) -> Predictor:
         if self.predictor is None:
@@ -52,84 +65,213 @@ class _Fitted:
 
 
 @dataclass(eq=False, repr=False)
-class Classifier(Parameters):
+class Classifier(Parameters, ClassifierSettings[None]):
     """Classifies images from a few labelled ones a class, with the scores of `onesdaug infer`.
 
-    An image is a path, a Pillow image, or an array of (height, width) or (height, width, channels).
-    Labels are strings or integers. Settings that are left out are the tuned ones, else the
-    recipe's, and take effect at `fit`. With a `threshold`, `predict` answers "unknown", or -1 among
-    integers, for an image whose `distance` is greater.
+    An image is a path, a Pillow image, or an array of (height, width) or (height, width, channels)
+    that holds uint8, uint16 or floats from 0 to 1. Labels are all strings or all integers. It
+    follows scikit-learn's conventions, so `clone`, `GridSearchCV` and `pickle` take it.
+
+    Args:
+        bundle: What `load_bundle` returned.
+        threshold: `predict` answers "unknown", or -1 among integers, for an image whose `distance`
+            is greater than this.
+        **settings: `views`, `noise`, `head` and the other settings of `onesdaug infer`, with
+            underscores. They take effect at `fit`. Those that are left out are the tuned ones,
+            else the recipe's.
     """
 
     bundle: LoadedBundle
     _: KW_ONLY
-    gate: float | None = None
-    head: Literal["prototype", "logistic", "adapted", "pool"] | None = None
-    metric: Literal["euclidean", "cosine"] | None = None
-    temperature: float | None = None
     threshold: float | None = None
 
     @property
+    @naming_arguments()
     def classes_(self) -> np.ndarray:
-        """In order: that of the columns of `predict_proba`."""
+        """The labels, sorted, as an array of (classes,). They name `predict_proba`'s columns."""
         return self._state().classes
 
+    @naming_arguments()
     def fit(self, X: Images, y: Iterable[Label]) -> Classifier:
-        """Augment and encode the examples, in the place of any earlier ones."""
+        """Augment and encode labelled examples, in the place of any earlier ones.
+
+        Args:
+            X: The images.
+            y: A label for each, of two classes or more.
+
+        Returns:
+            This classifier.
+
+        Raises:
+            InputError: An image cannot be read, or a label or a setting is invalid. The classifier
+                is then unchanged.
+        """
         return self._add(X, y, fresh=True)
 
+    @naming_arguments()
     def partial_fit(self, X: Images, y: Iterable[Label], classes: object = None) -> Classifier:
-        """Add examples, of new classes or known ones. `classes` is accepted and not needed."""
+        """Add labelled examples to the earlier ones, which are not encoded again.
+
+        Args:
+            X: The images.
+            y: A label for each, of a new class or a known one.
+            classes: Accepted for scikit-learn, and unused.
+
+        Returns:
+            This classifier.
+
+        Raises:
+            InputError: As for `fit`, or the labels are of another type than the earlier ones.
+        """
         return self._add(X, y, fresh=False)
 
+    @naming_arguments()
     def remove(self, label: Label) -> Classifier:
-        """Forget a class."""
+        """Forget a class and its examples.
+
+        Args:
+            label: The class.
+
+        Returns:
+            This classifier.
+
+        Raises:
+            InputError: There is no such class.
+        """
         with loaded(self.bundle)._turn():
             state = self._state()
             self._keep(state.enrolment.without(str(label)), state.settings)
         return self
 
+    @naming_arguments()
     def predict(self, X: Images) -> np.ndarray:
+        """Classify images.
+
+        Args:
+            X: The images. Each one's answer does not depend on the others.
+
+        Returns:
+            An array of (images,) labels. Past `threshold` one is "unknown", or -1 among integers.
+
+        Raises:
+            InputError: An image cannot be read, fewer than two classes have been fitted, or
+                `threshold` is not from 0 to 2.
+            OnesdaugError: The backend failed, or a graph gave NaN or infinity.
+        """
         state, threshold = self._state(), self.threshold
         unknown = "-1" if state.enrolment.header.integer_labels else UNKNOWN
         state.ready().check_threshold(threshold, unknown)
         found = self._predictions(state, X)
         return state.typed(unknown if one.is_unknown(threshold) else one.label for one in found)
 
+    @naming_arguments()
     def predict_proba(self, X: Images) -> np.ndarray:
-        """(images, classes). The scores are a softmax, and are not calibrated."""
+        """Score each image for each class, by a softmax with no confidence calibration.
+
+        Args:
+            X: The images.
+
+        Returns:
+            An array of (images, classes), in the order of `classes_`. Each row adds up to 1.
+
+        Raises:
+            InputError: An image cannot be read, or fewer than two classes have been fitted.
+        """
         state = self._state()
         names = [str(label) for label in state.classes]
         rows = [[one.scores[name] for name in names] for one in self._predictions(state, X)]
         return np.array(rows).reshape(-1, len(names))
 
+    @naming_arguments()
     def distance(self, X: Images) -> np.ndarray:
-        """The cosine distance of each image from its nearest class's mean, from 0 to 2."""
+        """Measure how far each image is from every class, which is what `threshold` limits.
+
+        Args:
+            X: The images.
+
+        Returns:
+            An array of (images,) cosine distances to the nearest class mean, from 0 to 2.
+
+        Raises:
+            InputError: An image cannot be read, or fewer than two classes have been fitted.
+        """
         return np.array([one.distance for one in self._predictions(self._state(), X)])
 
     def score(self, X: Images, y: Iterable[Label]) -> float:
-        """The share of right answers, from 0 to 1."""
+        """Measure the accuracy of `predict`.
+
+        Args:
+            X: The images.
+            y: The true label of each.
+
+        Returns:
+            The share of right answers, from 0 to 1.
+
+        Raises:
+            InputError: As for `predict`, or there is not one label for each image.
+        """
         answers, (truth, _) = self.predict(X), _names(y)
         _same_length(len(answers), len(truth))
         return float(np.mean(answers.astype(str) == truth))
 
+    @naming_arguments()
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the file that `onesdaug enroll` would. It holds features, and no image."""
+        """Write the examples as the file that `onesdaug enroll` would. It holds no image.
+
+        Args:
+            path: The file. One that exists is replaced.
+
+        Raises:
+            InputError: Nothing has been fitted, or another process is changing or serving the file.
+        """
         enrolment = self._state().enrolment
-        with holding(Path(path)):
+        with lock_enrolment(Path(path)):
             enrolment.save(Path(path))
 
     @classmethod
+    @naming_arguments()
     def load(cls, path: str | os.PathLike[str], bundle: LoadedBundle, **params: Any) -> Classifier:
-        """From `save` or `onesdaug enroll`. `params` change how queries are treated."""
+        """Read a classifier from a file that `save` or `onesdaug enroll` wrote.
+
+        Args:
+            path: The file.
+            bundle: A loaded bundle with the encoder that made the file.
+            **params: `threshold`, and settings to use for the queries in the place of the file's.
+
+        Returns:
+            A fitted classifier.
+
+        Raises:
+            InputError: The file is missing or damaged, or was made with another encoder.
+        """
         enrolment, self = Enrolment.load(Path(path)), cls(bundle).set_params(**params)
         stored = loaded(bundle)._chain.bundle
-        settings = enrolment.settings_for(stored, path, self._changes(), Warnings())
+        settings = enrolment.settings_for(stored, path, self._changes(), PythonWarnings())
         self._keep(enrolment, settings)
         return self.set_params(**settings.model_dump())
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickle the parameters, and the examples as their file, so no internal class is named."""
+        state: dict[str, Any] = vars(self) | {"_version": _PICKLE_VERSION}
+        if fitted := state.pop("_fitted", None):
+            state["_enrolment"] = fitted.enrolment.to_bytes()
+            state["_settings"] = fitted.settings.model_dump()
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        origin, state, fitted = "The pickled Classifier", dict(state), None
+        refuse_newer(origin, {"version": state.pop("_version", 1)}, _PICKLE_VERSION)
+        if "_fitted" in state:
+            fitted = release1.upgrade(state.pop("_fitted"))
+        elif "_enrolment" in state:
+            enrolment = Enrolment.from_bytes(state.pop("_enrolment"), origin)
+            fitted = enrolment, validate(Settings, state.pop("_settings"), origin)
+        vars(self).update(state)
+        if fitted:
+            self._fitted = _Fitted(loaded(self.bundle)._chain.bundle, *fitted)
+
     def __sklearn_is_fitted__(self) -> bool:
-        """With a bundle from `onesdaug adapt` it is from the start, unless `head` says not."""
+        """Return whether it has examples, or uses an adapted bundle's head, which needs none."""
         stored = loaded(self.bundle)._chain.bundle
         head = self.head or stored.manifest.recipe.defaults.head
         return "_fitted" in vars(self) or head in stored.manifest.graphs["encode"].classes
@@ -151,12 +293,12 @@ class Classifier(Parameters):
             return self._fitted
         stored = self.bundle._chain.bundle
         settings = stored.settings(**self._changes())
-        nothing = Enrolment.empty(stored, settings)
-        return _Fitted(nothing, settings, Predictor.of(stored, settings, nothing))
+        return _Fitted(stored, Enrolment.empty(stored, settings), settings)
 
     def _keep(self, enrolment: Enrolment, settings: Settings) -> None:
-        predictor = Predictor.if_ready(self.bundle._chain.bundle, settings, enrolment)
-        self._fitted = _Fitted(enrolment, settings, predictor)
+        fitted = _Fitted(self.bundle._chain.bundle, enrolment, settings)
+        _ = fitted.predictor  # Fit the head now, so that a failure leaves the earlier state.
+        self._fitted = fitted
 
     def _add(self, images: Images, y: Iterable[Label], *, fresh: bool) -> Classifier:
         sources, (labels, integers) = list(several(images)), _names(y)
@@ -165,22 +307,26 @@ class Classifier(Parameters):
             raise InputError("fit needs examples of two classes or more, and was given one.")
         with loaded(self.bundle)._turn() as chain:
             if fresh or "_fitted" not in vars(self):
-                start = tuned_settings(chain.bundle, Warnings())
+                start = tuned_settings(chain.bundle, PythonWarnings())
                 settings = chain.bundle.settings(start, **self._changes())
                 before = Enrolment.empty(chain.bundle, settings).changed(integer_labels=integers)
             else:
                 before, settings = self._fitted.enrolment, self._fitted.settings
-            if chain.bundle.fixed_classes(settings):
-                raise InputError(
-                    "An adapted head has been fitted already, so call predict. To fit other "
-                    "examples with its encoder, give head='prototype'."
-                )
+            head_of(chain.bundle, settings).check_learns(
+                "It has been fitted already, so call predict. To fit other examples with its "
+                "encoder, give head='prototype'."
+            )
             before.check(chain.bundle, "This classifier", adding=True)
             if integers != before.header.integer_labels:
                 raise InputError("Labels must be all strings or all integers, as the earlier are.")
             first = len(before.header.examples)
             examples = (
-                (Entry.of(label, _name(source, first + row), image := as_image(source)), image)
+                (
+                    EnrolledExample.of(
+                        label, _name(source, first + row), image := as_image(source)
+                    ),
+                    image,
+                )
                 for row, (source, label) in enumerate(zip(sources, labels, strict=True))
             )
             self._keep(before.adding(chain, examples), settings)

@@ -13,25 +13,34 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from typing_extensions import override
 
-from onesdaug.bundle import Bundle, Target
+from onesdaug.bundle import Bundle
+from onesdaug.bundle.caveats import caveat
+from onesdaug.bundle.manifest import Target
 from onesdaug.engines.table import backend_info
-from onesdaug.errors import InputError, OnesdaugError
+from onesdaug.errors import InputError, OnesdaugError, naming_arguments
+from onesdaug.inputs.decoding import ImageLike
 from onesdaug.progress import Progress
-from onesdaug.runtime.caveats import caveat
 from onesdaug.runtime.chain import Chain
-from onesdaug.runtime.decoding import ImageLike
 
 Images = Iterable[ImageLike] | np.ndarray
 
 
-class Warnings(Progress):
+class PythonWarnings(Progress):
+    """Turns the library's warnings into Python's, and drops its other reports."""
+
+    @override
     def warn(self, message: str) -> None:
         warnings.warn(message, stacklevel=2)
 
 
 class LoadedBundle:
-    """What `load_bundle` returns. Close it, or use it in a `with`, to free the device's memory."""
+    """A bundle on its device, as `load_bundle` returns it.
+
+    Any number of classifiers, augmenters and threads can share one, and their calls take turns.
+    Close it, or use it in a `with`, to free the device's memory.
+    """
 
     def __init__(self, chain: Chain, reopen: partial[LoadedBundle]) -> None:
         self._chain = chain
@@ -41,19 +50,21 @@ class LoadedBundle:
 
     @property
     def backend(self) -> str:
-        """The one that runs it, such as `tensorrt-rtx`."""
-        return self._chain.facts.backend
+        """The name of the backend that runs it, such as `tensorrt-rtx`."""
+        return self._chain.run_info.backend
 
     @property
     def device(self) -> str:
-        return self._chain.facts.device
+        """A description of the GPU or the processor that it runs on."""
+        return self._chain.run_info.device
 
     @property
     def precision(self) -> str:
         """What its graphs run in here, such as `bf16`."""
-        return self._chain.facts.precision()
+        return self._chain.run_info.precision()
 
     def close(self) -> None:
+        """Free the device's memory. Running an image afterwards raises `OnesdaugError`."""
         with self._lock:
             self._close()
 
@@ -76,12 +87,14 @@ class LoadedBundle:
 
     @contextmanager
     def _turn(self) -> Iterator[Chain]:
+        """Give one thread at a time the chain."""
         with self._lock:
             if not self._close.alive:
                 raise OnesdaugError("This bundle has been closed. Load it again.")
             yield self._chain
 
 
+@naming_arguments()
 def load_bundle(
     folder: str | os.PathLike[str] | None = None,
     *,
@@ -89,10 +102,21 @@ def load_bundle(
     batch_size: int | None = None,
     compile: bool = False,
 ) -> LoadedBundle:
-    """Open what `onesdaug export` made: in `folder`, else $ONESDAUG_BUNDLE, else ./onesdaug-bundle.
+    """Open a bundle that `onesdaug export` made. Each graph loads when it is first needed.
 
-    It runs on the target that it was exported for, or on `backend`, and never on another. Each
-    graph loads when it is first needed.
+    Args:
+        folder: The bundle's folder. The default is $ONESDAUG_BUNDLE, else ./onesdaug-bundle.
+        backend: `trt`, `cuda`, `cpu`, `torch` or `openvino`. The default is the target that it was
+            exported for. No other backend is ever tried.
+        batch_size: The most images to work on at once.
+        compile: Use `torch.compile`, on the `torch` backend.
+
+    Returns:
+        The bundle, to give to a `Classifier` or an `Augmenter`.
+
+    Raises:
+        InputError: There is no bundle there, it is damaged, or an argument is invalid.
+        OnesdaugError: The backend is not installed, or has no device here.
     """
     if backend is not None:
         backend_info(backend)
@@ -101,19 +125,20 @@ def load_bundle(
     if bundle.manifest.weights == "random":
         warnings.warn(str(caveat(bundle.manifest)), stacklevel=2)
     return LoadedBundle(
-        Chain(bundle, backend, batch_size, Warnings(), compile=compile),
+        Chain(bundle, backend, batch_size, PythonWarnings(), compile=compile),
         partial(load_bundle, path, backend=backend, batch_size=batch_size, compile=compile),
     )
 
 
 def loaded(bundle: object) -> LoadedBundle:
+    """Return `bundle` if it came from `load_bundle`, and otherwise raise."""
     if not isinstance(bundle, LoadedBundle):
         raise InputError(f"Give a bundle from onesdaug.load_bundle(folder), and not {bundle!r}.")
     return bundle
 
 
 def several(images: Images) -> Iterable[ImageLike]:
-    """One image would pass for a list: a path of its letters, and an array of its rows."""
+    """Refuse a single image, which Python would iterate as a path's letters or an array's rows."""
     one_array = (
         isinstance(images, np.ndarray)
         and images.dtype.kind in "uifb"

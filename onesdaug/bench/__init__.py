@@ -1,1 +1,1 @@
-"""Measuring a bundle: its latency and its accuracy."""
+"""Measuring speed and memory, beside other systems."""

@@ -10,14 +10,15 @@ from statistics import median
 import numpy as np
 
 from onesdaug.bench.rounds import SystemRecord, describe_host, take_turns
-from onesdaug.bench.timing import OURS, Job, Repeats, check_batch, picture_path, repeat
-from onesdaug.bundle import Bundle, Target
+from onesdaug.bench.timing import OURS, BenchJob, Repeats, check_batch, picture_path, repeat
+from onesdaug.bundle import Bundle
+from onesdaug.bundle.manifest import Target
 from onesdaug.engines.compare import relative_error
 from onesdaug.errors import InputError, require
+from onesdaug.inputs.decoding import load_image
+from onesdaug.inputs.images import fit
+from onesdaug.inputs.samples import photos
 from onesdaug.progress import SILENT, Progress
-from onesdaug.runtime.decoding import load_image
-from onesdaug.runtime.images import fit
-from onesdaug.runtime.samples import photos
 from onesdaug.schema import Schema
 
 PEERS = ("transformers", "openvino")
@@ -82,7 +83,7 @@ def measure_encoder_latency(
     how = bundle.preprocessing
     with tempfile.TemporaryDirectory(prefix="onesdaug-bench-") as scratch:
         jobs = {
-            name: Job(
+            name: BenchJob(
                 system=name,
                 bundle=bundle.folder,
                 scratch=Path(scratch),

@@ -14,11 +14,11 @@ from PIL import Image
 
 from onesdaug.bench.ours import describe_chain
 from onesdaug.bench.timing import (
-    About,
-    Job,
+    BenchJob,
+    LevelTiming,
     Repeats,
     Round,
-    Timed,
+    SystemInfo,
     peak_memory,
     picture_path,
     repeat,
@@ -33,7 +33,7 @@ _WARM_UP = Repeats(least=3, most=3, seconds=0)
 
 
 class EncoderSystem(ABC):
-    about: About
+    about: SystemInfo
 
     @abstractmethod
     def encode(self, images: Sequence[Image.Image]) -> np.ndarray:
@@ -48,7 +48,7 @@ class EncoderSystem(ABC):
 
 
 class OurEncoder(EncoderSystem):
-    def __init__(self, bundle: Bundle, job: Job, progress: Progress) -> None:
+    def __init__(self, bundle: Bundle, job: BenchJob, progress: Progress) -> None:
         self._settings = bundle.settings(views=0)
         self._chain = Chain(bundle, job.target, job.batch_size, progress, compile=job.compile)
         self.about = describe_chain(self._chain)
@@ -64,7 +64,7 @@ class OurEncoder(EncoderSystem):
 
 
 def measure_encoder_round(
-    job: Job, start: Callable[[], EncoderSystem], progress: Progress
+    job: BenchJob, start: Callable[[], EncoderSystem], progress: Progress
 ) -> Round:
     batch = sample_images(job.side, job.batch_size or 1)
     began = perf_counter()
@@ -81,7 +81,7 @@ def measure_encoder_round(
             many()
         few = Repeats(least=1, most=min(5, job.repeats.most), seconds=job.repeats.seconds)
         rate = len(batch) / median(repeat(many, few))
-    timed = Timed(
+    timed = LevelTiming(
         steps=0,
         seconds=seconds,
         peak_bytes=max(readings),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onesdaug.bundle import Graph, StoredFile, Target
+from onesdaug.bundle.manifest import Graph, StoredFile, Target
 from onesdaug.engines.base import Backend, Buffers, Launch, Program
 from onesdaug.engines.device import Device, Engine
 from onesdaug.engines.host import HostMemory

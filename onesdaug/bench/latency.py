@@ -12,13 +12,23 @@ from typing import Any
 import numpy as np
 
 from onesdaug.bench.ours import RUNTIME, RUNTIME_WITH_ENCODER
-from onesdaug.bench.rounds import SystemRecord, Turns, describe_host, take_turns
-from onesdaug.bench.timing import OURS, SAME_LEVERS, STAGES, Job, Level, check_batch, picture_path
-from onesdaug.bundle import Bundle, Target
+from onesdaug.bench.rounds import BenchRounds, SystemRecord, describe_host, take_turns
+from onesdaug.bench.timing import (
+    OURS,
+    SAME_LEVERS,
+    STAGES,
+    BenchJob,
+    NoiseLevel,
+    check_batch,
+    picture_path,
+)
+from onesdaug.bundle import Bundle
+from onesdaug.bundle.manifest import Target
+from onesdaug.bundle.recipe import NONE, load_recipe
+from onesdaug.bundle.settings import Settings
 from onesdaug.engines.compare import relative_error
 from onesdaug.errors import InputError, require
 from onesdaug.progress import SILENT, Progress
-from onesdaug.recipe import NONE, Settings, load_recipe
 from onesdaug.runtime.schedule import Schedule
 from onesdaug.schema import Schema
 
@@ -34,7 +44,7 @@ _OPTIMUM_SETUP = (
 _OTHER_PICTURE = 0.1
 
 
-class Row(Schema):
+class LatencyRow(Schema):
     system: str
     noise: float
     steps: int
@@ -67,7 +77,7 @@ class Latency(Schema):
     threads: int | None = None
     rounds: int
     batch_size: int
-    rows: list[Row]
+    rows: list[LatencyRow]
     systems: dict[str, SystemRecord]
     failures: dict[str, str]
     """Peers that have no rows, and why."""
@@ -76,7 +86,7 @@ class Latency(Schema):
     runtime_seconds_with_encoder: float
     """Likewise for classifying an image, which also resizes it for the encoder."""
     upscale_seconds: dict[int, float]
-    """By the upscaler's input side. It is no part of `Row.seconds`."""
+    """By the upscaler's input side. It is no part of `LatencyRow.seconds`."""
     published_setup: str | None
 
 
@@ -104,7 +114,7 @@ def measure_latency(
     peers = list(dict.fromkeys(against))
     _check_peers(peers, planned, optimum_python)
     with tempfile.TemporaryDirectory(prefix="onesdaug-bench-") as scratch:
-        ours = Job(
+        ours = BenchJob(
             system=OURS,
             bundle=bundle.folder,
             scratch=Path(scratch),
@@ -123,11 +133,11 @@ def measure_latency(
         return _summarise(bundle, ours, turns, progress)
 
 
-def _plan(bundle: Bundle, settings: Settings, levels: Sequence[float]) -> list[Level]:
+def _plan(bundle: Bundle, settings: Settings, levels: Sequence[float]) -> list[NoiseLevel]:
     assert bundle.manifest.tables is not None  # `encoder_latency` times a bundle with none.
     schedule = Schedule.from_tables(bundle.arrays(bundle.manifest.tables))
     by_level = [settings.replace(noise=level, views=1) for level in levels]
-    return [Level(settings=one, steps=len(schedule.plan(one).steps)) for one in by_level]
+    return [NoiseLevel(settings=one, steps=len(schedule.plan(one).steps)) for one in by_level]
 
 
 def _baseline(bundle: Bundle, settings: Settings, levels: Sequence[float]) -> dict[str, Any] | None:
@@ -144,7 +154,7 @@ def _baseline(bundle: Bundle, settings: Settings, levels: Sequence[float]) -> di
     return {"side": sized.generator.size, "baseline": True, "levels": planned}
 
 
-def _check_peers(peers: list[str], levels: list[Level], optimum_python: Path | None) -> None:
+def _check_peers(peers: list[str], levels: list[NoiseLevel], optimum_python: Path | None) -> None:
     for name in peers:
         if name not in PEERS:
             raise InputError(f"--against takes {', '.join(PEERS)} (got {name!r}).")
@@ -167,7 +177,7 @@ def _check_peers(peers: list[str], levels: list[Level], optimum_python: Path | N
         ) from error
 
 
-def _summarise(bundle: Bundle, job: Job, turns: Turns, progress: Progress) -> Latency:
+def _summarise(bundle: Bundle, job: BenchJob, turns: BenchRounds, progress: Progress) -> Latency:
     found = turns.rounds
     recipe, first = bundle.manifest.recipe, found[OURS][0]
     published = PUBLISHED_SECONDS if recipe.name in ("paper", "fast", "turbo") else {}
@@ -189,7 +199,7 @@ def _summarise(bundle: Bundle, job: Job, turns: Turns, progress: Progress) -> La
                         "the same work."
                     )
             rows.append(
-                Row(
+                LatencyRow(
                     system=name,
                     noise=level.settings.noise,
                     steps=timed[0].steps,

@@ -12,29 +12,32 @@ from PIL import Image
 from onesdaug import __version__
 from onesdaug.bench.instant import InstantChain
 from onesdaug.bench.timing import (
-    About,
-    Job,
+    BenchJob,
     Lap,
-    Level,
+    NoiseLevel,
     Repeats,
     System,
+    SystemInfo,
     no_lap,
     repeat,
     sample_images,
     versions,
 )
-from onesdaug.bundle import LARGE_BATCH, SHALLOW, Bundle
+from onesdaug.bundle import Bundle
+from onesdaug.bundle.manifest import LARGE_BATCH, SHALLOW
 from onesdaug.engines.cuda import CudaMemory, driver_version
 from onesdaug.progress import Progress
-from onesdaug.runtime.augmenter import source_of
 from onesdaug.runtime.chain import Chain
+from onesdaug.runtime.views import source_of
 
 RUNTIME, RUNTIME_WITH_ENCODER = "runtime", "runtime with encoder"
 _MANY = Repeats(least=10, most=200, seconds=0.2)
 
 
-def generate(chain: Chain, images: Sequence[Image.Image], level: Level, lap: Lap) -> np.ndarray:
-    augmenter, device = chain.augmenter, chain.device
+def generate(
+    chain: Chain, images: Sequence[Image.Image], level: NoiseLevel, lap: Lap
+) -> np.ndarray:
+    augmenter, device = chain.view_generator, chain.device
     device.after_stage = lap
     try:
         augmenter.prepare([source_of(image, chain.bundle.manifest.recipe) for image in images])
@@ -46,23 +49,23 @@ def generate(chain: Chain, images: Sequence[Image.Image], level: Level, lap: Lap
     return found[0] if len(found) == 1 else np.concatenate(found)
 
 
-def describe_chain(chain: Chain) -> About:
-    facts, on_gpu = chain.facts, isinstance(chain.device.backend.memory, CudaMemory)
+def describe_chain(chain: Chain) -> SystemInfo:
+    run_info, on_gpu = chain.run_info, isinstance(chain.device.backend.memory, CudaMemory)
     libraries = {"onesdaug": __version__, **versions("numpy", "pillow")}
     if on_gpu:
         libraries |= {**versions("cuda-bindings"), "CUDA driver": driver_version()}
-    return About(
-        backend=facts.backend,
-        version=facts.version,
-        device=facts.device,
+    return SystemInfo(
+        backend=run_info.backend,
+        version=run_info.version,
+        device=run_info.device,
         on_gpu=on_gpu,
-        precision=facts.precisions.get("denoise", facts.precisions["encode"]),
+        precision=run_info.precisions.get("denoise", run_info.precisions["encode"]),
         libraries=libraries,
     )
 
 
-class Ours(System):
-    def __init__(self, bundle: Bundle, job: Job, progress: Progress) -> None:
+class OurChain(System):
+    def __init__(self, bundle: Bundle, job: BenchJob, progress: Progress) -> None:
         self._bundle, self._job = bundle, job
         self._open = partial(Chain, bundle, job.target, progress=progress, compile=job.compile)
         self._chain: Chain | None = None
@@ -72,7 +75,7 @@ class Ours(System):
         usual = LARGE_BATCH if self.about.on_gpu or not denoise.is_large else 1
         self.batch_size = job.batch_size or min(usual, bundle.max_batch)
 
-    def generate(self, images: Sequence[Image.Image], level: Level, lap: Lap) -> np.ndarray:
+    def generate(self, images: Sequence[Image.Image], level: NoiseLevel, lap: Lap) -> np.ndarray:
         return generate(self._chain_for(len(images)), images, level, lap)
 
     def synchronize(self) -> None:
@@ -83,11 +86,11 @@ class Ours(System):
         assert self._chain is not None
         return self._chain.device.backend.memory.in_use()
 
-    def tflop(self, level: Level) -> float:
+    def tflop(self, level: NoiseLevel) -> float:
         graphs = self._bundle.manifest.graphs
         total = sum(graphs[name].tflop for name in ("condition", "perturb", "decode"))
         assert self._chain is not None
-        for step in self._chain.augmenter.schedule.plan(level.settings).steps:
+        for step in self._chain.view_generator.schedule.plan(level.settings).steps:
             graph = graphs[SHALLOW if step.shallow else "denoise"]
             total += graph.tflop if step.guided else graph.tflop_unguided or 0
         return total
@@ -102,7 +105,7 @@ class Ours(System):
                 RUNTIME_WITH_ENCODER: lambda: list(instant.embed(images, level.settings)),
             }
             found = {name: median(repeat(run, _MANY)[1:]) for name, run in runs.items()}
-        augmenter = self._chain_for(1).augmenter
+        augmenter = self._chain_for(1).view_generator
 
         def upscale(image: Image.Image) -> None:
             augmenter.upscale(source_of(image, recipe))
@@ -126,7 +129,7 @@ class Ours(System):
             self.close()
             self._chain = self._open(batch)
             try:
-                _ = self._chain.augmenter
+                _ = self._chain.view_generator
             except BaseException:
                 self.close()
                 raise

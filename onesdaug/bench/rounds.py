@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onesdaug.bench import worker
-from onesdaug.bench.timing import OURS, About, Job, Repeats, Round
+from onesdaug.bench.timing import OURS, BenchJob, Repeats, Round, SystemInfo
 from onesdaug.engines.host import cpu_flags, describe_cpu
 from onesdaug.errors import InputError, OnesdaugError
 from onesdaug.progress import Progress
@@ -16,13 +16,13 @@ from onesdaug.progress import Progress
 _ROUNDS = 3
 
 
-class SystemRecord(About):
+class SystemRecord(SystemInfo):
     load_seconds: float
     warmup_seconds: float
 
 
 @dataclass(frozen=True)
-class Turns:
+class BenchRounds:
     rounds: dict[str, list[Round]]
     """By system, with onesdaug first."""
     failures: dict[str, str]
@@ -45,12 +45,12 @@ def describe_host() -> str:
 
 
 def take_turns(
-    jobs: Mapping[str, Job],
+    jobs: Mapping[str, BenchJob],
     repeats: int | None,
     rounds: int | None,
     progress: Progress,
     optimum_python: Path | None = None,
-) -> Turns:
+) -> BenchRounds:
     """Spread `repeats` runs of each system's job over the rounds. onesdaug's job comes first."""
     has_peers = len(jobs) > 1
     rounds = rounds or (_ROUNDS if has_peers else 1)
@@ -86,7 +86,7 @@ def take_turns(
                 assert done is not None
                 found[name].append(done)
                 like_ours = {"on_gpu": done.about.on_gpu, "batch_size": done.batch_size}
-    return Turns(found, failures)
+    return BenchRounds(found, failures)
 
 
 def _share(repeats: int | None, number: int, rounds: int) -> Repeats:

@@ -16,13 +16,14 @@ import numpy as np
 from PIL import Image
 from pydantic import Field
 
-from onesdaug.bundle import Bundle, Target
+from onesdaug.bundle import Bundle
+from onesdaug.bundle.manifest import Target
+from onesdaug.bundle.settings import Settings
 from onesdaug.errors import InputError
+from onesdaug.inputs import samples
+from onesdaug.inputs.decoding import load_image
+from onesdaug.inputs.images import square
 from onesdaug.progress import Progress
-from onesdaug.recipe import Settings
-from onesdaug.runtime import samples
-from onesdaug.runtime.decoding import load_image
-from onesdaug.runtime.images import square
 from onesdaug.schema import Schema
 
 OURS = "onesdaug"
@@ -32,7 +33,7 @@ Lap = Callable[[str], None]
 """Told a stage's name when some of its work has been queued."""
 
 
-class Level(Schema):
+class NoiseLevel(Schema):
     settings: Settings
     steps: int
 
@@ -44,14 +45,14 @@ class Repeats(Schema):
     """Past `least`, runs go on until they have taken this long."""
 
 
-class Job(Schema):
+class BenchJob(Schema):
     system: str
     bundle: Path
     scratch: Path
     side: int
     baseline: bool = False
     """Whether a peer is to leave out the bundle's levers, and run the paper's chain."""
-    levels: list[Level] = Field(default_factory=list)
+    levels: list[NoiseLevel] = Field(default_factory=list)
     """Empty for a bundle with no generator."""
     repeats: Repeats = Repeats(least=1, most=1, seconds=0)
     first_round: bool = True
@@ -65,7 +66,7 @@ class Job(Schema):
     """Where onesdaug ran, and so where a peer must."""
 
 
-class About(Schema):
+class SystemInfo(Schema):
     backend: str
     version: str
     device: str
@@ -75,7 +76,7 @@ class About(Schema):
     note: str | None = None
 
 
-class Timed(Schema):
+class LevelTiming(Schema):
     steps: int
     seconds: list[float]
     peak_bytes: int
@@ -85,20 +86,20 @@ class Timed(Schema):
 
 
 class Round(Schema):
-    about: About
+    about: SystemInfo
     load_seconds: float
     warmup_seconds: float
     batch_size: int
-    levels: list[Timed]
+    levels: list[LevelTiming]
     apart: dict[str, float]
 
 
 class System(ABC):
-    about: About
+    about: SystemInfo
     batch_size: int
 
     @abstractmethod
-    def generate(self, images: Sequence[Image.Image], level: Level, lap: Lap) -> np.ndarray:
+    def generate(self, images: Sequence[Image.Image], level: NoiseLevel, lap: Lap) -> np.ndarray:
         """One view of each image, on the host."""
 
     @abstractmethod
@@ -109,7 +110,7 @@ class System(ABC):
         """Bytes of the device's memory."""
 
     @abstractmethod
-    def tflop(self, level: Level) -> float: ...
+    def tflop(self, level: NoiseLevel) -> float: ...
 
     def apart(self, repeats: Repeats) -> dict[str, float]:
         """Seconds that are no part of a row, by name."""
@@ -137,11 +138,11 @@ def sample_images(side: int, count: int) -> list[Image.Image]:
     return [photos[index % len(photos)] for index in range(count)]
 
 
-def picture_path(job: Job, system: str, level: int) -> Path:
+def picture_path(job: BenchJob, system: str, level: int) -> Path:
     return job.scratch / f"{system}-{level}.npy"
 
 
-def measure_round(job: Job, start: Callable[[], System], progress: Progress) -> Round:
+def measure_round(job: BenchJob, start: Callable[[], System], progress: Progress) -> Round:
     images = sample_images(job.side, 1)
     began = perf_counter()
     system = start()
@@ -198,12 +199,12 @@ def no_lap(stage: str) -> None:
     pass
 
 
-def _warm_up(system: System, images: list[Image.Image], levels: list[Level]) -> None:
+def _warm_up(system: System, images: list[Image.Image], levels: list[NoiseLevel]) -> None:
     """A step of each graph runs every kernel. A GPU needs two runs a level to record them."""
     settings = levels[0].settings
     steps = min(2, settings.reuse_interval, settings.schedule_steps)
     share = min(1, (steps + 0.5) / settings.schedule_steps)
-    short = Level(
+    short = NoiseLevel(
         settings=settings.replace(
             noise_map="strength", noise=share, steps=steps * bool(settings.steps)
         ),
@@ -214,8 +215,8 @@ def _warm_up(system: System, images: list[Image.Image], levels: list[Level]) -> 
 
 
 def _time_level(
-    system: System, images: list[Image.Image], level: Level, job: Job
-) -> tuple[Timed, np.ndarray]:
+    system: System, images: list[Image.Image], level: NoiseLevel, job: BenchJob
+) -> tuple[LevelTiming, np.ndarray]:
     staged: list[dict[str, float]] = []
     pictures: list[np.ndarray] = []
 
@@ -241,7 +242,7 @@ def _time_level(
         seconds = repeat(whole if system.about.on_gpu else by_stage, job.repeats)
     if system.about.on_gpu:
         repeat(by_stage, Repeats(least=1, most=3, seconds=job.repeats.seconds))
-    timed = Timed(
+    timed = LevelTiming(
         steps=level.steps,
         seconds=seconds,
         peak_bytes=max(readings),
@@ -251,7 +252,7 @@ def _time_level(
     return timed, pictures[0]
 
 
-def _throughput(system: System, images: list[Image.Image], job: Job) -> list[float]:
+def _throughput(system: System, images: list[Image.Image], job: BenchJob) -> list[float]:
     _warm_up(system, images, job.levels)
     few = Repeats(least=1, most=min(3, job.repeats.most), seconds=job.repeats.seconds)
     return [

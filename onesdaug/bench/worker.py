@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 
 from onesdaug.bench.encoder_timing import EncoderSystem, OurEncoder, measure_encoder_round
-from onesdaug.bench.ours import Ours
-from onesdaug.bench.timing import OURS, SAME_LEVERS, Job, Round, System, measure_round
+from onesdaug.bench.ours import OurChain
+from onesdaug.bench.timing import OURS, SAME_LEVERS, BenchJob, Round, System, measure_round
 from onesdaug.bundle import Bundle
 from onesdaug.engines.host import THREADS
 from onesdaug.errors import InputError, OnesdaugError
@@ -31,7 +31,7 @@ class _Reply(Schema):
     users_fault: bool = False
 
 
-def run_here(job: Job, progress: Progress) -> Round | None:
+def run_here(job: BenchJob, progress: Progress) -> Round | None:
     bundle = Bundle.open(job.bundle)
     if any(job.system in tasks for tasks in PREPARATIONS.values()):
         _prepare(bundle, job)
@@ -42,7 +42,7 @@ def run_here(job: Job, progress: Progress) -> Round | None:
     return measure_round(job, partial(_system(job.system, progress), bundle, job), progress)
 
 
-def _prepare(bundle: Bundle, job: Job) -> None:
+def _prepare(bundle: Bundle, job: BenchJob) -> None:
     if job.system != CONVERT_MODELS:
         from onesdaug.bench.peers import optimum
 
@@ -60,7 +60,7 @@ def _prepare(bundle: Bundle, job: Job) -> None:
         convert_encoder(bundle, job)
 
 
-def _encoder_system(name: str, progress: Progress) -> Callable[[Bundle, Job], EncoderSystem]:
+def _encoder_system(name: str, progress: Progress) -> Callable[[Bundle, BenchJob], EncoderSystem]:
     if name == OURS:
         return partial(OurEncoder, progress=progress)
     if name == "openvino":
@@ -72,9 +72,9 @@ def _encoder_system(name: str, progress: Progress) -> Callable[[Bundle, Job], En
     return TransformersPeer
 
 
-def _system(name: str, progress: Progress) -> Callable[[Bundle, Job], System]:
+def _system(name: str, progress: Progress) -> Callable[[Bundle, BenchJob], System]:
     if name == OURS:
-        return partial(Ours, progress=progress)
+        return partial(OurChain, progress=progress)
     if name == "openvino":
         from onesdaug.bench.peers.openvino_pipeline import OpenVinoPipelinePeer
 
@@ -88,7 +88,7 @@ def _system(name: str, progress: Progress) -> Callable[[Bundle, Job], System]:
     return LeversPeer if name == SAME_LEVERS else DiffusersPeer
 
 
-def run_apart(job: Job, progress: Progress, python: Path | None = None) -> Round | None:
+def run_apart(job: BenchJob, progress: Progress, python: Path | None = None) -> Round | None:
     answer = job.scratch / "reply.json"
     answer.unlink(missing_ok=True)
     worker = subprocess.run(
@@ -129,7 +129,7 @@ class _Warnings(Progress):
 
 
 def _main(answer: Path) -> None:
-    job, progress = Job.model_validate_json(sys.stdin.read()), _Warnings()
+    job, progress = BenchJob.model_validate_json(sys.stdin.read()), _Warnings()
     try:
         reply = _Reply(round=run_here(job, progress), warnings=progress.given)
     except OnesdaugError as error:

@@ -6,15 +6,22 @@ import json
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich import progress as bars
 from rich.console import Console
-from rich.table import Table
+from rich.table import Table as RichTable
 from rich.text import Text
 
+from onesdaug.errors import InputError, require
 from onesdaug.progress import Progress
+from onesdaug.reports.pages import Table, markdown
 from onesdaug.text import printable
+
+if TYPE_CHECKING:
+    from onesdaug.bundle import Bundle
 
 
 def _console(*, stderr: bool = False) -> Console:
@@ -38,7 +45,7 @@ def show_json(document: object) -> None:
 
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    table = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for heading in headings:
         table.add_column(heading, overflow="fold")
     for row in rows:
@@ -46,8 +53,10 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     _console().print(table, soft_wrap=False)
 
 
-def show_warning(message: str) -> None:
-    _console(stderr=True).print(f"WARNING: {_lines(message)}", style="bold yellow")
+def show_warning(message: str | None) -> None:
+    """Print a warning on standard error, if there is one."""
+    if message:
+        _console(stderr=True).print(f"WARNING: {_lines(message)}", style="bold yellow")
 
 
 def show_error(message: str) -> None:
@@ -95,15 +104,28 @@ def progress_display() -> Iterator[Progress]:
         yield _Display(bar)
 
 
-def quieten_model_libraries() -> None:
-    """Keep their download bars and errors. What they warn of, export checks for itself."""
-    import diffusers
-    import huggingface_hub.utils
-    import transformers
+def check_output(plot: Path | None, *, as_json: bool, as_markdown: bool) -> None:
+    """Refuse a bad choice of output before the work, which may be long."""
+    if as_json and as_markdown:
+        raise InputError("--json and --markdown both print the result. Give one of them.")
+    if plot:
+        if plot.suffix.lower() not in (".png", ".svg", ".pdf") or plot.is_dir():
+            raise InputError(f"--plot needs a name that ends in .png, .svg or .pdf (got {plot}).")
+        require("plot", "--plot")
 
-    downloads_shown = not huggingface_hub.utils.are_progress_bars_disabled()
-    for library in (diffusers, transformers):
-        library.utils.logging.set_verbosity_error()
-        library.utils.logging.disable_progress_bar()
-    if downloads_shown:
-        huggingface_hub.utils.enable_progress_bars()
+
+def show_page(page: Iterable[str | Table], *, as_markdown: bool) -> None:
+    for block in [markdown(page)] if as_markdown else page:
+        if isinstance(block, str):
+            show(block)
+        else:
+            show("")
+            show_table(block.headings, block.rows)
+            show("")
+
+
+def show_caveat(bundle: Bundle) -> None:
+    """Warn if the bundle has random weights or the pocket model's, which limit what it shows."""
+    from onesdaug.bundle.caveats import caveat
+
+    show_warning(caveat(bundle.manifest))

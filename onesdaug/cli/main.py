@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from onesdaug import __version__
-from onesdaug.cli import (
+from onesdaug.cli.commands import (
     adapt,
     augment,
     bench,

@@ -16,8 +16,8 @@ DEFAULT_BUNDLE = Path("onesdaug-bundle")
 _SEVERAL = "Several GPUs, on Ray"
 
 if TYPE_CHECKING:
-    from onesdaug.bundle import Precision as Precision
-    from onesdaug.bundle import Target as Target
+    from onesdaug.bundle.manifest import Precision as Precision
+    from onesdaug.bundle.manifest import Target as Target
 
     Card = str
 else:

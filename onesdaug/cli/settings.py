@@ -1,42 +1,21 @@
-"""The settings of a run as options. Each is defined once, for all the commands that take it."""
+"""Turning the definitions in `onesdaug/settings.py` into options of the commands."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from functools import wraps
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from typer import Option
 
+from onesdaug.settings import DEFINITIONS
+
 Changes = dict[str, Any]
 """The settings that were given."""
-SCORING = ("original_weight", "gate", "head", "metric", "temperature")
-"""As in `recipe`, which would slow the help to import."""
 _Command = Callable[..., None]
 
-_OPTIONS: dict[str, tuple[Any, str]] = {
-    "views": (int, "Generated views of each image."),
-    "noise": (float, "Noise level, from 0 to 1."),
-    "noise_map": (Literal["variance", "strength"], "How a noise level selects the first step."),
-    "schedule_steps": (int, "Steps in the whole schedule."),
-    "sampler": (Literal["ddim", "dpm++", "lcm"], "`lcm` needs an LCM-LoRA."),
-    "steps": (int, "The most steps from the start time; 0 for all."),
-    "guidance": (float, "Guidance scale, 1 or more."),
-    "guided_share": (float, "Guide only this first share of the steps."),
-    "reuse_interval": (int, "Run the whole UNet only every N steps."),
-    "gate": (float, "Give views only to queries with a smaller margin; 1 for all."),
-    "adapter_scale": (float, "Strength of the image conditioning."),
-    "shape_tweak": (bool, "Warp each view."),
-    "original_weight": (float, "The original's share against its views."),
-    "head": (
-        Literal["prototype", "logistic", "adapted", "pool"],
-        "The last two need a bundle from `adapt`.",
-    ),
-    "metric": (Literal["euclidean", "cosine"], "How a query is compared with a class."),
-    "temperature": (float, "Divides the logits before the softmax."),
-    "seed": (int, "Seeds all that is random."),
-}
+_OPTIONS = {name: (one.kind, one.help) for name, one in DEFINITIONS.items()}
 
 
 def settings_options(

@@ -13,7 +13,8 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from onesdaug.bundle import Bundle, Form, Graph, StoredFile
+from onesdaug.bundle import Bundle
+from onesdaug.bundle.manifest import Form, Graph, StoredFile
 from onesdaug.engines.cards import fp32_advice
 from onesdaug.progress import SILENT, Progress
 

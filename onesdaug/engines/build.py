@@ -13,7 +13,10 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Literal
 
-from onesdaug.bundle import Bundle, EngineRecord, Graph, Precision, StoredFile, fault_in
+from onesdaug.bundle import Bundle
+from onesdaug.bundle.folder import fault_in
+from onesdaug.bundle.manifest import EngineRecord, Graph, Precision, StoredFile
+from onesdaug.bundle.workspace import ENGINES, read_record
 from onesdaug.engines.cards import (
     ADA,
     CLASSIC,
@@ -32,7 +35,6 @@ from onesdaug.engines.table import check_runs
 from onesdaug.errors import BackendError, InputError, install_command, require
 from onesdaug.files import key_of, staged, write_atomically
 from onesdaug.progress import SILENT, Progress
-from onesdaug.workspace import ENGINES, read_record
 
 Flavour = Literal["auto", "rtx", "classic"]
 ENGINE_VERSION = 1

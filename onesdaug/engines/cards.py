@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 from onesdaug.errors import InputError
 
 if TYPE_CHECKING:
-    from onesdaug.bundle import Precision
+    from onesdaug.bundle.manifest import Precision
 
 Library = Literal["tensorrt_rtx", "tensorrt"]
 """The modules of TensorRT-RTX and of classic TensorRT."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from onesdaug.bundle import Graph
+from onesdaug.bundle.manifest import Graph
 
 Arrays = Mapping[str, np.ndarray]
 UNGUIDED = "unguided_"

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onesdaug.engines.base import ALIGNMENT, Buffer, Launch, Memory
-from onesdaug.errors import BackendError
+from onesdaug.errors import BackendError, option
 
 _STAGING_BYTES = 32 << 20
 _NO_DRIVER = "no NVIDIA driver is installed"
@@ -34,8 +34,8 @@ def _call(name: str, *arguments: object) -> Any:
     status, *results = getattr(_runtime(), name)(*arguments)
     if status.name == "cudaErrorMemoryAllocation":
         raise BackendError(
-            "The GPU is out of memory. Lower --batch-size, close other programs that use the "
-            "GPU, or export with a smaller --size."
+            f"The GPU is out of memory. Lower {option('batch_size')}, close other programs that "
+            "use the GPU, or export at a smaller size."
         )
     if status.name != "cudaSuccess":
         raise BackendError(f"{name} failed with {status.name}. Check the GPU with nvidia-smi.")

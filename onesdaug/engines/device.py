@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onesdaug.bundle import HEALTH, Graph, TensorSpec
+from onesdaug.bundle.manifest import HEALTH, Graph, TensorSpec
 from onesdaug.engines.base import (
     ALIGNMENT,
     NO_CUDA_GRAPHS,
@@ -20,7 +20,7 @@ from onesdaug.engines.base import (
     shapes_of,
 )
 from onesdaug.engines.compare import relative_error
-from onesdaug.errors import BackendError, NumericalError
+from onesdaug.errors import BackendError, NumericalError, option
 
 _SAME = 1e-3
 
@@ -64,7 +64,8 @@ class Device:
                 remedy = (
                     f"FP16 has probably overflowed. {self.backend.fp32_advice(graph)}"
                     if graph.precision in ("fp16", "fp8") or graph.int8_form == "signed"
-                    else "Check that model's weights, and lower --guidance if you raised it."
+                    else "Check that model's weights, and lower "
+                    f"{option('guidance')} if you raised it."
                 )
                 raise NumericalError(f"The {graph.name} stage gave NaN or infinity. {remedy}")
 

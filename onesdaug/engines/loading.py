@@ -7,13 +7,14 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
-from onesdaug.bundle import Bundle, Target
+from onesdaug.bundle import Bundle
+from onesdaug.bundle.manifest import Target
 from onesdaug.engines.base import NO_CUDA_GRAPHS, Backend, BackendRequest
 from onesdaug.engines.compare import probe_error
 from onesdaug.engines.cuda import NoGpuError, describe_gpu
 from onesdaug.engines.device import Device, Engine
 from onesdaug.engines.table import backend_info, check_runs
-from onesdaug.errors import BackendError, InputError, NumericalError, require
+from onesdaug.errors import BackendError, InputError, NumericalError, option, require
 from onesdaug.files import key_of, write_atomically
 from onesdaug.progress import SILENT, Progress
 
@@ -44,7 +45,10 @@ def create_backend(target: Target, request: BackendRequest) -> Backend:
 def _open_backend(bundle: Bundle, target: Target, progress: Progress, compile: bool) -> Backend:
     info, gpu = backend_info(target), ""
     if compile and target != "torch":
-        raise InputError(f"--compile is for the torch backend, not {target}. Add --backend torch.")
+        raise InputError(
+            f"{option('compile')} is for the torch backend, not {target}. Add "
+            f"{option('backend', 'torch')}."
+        )
     graphs = bundle.manifest.graphs.values()
     for graph in graphs:
         check_runs(target, graph.precision, graph.int8_form)
@@ -53,9 +57,9 @@ def _open_backend(bundle: Bundle, target: Target, progress: Progress, compile: b
             gpu = describe_gpu()
         except NoGpuError as error:
             remedy = (
-                "To run on the CPU, export again with another --precision."
+                "To run on the CPU, export again in another precision."
                 if any(graph.precision == "fp8" for graph in graphs)
-                else "To run the bundle's ONNX on the CPU instead, add --backend cpu."
+                else f"To run the bundle's ONNX on the CPU instead, add {option('backend', 'cpu')}."
             )
             raise BackendError(
                 f"The {target} backend needs an NVIDIA GPU, and none can be used here: {error}. "
@@ -93,7 +97,7 @@ def load_engine(
         raise NumericalError(
             f"On {backend.device}, the {name} engine is off by {error:.2g} from its original "
             f"model, past the tolerance of {tolerance:.2g}. {backend.fp32_advice(graph)} "
-            "Or try another --backend."
+            f"Or try another {option('backend')}."
         )
     with suppress(OSError):  # A read-only bundle is checked at every load.
         write_atomically(stamps, "\n".join([*passed[-7:], stamp]))

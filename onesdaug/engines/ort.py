@@ -17,7 +17,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import onnxruntime as ort
 
-from onesdaug.bundle import Graph, StoredFile
+from onesdaug.bundle.manifest import Graph, StoredFile
 from onesdaug.engines.base import (
     Backend,
     BackendRequest,
@@ -29,7 +29,7 @@ from onesdaug.engines.base import (
 )
 from onesdaug.engines.cuda import CudaMemory
 from onesdaug.engines.host import HostMemory, describe_cpu, thread_limit
-from onesdaug.errors import BackendError, install_command
+from onesdaug.errors import BackendError, install_command, option
 
 _CPU = "CPUExecutionProvider"
 _CUDA = "CUDAExecutionProvider"
@@ -78,7 +78,7 @@ class _Session(Program):
         except Exception as error:
             raise BackendError(
                 f"The {self._graph.name} graph failed in ONNX Runtime: {error}. If memory ran "
-                "out, lower --batch-size."
+                f"out, lower {option('batch_size')}."
             ) from error
 
 
@@ -190,7 +190,8 @@ class CudaBackend(_OrtBackend):
             raise BackendError(
                 "This ONNX Runtime has no CUDA provider. Run `pip uninstall onnxruntime "
                 f"onnxruntime-gpu`, since they overwrite each other, then: "
-                f"{install_command('cuda')}. To run on the CPU instead, add --backend cpu."
+                f"{install_command('cuda')}. To run on the CPU instead, add "
+                f"{option('backend', 'cpu')}."
             )
         with redirect_stdout(sys.stderr):  # It prints its warnings.
             ort.preload_dlls()
@@ -242,7 +243,7 @@ class CudaBackend(_OrtBackend):
             raise BackendError(
                 "ONNX Runtime could not start its CUDA provider and would have run on the CPU. "
                 f"Install its CUDA and cuDNN libraries: {install_command('cuda')}. To run on "
-                "the CPU on purpose, add --backend cpu."
+                f"the CPU on purpose, add {option('backend', 'cpu')}."
             )
         # Older releases, such as the last for Python 3.10, cannot tell where a node was placed.
         parts: list[Any] = getattr(session, "get_provider_graph_assignment_info", list)()

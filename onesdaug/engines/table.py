@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Literal
 from onesdaug.errors import InputError
 
 if TYPE_CHECKING:
-    from onesdaug.bundle import Form, Int8Form, Precision
+    from onesdaug.bundle.manifest import Form, Int8Form, Precision
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ def check_runs(target: str, precision: Precision, int8: Int8Form | None) -> None
         able = [name for name, info in BACKENDS.items() if runs(info)]
         raise InputError(
             f"This bundle's {precision} graphs run on {_either(able)}, and not on {target}. Use "
-            f"that backend, or export again with --target {target} and --precision "
+            f"that backend, or run `onesdaug export --target {target}` again, in "
             f"{_either(list(BACKENDS[target].precisions))}."
         )
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from onesdaug.bundle import EngineRecord, Graph, StoredFile
+from onesdaug.bundle.manifest import EngineRecord, Graph, StoredFile
 from onesdaug.engines.base import Backend, BackendRequest, Buffers, Launch, Program, shapes_of
 from onesdaug.engines.cards import (
     RTX,
@@ -23,7 +23,7 @@ from onesdaug.engines.cards import (
     fp32_advice,
 )
 from onesdaug.engines.cuda import CudaMemory
-from onesdaug.errors import BackendError, install_command
+from onesdaug.errors import BackendError, install_command, option
 from onesdaug.files import write_atomically
 
 
@@ -186,7 +186,7 @@ class TensorRTBackend(Backend):
         if loaded.contexts[sizes] is None:
             raise BackendError(
                 f"TensorRT could not prepare the {graph.name} engine, most often for lack of GPU "
-                "memory. Close other programs that use the GPU, or export with a smaller --size."
+                "memory. Close other programs that use the GPU, or export at a smaller size."
             )
         for name, spec in graph.inputs.items():
             accepted = loaded.contexts[sizes].set_input_shape(name, spec.full_shape(*sizes))
@@ -266,5 +266,5 @@ class TensorRTBackend(Backend):
         if not accepted:
             raise BackendError(
                 f"TensorRT refused {what} for the {graph.name} engine; its log above says why. "
-                f"Try --batch-size 1. Otherwise: {self._rebuild}"
+                f"Try {option('batch_size', 1)}. Otherwise: {self._rebuild}"
             )

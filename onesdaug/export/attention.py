@@ -10,11 +10,11 @@ from diffusers.models.attention_processor import Attention
 from torch import Tensor
 from torch.nn import functional
 
-from onesdaug.export.rewrites import Rows
+from onesdaug.export.rewrites import BatchLayout
 
 
 @dataclass(frozen=True)
-class Context:
+class AttentionContext:
     """Travels through diffusers' blocks in the place of `encoder_hidden_states`."""
 
     text: Sequence[Tensor]
@@ -27,7 +27,7 @@ class Context:
 class TabledAttention:
     """A diffusers attention processor for the cross-attention layer with a given index."""
 
-    def __init__(self, index: int, rows: Rows, *, joint: bool) -> None:
+    def __init__(self, index: int, rows: BatchLayout, *, joint: bool) -> None:
         self.rows = rows
         self.parts = slice(2 * index, 2 * index + 2)
         self.joint = joint
@@ -36,7 +36,7 @@ class TabledAttention:
         self,
         attn: Attention,
         hidden_states: Tensor,
-        encoder_hidden_states: Context,
+        encoder_hidden_states: AttentionContext,
         attention_mask: None = None,
     ) -> Tensor:
         def heads(tokens: Tensor) -> Tensor:

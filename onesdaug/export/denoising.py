@@ -11,7 +11,7 @@ from diffusers import UNet2DConditionModel
 from torch import Tensor, nn
 
 from onesdaug.export import rewrites
-from onesdaug.export.attention import Context, TabledAttention
+from onesdaug.export.attention import AttentionContext, TabledAttention
 from onesdaug.export.graphs import GraphModule, health
 from onesdaug.models.adapter import cross_attention_layers
 
@@ -24,7 +24,7 @@ class _Step(GraphModule):
         super().__init__()
         self.unet = unet
         self.widths = [layer.inner_dim for layer in cross_attention_layers(unet)]
-        self.rows = rewrites.Rows()
+        self.rows = rewrites.BatchLayout()
 
     def specialise(self, *, joint: bool) -> None:
         """From here on the UNet takes ready keys and values, and only this graph can call it."""
@@ -45,7 +45,9 @@ class _Step(GraphModule):
         sizes = [width for width in self.widths for _ in ("key", "value")]
         share = conditioned.to(image_kv.dtype)[:, None, None, None]
         image_kv = (share * image_kv + (1 - share) * blank_kv).flatten(0, 1)
-        context = Context(text_kv.split(sizes, -1), image_kv.split(sizes, -1), adapter_scale)
+        context = AttentionContext(
+            text_kv.split(sizes, -1), image_kv.split(sizes, -1), adapter_scale
+        )
         time = time[None].to(self.compute)
 
         first = unet.conv_in(latents.to(self.compute))
@@ -62,7 +64,7 @@ class _Step(GraphModule):
             rows.apart(deep).transpose(0, 1).to(text_kv.dtype),
         )
 
-    def _deep(self, hidden: Tensor, time: Tensor, context: Context) -> Tensor:
+    def _deep(self, hidden: Tensor, time: Tensor, context: AttentionContext) -> Tensor:
         """All that lies between the first convolution and the layer that takes it as a skip."""
 
         def given(block: nn.Module) -> dict[str, object]:
@@ -85,7 +87,12 @@ class _Step(GraphModule):
 
 
 def _layer(
-    block: nn.Module, index: int, hidden: Tensor, skip: Tensor, time: Tensor, context: Context
+    block: nn.Module,
+    index: int,
+    hidden: Tensor,
+    skip: Tensor,
+    time: Tensor,
+    context: AttentionContext,
 ) -> Tensor:
     layers = dict(block.named_children())
     hidden = list(layers["resnets"].children())[index](torch.cat([hidden, skip], 1), time)

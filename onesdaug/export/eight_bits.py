@@ -6,15 +6,16 @@ from functools import partial
 
 import onnxruntime
 
-from onesdaug.bundle import Bundle, Graph, Precision, Target, graph_names
+from onesdaug.bundle import Bundle
+from onesdaug.bundle.manifest import Graph, Precision, Target, graph_names
+from onesdaug.bundle.recipe import Recipe
 from onesdaug.export.precision import quantise
 from onesdaug.export.precision.samples import Samples
 from onesdaug.export.precision.schemes import scheme_for
-from onesdaug.export.store import VERSIONS, Store
+from onesdaug.export.store import VERSIONS, GraphStore
 from onesdaug.files import key_of
 from onesdaug.models.lookup import Models
 from onesdaug.progress import Progress
-from onesdaug.recipe import Recipe
 
 
 class EightBitExport:
@@ -22,7 +23,7 @@ class EightBitExport:
 
     def __init__(
         self,
-        store: Store,
+        store: GraphStore,
         target: Target,
         precision: Precision,
         samples: Samples,

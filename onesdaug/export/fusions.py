@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from onesdaug.bundle import Form
+from onesdaug.bundle.manifest import Form
 
 _MARKS = "onesdaug"
 _ORT = "com.microsoft"

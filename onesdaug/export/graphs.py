@@ -21,9 +21,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
-from onesdaug.bundle import Preprocessing
+from onesdaug.bundle.manifest import Preprocessing
 from onesdaug.export.tiling import Tiling
-from onesdaug.models.adapter import Adapter
+from onesdaug.models.adapter import IpAdapter
 from onesdaug.models.encoders import Encoder
 
 
@@ -102,7 +102,7 @@ class Condition(GraphModule):
     outputs = ("image_kv",)
 
     def __init__(
-        self, clip: nn.Module, clip_side: int, adapter: Adapter, size: int, kv_type: torch.dtype
+        self, clip: nn.Module, clip_side: int, adapter: IpAdapter, size: int, kv_type: torch.dtype
     ) -> None:
         super().__init__()
         self.clip = clip

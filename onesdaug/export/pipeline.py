@@ -13,12 +13,11 @@ import torch
 from PIL import Image
 
 import onesdaug
-from onesdaug import workspace
-from onesdaug.bundle import (
+from onesdaug.bundle import Bundle, workspace
+from onesdaug.bundle.manifest import (
     EIGHT_BITS,
     LARGE_BATCH,
     SHALLOW,
-    Bundle,
     Graph,
     Manifest,
     Precision,
@@ -26,27 +25,27 @@ from onesdaug.bundle import (
     Target,
     upscale_graph,
 )
+from onesdaug.bundle.recipe import Recipe
 from onesdaug.engines.build import Builder, build_engines
 from onesdaug.engines.cards import fp32_advice
 from onesdaug.engines.table import backend_info, choose_precision
 from onesdaug.engines.torch.translate import check_operators
 from onesdaug.errors import InputError
-from onesdaug.export import denoising_trials, trials
+from onesdaug.export import denoising_cases, reference_cases
 from onesdaug.export.eight_bits import EightBitExport
-from onesdaug.export.foreign.wrapping import write_foreign
+from onesdaug.export.onnx_import.wrapping import write_imported
 from onesdaug.export.precision.samples import Samples, find_samples, spread
-from onesdaug.export.store import Store, Writer
+from onesdaug.export.store import GraphStore, Writer
 from onesdaug.export.tables import compute_tables
-from onesdaug.export.writing import Order, Written, write_trial
+from onesdaug.export.writing import ExportRequest, WrittenGraph, write_case
 from onesdaug.files import key_of
-from onesdaug.models.lookup import Generator, find_models
+from onesdaug.inputs.decoding import load_image
+from onesdaug.inputs.folders import images_in
+from onesdaug.inputs.images import identity
+from onesdaug.inputs.samples import photos
+from onesdaug.models.lookup import GeneratorModels, find_models
 from onesdaug.models.onnx_encoders import OnnxEncoder
 from onesdaug.progress import SILENT, Progress
-from onesdaug.recipe import Recipe
-from onesdaug.runtime.decoding import load_image
-from onesdaug.runtime.folders import images_in
-from onesdaug.runtime.images import identity
-from onesdaug.runtime.samples import photos
 
 _LIBRARIES = ("torch", "onnxscript", "diffusers", "transformers", "timm", "spandrel")
 _MOST_SAMPLES = 16
@@ -94,15 +93,15 @@ def export(
     libraries = {name: version(name) for name in _LIBRARIES}
     key = key_of(libraries, traced, [identity(sample) for sample in samples])
 
-    def write_encode(order: Order) -> Written:
+    def write_encode(request: ExportRequest) -> WrittenGraph:
         encoder = models.encoder.load()
         if isinstance(encoder, OnnxEncoder):
-            return write_foreign(encoder, samples, order)
-        return write_trial(trials.encode(encoder, samples), order)
+            return write_imported(encoder, samples, request)
+        return write_case(reference_cases.encode(encoder, samples), request)
 
     with workspace.editing(folder):
         advice = builder.fp32_advice if builder else fp32_advice
-        store = Store(folder, traced, frozenset(keep_fp32), key, progress, advice)
+        store = GraphStore(folder, traced, frozenset(keep_fp32), key, progress, advice)
         eight_bits = None
         if range_samples:
             eight_bits = EightBitExport(store, target, precision, range_samples, recipe, models)
@@ -170,7 +169,11 @@ def _samples(folder: Path | None) -> list[Image.Image]:
 
 
 def _generator_graphs(
-    store: Store, recipe: Recipe, models: Generator, samples: Sequence[Image.Image], encode: Graph
+    store: GraphStore,
+    recipe: Recipe,
+    models: GeneratorModels,
+    samples: Sequence[Image.Image],
+    encode: Graph,
 ) -> tuple[list[Graph], StoredFile]:
     diffusion, conditioner, upscaler = models.diffusion, models.conditioner, models.upscaler
     settings, size = recipe.generator, recipe.generator.size
@@ -186,20 +189,20 @@ def _generator_graphs(
         partial(compute_tables, models, settings, dtype),
     )
 
-    def writer(trial: Callable[..., trials.Trial], *given: object) -> Writer:
+    def writer(case: Callable[..., reference_cases.ReferenceCase], *given: object) -> Writer:
         transposed = settings.upsampling == "transposed"
-        return lambda order: write_trial(trial(*given), order, transposed=transposed)
+        return lambda request: write_case(case(*given), request, transposed=transposed)
 
-    def upscale_trial(side: int) -> trials.Trial:
+    def upscale_case(side: int) -> reference_cases.ReferenceCase:
         assert upscaler is not None
-        return trials.upscale(upscaler.load(), samples, side, size)
+        return reference_cases.upscale(upscaler.load(), samples, side, size)
 
     upscales = [
         store.graph(
             upscale_graph(side),
             [upscaler.digest, size, settings.upsampling],
             1,
-            writer(upscale_trial, side),
+            writer(upscale_case, side),
         )
         for side in recipe.upscaler_sides
         if upscaler
@@ -208,27 +211,27 @@ def _generator_graphs(
         "condition",
         condition_key,
         batch,
-        writer(trials.condition, conditioner, samples, size, dtype),
+        writer(reference_cases.condition, conditioner, samples, size, dtype),
     )
     perturb = store.graph(
-        "perturb", vae_key, batch, writer(trials.perturb, diffusion, samples, size)
+        "perturb", vae_key, batch, writer(reference_cases.perturb, diffusion, samples, size)
     )
     earlier = store.arrays(condition.probe) | store.arrays(perturb.probe)
     table_arrays = store.arrays(tables)
     forms = [settings.attention, settings.upsampling, settings.feature_reuse]
     # The prompt is left out of this key: it changes what the graph is fed, and not the graph.
     step_key = [unet_key, vae_key, condition_key, forms, table_arrays["text_kv"].shape]
-    write = writer(denoising_trials.denoise, models, table_arrays, earlier, settings)
+    write = writer(denoising_cases.denoise, models, table_arrays, earlier, settings)
     steps = [store.graph("denoise", step_key, batch, write)]
     if settings.feature_reuse:
         probe = store.arrays(steps[0].probe)
-        write = writer(denoising_trials.shallow, models, steps[0], probe, settings)
+        write = writer(denoising_cases.shallow, models, steps[0], probe, settings)
         steps.append(store.graph(SHALLOW, step_key, batch, write))
     assert encode.preprocessing is not None
     decode = store.graph(
         "decode",
         [vae_key, settings.upsampling, encode.preprocessing.model_dump()],
         decode_batch,
-        writer(trials.decode, diffusion, earlier, size, encode.preprocessing),
+        writer(reference_cases.decode, diffusion, earlier, size, encode.preprocessing),
     )
     return [*upscales, condition, perturb, *steps, decode], tables

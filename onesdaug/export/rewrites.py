@@ -62,7 +62,7 @@ def _is_3x3(layer: object) -> bool:
 
 
 @dataclass
-class Rows:
+class BatchLayout:
     """How the UNet's batch divides. The graph sets it for each call."""
 
     branches: int = 2
@@ -75,7 +75,7 @@ class Rows:
         return rows.reshape(self.branches, self.batch, *rows.shape[1:])
 
 
-def share_start(unet: UNet2DConditionModel, rows: Rows) -> None:
+def share_start(unet: UNet2DConditionModel, rows: BatchLayout) -> None:
     """Compute the layers before the first cross-attention once for both guidance branches.
 
     The first block then takes a row for each image, and gives a row for each image in each branch.
@@ -96,7 +96,7 @@ def share_start(unet: UNet2DConditionModel, rows: Rows) -> None:
 
 
 def _branching_transformer(
-    layers: Any, rows: Rows, picture: Tensor, encoder_hidden_states: object, **_: object
+    layers: Any, rows: BatchLayout, picture: Tensor, encoder_hidden_states: object, **_: object
 ) -> tuple[Tensor]:
     """diffusers' `Transformer2DModel`, whose projections are convolutions or linear layers."""
     linear, hidden = layers.use_linear_projection, layers.norm(picture)
@@ -110,7 +110,7 @@ def _branching_transformer(
 
 
 def _branching_block(
-    layers: Any, rows: Rows, tokens: Tensor, encoder_hidden_states: object
+    layers: Any, rows: BatchLayout, tokens: Tensor, encoder_hidden_states: object
 ) -> Tensor:
     """diffusers' `BasicTransformerBlock`, whose cross-attention repeats its queries."""
     tokens = tokens + layers.attn1(layers.norm1(tokens))
@@ -121,7 +121,7 @@ def _branching_block(
 class _PartlyShared(nn.Module):
     """A convolution whose last input channels are the same in both branches."""
 
-    def __init__(self, plain: nn.Conv2d, shared: int, rows: Rows) -> None:
+    def __init__(self, plain: nn.Conv2d, shared: int, rows: BatchLayout) -> None:
         super().__init__()
         self.rows, self.sizes = rows, [plain.in_channels - shared, shared]
         self.own, self.shared = deepcopy(plain), deepcopy(plain)
@@ -135,7 +135,7 @@ class _PartlyShared(nn.Module):
         return self.own(own) + self.rows.repeat(self.shared(self.rows.apart(shared)[0]))
 
 
-def share_last_skip(unet: UNet2DConditionModel, rows: Rows) -> None:
+def share_last_skip(unet: UNet2DConditionModel, rows: BatchLayout) -> None:
     """Convolve the first layer's output, which the last takes as a skip, once for both branches."""
     last, shared = unet.up_blocks[-1].resnets[-1], unet.conv_in.out_channels
     # A group of the normalisation that held both kinds of channel would make them all differ.

@@ -12,19 +12,20 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from onesdaug.bundle import Graph, Precision, StoredFile, fault_in, read_arrays
+from onesdaug.bundle.folder import fault_in, read_arrays
+from onesdaug.bundle.manifest import Graph, Precision, StoredFile
+from onesdaug.bundle.workspace import GRAPHS, read_record
 from onesdaug.engines.base import BackendRequest
 from onesdaug.engines.compare import probe_error
 from onesdaug.engines.device import Device, Engine
 from onesdaug.engines.ort import CpuBackend
 from onesdaug.errors import BackendError, NumericalError, is_out_of_memory
 from onesdaug.export.precision import half
+from onesdaug.export.reference_cases import Arrays
 from onesdaug.export.to_onnx import marked_path
-from onesdaug.export.trials import Arrays
-from onesdaug.export.writing import Order, Written
+from onesdaug.export.writing import ExportRequest, WrittenGraph
 from onesdaug.files import key_of, remove, staged
 from onesdaug.progress import Progress
-from onesdaug.workspace import GRAPHS, read_record
 
 TOLERANCE = {"fp32": 1e-3, "fp16": 3e-2}
 """Of `relative_error`, for the ONNX graph at export and for its engine on first load."""
@@ -39,11 +40,11 @@ VERSIONS = {
 }
 """Raise an item's number when a change to `export` or `models` changes what is stored for it."""
 _RECORD = "record.json"
-Writer = Callable[[Order], Written]
+Writer = Callable[[ExportRequest], WrittenGraph]
 
 
 @dataclass(frozen=True)
-class Store:
+class GraphStore:
     """The `graphs` folder of a bundle that is being exported."""
 
     folder: Path
@@ -130,7 +131,9 @@ class Store:
         path = scratch / files["onnx"]
         with torch.no_grad():
             written = write(
-                Order(name, path, files["weights"], max_batch, narrow and not kept, self.progress)
+                ExportRequest(
+                    name, path, files["weights"], max_batch, narrow and not kept, self.progress
+                )
             )
         np.savez(scratch / files["probe"], allow_pickle=False, **written.probe)
         if written.head:

@@ -6,16 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from onesdaug.bundle.recipe import GeneratorRecipe
 from onesdaug.errors import InputError, NumericalError
 from onesdaug.models.adapter import cross_attention_layers
 from onesdaug.models.generator import Diffusion
-from onesdaug.models.lookup import Generator
-from onesdaug.recipe import GeneratorRecipe
+from onesdaug.models.lookup import GeneratorModels
 
 
 @torch.no_grad()
 def compute_tables(
-    models: Generator, recipe: GeneratorRecipe, dtype: torch.dtype
+    models: GeneratorModels, recipe: GeneratorRecipe, dtype: torch.dtype
 ) -> dict[str, np.ndarray]:
     prompts = _encode_prompts(models.diffusion, [recipe.negative_prompt, recipe.prompt])
     scheduler = models.diffusion.scheduler.load()

@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from onesdaug.bundle import FORMS, HEALTH, Form, TensorSpec
+from onesdaug.bundle.manifest import FORMS, HEALTH, Form, TensorSpec
 from onesdaug.errors import OnesdaugError
 from onesdaug.export.class_token import drop_unread_tokens
 from onesdaug.export.folding import fold_resizes

@@ -1,4 +1,4 @@
-"""Writing one graph's files from its trial: measured, narrowed and traced."""
+"""Writing one graph's files from its case: measured, narrowed and traced."""
 
 from __future__ import annotations
 
@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from onesdaug.bundle import Form
+from onesdaug.bundle.manifest import Form
 from onesdaug.errors import NumericalError
 from onesdaug.export.fusions import MaskWatch
 from onesdaug.export.precision import half
+from onesdaug.export.reference_cases import Arrays, ReferenceCase
 from onesdaug.export.rewrites import transpose_upsampling
 from onesdaug.export.to_onnx import describe, write_onnx
-from onesdaug.export.trials import Arrays, Trial
 from onesdaug.progress import Progress
 
 
 @dataclass(frozen=True)
-class Order:
+class ExportRequest:
     """What the store asks of whoever writes a graph."""
 
     name: str
@@ -35,7 +35,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Written:
+class WrittenGraph:
     fused: dict[Form, Path]
     probe: Arrays
     fields: dict[str, Any]
@@ -51,30 +51,32 @@ def refuse_damaged(name: str, answers: Arrays) -> None:
         )
 
 
-def write_trial(trial: Trial, order: Order, *, transposed: bool = False) -> Written:
+def write_case(
+    case: ReferenceCase, request: ExportRequest, *, transposed: bool = False
+) -> WrittenGraph:
     """With `transposed`, upsampling layers become transposed convolutions."""
-    count = len(next(iter(trial.inputs.values())))
+    count = len(next(iter(case.inputs.values())))
     answers = []
-    with torch.no_grad(), half.watch(trial.graph) as ranges, MaskWatch() as masks:
+    with torch.no_grad(), half.watch(case.graph) as ranges, MaskWatch() as masks:
         for i in range(count):
-            order.progress.update(f"{order.name}: running the original", i, count)
-            answers.append(trial.original(i))
+            request.progress.update(f"{request.name}: running the original", i, count)
+            answers.append(case.original(i))
     expected = {n: torch.cat([answer[n] for answer in answers]).numpy() for n in answers[0]}
-    refuse_damaged(order.name, expected)
-    trial.detach()
+    refuse_damaged(request.name, expected)
+    case.detach()
     if transposed:
-        transpose_upsampling(trial.graph)
-    fp32_parts = (trial.fp32_parts or ranges.fp32_parts) if order.narrow else ()
-    if order.narrow:
-        half.narrow(trial.graph, fp32_parts)
+        transpose_upsampling(case.graph)
+    fp32_parts = (case.fp32_parts or ranges.fp32_parts) if request.narrow else ()
+    if request.narrow:
+        half.narrow(case.graph, fp32_parts)
 
-    order.progress.update(f"{order.name}: writing ONNX")
-    trial.graph.masked = masks.masked
-    fused = write_onnx(trial.graph, trial.inputs, order.max_batch, order.path, order.weights)
-    fields = describe(trial.graph, trial.inputs) | {
-        "precision": "fp16" if trial.graph.compute == torch.float16 else "fp32",
-        "max_batch": order.max_batch,
+    request.progress.update(f"{request.name}: writing ONNX")
+    case.graph.masked = masks.masked
+    fused = write_onnx(case.graph, case.inputs, request.max_batch, request.path, request.weights)
+    fields = describe(case.graph, case.inputs) | {
+        "precision": "fp16" if case.graph.compute == torch.float16 else "fp32",
+        "max_batch": request.max_batch,
         "largest_activation": ranges.largest,
         "fp32_parts": fp32_parts,
     }
-    return Written(fused, trial.inputs | expected, fields | trial.fields, trial.head)
+    return WrittenGraph(fused, case.inputs | expected, fields | case.fields, case.head)

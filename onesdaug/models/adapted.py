@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from onesdaug.bundle import Preprocessing
+from onesdaug.bundle.manifest import Preprocessing
 from onesdaug.models.blueprints import Blueprint
 from onesdaug.models.checkpoints import load_tensors, save_tensors
 from onesdaug.schema import Schema, refuse_newer, validate
@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 _ABOUT = "onesdaug_adapted"
 
 
-class About(Schema):
+class AdaptedMetadata(Schema):
     version: Literal[1] = 1
     blueprint: Blueprint
     preprocessing: Preprocessing
@@ -31,8 +31,8 @@ class About(Schema):
 
 
 @dataclass(frozen=True)
-class Adapted:
-    about: About
+class AdaptedEncoder:
+    about: AdaptedMetadata
     network: nn.Module
     heads: Mapping[str, np.ndarray]
     """`NAME.rows` are a head's weights and biases, and `NAME.means` its classes' mean features."""
@@ -44,13 +44,15 @@ class Adapted:
         save_tensors({_ABOUT: about, "weights": weights, "heads": heads}, path)
 
 
-def load_adapted(path: Path) -> Adapted | None:
+def load_adapted(path: Path) -> AdaptedEncoder | None:
     """None for a checkpoint of another kind."""
     saved = load_tensors(path)
     if not (isinstance(saved, Mapping) and _ABOUT in saved):
         return None
     refuse_newer(path, saved[_ABOUT], FORMAT_VERSION)
-    about = validate(About, saved[_ABOUT], f"{path} is damaged; copy it again")
+    about = validate(AdaptedMetadata, saved[_ABOUT], f"{path} is damaged; copy it again")
     network = about.blueprint.build()
     network.load_state_dict(saved["weights"])
-    return Adapted(about, network.eval(), {name: v.numpy() for name, v in saved["heads"].items()})
+    return AdaptedEncoder(
+        about, network.eval(), {name: v.numpy() for name, v in saved["heads"].items()}
+    )

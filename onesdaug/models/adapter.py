@@ -30,7 +30,7 @@ def cross_attention_layers(unet: UNet2DConditionModel) -> list[Attention]:
     ]
 
 
-class Adapter(nn.Module):
+class IpAdapter(nn.Module):
     """The adapter's weights. `state_dict()` has the keys of the published safetensors file."""
 
     def __init__(self, image_proj: Projection | Resampler, widths: Sequence[int]) -> None:
@@ -89,7 +89,7 @@ class _KeyValue(nn.Module):
         return self.to_k_ip(tokens), self.to_v_ip(tokens)
 
 
-def load_adapter(path: Path) -> Adapter:
+def load_adapter(path: Path) -> IpAdapter:
     """Read a `.safetensors` or `.bin` adapter, without running any code from the file."""
     state = load_tensors(path)
     if "image_proj" in state:
@@ -115,12 +115,12 @@ def load_adapter(path: Path) -> Adapter:
         )
     layers = sum(key.endswith("to_k_ip.weight") for key in state)
     widths = [len(state[f"ip_adapter.{2 * i + 1}.to_k_ip.weight"]) for i in range(layers)]
-    adapter = Adapter(image_proj, widths)
+    adapter = IpAdapter(image_proj, widths)
     adapter.load_state_dict(state)
     return adapter
 
 
-def fit_to(adapter: Adapter, unet_config: dict[str, Any]) -> Adapter:
+def fit_to(adapter: IpAdapter, unet_config: dict[str, Any]) -> IpAdapter:
     """For a UNet pruned as BK-SDM's are, the adapter without the layers that are gone.
 
     Such a UNet keeps the first layers of each block, the last one too on the way up, and perhaps
@@ -146,7 +146,7 @@ def fit_to(adapter: Adapter, unet_config: dict[str, Any]) -> Adapter:
     return adapter
 
 
-def check_fits(adapter: Adapter, unet: UNet2DConditionModel) -> None:
+def check_fits(adapter: IpAdapter, unet: UNet2DConditionModel) -> None:
     widths = [layer.inner_dim for layer in cross_attention_layers(unet)]
     if (adapter.widths, adapter.context) != (widths, unet.config.cross_attention_dim):
         raise InputError(

@@ -22,7 +22,7 @@ from transformers import (
     CLIPVisionModelWithProjection,
 )
 
-from onesdaug.models.adapter import IMAGE_TOKENS, Adapter, cross_attention_layers
+from onesdaug.models.adapter import IMAGE_TOKENS, IpAdapter, cross_attention_layers
 from onesdaug.models.projections import Projection
 
 
@@ -75,11 +75,11 @@ class Architecture:
         return CLIPVisionModelWithProjection(CLIPVisionConfig(**self.vision_config))
 
     @seeded(5)
-    def adapter(self) -> Adapter:
+    def adapter(self) -> IpAdapter:
         with torch.device("meta"):
             layers = cross_attention_layers(UNet2DConditionModel(**self.unet_config))
         sizes = self.vision_config["projection_dim"], self.unet_config["cross_attention_dim"]
-        return Adapter(Projection(*sizes, IMAGE_TOKENS), [layer.inner_dim for layer in layers])
+        return IpAdapter(Projection(*sizes, IMAGE_TOKENS), [layer.inner_dim for layer in layers])
 
     @seeded(6)
     def upscaler(self) -> nn.Module:

@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from onesdaug.bundle import Preprocessing
+from onesdaug.bundle.manifest import Preprocessing
 from onesdaug.errors import InputError
 from onesdaug.files import staged
 from onesdaug.models.fewshot import NETWORKS, Arch, ConvNet, ResNet12, SetAttention

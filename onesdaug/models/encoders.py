@@ -16,6 +16,7 @@ from timm.data import resolve_model_data_config
 from torch import nn
 from transformers import AutoModel, CLIPVisionModelWithProjection
 
+from onesdaug.bundle.recipe import EncoderRecipe
 from onesdaug.errors import InputError
 from onesdaug.models.adapted import load_adapted
 from onesdaug.models.architectures import seeded
@@ -23,9 +24,8 @@ from onesdaug.models.blueprints import Blueprint, Pooled
 from onesdaug.models.checkpoints import load_checkpoint
 from onesdaug.models.fewshot import Arch, ConvNet
 from onesdaug.models.onnx_encoders import OnnxEncoder, find_onnx_encoder
-from onesdaug.models.pixels import Pixels, overridden, processor_pixels, timm_pixels
-from onesdaug.models.sources import Part, Source, refuse_missing
-from onesdaug.recipe import EncoderRecipe
+from onesdaug.models.pixels import PixelFormat, overridden, processor_pixels, timm_pixels
+from onesdaug.models.sources import FoundModel, ModelSource, refuse_missing
 
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 
@@ -34,7 +34,7 @@ _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.
 class Encoder:
     network: nn.Module
     """From normalised pixels (batch, 3, side, side) to features (batch, width)."""
-    pixels: Pixels
+    pixels: PixelFormat
     blueprint: Blueprint
     head: Mapping[str, np.ndarray] | None = None
     """FEAT's weights, or those of the linear heads."""
@@ -43,8 +43,8 @@ class Encoder:
     """Of each linear head."""
 
 
-def find_encoder(recipe: EncoderRecipe) -> Part[Encoder | OnnxEncoder]:
-    source = Source(recipe.model, "encoder")
+def find_encoder(recipe: EncoderRecipe) -> FoundModel[Encoder | OnnxEncoder]:
+    source = ModelSource(recipe.model, "encoder")
     weights = source.weights(*_WEIGHTS, "model.onnx", "onnx/model.onnx")
     if weights.suffix.lower() == ".onnx":
         return find_onnx_encoder(source, weights, recipe)
@@ -82,11 +82,11 @@ def _finished(encoder: Encoder, recipe: EncoderRecipe) -> Encoder:
 def _load_few_shot(path: Path) -> Encoder:
     if adapted := load_adapted(path):
         about = adapted.about
-        pixels = Pixels(about.preprocessing, about.mean, about.std)
+        pixels = PixelFormat(about.preprocessing, about.mean, about.std)
         return Encoder(adapted.network, pixels, about.blueprint, adapted.heads, 1.0, about.classes)
     checkpoint = load_checkpoint(path)
     usage = checkpoint.usage
-    pixels = Pixels(usage.preprocessing, usage.mean, usage.std)
+    pixels = PixelFormat(usage.preprocessing, usage.mean, usage.std)
     kind: Arch = "convnet" if isinstance(checkpoint.network, ConvNet) else "resnet12"
     return Encoder(
         checkpoint.network, pixels, Blueprint(kind=kind), checkpoint.head, usage.temperature

@@ -75,7 +75,7 @@ NETWORKS: dict[Arch, type[ConvNet | ResNet12]] = {"convnet": ConvNet, "resnet12"
 
 
 class SetAttention(nn.Module):
-    """FEAT's layer, for training. A bundle runs it through `runtime.heads`."""
+    """FEAT's layer, for training. A bundle runs it through `fewshot.heads.feat`."""
 
     def __init__(self, width: int) -> None:
         super().__init__()

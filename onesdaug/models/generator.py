@@ -14,13 +14,13 @@ from diffusers import AutoencoderKL, AutoencoderTiny, DDIMScheduler, UNet2DCondi
 from spandrel import ImageModelDescriptor, ModelLoader
 from transformers import CLIPTextModel, CLIPTokenizer, CLIPVisionModelWithProjection
 
+from onesdaug.bundle.recipe import AdapterRecipe, LoraRecipe, UpscalerRecipe
 from onesdaug.errors import InputError
 from onesdaug.files import key_of
-from onesdaug.models.adapter import Adapter, load_adapter
+from onesdaug.models.adapter import IpAdapter, load_adapter
 from onesdaug.models.architectures import FULL_SIZE, compact_upscaler, real_esrgan_state
 from onesdaug.models.lora import merge_lora
-from onesdaug.models.sources import Part, Source, refuse_missing
-from onesdaug.recipe import AdapterRecipe, LoraRecipe, UpscalerRecipe
+from onesdaug.models.sources import FoundModel, ModelSource, refuse_missing
 
 T = TypeVar("T")
 
@@ -40,10 +40,10 @@ _OTHER_FAMILIES = (
 
 @dataclass(frozen=True)
 class Diffusion:
-    unet: Part[UNet2DConditionModel]
-    vae: Part[AutoencoderKL | AutoencoderTiny]
-    text: Part[tuple[CLIPTokenizer, CLIPTextModel]]
-    scheduler: Part[DDIMScheduler]
+    unet: FoundModel[UNet2DConditionModel]
+    vae: FoundModel[AutoencoderKL | AutoencoderTiny]
+    text: FoundModel[tuple[CLIPTokenizer, CLIPTextModel]]
+    scheduler: FoundModel[DDIMScheduler]
     unet_config: dict[str, Any]
     vae_config: dict[str, Any]
 
@@ -56,13 +56,13 @@ class Diffusion:
 
 @dataclass(frozen=True)
 class Conditioner:
-    adapter: Part[Adapter]
-    image_encoder: Part[CLIPVisionModelWithProjection]
+    adapter: FoundModel[IpAdapter]
+    image_encoder: FoundModel[CLIPVisionModelWithProjection]
 
 
 def find_diffusion(spec: str, *, vae_weights: bool = True) -> Diffusion:
     """Without `vae_weights`, the VAE is for the caller to replace."""
-    source = Source(spec, "generator")
+    source = ModelSource(spec, "generator")
     scheduler = source.file("scheduler/scheduler_config.json")
     unet = source.files("unet/", *_DIFFUSERS_FILES)
     vae = (
@@ -97,8 +97,8 @@ def find_diffusion(spec: str, *, vae_weights: bool = True) -> Diffusion:
     )
 
 
-def find_tiny_vae(spec: str, diffusion: Diffusion) -> Part[AutoencoderTiny]:
-    source = Source(spec, "vae")
+def find_tiny_vae(spec: str, diffusion: Diffusion) -> FoundModel[AutoencoderTiny]:
+    source = ModelSource(spec, "vae")
     files = source.files("", *_DIFFUSERS_FILES)
     config, own = source.part([], partial(_json, files[0])).load(), diffusion.vae_config
     shape = len(config.get("encoder_block_out_channels", ())), config.get("latent_channels")
@@ -110,8 +110,10 @@ def find_tiny_vae(spec: str, diffusion: Diffusion) -> Part[AutoencoderTiny]:
     return source.part(files, partial(_load, AutoencoderTiny, files))
 
 
-def with_lora(unet: Part[UNet2DConditionModel], recipe: LoraRecipe) -> Part[UNet2DConditionModel]:
-    source = Source(recipe.model, "lora")
+def with_lora(
+    unet: FoundModel[UNet2DConditionModel], recipe: LoraRecipe
+) -> FoundModel[UNet2DConditionModel]:
+    source = ModelSource(recipe.model, "lora")
     weights = source.weights(recipe.weights)
 
     def load() -> UNet2DConditionModel:
@@ -119,11 +121,11 @@ def with_lora(unet: Part[UNet2DConditionModel], recipe: LoraRecipe) -> Part[UNet
         return network
 
     merged = source.part([weights], load)
-    return Part(key_of(unet.digest, merged.digest, recipe.scale), merged.load)
+    return FoundModel(key_of(unet.digest, merged.digest, recipe.scale), merged.load)
 
 
 def find_conditioner(recipe: AdapterRecipe) -> Conditioner:
-    source = Source(recipe.model, "adapter")
+    source = ModelSource(recipe.model, "adapter")
     weights = source.file(recipe.weights)
     encoder = source.files(f"{recipe.image_encoder}/", *_TRANSFORMERS_FILES[1:])
     return Conditioner(
@@ -132,8 +134,8 @@ def find_conditioner(recipe: AdapterRecipe) -> Conditioner:
     )
 
 
-def find_upscaler(recipe: UpscalerRecipe) -> Part[ImageModelDescriptor]:
-    source = Source(recipe.model, "upscaler")
+def find_upscaler(recipe: UpscalerRecipe) -> FoundModel[ImageModelDescriptor]:
+    source = ModelSource(recipe.model, "upscaler")
     weights = source.weights(recipe.weights)
 
     def load() -> ImageModelDescriptor:
@@ -145,8 +147,8 @@ def find_upscaler(recipe: UpscalerRecipe) -> Part[ImageModelDescriptor]:
     return source.part([weights], load)
 
 
-def random_part(name: str, make: Callable[[], T]) -> Part[T]:
-    return Part(f"random-{key_of(name, torch.__version__)}", make)
+def random_part(name: str, make: Callable[[], T]) -> FoundModel[T]:
+    return FoundModel(f"random-{key_of(name, torch.__version__)}", make)
 
 
 def random_diffusion() -> Diffusion:
@@ -171,7 +173,7 @@ def random_conditioner() -> Conditioner:
     )
 
 
-def random_upscaler(*, compact: bool = False) -> Part[ImageModelDescriptor]:
+def random_upscaler(*, compact: bool = False) -> FoundModel[ImageModelDescriptor]:
     def load() -> Any:
         state = (
             compact_upscaler().state_dict() if compact else real_esrgan_state(FULL_SIZE.upscaler())

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import CLIPImageProcessor, CLIPVisionModelWithProjection
 
-from onesdaug.models.adapter import Adapter
+from onesdaug.models.adapter import IpAdapter
 from onesdaug.models.architectures import Architecture, real_esrgan_state
 
 
@@ -44,7 +44,7 @@ def write_generator(
 
 
 def write_adapter(
-    folder: Path, adapter: Adapter, image_encoder: CLIPVisionModelWithProjection
+    folder: Path, adapter: IpAdapter, image_encoder: CLIPVisionModelWithProjection
 ) -> None:
     """The layout of h94/IP-Adapter. Narrows `image_encoder` in place."""
     _save_half(adapter.state_dict(), folder / "models" / "ip-adapter_sd15.safetensors")

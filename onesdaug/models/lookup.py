@@ -9,6 +9,7 @@ from functools import partial
 from diffusers import AutoencoderKL
 from spandrel import ImageModelDescriptor
 
+from onesdaug.bundle.recipe import NONE, Recipe, load_recipe
 from onesdaug.errors import InputError
 from onesdaug.files import key_of
 from onesdaug.models import generator
@@ -17,29 +18,28 @@ from onesdaug.models.architectures import tiny_vae
 from onesdaug.models.encoders import Encoder, find_encoder, random_timm_encoder
 from onesdaug.models.generator import Conditioner, Diffusion
 from onesdaug.models.onnx_encoders import OnnxEncoder
-from onesdaug.models.sources import Part
+from onesdaug.models.sources import FoundModel
 from onesdaug.progress import Progress
-from onesdaug.recipe import NONE, Recipe, load_recipe
 
 
 @dataclass(frozen=True)
-class Generator:
+class GeneratorModels:
     diffusion: Diffusion
     conditioner: Conditioner
-    upscaler: Part[ImageModelDescriptor] | None
+    upscaler: FoundModel[ImageModelDescriptor] | None
 
 
 @dataclass(frozen=True)
 class Models:
-    encoder: Part[Encoder | OnnxEncoder]
-    generator: Generator | None
+    encoder: FoundModel[Encoder | OnnxEncoder]
+    generator: GeneratorModels | None
 
     def digests(self) -> dict[str, str]:
         parts = {"encoder": self.encoder}
         if self.generator:
             parts |= vars(self.generator.diffusion) | vars(self.generator.conditioner)
             parts |= vars(self.generator)
-        return {name: part.digest for name, part in parts.items() if isinstance(part, Part)}
+        return {name: part.digest for name, part in parts.items() if isinstance(part, FoundModel)}
 
 
 def find_models(recipe: Recipe, progress: Progress, *, random_weights: bool = False) -> Models:
@@ -75,7 +75,7 @@ def find_models(recipe: Recipe, progress: Progress, *, random_weights: bool = Fa
             else generator.find_conditioner(recipe.adapter)
         )
         adapter, config = conditioner.adapter, diffusion.unet_config
-        fitted = Part(key_of(adapter.digest, config), lambda: fit_to(adapter.load(), config))
+        fitted = FoundModel(key_of(adapter.digest, config), lambda: fit_to(adapter.load(), config))
         upscaler = None
         if recipe.upscaler_sides:
             upscaler = (
@@ -83,7 +83,7 @@ def find_models(recipe: Recipe, progress: Progress, *, random_weights: bool = Fa
                 if chosen("upscaler")
                 else generator.find_upscaler(recipe.upscaler)
             )
-        found = Generator(diffusion, replace(conditioner, adapter=fitted), upscaler)
+        found = GeneratorModels(diffusion, replace(conditioner, adapter=fitted), upscaler)
     if chosen("encoder"):
         make = partial(random_timm_encoder, recipe.encoder)
         return Models(generator.random_part(recipe.encoder.model, make), found)
@@ -125,7 +125,7 @@ def _find_diffusion(recipe: Recipe, is_random: Callable[[str], bool]) -> Diffusi
                 f"This VAE's tile has {tile} pixels, so --tiled-vae needs a larger --size. Raise "
                 "that, or leave it out."
             )
-        tiled = Part(key_of(whole.digest, "tiled"), lambda: _tiled(whole.load()))
+        tiled = FoundModel(key_of(whole.digest, "tiled"), lambda: _tiled(whole.load()))
         diffusion = replace(diffusion, vae=tiled)
     # A merged LoRA changes no shape, so for timing there is nothing to merge.
     if recipe.lora.model != NONE and not is_random("lora"):

@@ -10,11 +10,11 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, RemoveUnusedNodesPass
 from timm.data import resolve_data_config
 
-from onesdaug.bundle import Preprocessing
+from onesdaug.bundle.manifest import Preprocessing
+from onesdaug.bundle.recipe import EncoderRecipe
 from onesdaug.errors import InputError
-from onesdaug.models.pixels import Pixels, overridden, processor_pixels, timm_pixels
-from onesdaug.models.sources import Part, Source
-from onesdaug.recipe import EncoderRecipe
+from onesdaug.models.pixels import PixelFormat, overridden, processor_pixels, timm_pixels
+from onesdaug.models.sources import FoundModel, ModelSource
 
 _OUTPUTS = ("image_embeds", "features", "embedding", "last_hidden_state", "pooler_output")
 """By preference. A ViT's pooler is often untrained, so its class token comes first."""
@@ -24,20 +24,22 @@ _PROCESSOR, _CONFIG = "preprocessor_config.json", "config.json"
 @dataclass(frozen=True)
 class OnnxEncoder:
     model: ir.Model
-    pixels: Pixels
+    pixels: PixelFormat
     channels_last: bool
 
 
-def find_onnx_encoder(source: Source, path: Path, recipe: EncoderRecipe) -> Part[OnnxEncoder]:
+def find_onnx_encoder(
+    source: ModelSource, path: Path, recipe: EncoderRecipe
+) -> FoundModel[OnnxEncoder]:
     given_file = path == source.local
-    folder = Source(str(path.parent), "encoder") if given_file else source
+    folder = ModelSource(str(path.parent), "encoder") if given_file else source
     inner = "onnx/" if path.parent.name == "onnx" and not given_file else ""
     stored = source.part([], lambda: ir.load(path)).load()
     tensors = (value.const_value for value in stored.graph.initializers.values())
     apart = sorted({str(t.location) for t in tensors if isinstance(t, ir.ExternalTensor)})
     configs = folder.optional(_PROCESSOR, _CONFIG)
     if given_file and not configs and path.parent.name == "onnx":
-        configs = Source(str(path.parent.parent), "encoder").optional(_PROCESSOR, _CONFIG)
+        configs = ModelSource(str(path.parent.parent), "encoder").optional(_PROCESSOR, _CONFIG)
     files = [path, *(folder.file(inner + name) for name in apart), *configs]
     return source.part(files, lambda: _load(path, {file.name: file for file in configs}, recipe))
 
@@ -82,7 +84,7 @@ def _choose_output(outputs: dict[str, ir.Value], recipe: EncoderRecipe) -> ir.Va
     return outputs[name]
 
 
-def _own_pixels(configs: dict[str, Path], side: int | None, recipe: EncoderRecipe) -> Pixels:
+def _own_pixels(configs: dict[str, Path], side: int | None, recipe: EncoderRecipe) -> PixelFormat:
     """A graph does not say how its input was normalised, and a guess would go unnoticed."""
     config = json.loads(configs[_CONFIG].read_bytes()) if _CONFIG in configs else {}
     if _PROCESSOR in configs:
@@ -97,4 +99,4 @@ def _own_pixels(configs: dict[str, Path], side: int | None, recipe: EncoderRecip
             "ImageNet's are: --mean 0.485 0.456 0.406 --std 0.229 0.224 0.225"
         )
     how = Preprocessing(resize=side, crop=side, filter="bilinear", odd_margin="round")
-    return Pixels(how, recipe.mean, recipe.std)
+    return PixelFormat(how, recipe.mean, recipe.std)

@@ -13,14 +13,14 @@ from timm.data import create_transform
 from torch import Tensor
 from transformers import AutoImageProcessor
 
-from onesdaug.bundle import Preprocessing
+from onesdaug.bundle.manifest import Preprocessing
+from onesdaug.bundle.recipe import EncoderRecipe
 from onesdaug.errors import InputError
-from onesdaug.recipe import EncoderRecipe
 from onesdaug.schema import validate
 
 
 @dataclass(frozen=True)
-class Pixels:
+class PixelFormat:
     preprocessing: Preprocessing
     mean: Sequence[float]
     std: Sequence[float]
@@ -34,7 +34,7 @@ class Pixels:
         return f"{how.filter} resize to {how.resize}, crop {how.crop}, mean {mean}, std {std}"
 
 
-def overridden(own: Pixels, recipe: EncoderRecipe) -> Pixels:
+def overridden(own: PixelFormat, recipe: EncoderRecipe) -> PixelFormat:
     """A new crop with no new resize keeps the whole short side."""
     if not (recipe.resize or recipe.crop or recipe.filter or recipe.mean or recipe.std):
         return own
@@ -44,10 +44,12 @@ def overridden(own: Pixels, recipe: EncoderRecipe) -> Pixels:
     if resize < crop:
         raise InputError(f"A crop of {crop} does not fit --resize {resize}. Give a smaller --crop.")
     changes = {"resize": resize, "crop": crop, "filter": recipe.filter or before.filter}
-    return Pixels(before.model_copy(update=changes), recipe.mean or own.mean, recipe.std or own.std)
+    return PixelFormat(
+        before.model_copy(update=changes), recipe.mean or own.mean, recipe.std or own.std
+    )
 
 
-def timm_pixels(data: Mapping[str, Any]) -> Pixels:
+def timm_pixels(data: Mapping[str, Any]) -> PixelFormat:
     channels, height, width = data["input_size"]
     if (channels, height) != (3, width) or data["crop_mode"] not in ("center", "squash"):
         raise ValueError(
@@ -61,15 +63,15 @@ def timm_pixels(data: Mapping[str, Any]) -> Pixels:
         filter=data["interpolation"],
         odd_margin="round",
     )
-    return Pixels(preprocessing, data["mean"], data["std"], create_transform(**data))
+    return PixelFormat(preprocessing, data["mean"], data["std"], create_transform(**data))
 
 
-def processor_pixels(folder: Path) -> Pixels:
+def processor_pixels(folder: Path) -> PixelFormat:
     """From the `preprocessor_config.json` of a transformers model."""
     processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
     settings = processor.to_dict()
     normalised = settings.get("do_normalize", False)
-    return Pixels(
+    return PixelFormat(
         _processor_geometry(settings),
         settings["image_mean"] if normalised else (0.0, 0.0, 0.0),
         settings["image_std"] if normalised else (1.0, 1.0, 1.0),

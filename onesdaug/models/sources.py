@@ -22,7 +22,7 @@ T = TypeVar("T", covariant=True)
 
 
 @dataclass(frozen=True)
-class Part(Generic[T]):
+class FoundModel(Generic[T]):
     """A model that has been found but not loaded."""
 
     digest: str
@@ -30,7 +30,7 @@ class Part(Generic[T]):
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     spec: str
     """A hub id, a local path, or the URL of one file."""
     role: str
@@ -99,7 +99,7 @@ class Source:
                 continue
         return found
 
-    def part(self, files: Iterable[Path], load: Callable[[], T]) -> Part[T]:
+    def part(self, files: Iterable[Path], load: Callable[[], T]) -> FoundModel[T]:
         def explained() -> T:
             try:
                 return load()
@@ -111,7 +111,7 @@ class Source:
                     f"Check that its files are whole, or give another --{self.role}."
                 ) from error
 
-        return Part(key_of([file_digest(file) for file in files]), explained)
+        return FoundModel(key_of([file_digest(file) for file in files]), explained)
 
     def _download(self) -> Path:
         """One file that is on no hub. It is kept beside the hub's cache."""

@@ -1,1 +1,1 @@
-"""Running a bundle, with NumPy and Pillow and no torch."""
+"""Running the chain of engines: the schedule, random draws, the denoiser, views and Ray."""

@@ -11,33 +11,34 @@ from typing import TypeVar
 import numpy as np
 from PIL import Image
 
-from onesdaug.bundle import Bundle, Target
+from onesdaug.bundle import Bundle
+from onesdaug.bundle.manifest import Target
+from onesdaug.bundle.settings import Settings
 from onesdaug.engines.base import Buffer
 from onesdaug.engines.device import Device, Engine
 from onesdaug.engines.loading import load_engine, open_device
-from onesdaug.errors import InputError
+from onesdaug.errors import InputError, option
+from onesdaug.inputs.images import fit
 from onesdaug.progress import SILENT, Progress
-from onesdaug.recipe import Settings
-from onesdaug.runtime.augmenter import Augmenter, Source, source_of
-from onesdaug.runtime.images import fit
+from onesdaug.runtime.views import ViewGenerator, ViewSource, source_of
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedImage:
     """All that the graphs need of an image. It is small, whatever the image's size."""
 
     for_encoder: np.ndarray | None
-    source: Source | None
+    source: ViewSource | None
 
 
 def prepare(
     bundle: Bundle, image: Image.Image, settings: Settings, *, original: bool = True
-) -> Prepared:
+) -> PreparedImage:
     """Resize an image for the graphs. It needs no device, and any thread may call it."""
-    return Prepared(
+    return PreparedImage(
         fit(image, bundle.preprocessing) if original else None,
         source_of(image, bundle.manifest.recipe) if settings.views else None,
     )
@@ -52,7 +53,7 @@ class Embedding:
 
 
 @dataclass(frozen=True)
-class Views:
+class GeneratedViews:
     identity: int
     start: np.ndarray
     """The image at the generator's size."""
@@ -60,7 +61,7 @@ class Views:
 
 
 @dataclass(frozen=True)
-class Facts:
+class RunInfo:
     """What ran a bundle."""
 
     backend: str
@@ -93,7 +94,7 @@ class Chain:
         compile: bool = False,
     ) -> None:
         if batch_size is not None and batch_size < 1:
-            raise InputError(f"--batch-size must be at least 1 (got {batch_size}).")
+            raise InputError(f"{option('batch_size')} must be at least 1 (got {batch_size}).")
         self.bundle = bundle
         self._progress = progress
         graphs = bundle.manifest.graphs
@@ -114,15 +115,15 @@ class Chain:
         self.device.backend.close()
 
     @cached_property
-    def augmenter(self) -> Augmenter:
-        return Augmenter(self.bundle, self.device, self._load, self.batch_size)
+    def view_generator(self) -> ViewGenerator:
+        return ViewGenerator(self.bundle, self.device, self._load, self.batch_size)
 
     @cached_property
-    def facts(self) -> Facts:
+    def run_info(self) -> RunInfo:
         backend, graphs = self.device.backend, self.bundle.manifest.graphs
         files = {name: [f.sha256 for f in backend.files(graph)] for name, graph in graphs.items()}
         precisions = {name: backend.precision(graph) for name, graph in graphs.items()}
-        return Facts(backend.name, backend.version, backend.device, files, precisions)
+        return RunInfo(backend.name, backend.version, backend.device, files, precisions)
 
     def map(
         self, job: Callable[[Chain, Sequence[T]], Iterable[R]], items: Sequence[T]
@@ -132,7 +133,7 @@ class Chain:
 
     def steps(self, settings: Settings) -> int:
         """How many times the UNet runs for each view."""
-        return len(self.augmenter.schedule.plan(settings).steps) if settings.views else 0
+        return len(self.view_generator.schedule.plan(settings).steps) if settings.views else 0
 
     @cached_property
     def padded_sizes(self) -> list[int]:
@@ -145,7 +146,7 @@ class Chain:
         recipe = self.bundle.manifest.recipe
         blank = Image.new("RGB", (recipe.generator.size,) * 2, "grey")
         for side in recipe.upscaler_sides if settings.views else ():
-            self.augmenter.upscale(source_of(blank.resize((side, side)), recipe))
+            self.view_generator.upscale(source_of(blank.resize((side, side)), recipe))
         settings = settings.replace(views=min(settings.views, 1))
         prepared = self.prepare(blank, settings)
         # The first pass sizes the working memory, the second runs in it, and the third records.
@@ -154,15 +155,15 @@ class Chain:
                 list(self.embed([prepared] * size, settings))
 
     def prepare(
-        self, image: Image.Image | Prepared, settings: Settings, *, original: bool = True
-    ) -> Prepared:
-        if isinstance(image, Prepared):
+        self, image: Image.Image | PreparedImage, settings: Settings, *, original: bool = True
+    ) -> PreparedImage:
+        if isinstance(image, PreparedImage):
             return image
         return prepare(self.bundle, image, settings, original=original)
 
     def embed(
         self,
-        images: Iterable[Image.Image | Prepared],
+        images: Iterable[Image.Image | PreparedImage],
         settings: Settings,
         *,
         keep_pictures: bool = False,
@@ -177,18 +178,20 @@ class Chain:
             lambda batch: self._queue(batch, settings, keep_pictures, skip),
         )
 
-    def generate(self, images: Iterable[Image.Image], settings: Settings) -> Iterator[Views]:
+    def generate(
+        self, images: Iterable[Image.Image], settings: Settings
+    ) -> Iterator[GeneratedViews]:
         """The pictures alone, for which the encoder is not loaded."""
 
-        def queue(sources: list[Source]) -> Callable[[], list[Views]]:
-            starts = self.device.download(self.augmenter.prepare(sources))
+        def queue(sources: list[ViewSource]) -> Callable[[], list[GeneratedViews]]:
+            starts = self.device.download(self.view_generator.prepare(sources))
             chunks = [
                 self.device.download(decoded.pictures)
                 for view in range(settings.views)
-                for decoded in self.augmenter.generate(view, settings)
+                for decoded in self.view_generator.generate(view, settings)
             ]
             return lambda: [
-                Views(source.identity, start, pictures)
+                GeneratedViews(source.identity, start, pictures)
                 for source, start, pictures in zip(
                     sources, starts, _by_image(chunks, len(sources)), strict=True
                 )
@@ -216,7 +219,7 @@ class Chain:
                 raise failure
 
     def _queue(
-        self, batch: list[Prepared], settings: Settings, keep_pictures: bool, skip: int
+        self, batch: list[PreparedImage], settings: Settings, keep_pictures: bool, skip: int
     ) -> Callable[[], list[Embedding]]:
         device, encoder, count = self.device, self._encoder, len(batch)
         originals, features = (self._encoder_buffers[n] for n in ("image", "features"))
@@ -226,9 +229,9 @@ class Chain:
             encoder.run(image=originals.rows(0, count), features=features.rows(0, count))
             found.append(device.download(features.rows(0, count)))
         if settings.views:
-            self.augmenter.prepare([one.source for one in batch if one.source])
+            self.view_generator.prepare([one.source for one in batch if one.source])
         for view in range(max(skip - 1, 0), settings.views):
-            for decoded in self.augmenter.generate(view, settings):
+            for decoded in self.view_generator.generate(view, settings):
                 rows = features.rows(0, decoded.for_encoder.shape[0])
                 encoder.run(image=decoded.for_encoder, features=rows)
                 found.append(device.download(rows))

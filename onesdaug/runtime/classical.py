@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 from PIL import Image, ImageEnhance
 
+from onesdaug.inputs.images import identity, square, warped
 from onesdaug.runtime.draws import random_warp
-from onesdaug.runtime.images import identity, square, warped
 
 JITTER = 0.4
 

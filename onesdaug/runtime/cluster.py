@@ -16,11 +16,12 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from onesdaug import __version__
-from onesdaug.bundle import Bundle, Target
+from onesdaug.bundle import Bundle
+from onesdaug.bundle.manifest import Target
 from onesdaug.engines.table import backend_info
 from onesdaug.errors import BackendError, InputError, OnesdaugError, require
 from onesdaug.progress import Progress
-from onesdaug.runtime.chain import Chain, Facts
+from onesdaug.runtime.chain import Chain, RunInfo
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -40,14 +41,14 @@ class Workers(Protocol):
     def bundle(self) -> Bundle: ...
 
     @property
-    def facts(self) -> Facts: ...
+    def run_info(self) -> RunInfo: ...
 
     def map(self, job: Job[T, R], items: Sequence[T]) -> Iterable[R]:
         """In any order. A job may run twice, so it must return its results and write nothing."""
 
 
 @dataclass(frozen=True)
-class Opening:
+class ChainOptions:
     """How each worker opens its chain."""
 
     bundle: Bundle
@@ -81,10 +82,10 @@ def _outcome(work: Callable[[], Iterable[object]]) -> tuple[list[object], Onesda
     return results, None
 
 
-def _facts(opening: Opening) -> tuple[list[object], OnesdaugError | None]:
+def _describe(options: ChainOptions) -> tuple[list[object], OnesdaugError | None]:
     def work() -> Iterator[object]:
-        with opening.open() as chain:
-            yield from (chain.facts, chain.batch_size)
+        with options.open() as chain:
+            yield from (chain.run_info, chain.batch_size)
 
     return _outcome(work)
 
@@ -102,8 +103,8 @@ class _Attempts:
 
 
 class _Actor:
-    def __init__(self, opening: Opening, job: Job[Any, Any], attempts: Any) -> None:
-        self._opening, self._job, self._attempts = opening, job, attempts
+    def __init__(self, options: ChainOptions, job: Job[Any, Any], attempts: Any) -> None:
+        self._options, self._job, self._attempts = options, job, attempts
         self._chain: Chain | None = None
 
     def __call__(self, rows: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -113,33 +114,33 @@ class _Actor:
             def work() -> Iterable[object]:
                 if not ray.get(self._attempts.allows.remote(task)):
                     raise BackendError(f"Several workers died on the same images. {_REMEDY}")
-                self._chain = self._chain or self._opening.open()
+                self._chain = self._chain or self._options.open()
                 return self._job(self._chain, pickle.loads(items))
 
             outcome = _outcome(work)
-            return pickle.dumps((*outcome, self._chain and self._chain.facts))
+            return pickle.dumps((*outcome, self._chain and self._chain.run_info))
 
         return {"outcome": np.array(list(map(run, rows["task"], rows["items"])), object)}
 
 
 class _Cluster:
-    def __init__(self, opening: Opening, count: int | None, progress: Progress) -> None:
+    def __init__(self, options: ChainOptions, count: int | None, progress: Progress) -> None:
         import ray
 
-        self.bundle = opening.bundle
-        self._opening = replace(
-            opening, bundle=replace(self.bundle, folder=self.bundle.folder.resolve())
+        self.bundle = options.bundle
+        self._options = replace(
+            options, bundle=replace(self.bundle, folder=self.bundle.folder.resolve())
         )
         self._progress = progress
         self._count, self._needs = _shares(
-            opening.target or self.bundle.manifest.target, count, ray.cluster_resources()
+            options.target or self.bundle.manifest.target, count, ray.cluster_resources()
         )
-        found, error = ray.get(ray.remote(_facts).options(**self._needs).remote(self._opening))
+        found, error = ray.get(ray.remote(_describe).options(**self._needs).remote(self._options))
         if error:
             raise error
-        self.facts: Facts = found[0]
+        self.run_info: RunInfo = found[0]
         self._batch_size: int = found[1]
-        progress.note(f"Running on Ray: {self._count} workers, each on {self.facts.backend}.")
+        progress.note(f"Running on Ray: {self._count} workers, each on {self.run_info.backend}.")
 
     def map(self, job: Job[T, R], items: Sequence[T]) -> Iterator[R]:
         import ray.data
@@ -152,24 +153,27 @@ class _Cluster:
         attempts = ray.remote(_Attempts).options(num_cpus=0).remote(ATTEMPTS)
         outcomes = ray.data.from_items(rows, override_num_blocks=len(rows)).map_batches(
             _Actor,
-            fn_constructor_args=(self._opening, job, attempts),
+            fn_constructor_args=(self._options, job, attempts),
             batch_size=None,
             compute=ray.data.ActorPoolStrategy(size=min(self._count, len(rows))),
             **self._needs,
         )
-        seen = {(self.facts.device, self.facts.precision())}
+        seen = {(self.run_info.device, self.run_info.precision())}
         for batch in outcomes.iter_batches(batch_size=None, prefetch_batches=0):
-            for results, error, facts in map(pickle.loads, batch["outcome"]):
-                if facts and (facts.backend, facts.files) != (self.facts.backend, self.facts.files):
+            for results, error, theirs in map(pickle.loads, batch["outcome"]):
+                if theirs and (theirs.backend, theirs.files) != (
+                    self.run_info.backend,
+                    self.run_info.files,
+                ):
                     raise BackendError(
-                        f"One worker runs on {self.facts.backend} and another on {facts.backend}. "
-                        "Give every node the same GPU libraries."
+                        f"One worker runs on {self.run_info.backend} and another on "
+                        f"{theirs.backend}. Give every node the same GPU libraries."
                     )
-                if facts and (facts.device, facts.precision()) not in seen:
-                    seen.add((facts.device, facts.precision()))
+                if theirs and (theirs.device, theirs.precision()) not in seen:
+                    seen.add((theirs.device, theirs.precision()))
                     self._progress.warn(
-                        f"Workers differ: some results come from {facts.device}, "
-                        f"in {facts.precision()}."
+                        f"Workers differ: some results come from {theirs.device}, "
+                        f"in {theirs.precision()}."
                     )
                 yield from results
                 if error:
@@ -196,7 +200,7 @@ def _shares(
 
 @contextmanager
 def open_cluster(
-    opening: Opening, address: str, count: int | None, progress: Progress
+    options: ChainOptions, address: str, count: int | None, progress: Progress
 ) -> Iterator[Workers]:
     """`local` starts a cluster for this run, which listens on loopback only."""
     require("ray", "Running on several workers")
@@ -225,7 +229,7 @@ def open_cluster(
             context = ray.data.DataContext.get_current()
             context.enable_progress_bars = context.print_on_execution_start = False
             logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-            yield _Cluster(opening, count, progress)
+            yield _Cluster(options, count, progress)
         except ray.exceptions.RayError as error:
             last = str(error).strip().splitlines()[-1]
             raise BackendError(f"A worker failed: {last}\n{_REMEDY}") from error

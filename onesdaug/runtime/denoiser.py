@@ -7,11 +7,11 @@ from itertools import groupby
 
 import numpy as np
 
-from onesdaug.bundle import SHALLOW
+from onesdaug.bundle.manifest import SHALLOW
+from onesdaug.bundle.settings import Settings
 from onesdaug.engines.base import Buffer, Buffers
 from onesdaug.engines.device import Device, Engine
-from onesdaug.recipe import Settings
-from onesdaug.runtime.schedule import Plan
+from onesdaug.runtime.schedule import StepPlan
 
 
 class Denoiser:
@@ -51,7 +51,7 @@ class Denoiser:
                 self._deep[guided] = whole.allocate("deep", batch, branches)
         self._constants: list[dict[str, Buffer]] = []
         self._noise: list[Buffer] = []
-        self._plan = Plan(1.0, 0.0, ())
+        self._plan = StepPlan(1.0, 0.0, ())
         self._loops: dict[int, list[tuple[Engine, list[Buffers]]]] = {}
 
     @property
@@ -59,7 +59,7 @@ class Denoiser:
         """How many `run` takes for each image."""
         return sum(step.carried == "noise" for step in self._plan.steps)
 
-    def configure(self, plan: Plan, settings: Settings) -> None:
+    def configure(self, plan: StepPlan, settings: Settings) -> None:
         """Give each step its constants on the device, so that the loop uploads nothing."""
         self._plan, self._loops = plan, {}
         while len(self._constants) < len(plan.steps):

@@ -16,7 +16,7 @@ CORNERS = np.array([[-1.0, -1.0], [1.0, -1.0], [1.0, 1.0], [-1.0, 1.0]])
 
 
 @dataclass(frozen=True)
-class Draw:
+class RandomDraw:
     warp: np.ndarray
     """Takes (x, y, 1) in the view to its place in the image. Both span -1 to 1."""
     vae_noise: np.ndarray
@@ -33,13 +33,13 @@ def draw_view(
     steps: int = 0,
     *,
     shape_tweak: bool,
-) -> Draw:
+) -> RandomDraw:
     """The same image, seed and view give the same draw, in any batch and under any name."""
     random = np.random.default_rng([identity, view, seed])
     warp = random_warp(random)  # Drawn even if unused, so that the noise stays the same.
     noises = random.standard_normal((2 + steps, *latent_shape), dtype=np.float32)
     warp = (warp if shape_tweak else np.eye(3)).astype(np.float32)
-    return Draw(warp, noises[0], noises[1], noises[2:])
+    return RandomDraw(warp, noises[0], noises[1], noises[2:])
 
 
 def random_warp(random: np.random.Generator) -> np.ndarray:

@@ -13,8 +13,8 @@ from typing import Literal
 
 import numpy as np
 
-from onesdaug.errors import InputError
-from onesdaug.recipe import Settings
+from onesdaug.bundle.settings import Settings
+from onesdaug.errors import InputError, option
 
 # How latent consistency models were distilled.
 _LCM_TIMES = 50
@@ -46,7 +46,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Plan:
+class StepPlan:
     """The first latents are `signal` x the image's latents + `noise` x Gaussian noise."""
 
     signal: float
@@ -61,10 +61,10 @@ class Schedule:
     final_alpha: float
     """ᾱ after the last step of DDIM."""
 
-    def plan(self, settings: Settings) -> Plan:
+    def plan(self, settings: Settings) -> StepPlan:
         times = self._times(settings)
         if not times:
-            return Plan(1.0, 0.0, ())
+            return StepPlan(1.0, 0.0, ())
         solve = {"ddim": self._ddim, "dpm++": self._dpm, "lcm": self._lcm}[settings.sampler]
         guided = math.ceil(round(settings.guided_share * len(times), 6)) * (settings.guidance > 1)
         steps = [
@@ -75,7 +75,7 @@ class Schedule:
             for i, step in enumerate(solve(times))
         ]
         alpha = float(self.alphas[times[0]])
-        return Plan(alpha**0.5, (1 - alpha) ** 0.5, tuple(steps))
+        return StepPlan(alpha**0.5, (1 - alpha) ** 0.5, tuple(steps))
 
     def step(self, time: int, next_time: int) -> Step:
         """Of DDIM."""
@@ -91,7 +91,7 @@ class Schedule:
         if stride == 0 or times[-1] >= len(self.alphas):
             raise InputError(
                 f"This generator has {len(self.alphas)} timesteps, too few for a schedule of "
-                f"{settings.schedule_steps} steps. Lower --schedule-steps."
+                f"{settings.schedule_steps} steps. Lower {option('schedule_steps')}."
             )
         if settings.noise == 0:
             return []

@@ -15,12 +15,13 @@ from PIL import Image
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from onesdaug import __version__
+from onesdaug.bundle.caveats import caveat
 from onesdaug.errors import InputError, OnesdaugError, explain
-from onesdaug.runtime.caveats import caveat
-from onesdaug.runtime.chain import Prepared
-from onesdaug.runtime.decoding import decode
-from onesdaug.runtime.enrolment import Entry, NotEnrolledError
-from onesdaug.server.guard import Guard, Rules
+from onesdaug.fewshot.enrolment import EnrolledExample, NotEnrolledError
+from onesdaug.fewshot.heads.adapted import FixedClassesError
+from onesdaug.inputs.decoding import decode
+from onesdaug.runtime.chain import PreparedImage
+from onesdaug.server.guard import Guard, RequestRules
 from onesdaug.server.replies import Classes, Classified, Health
 from onesdaug.server.service import NotReadyError, Service
 from onesdaug.text import storable
@@ -28,13 +29,13 @@ from onesdaug.text import storable
 T = TypeVar("T")
 MOST_IMAGES = 256
 """Of one request."""
-_STATUS = {NotEnrolledError: 404, NotReadyError: 409, InputError: 400}
+_STATUS = {NotEnrolledError: 404, NotReadyError: 409, FixedClassesError: 409, InputError: 400}
 _Uploads = Annotated[
     list[UploadFile], File(max_length=MOST_IMAGES, description="One or more image files.")
 ]
 
 
-def create_app(service: Service, rules: Rules) -> FastAPI:
+def create_app(service: Service, rules: RequestRules) -> FastAPI:
     chain, bundle = service.chain, service.chain.bundle
     app = FastAPI(
         title="onesdaug",
@@ -83,9 +84,9 @@ def create_app(service: Service, rules: Rules) -> FastAPI:
     async def enrol(label: str, images: _Uploads) -> Any:
         """Add examples to a class, which may be new. They are on disk before the reply."""
 
-        def example(name: str, image: Image.Image) -> tuple[Entry, Prepared]:
+        def example(name: str, image: Image.Image) -> tuple[EnrolledExample, PreparedImage]:
             settings = service.enrolment.header.settings
-            return Entry.of(label, name, image), chain.prepare(image, settings)
+            return EnrolledExample.of(label, name, image), chain.prepare(image, settings)
 
         service.enrolment.check(bundle, "The enrolment", adding=True)
         examples = await read(images, example)
@@ -109,7 +110,7 @@ def create_app(service: Service, rules: Rules) -> FastAPI:
         response.status_code = 503 if service.failure else 200
         return {
             "status": "failing" if service.failure else "ok",
-            "backend": chain.facts.backend,
+            "backend": chain.run_info.backend,
             "classes": len(service.listing()),
         }
 

@@ -21,7 +21,7 @@ _ROUTES = ("classify", "classes", "health", "metrics")
 
 
 @dataclass(frozen=True)
-class Rules:
+class RequestRules:
     token: str | None = None
     queue: int = 64
     """Requests that are being read, are waiting or are being worked on."""
@@ -40,7 +40,7 @@ def is_loopback(host: str) -> bool:
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, rules: Rules, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, rules: RequestRules, metrics: Metrics) -> None:
         self._app = app
         self._rules = rules
         self._metrics = metrics

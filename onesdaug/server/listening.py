@@ -12,7 +12,7 @@ import uvicorn
 
 from onesdaug.errors import InputError
 from onesdaug.server.app import create_app
-from onesdaug.server.guard import Rules, is_loopback
+from onesdaug.server.guard import RequestRules, is_loopback
 from onesdaug.server.service import Service
 
 _SHORTEST_TOKEN = 16
@@ -46,7 +46,7 @@ def listening(host: str, port: int) -> Iterator[tuple[socket.socket, str]]:
         yield listener, f"http://{name}:{listener.getsockname()[1]}"
 
 
-def answer(listener: socket.socket, service: Service, rules: Rules) -> None:
+def answer(listener: socket.socket, service: Service, rules: RequestRules) -> None:
     """SIGINT and SIGTERM end it, once the requests that it has taken are answered."""
     config = uvicorn.Config(create_app(service, rules), log_level="warning", access_log=False)
     # uvicorn raises the signal again when it has finished. Exiting lets the kernel cache be saved.

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from onesdaug.recipe import Settings
+from onesdaug.bundle.settings import Settings
 
 
 class Answer(BaseModel):
@@ -21,6 +21,7 @@ class Answer(BaseModel):
 class Classified(BaseModel):
     backend: str
     device: str
+    precision: str
     weights: Literal["trained", "random"]
     noise: float
     steps: int

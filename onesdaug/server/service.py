@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
+from onesdaug.bundle.settings import Settings
 from onesdaug.errors import BackendError, InputError, NumericalError
-from onesdaug.recipe import Settings
-from onesdaug.runtime.chain import Chain, Prepared
-from onesdaug.runtime.enrolment import Enrolment
-from onesdaug.runtime.predictor import Prediction, Predictor, describe
+from onesdaug.fewshot.enrolment import Enrolment
+from onesdaug.fewshot.heads import head_of
+from onesdaug.fewshot.predictor import Prediction, Predictor, describe
+from onesdaug.runtime.chain import Chain, PreparedImage
 from onesdaug.server.metrics import Metrics
 
 
@@ -24,7 +25,7 @@ class NotReadyError(InputError):
 
 @dataclass(frozen=True)
 class _Query:
-    images: list[Prepared]
+    images: list[PreparedImage]
     result: Future[list[Prediction]] = field(default_factory=Future)
 
 
@@ -41,12 +42,14 @@ class Service:
         self.chain = chain
         self.settings = settings
         self.enrolment = enrolment
-        self.metrics = Metrics(lambda: dict.fromkeys(self._fixed, 0) | self.enrolment.counts)
+        self.metrics = Metrics(
+            lambda: dict.fromkeys(self._head.own_classes, 0) | self.enrolment.counts
+        )
         self.failure: str | None = None
         """Of the device, if its latest work failed."""
         self._path = path
-        self._fixed = chain.bundle.fixed_classes(settings)
-        self._predictor = Predictor.if_ready(chain.bundle, settings, enrolment)
+        self._head = head_of(chain.bundle, settings)
+        self._predictor = Predictor.if_ready(self._head, settings, enrolment)
         chain.warm_up(settings)
         self.about = describe(chain, settings)
         self._jobs: deque[_Query | _Change] = deque()
@@ -71,18 +74,14 @@ class Service:
         return self._predictor
 
     def listing(self) -> dict[str, list[dict[str, str]]]:
-        return {name: [] for name in self._fixed} | self.enrolment.listing()
+        return {name: [] for name in self._head.own_classes} | self.enrolment.listing()
 
-    def classify(self, images: list[Prepared]) -> Future[list[Prediction]]:
+    def classify(self, images: list[PreparedImage]) -> Future[list[Prediction]]:
         self._add(query := _Query(images))
         return query.result
 
     def change(self, apply: Callable[[Enrolment], Enrolment]) -> Future[Enrolment]:
-        if self._fixed:
-            raise NotReadyError(
-                "An adapted head's classes cannot change. Adapt again, or start the server with "
-                "--head prototype."
-            )
+        self._head.check_learns("Adapt again, or start the server with --head prototype.")
         self._add(change := _Change(apply))
         return change.result
 
@@ -131,7 +130,7 @@ class Service:
     def _apply(self, change: _Change) -> None:
         try:
             enrolment = change.apply(self.enrolment)
-            predictor = Predictor.if_ready(self.chain.bundle, self.settings, enrolment)
+            predictor = Predictor.if_ready(self._head, self.settings, enrolment)
             enrolment.save(self._path)  # Before anyone is told, or is answered from it.
         except Exception as error:
             self._failed(error, change)

@@ -20,7 +20,7 @@ from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 from onesdaug.errors import InputError
 from onesdaug.files import write_atomically
 from onesdaug.models import layouts
-from onesdaug.models.adapter import Adapter, cross_attention_layers
+from onesdaug.models.adapter import IpAdapter, cross_attention_layers
 from onesdaug.models.architectures import POCKET, seeded
 from onesdaug.progress import SILENT, Progress
 from onesdaug.train import fashion
@@ -211,7 +211,7 @@ def _train_vae(trainer: _Trainer, images: Tensor) -> AutoencoderKL:
 
 def _train_unet(
     trainer: _Trainer, latents: Tensor, embeddings: Tensor
-) -> tuple[UNet2DConditionModel, Adapter]:
+) -> tuple[UNet2DConditionModel, IpAdapter]:
     """The UNet and the adapter learn together, through diffusers' own adapter layers."""
     unet, adapter, scheduler = POCKET.unet(), POCKET.adapter(), POCKET.scheduler()
     unet._load_ip_adapter_weights([adapter.nested_state()], low_cpu_mem_usage=False)

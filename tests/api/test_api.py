@@ -1,3 +1,4 @@
+import io
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,8 +13,8 @@ from sklearn.utils.validation import check_is_fitted
 
 import onesdaug
 from onesdaug import Augmenter, Classifier, InputError, OnesdaugError
+from onesdaug.bundle.settings import Settings
 from onesdaug.cli import settings as cli_settings
-from onesdaug.recipe import SCORING, Settings
 from tests.support.commands import assert_same_scores, run
 from tests.support.datasets import GARMENTS
 from tests.support.pictures import garment, view
@@ -103,10 +104,41 @@ def test_scikit_learn_can_clone_search_and_pickle_it(bundle, fitted, examples):
     assert np.array_equal(copy.predict_proba(examples[0]), search.predict_proba(examples[0]))
 
 
+def test_a_pickle_names_only_public_classes(fitted, queries):
+    named = set()
+
+    class Recording(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.update([name] * module.startswith("onesdaug"))
+            return super().find_class(module, name)
+
+    copy, images = Recording(io.BytesIO(pickle.dumps(fitted))).load(), sorted(queries.iterdir())
+    assert named == {"Classifier", "load_bundle"}
+    assert np.array_equal(copy.predict_proba(images), fitted.predict_proba(images))
+    with pytest.raises(InputError, match="Upgrade onesdaug"):
+        copy.__setstate__(fitted.__getstate__() | {"_version": 3})
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda b, f: onesdaug.load_bundle(f / "nowhere"), "name another folder"),
+        (lambda b, f: onesdaug.load_bundle(f, batch_size=0), "batch_size must"),
+        (lambda b, f: onesdaug.load_bundle(f, compile=True), "backend='torch'"),
+        (lambda b, f: Augmenter(b, views=0).augment(garment()), "views=1"),
+        (lambda b, f: Augmenter(b, reuse_interval=2).wrap(len), "reuse_interval=1"),
+        (lambda b, f: Classifier(b, head="adapted").fit([garment()] * 2, [0, 1]), "head='proto"),
+    ],
+)
+def test_an_error_names_the_argument_and_no_flag(bundle, cpu_bundle, call, words):
+    with pytest.raises(InputError, match=words) as raised:
+        call(bundle, cpu_bundle.folder)
+    assert " --" not in str(raised.value)
+
+
 def test_every_setting_is_a_parameter_and_a_flag(bundle):
     assert Classifier(bundle).get_params().keys() == {*Settings.model_fields, "bundle", "threshold"}
     assert cli_settings._OPTIONS.keys() == Settings.model_fields.keys()
-    assert cli_settings.SCORING == SCORING
 
 
 def test_threads_with_different_settings_get_their_own_results(bundle, fitted, queries):

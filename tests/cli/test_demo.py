@@ -6,7 +6,7 @@ import zipfile
 from pathlib import Path
 
 import onesdaug
-from onesdaug.runtime.samples import write_episode
+from onesdaug.inputs.samples import write_episode
 from tests.support.commands import run
 
 
@@ -50,6 +50,7 @@ def test_the_wheel_holds_the_recipes_the_model_and_the_samples(tmp_path):
     subprocess.run(command, cwd=package.parent, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         names = set(wheel.namelist())
-    needed = [p for part in ("data", "recipes") for p in (package / part).rglob("*") if p.is_file()]
+    parts = ("data", "recipes", "reports/templates")
+    needed = [p for part in parts for p in (package / part).rglob("*") if p.is_file()]
     assert len(needed) > 20
     assert {path.relative_to(package.parent).as_posix() for path in needed} <= names

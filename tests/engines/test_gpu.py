@@ -47,7 +47,7 @@ def test_recorded_work_equals_direct_launches(bundle, target, monkeypatch):
     images = mixed_images(14)
     with Chain(bundle, target, 3) as chain:
         recorded = [e.features for e in chain.embed(images, bundle.settings(noise=0.5))]
-        assert any(bound.replay for bound in chain.augmenter._denoiser._whole._bound.values())
+        assert any(bound.replay for bound in chain.view_generator._denoiser._whole._bound.values())
     monkeypatch.setenv("ONESDAUG_NO_CUDA_GRAPHS", "1")
     assert relative(recorded, features(bundle, images, target, 1, noise=0.5)) < 0.03
 
@@ -74,7 +74,7 @@ def test_memory_does_not_grow_in_steady_state(bundle, target):
 
 def test_a_nan_names_its_stage(bundle, target):
     with Chain(bundle, target, 1) as chain:
-        chain.augmenter._denoiser._time_table[...] = np.nan
+        chain.view_generator._denoiser._time_table[...] = np.nan
         with pytest.raises(ArithmeticError, match="denoise stage"):
             list(chain.embed(mixed_images(1), bundle.settings(noise=0.25)))
 

@@ -69,7 +69,7 @@ def test_the_default_says_which_precision_ran(bf16_bundle, episode):
 def test_only_the_networks_are_given_bf16(bf16_bundle, compiled):
     with Chain(bf16_bundle, batch_size=1) as chain:
         list(chain.embed([garment()], bf16_bundle.settings(noise=0.25)))
-        assert chain.facts.precision() == "bf16"
+        assert chain.run_info.precision() == "bf16"
     assert all(bf16 == bool(kinds & {"Convolution", "MatMul"}) for bf16, kinds, _ in compiled)
     assert [bf16 for bf16, kinds, _ in compiled if "GridSample" in kinds] == [False]
     # The update takes the predicted noise, the latents, the carried ones and the step's constants.

@@ -149,7 +149,7 @@ def test_the_other_layers_leave_bf16_if_it_causes_the_error(export, monkeypatch,
     assert (found.allows_bf16, found.returned) == (allowed, ())
     with Chain(bundle) as chain:
         chain.device.backend.has_bf16 = True
-        assert chain.facts.precision() == ("int8+bf16" if allowed else "int8")
+        assert chain.run_info.precision() == ("int8+bf16" if allowed else "int8")
 
 
 def test_a_graph_that_cannot_meet_its_tolerance_stays_unquantised(export, cpu_bundle, monkeypatch):

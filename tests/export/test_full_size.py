@@ -5,9 +5,9 @@ import gc
 import pytest
 
 from onesdaug.bundle import Bundle
+from onesdaug.bundle.recipe import load_recipe
 from onesdaug.models import layouts
 from onesdaug.models.architectures import FULL_SIZE
-from onesdaug.recipe import load_recipe
 from tests.support.commands import run
 from tests.support.oracle import diffusers_view, load_pipeline, our_view
 from tests.support.pictures import POCKET, photo, relative

@@ -13,8 +13,8 @@ from onesdaug.bench import worker
 from onesdaug.bundle import Bundle
 from onesdaug.engines.build import find_builder
 from onesdaug.errors import BackendError
+from onesdaug.inputs.images import identity
 from onesdaug.runtime.draws import draw_view
-from onesdaug.runtime.images import identity
 from tests.support.commands import run
 from tests.support.fake_tensorrt import FakeTensorRT
 from tests.support.oracle import diffusers_view, load_pipeline, our_view

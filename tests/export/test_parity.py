@@ -9,10 +9,10 @@ from scipy.special import softmax
 from spandrel import ModelLoader
 
 from onesdaug.bundle import Bundle
-from onesdaug.export.attention import Context, TabledAttention
-from onesdaug.export.rewrites import Rows
-from onesdaug.runtime.augmenter import source_of
+from onesdaug.export.attention import AttentionContext, TabledAttention
+from onesdaug.export.rewrites import BatchLayout
 from onesdaug.runtime.chain import Chain
+from onesdaug.runtime.views import source_of
 from tests.support.commands import run
 from tests.support.oracle import diffusers_view, load_pipeline, our_view
 from tests.support.pictures import POCKET, garment, relative, view
@@ -115,7 +115,7 @@ def test_a_small_image_goes_through_the_upscaler_and_matches_spandrel(cpu_bundle
     expected = enlarged[0].permute(1, 2, 0).numpy() * 255
     with Chain(cpu_bundle) as chain:
         found, skipped = (
-            chain.augmenter.upscale(source_of(image, chain.bundle.manifest.recipe))
+            chain.view_generator.upscale(source_of(image, chain.bundle.manifest.recipe))
             .as_array()[0]
             .copy()
             for image in (small, garment(size=(9, 9)))
@@ -130,8 +130,8 @@ def test_joint_attention_is_one_softmax_over_scaled_image_keys_and_values():
     layer = Attention(query_dim=6, heads=1, dim_head=6)
     hidden, text, image = torch.randn(4, 5, 6), torch.randn(2, 2, 3, 6), torch.randn(2, 4, 2, 6)
     with torch.no_grad():
-        found = TabledAttention(0, Rows(2, 2), joint=True)(
-            layer, hidden, Context(text, image, torch.tensor(0.8))
+        found = TabledAttention(0, BatchLayout(2, 2), joint=True)(
+            layer, hidden, AttentionContext(text, image, torch.tensor(0.8))
         )
         for row in range(4):  # Two images in each branch.
             keys, values = (np.vstack([text[i, row // 2], 0.8 * image[i, row]]) for i in (0, 1))

@@ -8,7 +8,7 @@ import pytest
 from onesdaug.export.precision import qdq, smoothing
 from onesdaug.export.precision.guard import harm_of, keep_within_tolerance
 from onesdaug.export.precision.layers import find_layers
-from onesdaug.export.precision.mixing import Choice, Mixer
+from onesdaug.export.precision.mixing import LayerGroup, Mixer
 from onesdaug.export.precision.ranges import measure_ranges
 from onesdaug.export.precision.schemes import scheme_for
 from onesdaug.progress import SILENT
@@ -90,7 +90,7 @@ def test_the_largest_products_do_not_saturate(tmp_path):
 def test_the_guard_returns_the_layers_that_do_most_harm_for_their_work():
     errors = {"harmless": 0.02, "large": 0.07, "small": 0.06, "ruinous": 0.5}
     shares = {"harmless": 0.3, "large": 0.55, "small": 0.05, "ruinous": 0.1}
-    choices = [Choice((name,), (name,), shares[name], noise=1) for name in errors]
+    choices = [LayerGroup((name,), (name,), shares[name], noise=1) for name in errors]
 
     def error(chosen):
         return float(np.linalg.norm([errors[one.names[0]] for one in chosen]))
@@ -108,5 +108,5 @@ def test_the_guard_returns_the_layers_that_do_most_harm_for_their_work():
 
 
 def test_a_groups_error_is_shared_by_the_expected_noise():
-    choices = [Choice((str(noise),), (), 0.5, noise) for noise in (1, 3)]
+    choices = [LayerGroup((str(noise),), (), 0.5, noise) for noise in (1, 3)]
     assert list(harm_of(choices, lambda group: 2, 1).values()) == pytest.approx([1, 3])

@@ -83,7 +83,7 @@ def test_the_branches_share_their_start_and_still_part_at_the_first_cross_attent
         return {"hidden_states": hidden_states[:3], "temb": temb[:1]}
 
     def rewrite(unet):
-        rewrites.share_start(unet, rewrites.Rows(2, 3))
+        rewrites.share_start(unet, rewrites.BatchLayout(2, 3))
         unet.down_blocks[0].register_forward_pre_hook(
             lambda _, args, given: (args, given | as_in_the_graph(**given)),
             with_kwargs=True,
@@ -96,7 +96,7 @@ def test_the_branches_share_their_start_and_still_part_at_the_first_cross_attent
 @pytest.mark.parametrize(("groups", "share"), [(8, 0.99), (1, 1)])
 def test_the_branches_share_the_last_skip_unless_a_group_mixes_it(groups, share):
     unet = UNet2DConditionModel(**POCKET.unet_config | {"norm_num_groups": groups})
-    rewrite = partial(rewrites.share_last_skip, rows=rewrites.Rows(2, 3))
+    rewrite = partial(rewrites.share_last_skip, rows=rewrites.BatchLayout(2, 3))
     assert share - 0.02 < share_of_work(rewrite, unet, *guided_inputs()) < share
 
 

@@ -9,12 +9,12 @@ from safetensors.torch import load_file, save_file
 
 from onesdaug.bench.peers.diffusers import count_work
 from onesdaug.bundle import Bundle
+from onesdaug.bundle.recipe import load_recipe
 from onesdaug.errors import InputError
 from onesdaug.export.tables import compute_tables
 from onesdaug.models.adapter import load_adapter
 from onesdaug.models.lookup import find_models
 from onesdaug.progress import SILENT
-from onesdaug.recipe import load_recipe
 from tests.support.commands import run
 from tests.support.oracle import diffusers_view, load_pipeline, our_view
 from tests.support.pictures import POCKET, garment, relative

@@ -9,10 +9,10 @@ import torch
 
 from onesdaug.bundle import Bundle
 from onesdaug.errors import InputError
+from onesdaug.fewshot.heads import head_of
+from onesdaug.fewshot.heads.prototype import PrototypeHead
+from onesdaug.inputs.images import fit
 from onesdaug.models.checkpoints import load_checkpoint
-from onesdaug.runtime.heads import Head
-from onesdaug.runtime.images import fit
-from onesdaug.runtime.linear_heads import head_of
 from tests.support import checkpoints as saves
 from tests.support.checkpoints import classifier, convnet, resnet12, tensors
 from tests.support.commands import run
@@ -75,13 +75,13 @@ def test_a_bundle_gives_the_logits_of_the_feat_repository(tmp_path, arch):
     support, queries = np.split(features(bundle, saves.episode_images()), [6])
     for head, expected in (
         (head_of(bundle, bundle.settings()), FEAT_LOGITS),
-        (Head(), PROTONET_LOGITS),
+        (PrototypeHead(), PROTONET_LOGITS),
     ):
-        logits = head.logits(queries, head.fit(support, np.arange(6) % 3))
+        logits = head.fit(support, np.arange(6) % 3).logits(queries)
         print(f"{arch}: off by {np.abs(logits - expected[arch]).max():.1e}")
         # ProtoNet's reach 144, where FP32 itself is no finer.
         np.testing.assert_allclose(
-            logits, expected[arch], rtol=1e-6 * (not head.attention), atol=1e-4
+            logits, expected[arch], rtol=1e-6 * (head.name == "protonet"), atol=1e-4
         )
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from onesdaug.bundle.recipe import load_recipe
 from onesdaug.errors import InputError
 from onesdaug.export.tables import compute_tables
 from onesdaug.models import generator
@@ -16,7 +17,6 @@ from onesdaug.models.architectures import FULL_SIZE
 from onesdaug.models.architectures import POCKET as POCKET_SIZE
 from onesdaug.models.lookup import find_models
 from onesdaug.progress import SILENT
-from onesdaug.recipe import load_recipe
 from tests.support.pictures import POCKET
 
 ADAPTER = POCKET / "adapter" / "models" / "ip-adapter_sd15.safetensors"

@@ -9,6 +9,7 @@ import torch
 from diffusers import UNet2DConditionModel
 from safetensors.torch import save_file
 
+from onesdaug.bundle.recipe import load_recipe
 from onesdaug.errors import InputError, OnesdaugError
 from onesdaug.models import generator
 from onesdaug.models.adapter import fit_to
@@ -16,7 +17,6 @@ from onesdaug.models.architectures import FULL_SIZE, POCKET, compact_upscaler, t
 from onesdaug.models.lookup import find_models
 from onesdaug.models.lora import merge_lora
 from onesdaug.progress import SILENT
-from onesdaug.recipe import load_recipe
 from tests.support.pictures import POCKET as FILES
 
 LAYER = "mid_block.attentions.0.transformer_blocks.0.attn1.to_q"

@@ -5,7 +5,8 @@ import timm
 import torch
 from PIL import Image
 
-from onesdaug.bundle import Bundle, StoredFile
+from onesdaug.bundle import Bundle
+from onesdaug.bundle.manifest import StoredFile
 from onesdaug.runtime.chain import Chain
 from tests.support.commands import run
 from tests.support.pictures import POCKET, features, garment, mixed_images, relative

@@ -1,9 +1,9 @@
 import numpy as np
 from PIL import Image
 
+from onesdaug.inputs.images import identity
 from onesdaug.runtime import classical
 from onesdaug.runtime.draws import draw_view
-from onesdaug.runtime.images import identity
 from tests.support.oracle import warp_with_scipy
 from tests.support.pictures import photo
 

@@ -4,15 +4,15 @@ import os
 
 import pytest
 
-from onesdaug.bench.accuracy.cache import open_cache
-from onesdaug.bench.accuracy.evaluation import Study, evaluate
-from onesdaug.bench.accuracy.variants import by_views
 from onesdaug.errors import BackendError, InputError
+from onesdaug.evaluation.accuracy import EvaluationPlan, evaluate
+from onesdaug.evaluation.cache import open_cache
+from onesdaug.evaluation.variants import by_views
+from onesdaug.inputs.datasets import load_dataset
+from onesdaug.inputs.sampling import EpisodeShape
 from onesdaug.progress import SILENT
 from onesdaug.runtime import cluster
 from onesdaug.runtime.chain import Chain
-from onesdaug.runtime.datasets import load_dataset
-from onesdaug.runtime.sampling import Shape
 
 
 def test_eval_equals_one_process_and_a_fatal_task_ends_the_run(
@@ -21,10 +21,10 @@ def test_eval_equals_one_process_and_a_fatal_task_ends_the_run(
     monkeypatch.setenv("HOME", str(tmp_path))  # Ray keeps a token there.
     monkeypatch.setattr(cluster, "ATTEMPTS", 1)
     rows = by_views(cpu_bundle.settings(noise=0.25), [1], "generator")
-    study = Study(load_dataset(support), Shape(5, 1, 1), rows, 20)
+    study = EvaluationPlan(load_dataset(support), EpisodeShape(5, 1, 1), rows, 20)
     with Chain(cpu_bundle) as chain, open_cache(tmp_path / "alone") as cache:
         expected = evaluate(study, chain, cache)
-    opening = cluster.Opening(cpu_bundle, None, None, False)
+    opening = cluster.ChainOptions(cpu_bundle, None, None, False)
     with cluster.open_cluster(opening, "local", 2, SILENT) as workers:
         with open_cache(tmp_path / "shared") as cache:
             assert evaluate(study, workers, cache) == expected

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from onesdaug.recipe import load_recipe
-from onesdaug.runtime.schedule import Plan, Schedule
+from onesdaug.bundle.recipe import load_recipe
+from onesdaug.runtime.schedule import Schedule, StepPlan
 
 ALPHAS = np.cumprod(1 - np.linspace(0.00085**0.5, 0.012**0.5, 1000) ** 2)
 
@@ -27,4 +27,4 @@ def test_each_map_gives_the_documented_steps(noise_map, counts, starts):
 
 @pytest.mark.parametrize("noise_map", ["variance", "strength"])
 def test_no_noise_means_no_steps(noise_map):
-    assert plan(noise=0, noise_map=noise_map) == Plan(signal=1, noise=0, steps=())
+    assert plan(noise=0, noise_map=noise_map) == StepPlan(signal=1, noise=0, steps=())

@@ -9,11 +9,11 @@ import pytest
 from fastapi.testclient import TestClient
 
 from onesdaug.errors import BackendError, NumericalError
+from onesdaug.fewshot.enrolment import Enrolment
+from onesdaug.fewshot.predictor import Predictor
 from onesdaug.runtime.chain import Chain
-from onesdaug.runtime.enrolment import Enrolment
-from onesdaug.runtime.predictor import Predictor
 from onesdaug.server.app import create_app
-from onesdaug.server.guard import Rules
+from onesdaug.server.guard import RequestRules
 from onesdaug.server.service import Service
 from tests.support.commands import assert_same_scores, run
 from tests.support.datasets import GARMENTS
@@ -36,7 +36,7 @@ def start(chain, enrolled, tmp_path):
         enrolment = Enrolment.empty(chain.bundle, settings) if empty else enrolment
         service = Service(chain, settings, enrolment, tmp_path / "classes.zip")
         stack.enter_context(closing(service))
-        app = create_app(service, Rules(**rules))
+        app = create_app(service, RequestRules(**rules))
         client = stack.enter_context(TestClient(app, "http://localhost"))
         client.service = service
         return client

@@ -19,9 +19,9 @@ import torch
 
 from onesdaug import Classifier, load_bundle
 from onesdaug.bundle import Bundle
+from onesdaug.bundle.tuned import TunedSettings, models_key, save_tuned
 from onesdaug.models import layouts
 from onesdaug.models.architectures import POCKET
-from onesdaug.runtime.tuned import Tuned, models_key, save_tuned
 from tests.stored.questions import answers
 from tests.support.commands import run
 from tests.support.datasets import write_garments, write_samples, write_stripes
@@ -76,7 +76,9 @@ def write_bundles():
     )
     bundle = Bundle.open(Path("bundle"))
     about = {"dataset": "support", "device": "any", "budget_ms": 1}
-    save_tuned(bundle, Tuned(models=models_key(bundle), settings=bundle.settings(seed=5), **about))
+    save_tuned(
+        bundle, TunedSettings(models=models_key(bundle), settings=bundle.settings(seed=5), **about)
+    )
     onesdaug("adapt support --pool support --keep-pool --bundle bundle --out adapted --steps 5")
     shutil.rmtree(models)
 

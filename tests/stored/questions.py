@@ -5,10 +5,10 @@ from pathlib import Path
 import torch
 
 from onesdaug.bundle import Bundle
+from onesdaug.bundle.recipe import EncoderRecipe
+from onesdaug.fewshot.enrolment import Enrolment
+from onesdaug.inputs.decoding import load_image
 from onesdaug.models.encoders import find_encoder
-from onesdaug.recipe import EncoderRecipe
-from onesdaug.runtime.decoding import load_image
-from onesdaug.runtime.enrolment import Enrolment
 from tests.support.commands import run
 from tests.support.pictures import features as encode
 

@@ -9,8 +9,8 @@ from scipy.ndimage import map_coordinates
 from transformers import CLIPImageProcessorPil
 
 from onesdaug.engines.device import Engine
+from onesdaug.inputs.images import identity
 from onesdaug.runtime.draws import draw_view
-from onesdaug.runtime.images import identity
 from tests.support.pictures import view
 
 

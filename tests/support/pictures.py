@@ -6,8 +6,8 @@ import zlib
 import numpy as np
 from PIL import Image
 
+from onesdaug.files import DATA
 from onesdaug.runtime.chain import Chain
-from onesdaug.runtime.samples import DATA
 
 POCKET = DATA / "pocket"
 

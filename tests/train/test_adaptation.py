@@ -9,11 +9,11 @@ from PIL import Image
 from sklearn.linear_model import LogisticRegression
 from torch import nn
 
-from onesdaug.bundle import Preprocessing
+from onesdaug.bundle.manifest import Preprocessing
+from onesdaug.bundle.recipe import EncoderRecipe
 from onesdaug.progress import SILENT
-from onesdaug.recipe import EncoderRecipe
-from onesdaug.train.adapt.adaptation import Adapter, load_trainable
-from onesdaug.train.adapt.batches import Steps, Support, in_turns
+from onesdaug.train.adapt.adaptation import FineTuner, load_trainable
+from onesdaug.train.adapt.batches import StepBatches, Support, in_turns
 from onesdaug.train.adapt.inputs import pictures_of
 from onesdaug.train.adapt.plan import Pool, make_plan
 from onesdaug.train.adapt.student import Student
@@ -83,7 +83,7 @@ def garments(support):
     paths = sorted(support.rglob("*.png"))
     labels = np.arange(5).repeat(2)
     encoder = load_trainable(EncoderRecipe(model=str(POCKET / "encoder")))
-    adapter = Adapter(encoder, Pool(paths, tuple("abcde"), labels), torch.device("cpu"), SILENT)
+    adapter = FineTuner(encoder, Pool(paths, tuple("abcde"), labels), torch.device("cpu"), SILENT)
     return adapter, Support(pictures_of(paths, encoder.pixels.preprocessing), labels)
 
 
@@ -125,7 +125,7 @@ def test_flip_only_mirrors_a_picture(augment, forms):
     picture = np.random.default_rng(0).integers(0, 256, (16, 16, 3), np.uint8)
     plan = make_plan(method="finetune", batch_size=40, augment=augment)
     support = Support(picture[None, None], np.zeros(1, int))
-    batch, _, _ = Steps(support, [], Preprocessing(resize=16, crop=16), plan)[0]
+    batch, _, _ = StepBatches(support, [], Preprocessing(resize=16, crop=16), plan)[0]
     seen = {one.tobytes() for one in batch.numpy()}
     assert len(seen) == forms
     assert (seen == {picture.tobytes(), picture[:, ::-1].tobytes()}) == (augment == "flip")
@@ -139,7 +139,7 @@ def test_views_join_the_batches_and_only_a_steps_pool_images_are_read(tmp_path):
     for row in in_turns(1000, 4, 0, (0, 1)):
         Image.new("RGB", (20, 20), "red").save(paths[row])
     how = Preprocessing(resize=16, crop=16)
-    batch, labels, _ = Steps(Support(pictures, np.arange(2), 0.25), paths, how, plan)[0]
+    batch, labels, _ = StepBatches(Support(pictures, np.arange(2), 0.25), paths, how, plan)[0]
     centres = batch[:, 8, 8].int().numpy()
     assert labels.bincount().tolist() == [200, 200]
     assert np.mean(centres[:400, 0] == 0) == pytest.approx(0.25, abs=0.07)

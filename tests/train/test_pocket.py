@@ -4,9 +4,9 @@ import struct
 import numpy as np
 import pytest
 
+from onesdaug.bundle.recipe import load_recipe
 from onesdaug.models.lookup import find_models
 from onesdaug.progress import SILENT
-from onesdaug.recipe import load_recipe
 from onesdaug.train import fashion
 from tests.support.commands import run
 from tests.support.oracle import load_pipeline

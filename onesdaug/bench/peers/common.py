@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import psutil
 import torch
 
-from onesdaug.bench.timing import Job
+from onesdaug.bench.timing import BenchJob
 from onesdaug.bundle import Bundle
 from onesdaug.engines.host import describe_cpu
 from onesdaug.errors import BackendError, InputError
@@ -30,7 +30,7 @@ def check_weights(bundle: Bundle, models: Models, names: Sequence[str]) -> None:
 class TorchDevice:
     """Where a peer runs: in FP16 on the GPU if onesdaug ran there, and else in FP32 on the CPU."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: BenchJob) -> None:
         if job.on_gpu and not torch.cuda.is_available():
             raise BackendError(
                 f"torch {torch.__version__} cannot use the GPU that onesdaug ran on. Install a "

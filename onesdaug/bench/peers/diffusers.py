@@ -15,13 +15,13 @@ from transformers import CLIPImageProcessorPil
 
 from onesdaug.bench.peers.common import check_weights
 from onesdaug.bench.peers.levers import scheduler_for, taking
-from onesdaug.bench.peers.pipeline import PipelinePeer, Work
-from onesdaug.bench.timing import Job, Level
+from onesdaug.bench.peers.pipeline import OperationCounts, PipelinePeer
+from onesdaug.bench.timing import BenchJob, NoiseLevel
 from onesdaug.bundle import Bundle
+from onesdaug.bundle.recipe import NONE
 from onesdaug.models.counting import count_tflop
 from onesdaug.models.lookup import find_models
 from onesdaug.progress import SILENT
-from onesdaug.recipe import NONE
 from onesdaug.runtime.schedule import Step
 
 _USED = ("unet", "vae", "text", "scheduler", "adapter", "image_encoder")
@@ -67,7 +67,7 @@ def embedding_shape(pipeline: Any) -> tuple[int, ...]:
     return (tokens, clip.hidden_size) if is_plus(pipeline) else (clip.projection_dim,)
 
 
-def count_work(pipeline: Any, size: int) -> Work:
+def count_work(pipeline: Any, size: int) -> OperationCounts:
     """By the counter that export uses, on each network as the pipeline calls it."""
 
     def count(call: Callable[[], object]) -> float:
@@ -92,11 +92,11 @@ def count_work(pipeline: Any, size: int) -> Work:
             step(), step()
 
     one = count(step)
-    return Work(once=once, step=one, shallow=count(with_shallow) - one)
+    return OperationCounts(once=once, step=one, shallow=count(with_shallow) - one)
 
 
 class DiffusersPeer(PipelinePeer):
-    def __init__(self, bundle: Bundle, job: Job) -> None:
+    def __init__(self, bundle: Bundle, job: BenchJob) -> None:
         joint = bundle.manifest.recipe.generator.attention == "joint"
         note = "It has no joint attention, so its pictures differ." if joint else None
         super().__init__(bundle, job, "diffusers", note)
@@ -127,12 +127,12 @@ class DiffusersPeer(PipelinePeer):
 class LeversPeer(DiffusersPeer):
     """With the bundle's VAE, LoRA, size, sampler, guidance and feature reuse."""
 
-    def __init__(self, bundle: Bundle, job: Job) -> None:
+    def __init__(self, bundle: Bundle, job: BenchJob) -> None:
         super().__init__(bundle, job)
         sampler = job.levels[0].settings.sampler
         self.pipeline.scheduler = scheduler_for(self.pipeline.scheduler, sampler)
 
-    def sampling(self, level: Level, step_noises: Tensor, stack: ExitStack) -> dict[str, Any]:
+    def sampling(self, level: NoiseLevel, step_noises: Tensor, stack: ExitStack) -> dict[str, Any]:
         steps = list(self.schedule.plan(level.settings).steps)
         noises = step_noises.to(self.dtype).unbind(1)
         stack.enter_context(taking(self.pipeline.unet, steps))

@@ -13,19 +13,19 @@ import numpy as np
 from PIL import Image
 
 from onesdaug.bench.encoder_timing import EncoderSystem
-from onesdaug.bench.timing import About, Job, versions
+from onesdaug.bench.timing import BenchJob, SystemInfo, versions
 from onesdaug.bundle import Bundle
 from onesdaug.engines.host import HostMemory, describe_cpu, thread_limit
 from onesdaug.engines.openvino import ov
 from onesdaug.errors import BackendError
-from onesdaug.runtime.images import fit
+from onesdaug.inputs.images import fit
 
 
-def _path(job: Job, name: str) -> Path:
+def _path(job: BenchJob, name: str) -> Path:
     return job.scratch / f"openvino-{name}.xml"
 
 
-def convert(job: Job, name: str, module: Any, *examples: Any) -> None:
+def convert(job: BenchJob, name: str, module: Any, *examples: Any) -> None:
     """Save a torch module as OpenVINO's converter gives it, with its weights still in FP32."""
     if job.on_gpu:
         raise BackendError("It runs on the CPU, and onesdaug ran on a GPU. Add --backend cpu.")
@@ -33,14 +33,14 @@ def convert(job: Job, name: str, module: Any, *examples: Any) -> None:
     ov.save_model(model, _path(job, name), compress_to_fp16=False)
 
 
-def compile_converted(job: Job, name: str) -> Any:
+def compile_converted(job: BenchJob, name: str) -> Any:
     threads = {"INFERENCE_NUM_THREADS": thread_limit()} if job.threads else {}
     return ov.compile_model(_path(job, name), "CPU", threads)
 
 
-def describe(compiled: Any, note: str | None = None) -> About:
+def describe(compiled: Any, note: str | None = None) -> SystemInfo:
     precision = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
-    return About(
+    return SystemInfo(
         backend="openvino",
         version=versions("openvino")["openvino"],
         device=describe_cpu(),
@@ -51,7 +51,7 @@ def describe(compiled: Any, note: str | None = None) -> About:
     )
 
 
-def convert_encoder(bundle: Bundle, job: Job) -> None:
+def convert_encoder(bundle: Bundle, job: BenchJob) -> None:
     import torch
 
     from onesdaug.bench.peers.transformers import StockEncoder
@@ -61,7 +61,7 @@ def convert_encoder(bundle: Bundle, job: Job) -> None:
 
 
 class OpenVinoEncoderPeer(EncoderSystem):
-    def __init__(self, bundle: Bundle, job: Job) -> None:
+    def __init__(self, bundle: Bundle, job: BenchJob) -> None:
         self._how, self._compiled = bundle.preprocessing, compile_converted(job, "encoder")
         self.about = describe(self._compiled)
 

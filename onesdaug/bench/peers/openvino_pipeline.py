@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from onesdaug.bench.peers.diffusers import DiffusersPeer, embedding_shape, is_plus, load_pipeline
 from onesdaug.bench.peers.openvino import compile_converted, convert, describe
-from onesdaug.bench.timing import Job
+from onesdaug.bench.timing import BenchJob
 from onesdaug.bundle import Bundle
 
 
@@ -26,7 +26,7 @@ class _Call(nn.Module):
         return self._call(self.network, *tensors)
 
 
-def convert_pipeline(bundle: Bundle, job: Job) -> None:
+def convert_pipeline(bundle: Bundle, job: BenchJob) -> None:
     pipeline = load_pipeline(bundle, adapter=True, baseline=job.baseline)
     pipeline.set_ip_adapter_scale(job.levels[0].settings.adapter_scale)
     unet, clip, tokens = pipeline.unet, pipeline.image_encoder, pipeline.tokenizer.model_max_length
@@ -51,7 +51,7 @@ def convert_pipeline(bundle: Bundle, job: Job) -> None:
 
 
 class OpenVinoPipelinePeer(DiffusersPeer):
-    def __init__(self, bundle: Bundle, job: Job) -> None:
+    def __init__(self, bundle: Bundle, job: BenchJob) -> None:
         super().__init__(bundle, job)
         torch.set_num_threads(1)  # Or its idle threads would spin on OpenVINO's cores.
         pipeline, vae = self.pipeline, self.pipeline.vae

@@ -5,8 +5,8 @@ The weights cross over as a diffusers folder, which `write_models` leaves in the
 
 from __future__ import annotations
 
-from onesdaug.bench.peers.pipeline import PipelinePeer, Work
-from onesdaug.bench.timing import Job
+from onesdaug.bench.peers.pipeline import OperationCounts, PipelinePeer
+from onesdaug.bench.timing import BenchJob
 from onesdaug.bundle import Bundle
 from onesdaug.errors import BackendError
 from onesdaug.files import remove
@@ -14,7 +14,7 @@ from onesdaug.files import remove
 _MODELS, _EXPORTED, _WORK = "optimum-models", "optimum-onnx", "optimum-work.json"
 
 
-def write_models(bundle: Bundle, job: Job) -> None:
+def write_models(bundle: Bundle, job: BenchJob) -> None:
     """Runs in onesdaug's environment."""
     from onesdaug.bench.peers.diffusers import count_work, load_pipeline
 
@@ -27,7 +27,7 @@ def write_models(bundle: Bundle, job: Job) -> None:
     pipeline.tokenizer.backend_tokenizer.model.save(str(job.scratch / _MODELS / "tokenizer"))
 
 
-def export_models(job: Job) -> None:
+def export_models(job: BenchJob) -> None:
     from optimum.exporters.onnx import main_export
 
     main_export(
@@ -44,13 +44,13 @@ def export_models(job: Job) -> None:
 class OptimumPeer(PipelinePeer):
     takes_image = False
 
-    def __init__(self, bundle: Bundle, job: Job) -> None:
+    def __init__(self, bundle: Bundle, job: BenchJob) -> None:
         from optimum.onnxruntime import ORTStableDiffusionImg2ImgPipeline
 
         note = "It does less: it has no IP-Adapter, so no image encoder, and its pictures differ."
         super().__init__(bundle, job, "optimum", note)
         provider = "CUDAExecutionProvider" if job.on_gpu else "CPUExecutionProvider"
-        self.work = Work.model_validate_json((job.scratch / _WORK).read_bytes())
+        self.work = OperationCounts.model_validate_json((job.scratch / _WORK).read_bytes())
         self.pipeline = ORTStableDiffusionImg2ImgPipeline.from_pretrained(
             job.scratch / _EXPORTED, provider=provider, export=False
         )

@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from onesdaug.bench.peers.common import TorchDevice
-from onesdaug.bench.timing import About, Job, Lap, Level, System, versions
+from onesdaug.bench.timing import BenchJob, Lap, NoiseLevel, System, SystemInfo, versions
 from onesdaug.bundle import Bundle
+from onesdaug.inputs.images import identity
 from onesdaug.runtime.draws import draw_view
-from onesdaug.runtime.images import identity
 from onesdaug.runtime.schedule import Schedule
 from onesdaug.schema import Schema
 
@@ -32,7 +32,7 @@ _STAGE_ENDS = {
 }
 
 
-class Work(Schema):
+class OperationCounts(Schema):
     """In TFLOP."""
 
     once: float
@@ -45,10 +45,12 @@ class PipelinePeer(System):
     """A subclass loads `pipeline` and sets `work`."""
 
     pipeline: Any
-    work: Work
+    work: OperationCounts
     takes_image: bool = True
 
-    def __init__(self, bundle: Bundle, job: Job, library: str, note: str | None = None) -> None:
+    def __init__(
+        self, bundle: Bundle, job: BenchJob, library: str, note: str | None = None
+    ) -> None:
         self._device = TorchDevice(job)
         self._recipe = bundle.manifest.recipe.generator
         channels, side, _ = bundle.manifest.graphs["denoise"].inputs["latents"].shape
@@ -64,7 +66,7 @@ class PipelinePeer(System):
             *("torch", "diffusers", "transformers"),
             *(("optimum-onnx", "onnxruntime", "onnxruntime-gpu") if library == "optimum" else ()),
         )
-        self.about = About(
+        self.about = SystemInfo(
             backend=library,
             version=versions(library)[library],
             **self._device.about(),
@@ -72,7 +74,7 @@ class PipelinePeer(System):
             note=note,
         )
 
-    def generate(self, images: Sequence[Image.Image], level: Level, lap: Lap) -> np.ndarray:
+    def generate(self, images: Sequence[Image.Image], level: NoiseLevel, lap: Lap) -> np.ndarray:
         pipeline, settings, count = self.pipeline, level.settings, len(images)
         pixels = [np.asarray(image) for image in images]
         draws = [
@@ -114,7 +116,7 @@ class PipelinePeer(System):
         lap("decode")
         return np.stack(pictures)
 
-    def sampling(self, level: Level, step_noises: Tensor, stack: ExitStack) -> dict[str, Any]:
+    def sampling(self, level: NoiseLevel, step_noises: Tensor, stack: ExitStack) -> dict[str, Any]:
         """The pipeline's arguments for a level. What it patches lasts as long as `stack`."""
         settings = level.settings
         return {
@@ -130,7 +132,7 @@ class PipelinePeer(System):
     def in_use(self) -> int:
         return self._device.in_use()
 
-    def tflop(self, level: Level) -> float:
+    def tflop(self, level: NoiseLevel) -> float:
         work, steps = self.work, self.schedule.plan(level.settings).steps
         return work.once + sum(
             (work.shallow if s.shallow else work.step) / (2 - s.guided) for s in steps

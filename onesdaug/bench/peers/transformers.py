@@ -10,13 +10,13 @@ from PIL import Image
 
 from onesdaug.bench.encoder_timing import EncoderSystem
 from onesdaug.bench.peers.common import TorchDevice, check_weights
-from onesdaug.bench.timing import About, Job, versions
+from onesdaug.bench.timing import BenchJob, SystemInfo, versions
 from onesdaug.bundle import Bundle
 from onesdaug.errors import InputError
+from onesdaug.inputs.images import fit
 from onesdaug.models.encoders import Encoder
 from onesdaug.models.lookup import find_models
 from onesdaug.progress import SILENT
-from onesdaug.runtime.images import fit
 
 
 class StockEncoder(torch.nn.Module):
@@ -48,11 +48,11 @@ class StockEncoder(torch.nn.Module):
 
 
 class TransformersPeer(EncoderSystem):
-    def __init__(self, bundle: Bundle, job: Job) -> None:
+    def __init__(self, bundle: Bundle, job: BenchJob) -> None:
         self._device, self._how = TorchDevice(job), bundle.preprocessing
         self._encoder = StockEncoder(bundle).to(self._device.place, self._device.dtype)
         library = self._encoder.library
-        self.about = About(
+        self.about = SystemInfo(
             backend=library,
             version=versions(library)[library],
             **self._device.about(),

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from onesdaug.bundle import Graph, StoredFile
+from onesdaug.bundle.manifest import Graph, StoredFile
 from onesdaug.engines.base import (
     Backend,
     BackendRequest,
@@ -24,7 +24,7 @@ from onesdaug.engines.base import (
 )
 from onesdaug.engines.host import HostMemory, describe_cpu, drop_mapped_pages, thread_limit
 from onesdaug.engines.openvino import linear_layers, ov, stages
-from onesdaug.errors import BackendError
+from onesdaug.errors import BackendError, option
 
 
 class OpenVinoBackend(Backend):
@@ -74,7 +74,7 @@ class OpenVinoBackend(Backend):
         except RuntimeError as error:
             raise BackendError(
                 f"OpenVINO {self.version} could not load the {graph.name} graph: {error} Check "
-                "that there is memory for it, upgrade OpenVINO, or add --backend cpu."
+                f"that there is memory for it, upgrade OpenVINO, or add {option('backend', 'cpu')}."
             ) from error
         # OpenVINO has copied the weights into its kernels' layout, and leaves the file mapped.
         drop_mapped_pages(self._request.folder / graph.weights.path)

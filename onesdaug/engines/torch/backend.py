@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from onesdaug.bundle import Graph, StoredFile
+from onesdaug.bundle.manifest import Graph, StoredFile
 from onesdaug.engines.base import (
     Backend,
     BackendRequest,
@@ -22,7 +22,7 @@ from onesdaug.engines.base import (
 from onesdaug.engines.cuda import CudaMemory, NoGpuError, describe_gpu
 from onesdaug.engines.host import HostMemory, describe_cpu
 from onesdaug.engines.torch.translate import Translator
-from onesdaug.errors import BackendError, install_command
+from onesdaug.errors import BackendError, install_command, option
 
 
 class TorchBackend(Backend):
@@ -50,7 +50,7 @@ class TorchBackend(Backend):
             if not torch.cuda.is_available():
                 raise BackendError(
                     f"torch {self.version} cannot use the {self.device}. Install a build of torch "
-                    "for this driver's CUDA, or add --backend cpu."
+                    f"for this driver's CUDA, or add {option('backend', 'cpu')}."
                 )
             self.place = torch.device("cuda", 0)
             self.memory = memory = CudaMemory()
@@ -100,13 +100,14 @@ class TorchBackend(Backend):
                 yield
             except torch.OutOfMemoryError as error:
                 raise BackendError(
-                    f"Memory ran out in the {graph.name} graph. Lower --batch-size, close other "
-                    "programs, or export with a smaller --size."
+                    f"Memory ran out in the {graph.name} graph. Lower {option('batch_size')}, "
+                    "close other programs, or export at a smaller size."
                 ) from error
             except torch._dynamo.exc.TorchDynamoException as error:
                 raise BackendError(
                     f"torch.compile failed on the {graph.name} graph. It needs a C++ compiler, "
-                    f"and Triton on a GPU. Install them, or leave out --compile. It said: {error}"
+                    f"and Triton on a GPU. Install them, or leave out {option('compile')}. "
+                    f"It said: {error}"
                 ) from error
 
 

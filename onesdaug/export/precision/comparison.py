@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from onesdaug.bundle import FORMS, Graph, StoredFile, Target
+from onesdaug.bundle.manifest import FORMS, Graph, StoredFile, Target
 from onesdaug.engines.base import BackendRequest
 from onesdaug.engines.compare import Arrays, relative_error
 from onesdaug.engines.device import Device, Engine
 from onesdaug.engines.loading import create_backend
 from onesdaug.engines.table import backend_info
 from onesdaug.export.fusions import spell_out
-from onesdaug.export.precision.mixing import Choice, Mixer
+from onesdaug.export.precision.mixing import LayerGroup, Mixer
 
 TOLERANCES = {
     "encode": 0.1,
@@ -38,7 +38,9 @@ def has_bf16(target: Target, graph: Graph) -> bool:
 
 
 @contextmanager
-def running(mixer: Mixer, graph: Graph, chosen: Sequence[Choice], target: Target) -> Iterator[Run]:
+def running(
+    mixer: Mixer, graph: Graph, chosen: Sequence[LayerGroup], target: Target
+) -> Iterator[Run]:
     """Load the graph on a CPU backend, with the `chosen` layers in 8 bits."""
     form, model = backend_info(target).form, mixer.model(chosen)
     spell_out(model, form)

@@ -7,21 +7,23 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from onesdaug.export.precision.mixing import Choice
+from onesdaug.export.precision.mixing import LayerGroup
 
-Measure = Callable[[Sequence[Choice]], float]
+Measure = Callable[[Sequence[LayerGroup]], float]
 """The error of the graph with these layers in 8 bits."""
 _AIM = 0.95
 """Of the tolerance. Aiming a little under it saves a round."""
 
 
-def harm_of(choices: Sequence[Choice], measure: Measure, groups: int) -> dict[Choice, float]:
+def harm_of(
+    choices: Sequence[LayerGroup], measure: Measure, groups: int
+) -> dict[LayerGroup, float]:
     """The squared error that each choice adds to the graph's output.
 
     Each of `groups` runs of neighbouring layers is measured alone, and its error is shared among
     them by the noise that each is expected to add. A small graph affords a group for each layer.
     """
-    harm: dict[Choice, float] = {}
+    harm: dict[LayerGroup, float] = {}
     for numbers in np.array_split(np.arange(len(choices)), min(groups, len(choices))):
         group = [choices[number] for number in numbers]
         error, noise = min(measure(group), 1e6), sum(one.noise + 1e-30 for one in group)
@@ -30,8 +32,8 @@ def harm_of(choices: Sequence[Choice], measure: Measure, groups: int) -> dict[Ch
 
 
 def keep_within_tolerance(
-    choices: Sequence[Choice], excess: Measure, harm: Callable[[], dict[Choice, float]]
-) -> list[Choice]:
+    choices: Sequence[LayerGroup], excess: Measure, harm: Callable[[], dict[LayerGroup, float]]
+) -> list[LayerGroup]:
     """The choices that stay in 8 bits, which may be none.
 
     `excess` is the error over the tolerance, and its last call is for the answer unless that is

@@ -45,7 +45,7 @@ class _Call:
     overflows: bool
 
 
-class Ranges(TorchFunctionMode):
+class ActivationRanges(TorchFunctionMode):
     """What was seen while a graph's networks ran."""
 
     def __init__(self) -> None:
@@ -115,9 +115,9 @@ def _largest_score(query: Tensor, key: Tensor, *rest: object, **options: Any) ->
 
 
 @contextmanager
-def watch(graph: GraphModule) -> Iterator[Ranges]:
+def watch(graph: GraphModule) -> Iterator[ActivationRanges]:
     """Measure every call of the graph's networks inside the block, whoever makes it."""
-    ranges = Ranges()
+    ranges = ActivationRanges()
     with ExitStack() as stack:
         for name, module in graph.named_modules():
             if name:

@@ -25,7 +25,7 @@ speak of, and its error would reach every pixel."""
 
 
 @dataclass(frozen=True)
-class Choice:
+class LayerGroup:
     """Layers that can go to 8 bits together."""
 
     names: tuple[str, ...]
@@ -40,7 +40,7 @@ class Choice:
 @dataclass(frozen=True)
 class Mixer:
     path: Path
-    choices: list[Choice]
+    choices: list[LayerGroup]
 
     @classmethod
     def prepare(
@@ -61,7 +61,7 @@ class Mixer:
         Path(f"{plain}.data").unlink(missing_ok=True)
         return cls(path, choices)
 
-    def model(self, chosen: Collection[Choice]) -> ir.Model:
+    def model(self, chosen: Collection[LayerGroup]) -> ir.Model:
         """The marked graph with these layers in 8 bits. Its weights stay beside `path`."""
         model = ir.load(self.path)
         values = ir.convenience.create_value_mapping(model.graph)
@@ -94,7 +94,7 @@ def _write_twins(
     scheme: Scheme,
     dtype: ir.DataType,
     progress: Progress,
-) -> list[Choice]:
+) -> list[LayerGroup]:
     model, name = ir.load(plain), plain.name.partition(".")[0]
     layers = find_layers(model.graph)
     ranges = measure_ranges(plain, layers, runs) if layers else {}
@@ -110,7 +110,7 @@ def _write_twins(
     for done, site in enumerate(sites):
         progress.update(f"{name}: quantising the layers", done, len(sites))
         choices.append(
-            Choice(
+            LayerGroup(
                 tuple(dict.fromkeys(layer.name for layer in site.layers)),
                 tuple(str(layer.result.name) for layer in site.layers),
                 work(site.layers) / total,

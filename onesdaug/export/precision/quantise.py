@@ -12,13 +12,14 @@ from tempfile import TemporaryDirectory
 
 import onnx_ir as ir
 
-from onesdaug.bundle import Bundle, Graph, Quantisation, StoredFile, Target
+from onesdaug.bundle import Bundle
+from onesdaug.bundle.manifest import Graph, Quantisation, StoredFile, Target
 from onesdaug.engines.compare import Arrays, probe_error
 from onesdaug.engines.table import backend_info
 from onesdaug.errors import NumericalError
 from onesdaug.export.precision.comparison import TOLERANCES, Reference, has_bf16, running
 from onesdaug.export.precision.guard import harm_of, keep_within_tolerance
-from onesdaug.export.precision.mixing import Choice, Mixer, unmap_weights
+from onesdaug.export.precision.mixing import LayerGroup, Mixer, unmap_weights
 from onesdaug.export.precision.recording import Runs, record_runs
 from onesdaug.export.precision.samples import Samples, spread
 from onesdaug.export.precision.schemes import Scheme
@@ -104,7 +105,7 @@ class _Search:
         self._backend = quantiser.target if on_cpu else "cpu"
         self._bf16 = has_bf16(self._backend, graph)
 
-    def describe(self, kept: Sequence[Choice]) -> Graph:
+    def describe(self, kept: Sequence[LayerGroup]) -> Graph:
         """The graph with these layers in 8 bits, by the last measurement, but for its files."""
         scheme, samples = self._quantiser.scheme, self._quantiser.samples
         returned = [name for one in self._mixer.choices if one not in kept for name in one.names]
@@ -128,7 +129,7 @@ class _Search:
             }
         return self._graph.model_copy(update=changes)
 
-    def excess(self, kept: Sequence[Choice]) -> float:
+    def excess(self, kept: Sequence[LayerGroup]) -> float:
         """How many times the graph's error exceeds its tolerance.
 
         Returning layers to BF16 cannot mend an error that BF16 causes, so then they go to FP32.
@@ -146,7 +147,7 @@ class _Search:
         with running(self._mixer, graph, [], self._backend) as run:
             return self._held_out.error(run)
 
-    def _excess(self, kept: Sequence[Choice]) -> float:
+    def _excess(self, kept: Sequence[LayerGroup]) -> float:
         reference, graph = self._held_out, self._graph
         self._progress.update(
             f"{graph.name}: comparing, with {sum(c.share for c in kept):.0%} in 8 bits"
@@ -165,13 +166,13 @@ class _Search:
         self._error, self._probe_error = error, on_probe
         return max(error / self._tolerance, on_probe / _PROBE_LIMIT)
 
-    def harm(self) -> dict[Choice, float]:
+    def harm(self) -> dict[LayerGroup, float]:
         """Measured on the images of the ranges, so that the held-out ones stay a fair test."""
         graph, choices = self._graph, self._mixer.choices
         reference = self._reference(_affordable(self._range_runs[1:], graph, 0.1, 2, 8))
         cost = len(reference.inputs) * graph.tflop + graph.weights.size * _LOADING_TFLOP_A_BYTE
 
-        def measure(group: Sequence[Choice]) -> float:
+        def measure(group: Sequence[LayerGroup]) -> float:
             done = choices.index(group[0])
             self._progress.update(f"{graph.name}: finding the worst layers", done, len(choices))
             with running(self._mixer, self.describe(group), group, "cpu") as run:

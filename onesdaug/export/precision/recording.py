@@ -8,15 +8,16 @@ from itertools import cycle
 
 import numpy as np
 
-from onesdaug.bundle import Bundle, Graph, upscale_graph
+from onesdaug.bundle import Bundle
+from onesdaug.bundle.manifest import Graph, upscale_graph
+from onesdaug.bundle.settings import Settings
 from onesdaug.engines.base import Buffers, Launch, Program
 from onesdaug.engines.compare import Arrays
 from onesdaug.engines.device import Engine
 from onesdaug.export.precision.samples import Samples
+from onesdaug.inputs.images import square
 from onesdaug.progress import Progress
-from onesdaug.recipe import Settings
 from onesdaug.runtime.chain import Chain
-from onesdaug.runtime.images import square
 
 _NOISE_LEVELS = (1.0, 0.5, 0.75, 0.25)
 _LARGE_STEPS = 3

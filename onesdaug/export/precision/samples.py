@@ -12,10 +12,10 @@ import numpy as np
 from PIL import Image
 
 from onesdaug.errors import InputError
-from onesdaug.runtime.decoding import load_image
-from onesdaug.runtime.folders import walk
-from onesdaug.runtime.images import identity
-from onesdaug.runtime.samples import photos
+from onesdaug.inputs.decoding import load_image
+from onesdaug.inputs.folders import walk
+from onesdaug.inputs.images import identity
+from onesdaug.inputs.samples import photos
 
 FEWEST, _MOST, _MOST_IF_LARGE = 16, 128, 32
 T = TypeVar("T")

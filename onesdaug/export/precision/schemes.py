@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from onnxruntime.quantization import QuantType
 
-from onesdaug.bundle import Int8Form, Precision
+from onesdaug.bundle.manifest import Int8Form, Precision
 from onesdaug.engines.table import backend_info
 
 

@@ -15,15 +15,16 @@ import torch
 from torch import Tensor, nn
 
 from onesdaug.bundle import Bundle
+from onesdaug.bundle.recipe import EncoderRecipe
 from onesdaug.errors import BackendError, InputError, NumericalError
+from onesdaug.fewshot.heads.linear import FittedLinear
+from onesdaug.fewshot.heads.logistic import LogisticHead
 from onesdaug.models.encoders import Encoder, find_encoder
 from onesdaug.progress import Progress
-from onesdaug.recipe import EncoderRecipe
-from onesdaug.runtime.linear_heads import LinearHead
-from onesdaug.train.adapt.batches import Files, Steps, Support
-from onesdaug.train.adapt.plan import Plan, Pool
-from onesdaug.train.adapt.student import Student
-from onesdaug.train.fewshot.batches import normalised, prefetched
+from onesdaug.train.adapt.batches import FileBatches, StepBatches, Support
+from onesdaug.train.adapt.plan import AdaptationPlan, Pool
+from onesdaug.train.adapt.student import Student, rows_of
+from onesdaug.train.pretraining.batches import normalised, prefetched
 
 _AT_ONCE = 64
 
@@ -53,14 +54,19 @@ def encoder_of(bundle: Bundle) -> Encoder:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class FineTuned:
     student: Student
-    teacher: np.ndarray
+    teacher: FittedLinear
     losses: list[dict[str, float]]
     """The terms at each step."""
 
+    @property
+    def head(self) -> FittedLinear:
+        """The student's own head, which scores the features of the student's network."""
+        return FittedLinear(self.teacher.head, rows_of(self.student.head))
 
-class Adapter:
+
+class FineTuner:
     """The pool is encoded once, however many episodes follow."""
 
     def __init__(
@@ -81,7 +87,7 @@ class Adapter:
     def encode_files(
         self, paths: Sequence[Path], activity: str, network: nn.Module | None = None
     ) -> Iterator[tuple[slice, np.ndarray]]:
-        files = Files(paths, self.encoder.pixels.preprocessing, _AT_ONCE)
+        files = FileBatches(paths, self.encoder.pixels.preprocessing, _AT_ONCE)
         batches = prefetched(files, range(math.ceil(len(paths) / _AT_ONCE)), self._device)
         for number, (pictures,) in enumerate(batches):
             self._progress.update(activity, number * _AT_ONCE, len(paths))
@@ -101,15 +107,18 @@ class Adapter:
         assert table is not None
         return table
 
-    def adapt(self, support: Support, plan: Plan, activity: str = "fine-tuning") -> Outcome:
+    def adapt(
+        self, support: Support, plan: AdaptationPlan, activity: str = "fine-tuning"
+    ) -> FineTuned:
         strength = plan.teacher_strength(len(support.labels))
-        head = LinearHead(original_weight=support.original_weight, strength=strength)
-        teacher = head.fit(self.features(support.pictures), support.labels)
-        frozen = self.pool_features if plan.pool_count else np.zeros((0, teacher.shape[1] - 1))
-        steps = Steps(support, self.pool.paths, self.encoder.pixels.preprocessing, plan)
+        head = LogisticHead(original_weight=support.original_weight, strength=strength)
+        features = self.features(support.pictures).astype(np.float64)
+        teacher = head.fit_merged(head.merge_support(features), support.labels)
+        frozen = self.pool_features if plan.pool_count else np.zeros((0, features.shape[-1]))
+        steps = StepBatches(support, self.pool.paths, self.encoder.pixels.preprocessing, plan)
         torch.manual_seed(plan.seed)
         kept = len(self.pool.classes) * plan.keep_pool
-        student = Student(self.encoder.network, teacher, plan, kept).to(self._device).train()
+        student = Student(self.encoder.network, teacher.rows, plan, kept).to(self._device).train()
         optimizer, losses = student.optimizer(), list[dict[str, float]]()
         for pictures, labels, rows in prefetched(steps, range(plan.steps), self._device):
             self._progress.update(activity, len(losses), plan.steps)
@@ -127,7 +136,7 @@ class Adapter:
                 raise NumericalError(
                     f"The loss is not finite at step {len(losses)}. Lower the learning rates."
                 )
-        return Outcome(student.eval(), teacher, losses)
+        return FineTuned(student.eval(), teacher, losses)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.tensor(array, device=self._device)

@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.utils import data
 from torchvision import transforms
 
-from onesdaug.bundle import Preprocessing
+from onesdaug.bundle.manifest import Preprocessing
 from onesdaug.errors import InputError
-from onesdaug.runtime.decoding import load_image
-from onesdaug.runtime.heads import view_weights
-from onesdaug.runtime.images import fit
-from onesdaug.train.adapt.plan import Plan
-from onesdaug.train.fewshot.batches import step_seed
+from onesdaug.fewshot.vectors import view_weights
+from onesdaug.inputs.decoding import load_image
+from onesdaug.inputs.images import fit
+from onesdaug.train.adapt.plan import AdaptationPlan
+from onesdaug.train.pretraining.batches import step_seed
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Support:
 
 
 @dataclass(frozen=True)
-class Files(data.Dataset):
+class FileBatches(data.Dataset):
     """Each image once, a few at a time."""
 
     paths: Sequence[Path]
@@ -48,13 +48,13 @@ class Files(data.Dataset):
 
 
 @dataclass(frozen=True)
-class Steps(data.Dataset):
+class StepBatches(data.Dataset):
     """A step's augmented pictures, support first; the support's labels; the pool's row numbers."""
 
     support: Support
     pool: Sequence[Path]
     how: Preprocessing
-    plan: Plan
+    plan: AdaptationPlan
 
     def __getitem__(self, step: int) -> list[Tensor] | InputError:
         plan, support = self.plan, self.support

@@ -9,21 +9,21 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from onesdaug.bundle import Preprocessing
-from onesdaug.recipe import Settings
+from onesdaug.bundle.manifest import Preprocessing
+from onesdaug.bundle.settings import Settings
+from onesdaug.inputs.decoding import load_image
+from onesdaug.inputs.images import fit
 from onesdaug.runtime.chain import Chain
-from onesdaug.runtime.decoding import load_image
-from onesdaug.runtime.images import fit
 
 
 @dataclass(frozen=True)
-class Generator:
+class LoadedGenerator:
     chain: Chain
     settings: Settings
 
 
 def pictures_of(
-    paths: Sequence[Path], how: Preprocessing, generator: Generator | None = None
+    paths: Sequence[Path], how: Preprocessing, generator: LoadedGenerator | None = None
 ) -> np.ndarray:
     """(images, 1 + views, side, side, 3)."""
     rows = [[fit(load_image(path), how)] for path in paths]

@@ -10,15 +10,15 @@ import numpy as np
 from pydantic import Field
 
 from onesdaug.errors import InputError
-from onesdaug.runtime.datasets import load_dataset
-from onesdaug.runtime.folders import walk
+from onesdaug.inputs.datasets import load_dataset
+from onesdaug.inputs.folders import walk
 from onesdaug.schema import Schema, validate
 
 Method = Literal["hallucinate", "features", "finetune"]
 _QUICK = {"steps": 50, "rate": 0.1, "pool_size": 300 * 64}
 
 
-class Plan(Schema):
+class AdaptationPlan(Schema):
     """The defaults are the published ones."""
 
     method: Method = "hallucinate"
@@ -51,10 +51,10 @@ class Plan(Schema):
         return self.teacher_c or max(1.0, 125 / supports)
 
 
-def make_plan(*, quick: bool = False, **changes: object) -> Plan:
+def make_plan(*, quick: bool = False, **changes: object) -> AdaptationPlan:
     fields = (_QUICK if quick else {}) | changes
-    rate = fields.get("rate", Plan.model_fields["rate"].default)
-    plan = validate(Plan, {"head_rate": 2 * rate} | fields, "Invalid option")  # type: ignore[operator]
+    rate = fields.get("rate", AdaptationPlan.model_fields["rate"].default)
+    plan = validate(AdaptationPlan, {"head_rate": 2 * rate} | fields, "Invalid option")  # type: ignore[operator]
     if plan.keep_pool and plan.method == "finetune":
         raise InputError("Plain fine-tuning sees no pool, so it cannot keep it. Drop --keep-pool.")
     return plan
@@ -68,7 +68,7 @@ class Pool:
     """Those two only if its classes are to be kept."""
 
 
-def load_pool(path: Path, plan: Plan) -> Pool:
+def load_pool(path: Path, plan: AdaptationPlan) -> Pool:
     """Any tree of images, or a CSV. To keep its classes, a folder per class or a CSV."""
     if plan.keep_pool or path.is_file():
         data = load_dataset(path)

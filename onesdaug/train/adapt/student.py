@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from onesdaug.train.adapt.plan import Plan
-from onesdaug.train.fewshot.losses import distillation_loss
+from onesdaug.train.adapt.plan import AdaptationPlan
+from onesdaug.train.pretraining.losses import distillation_loss
 
 
 class Student(nn.Module):
     def __init__(
-        self, network: nn.Module, teacher: np.ndarray, plan: Plan, pool_classes: int = 0
+        self, network: nn.Module, teacher: np.ndarray, plan: AdaptationPlan, pool_classes: int = 0
     ) -> None:
         """`teacher` has a row of weights and a bias for each class. `network` is copied."""
         super().__init__()
@@ -68,5 +68,5 @@ class Student(nn.Module):
 
 
 def rows_of(head: nn.Linear) -> np.ndarray:
-    """As `runtime.linear_heads` takes them."""
+    """Return a layer's weights and biases as `FittedLinear.rows`."""
     return torch.column_stack([head.weight, head.bias]).detach().cpu().numpy()

@@ -1,1 +1,0 @@
-"""Accuracy with and without views, on the same episodes of a labelled set of images."""

@@ -1,0 +1,37 @@
+"""What anyone who reads a result from a bundle must be told."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from onesdaug.bundle.manifest import Manifest
+from onesdaug.errors import for_caller
+from onesdaug.files import DATA, file_digest, key_of
+
+
+@cache
+def _pocket_digest(folder: str, weights: str) -> str:
+    files = [DATA / "pocket" / folder / name for name in ("config.json", weights)]
+    return key_of([file_digest(file) for file in files])
+
+
+def caveat(manifest: Manifest) -> str | None:
+    """The pocket model is known by its weights, so a copy under another name is too."""
+    if manifest.weights == "random":
+        return (
+            "THIS BUNDLE HAS RANDOM WEIGHTS. It is for timing, and its predictions mean nothing. "
+            f"Export {for_caller('without --random-weights', 'trained weights')} to classify."
+        )
+    digests = manifest.weight_digests
+    conditioner = _pocket_digest("adapter/models/image_encoder", "model.safetensors")
+    if digests.get("image_encoder") == conditioner or (
+        manifest.recipe.generates and manifest.recipe.name == "pocket"
+    ):
+        return (
+            "The pocket model knows Fashion-MNIST only. Its conditioner was trained with the "
+            "labels of all ten classes, so a gain shows that the chain works and is no evidence "
+            "for the paper's figures."
+        )
+    if digests.get("encoder") == _pocket_digest("encoder", "model.safetensors"):
+        return "The pocket's encoder knows Fashion-MNIST only. For photos, export with --encoder."
+    return None

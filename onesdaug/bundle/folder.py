@@ -1,0 +1,191 @@
+"""An exported bundle: a folder with a manifest. Its paths are relative, so it can be moved."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onesdaug.bundle.manifest import (
+    FORMAT_VERSION,
+    MANIFEST,
+    SHALLOW,
+    Graph,
+    Manifest,
+    Preprocessing,
+    StoredFile,
+)
+from onesdaug.bundle.settings import Settings
+from onesdaug.errors import InputError, for_caller, option
+from onesdaug.files import file_digest, key_of, write_atomically
+from onesdaug.schema import refuse_newer, validate
+from onesdaug.text import read_json
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, folder: Path) -> Bundle:
+        path = folder / MANIFEST
+        if not os.path.lexists(path):
+            raise InputError(
+                f"There is no bundle at {folder}: it has no {MANIFEST}. Make one with "
+                f"`onesdaug export`, or name another folder{for_caller(' with --bundle', '')}."
+            )
+        data = read_json(path, "Copy the bundle again, or repeat its export.")
+        refuse_newer(path, data, FORMAT_VERSION, "format_version")
+        checksum = data.pop("checksum", None) if isinstance(data, dict) else None
+        manifest = validate(Manifest, data, f"{path} is damaged; export the bundle again")
+        if checksum not in (None, _checksum(data)):
+            raise InputError(
+                f"{path} has been altered, and no longer describes its graphs. Copy the bundle "
+                "again, or repeat its export with the options that you want."
+            )
+        return cls(folder, manifest)
+
+    def save(self) -> None:
+        data = self.manifest.model_dump(mode="json") | {"format_version": FORMAT_VERSION}
+        text = json.dumps(data | {"checksum": _checksum(data)}, indent=2)
+        write_atomically(self.folder / MANIFEST, text + "\n")
+
+    def with_graphs(self, graphs: Iterable[Graph]) -> Bundle:
+        """A copy in which these replace the graphs of the same names."""
+        merged = self.manifest.graphs | {graph.name: graph for graph in graphs}
+        return Bundle(self.folder, self.manifest.model_copy(update={"graphs": merged}))
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        preprocessing = self.manifest.graphs["encode"].preprocessing
+        assert preprocessing is not None  # The manifest's validator saw to it.
+        return preprocessing
+
+    @property
+    def width(self) -> int:
+        """Of a feature vector."""
+        return self.manifest.graphs["encode"].outputs["features"].shape[0]
+
+    @property
+    def encoder_key(self) -> str:
+        """Files store this and `generator_key`. They outlive a new export, target or precision."""
+        recipe, how = self.manifest.recipe.encoder, self.preprocessing
+        return key_of(
+            self.manifest.weight_digests.get("encoder"),
+            [how.resize, how.crop, how.squash, how.filter, recipe.mean, recipe.std, recipe.output],
+        )
+
+    @property
+    def generator_key(self) -> str | None:
+        recipe, one = self.manifest.recipe, self.manifest.recipe.generator
+        if not recipe.generates:
+            return None
+        return key_of(
+            {n: digest for n, digest in self.manifest.weight_digests.items() if n != "encoder"},
+            [one.size, one.prompt, one.negative_prompt, one.attention, one.tiled_vae],
+            recipe.upscaler_sides,
+        )
+
+    @property
+    def max_batch(self) -> int:
+        """Of the whole chain."""
+        graphs = self.manifest.graphs
+        return min(graphs[name].max_batch for name in ("encode", "denoise") if name in graphs)
+
+    @property
+    def cache(self) -> Path:
+        """What runs leave behind to go faster next time. All of it can be made again."""
+        return self.folder / "cache"
+
+    def settings(self, start: Mapping[str, object] | None = None, **changes: object) -> Settings:
+        """The recipe's defaults, then `start`, then `changes`, if this bundle can run them."""
+        settings = self.manifest.recipe.defaults.replace(**(start or {})).replace(**changes)
+        graphs = self.manifest.graphs
+        if settings.views and not self.manifest.recipe.generates:
+            raise InputError(
+                f"The bundle at {self.folder} has no generator, so it cannot make views. Give "
+                f"{option('views', 0)}, or export {_with_generator()}."
+            )
+        if settings.reuse_interval > 1 and "denoise" in graphs and SHALLOW not in graphs:
+            raise InputError(
+                f"The bundle at {self.folder} cannot reuse features. Give "
+                f"{option('reuse_interval', 1)}, or export with "
+                f"{for_caller('--feature-reuse', 'feature reuse')}."
+            )
+        if settings.head in ("adapted", "pool") and settings.head not in graphs["encode"].classes:
+            command = "onesdaug adapt" + " --keep-pool" * (settings.head == "pool")
+            raise InputError(
+                f"The bundle at {self.folder} has no {settings.head} head. Give "
+                f"{option('head', 'prototype')}, or a bundle from `{command}`."
+            )
+        return settings
+
+    def generating(self, **changes: object) -> Settings:
+        """As `settings`, for a caller that wants views and nothing else."""
+        if not self.manifest.recipe.generates:
+            raise InputError(
+                f"The bundle at {self.folder} has no generator, so it cannot make views. Export "
+                f"{_with_generator()}."
+            )
+        settings = self.settings({"views": max(1, self.manifest.recipe.defaults.views)}, **changes)
+        if not settings.views:
+            raise InputError(
+                f"With 0 views there is nothing to make. Give {option('views', 1)} or more."
+            )
+        return settings
+
+    def path(self, file: StoredFile, *, verify: bool = False) -> Path:
+        """Where a stored file is. Its size is always checked, and its digest if `verify`."""
+        fault = fault_in(self.folder, file, verify=verify)
+        if fault and file.path.startswith("engines/"):
+            raise InputError(
+                f"{self.folder / file.path} {fault}. Run: onesdaug build --bundle {self.folder}"
+            )
+        if fault:
+            raise InputError(
+                f"{self.folder / file.path} {fault}. Copy the whole bundle again, or repeat its "
+                "export, which remakes only what is damaged."
+            )
+        return self.folder / file.path
+
+    def arrays(self, file: StoredFile) -> dict[str, np.ndarray]:
+        return read_arrays(self.path(file, verify=True))
+
+    def head_weights(self) -> dict[str, np.ndarray]:
+        """Read the weights of the head that came with the encoder. Most encoders have none."""
+        stored = self.manifest.graphs["encode"].head
+        return self.arrays(stored) if stored else {}
+
+
+def _with_generator() -> str:
+    return for_caller("without `--generator none`", "a bundle that has a generator")
+
+
+def fault_in(folder: Path, file: StoredFile, *, verify: bool = True) -> str | None:
+    path = folder / file.path
+    if not path.is_file():
+        return "is missing"
+    if path.stat().st_size != file.size:
+        return f"has {path.stat().st_size} bytes where it should have {file.size}"
+    if verify and file_digest(path) != file.sha256:
+        return "has changed since it was written"
+    return None
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    with np.load(path, allow_pickle=False) as archive:
+        return dict(archive)
+
+
+def _checksum(data: dict[str, Any]) -> str:
+    """Of what no file's digest covers, and what would change a result without a sign."""
+    shaping = ("inputs", "outputs", "max_batch", "tolerance", "preprocessing", "classes")
+    graphs = {name: [one.get(key) for key in shaping] for name, one in data["graphs"].items()}
+    models = [data["recipe"][part] for part in ("encoder", "generator", "upscaler")]
+    return key_of(graphs, models, data["weights"], data["weight_digests"])

@@ -1,0 +1,227 @@
+"""The schema of `manifest.json`, which describes a bundle's graphs, engines and files."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from pathlib import Path, PureWindowsPath
+from typing import Annotated, Literal, get_args
+
+from pydantic import Field, field_validator, model_validator
+
+from onesdaug.bundle.recipe import Filter, Recipe
+from onesdaug.files import file_digest
+from onesdaug.schema import Schema
+
+FORMAT_VERSION = 2
+MANIFEST = "manifest.json"
+LARGE_BATCH = 4
+HEALTH = "health"
+"""An output of every graph: one number an image, which is finite unless its result is not."""
+SHALLOW = "denoise-shallow"
+"""The graph of a step that reuses deep features."""
+
+Target = str
+"""The name of a row of `engines.table.BACKENDS`."""
+Form = Literal["cpu", "gpu"]
+FORMS: tuple[Form, ...] = get_args(Form)
+Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
+"""A `bf16` graph is stored in FP32, and its networks run in BF16 where the processor has it."""
+EIGHT_BITS: tuple[Precision, ...] = ("int8", "fp8")
+Int8Form = Literal["signed", "unsigned", "requantised"]
+GraphName = Annotated[str, Field(pattern=r"^[a-z]+(-\d+|-[a-z]+)?$")]
+
+
+class StoredFile(Schema):
+    path: str
+    size: int
+    sha256: str
+
+    @field_validator("path")
+    @classmethod
+    def _inside(cls, path: str) -> str:
+        parsed = PureWindowsPath(path)  # Understands both kinds of separator.
+        if parsed.anchor or ".." in parsed.parts:
+            raise ValueError("the path leads outside the bundle")
+        return path
+
+    @classmethod
+    def of(cls, file: Path, path: str) -> StoredFile:
+        """Describe `file`, which is or will be at `path` in its bundle."""
+        return cls(path=path, size=file.stat().st_size, sha256=file_digest(file))
+
+
+class TensorSpec(Schema):
+    dtype: Literal["uint8", "float16", "float32"]
+    shape: tuple[int, ...]
+    """Without the batch axis, which comes first if `batched`."""
+    batched: bool
+    branched: bool = False
+    """Whether `shape` starts with the guidance branches, of which a run has two or one."""
+
+    def full_shape(self, batch: int, branches: int = 2) -> tuple[int, ...]:
+        shape = (branches, *self.shape[1:]) if self.branched else self.shape
+        return (batch, *shape) if self.batched else shape
+
+
+class Preprocessing(Schema):
+    """How an image is resized and cropped for the encoder. Its graph does the normalising."""
+
+    resize: int
+    """The short side after resizing, or both sides if `squash`."""
+    crop: int
+    squash: bool = False
+    filter: Filter = "bicubic"
+    odd_margin: Literal["floor", "round"] = "floor"
+    """How an odd margin is halved: transformers floors it and torchvision rounds it."""
+
+    def offset(self, side: int) -> int:
+        margin = side - self.crop
+        return round(margin / 2) if self.odd_margin == "round" else margin // 2
+
+
+class Quantisation(Schema):
+    """How a graph was brought to 8 bits, and how well it agrees with the unquantised graph."""
+
+    int8_form: Int8Form | None
+    range_images: int
+    held_out_images: int
+    error: float
+    """On the held-out images."""
+    tolerance: float
+    share: float
+    """Of the operations in convolutions and linear layers, the part that is in 8 bits."""
+    returned: tuple[str, ...]
+    """The layers that went back to higher precision to meet the tolerance."""
+    allows_bf16: bool
+    """Whether it met the tolerance with its other layers in BF16, so that they may run in it."""
+
+
+class Graph(Schema):
+    name: GraphName
+    precision: Precision
+    max_batch: int = Field(ge=1)
+    inputs: dict[str, TensorSpec]
+    outputs: dict[str, TensorSpec]
+    onnx: StoredFile
+    """In standard operators."""
+    fused: Annotated[dict[Form, StoredFile], Field(min_length=len(FORMS))]
+    """The same graph on the same weights, with ONNX Runtime's fused operators."""
+    marked: StoredFile | None = None
+    """The same before those operators are spelt out. Quantisation starts from it."""
+    weights: StoredFile
+    probe: StoredFile
+    error: float
+    """Against the original model, as measured at export."""
+    tolerance: float
+    largest_activation: float
+    fp32_parts: tuple[str, ...]
+    """Modules of an FP16 graph that stay in FP32 because they would overflow."""
+    tflop: float
+    """For one image."""
+    tflop_unguided: float | None = None
+    quantisation: Quantisation | None = None
+    # The rest are for the encoder.
+    preprocessing: Preprocessing | None = None
+    head: StoredFile | None = None
+    """The weights of a FEAT head, or of the linear heads in `classes`."""
+    classes: dict[Literal["adapted", "pool"], tuple[str, ...]] = Field(default_factory=dict)
+    temperature: float = 1.0
+    usage: str | None = None
+    """In words, for the user to check."""
+
+    @property
+    def tensors(self) -> dict[str, TensorSpec]:
+        return self.inputs | self.outputs
+
+    @property
+    def kind(self) -> str:
+        """The name without its variant: `upscale` for `upscale-84`."""
+        return self.name.partition("-")[0]
+
+    @property
+    def int8_form(self) -> Int8Form | None:
+        return self.quantisation.int8_form if self.quantisation else None
+
+    def sizes(self, shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, int]:
+        """The batch and the number of branches of a run, from the shapes of its inputs."""
+        batch = next(shapes[name][0] for name, spec in self.inputs.items() if spec.batched)
+        branches = (shapes[n][spec.batched] for n, spec in self.inputs.items() if spec.branched)
+        return batch, next(branches, 2)
+
+    @property
+    def files(self) -> list[StoredFile]:
+        optional = [file for file in (self.marked, self.head) if file]
+        return [self.onnx, *self.fused.values(), self.weights, self.probe, *optional]
+
+    @property
+    def is_large(self) -> bool:
+        """Whether one image fills a device. Export gives such a graph a low `max_batch`."""
+        return self.max_batch <= LARGE_BATCH
+
+
+class EngineRecord(Schema):
+    file: StoredFile
+    library: Literal["tensorrt_rtx", "tensorrt"]
+    version: str
+    gpu: str | None
+    """The GPU that it was built for, or None for TensorRT-RTX's portable form."""
+    cards: tuple[str, ...] = ()
+    """The kinds of card that it was built for by name, such as `sm86`."""
+    weights_bytes: int | None = None
+    activation_bytes: int | None = None
+    """Both are the builder's figures for the GPU, and this one is for the graph's largest batch."""
+
+
+class Manifest(Schema):
+    format_version: Literal[1, 2] = 2
+    target: Annotated[Target, Field(pattern=r"^[a-z]{1,20}$")]
+    weights: Literal["trained", "random"]
+    recipe: Recipe
+    graphs: dict[GraphName, Graph]
+    tables: StoredFile | None
+    engines: dict[GraphName, EngineRecord] = Field(default_factory=dict)
+    weight_digests: dict[str, str]
+    libraries: dict[str, str]
+
+    @property
+    def engine_bytes(self) -> int | None:
+        """The GPU memory of all engines' weights and of the block that their activations share."""
+        sizes = [(one.weights_bytes, one.activation_bytes) for one in self.engines.values()]
+        known = [(w, a) for w, a in sizes if w is not None and a is not None]
+        if not sizes or len(known) < len(sizes):
+            return None
+        return sum(weights for weights, _ in known) + max(block for _, block in known)
+
+    @model_validator(mode="after")
+    def _complete(self) -> Manifest:
+        missing = [name for name in graph_names(self.recipe) if name not in self.graphs]
+        if self.recipe.generates and self.tables is None:
+            missing.append("tables")
+        if "encode" in self.graphs and self.graphs["encode"].preprocessing is None:
+            missing.append("preprocessing")
+        if missing:
+            raise ValueError(f"it lacks {', '.join(missing)}")
+        for file in self.files:
+            if not re.fullmatch(r"(graphs|engines)/[\w-][\w./-]{0,200}", file.path, re.ASCII):
+                raise ValueError(f"{file.path!r} is not the path of a graph or an engine")
+        return self
+
+    @property
+    def files(self) -> list[StoredFile]:
+        files = [file for graph in self.graphs.values() for file in graph.files]
+        files += [self.tables] if self.tables else []
+        return files + [engine.file for engine in self.engines.values()]
+
+
+def graph_names(recipe: Recipe) -> list[str]:
+    """The graphs that a bundle of this recipe has."""
+    names = ["encode", *map(upscale_graph, recipe.upscaler_sides)]
+    if recipe.generates:
+        names += ["condition", "perturb", "denoise", "decode"]
+        names += [SHALLOW] * recipe.generator.feature_reuse
+    return names
+
+
+def upscale_graph(side: int) -> str:
+    return f"upscale-{side}"

@@ -1,0 +1,179 @@
+"""What to build: models, sizes and the defaults of a run."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from onesdaug import limits
+from onesdaug.bundle.settings import Settings
+from onesdaug.errors import InputError
+from onesdaug.schema import Schema, validate
+from onesdaug.text import read_text
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+BUILT_IN = Path(__file__).parent.parent / "recipes"
+_LONGEST_LINE = 4096
+"""TOML's parser takes quadratic time in the length of a key."""
+_WINDOWS_PATH = re.compile(r"""(?m)^\s{0,80}(model|weights|image_encoder)\s*=\s*(".*?"|'.*?')""")
+NONE = "none"
+"""The model name that leaves a part out."""
+
+ModelName = Annotated[str, Field(min_length=1)]
+Filter = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
+# Of pixels from 0 to 1. The upper limits catch figures meant for pixels up to 255.
+_Level = Annotated[float, Field(ge=0, le=1)]
+_Spread = Annotated[float, Field(gt=0, le=1)]
+
+
+class EncoderRecipe(Schema):
+    model: ModelName
+    # Each of these is the model's own unless it is given.
+    resize: int | None = Field(default=None, ge=16, le=4096)
+    crop: int | None = Field(default=None, ge=16, le=4096)
+    filter: Filter | None = None
+    mean: tuple[_Level, _Level, _Level] | None = None
+    std: tuple[_Spread, _Spread, _Spread] | None = None
+    output: str | None = None
+
+
+class GeneratorRecipe(Schema):
+    model: ModelName
+    # A multiple of 16 also keeps each image of a batch on the 256-byte boundary TensorRT needs.
+    size: int = Field(ge=16, le=1024, multiple_of=16)
+    prompt: str
+    negative_prompt: str
+    attention: Literal["decoupled", "joint"]
+    upsampling: Literal["transposed", "plain"]
+    feature_reuse: bool = False
+    tiled_vae: bool = False
+
+
+class VaeRecipe(Schema):
+    model: ModelName = NONE
+    """A tiny VAE in the place of the generator's own."""
+
+
+class LoraRecipe(Schema):
+    model: ModelName = NONE
+    weights: str = "pytorch_lora_weights.safetensors"
+    scale: float = Field(default=1.0, ge=0, le=10)
+
+
+class AdapterRecipe(Schema):
+    model: ModelName
+    weights: str
+    image_encoder: str
+
+
+class UpscalerRecipe(Schema):
+    model: ModelName
+    weights: str
+    sizes: tuple[Annotated[int, Field(ge=4)], ...] = Field(min_length=1)
+
+
+class Recipe(Schema):
+    version: Literal[1]
+    name: str
+    encoder: EncoderRecipe
+    generator: GeneratorRecipe
+    adapter: AdapterRecipe
+    upscaler: UpscalerRecipe
+    vae: VaeRecipe = VaeRecipe()
+    lora: LoraRecipe = LoraRecipe()
+    defaults: Settings
+
+    @property
+    def generates(self) -> bool:
+        return self.generator.model != NONE
+
+    @property
+    def small_side(self) -> int:
+        """The largest short side at which an image goes through the upscaler."""
+        return self.generator.size // 4
+
+    @property
+    def upscaler_sides(self) -> list[int]:
+        """The input side of each upscaler graph."""
+        if not self.generates or self.upscaler.model == NONE:
+            return []
+        return sorted({min(side, self.small_side) for side in self.upscaler.sizes})
+
+    def replace(self, **sections: Mapping[str, object]) -> Recipe:
+        """A checked copy with some fields of some sections changed. None is no change."""
+        given = {
+            section: {name: value for name, value in fields.items() if value is not None}
+            for section, fields in sections.items()
+        }
+        return validate(
+            Recipe, _merge(self.model_dump(exclude_unset=True), given), "Invalid option"
+        )
+
+
+def load_recipe(name: str | Path) -> Recipe:
+    """A built-in recipe by name, or a TOML file that changes the built-in one it `extends`."""
+    built_in = {path.stem: path for path in sorted(BUILT_IN.glob("*.toml"))}
+    if name in built_in:
+        return validate(Recipe, _built_in(str(name)), f"Recipe {name}")
+    path = Path(name)
+    if not path.is_file():
+        raise InputError(
+            f"There is no recipe {str(name)!r}. Give {', '.join(built_in)} or a TOML file's path."
+        )
+    fields = _read(path)
+    if not fields:
+        raise InputError(f"The recipe {path} is empty. Fill it in, or use --recipe paper.")
+    base = fields.pop("extends", "paper")
+    if not isinstance(base, str) or base not in built_in:
+        raise InputError(f"{path}: extends must be one of {', '.join(built_in)} (got {base!r})")
+    if fields.get("version", 1) != 1:
+        raise InputError(
+            f"{path} has version {fields['version']!r}, but this onesdaug reads version 1. "
+            "Correct the file or upgrade onesdaug."
+        )
+    return validate(Recipe, _merge(_built_in(base) | {"name": path.stem}, fields), str(path))
+
+
+def _built_in(name: str) -> dict[str, Any]:
+    fields = _read(BUILT_IN / f"{name}.toml")
+    return _merge(_built_in(fields.pop("extends")), fields) if "extends" in fields else fields
+
+
+def _read(path: Path) -> dict[str, Any]:
+    text = read_text(path, "Check --recipe.", limits.RECIPE_BYTES)
+    try:
+        if any(len(line) > _LONGEST_LINE for line in text.split("\n")):
+            raise ValueError(f"a line has over {_LONGEST_LINE:,} characters")
+        fields = tomllib.loads(_WINDOWS_PATH.sub(_with_slashes, text))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"The recipe {path} is not valid TOML: {error}. Correct it.") from error
+    for section in fields.values():
+        model = section.get("model") if isinstance(section, dict) else None
+        if isinstance(model, str) and model not in ("", NONE):
+            beside = os.path.join(path.parent, os.path.expanduser(model))
+            if model.startswith(".") or os.path.exists(beside):
+                section["model"] = os.path.abspath(beside)
+    return fields
+
+
+def _with_slashes(found: re.Match[str]) -> str:
+    """Backslashes between folders, doubled or not. An escaped character stays as it is."""
+    return re.sub(r"\\\\|\\(?!u[0-9a-fA-F]{4})", "/", found[0])
+
+
+def _merge(base: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for name, value in changes.items():
+        nested = isinstance(value, dict) and isinstance(base.get(name), dict)
+        merged[name] = base[name] | value if nested else value
+    return merged

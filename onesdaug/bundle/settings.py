@@ -1,0 +1,38 @@
+"""The validated settings of a run, as recipes, enrolments and tuned settings store them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NoReturn
+
+from pydantic import Field, create_model
+
+from onesdaug.schema import Schema, validate
+from onesdaug.settings import DEFINITIONS, SCORING, ClassifierSettings
+
+if TYPE_CHECKING:  # A type checker cannot see the fields of `create_model`.
+
+    class _Fields(ClassifierSettings[NoReturn], Schema): ...
+
+else:
+    _Fields = create_model(
+        "_Fields",
+        __base__=Schema,
+        **{
+            name: (one.kind, Field(one.default, description=one.help, **one.bounds))
+            for name, one in DEFINITIONS.items()
+        },
+    )
+
+
+class Settings(_Fields):
+    """A value for every setting. These can change from run to run without a new export."""
+
+    @property
+    def of_views(self) -> dict[str, object]:
+        """The settings that decide what a generated view looks like, by name."""
+        return self.model_dump(exclude={"views", *SCORING})
+
+    def replace(self, **changes: object) -> Settings:
+        """Return a validated copy with these changes. A value of None changes nothing."""
+        given = {name: value for name, value in changes.items() if value is not None}
+        return validate(Settings, self.model_dump() | given, "Invalid setting")

@@ -1,0 +1,52 @@
+"""The settings that `onesdaug tune` chose for a bundle, kept in its folder."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from onesdaug.bundle import Bundle
+from onesdaug.bundle.settings import Settings
+from onesdaug.files import key_of, write_atomically
+from onesdaug.progress import Progress
+from onesdaug.schema import Schema, refuse_newer, validate
+from onesdaug.text import read_json
+
+FILE = "tuned.json"
+FORMAT_VERSION = 1
+
+
+class TunedSettings(Schema):
+    version: Literal[1] = 1
+    models: str
+    """A key of the weights and the recipe that were tuned."""
+    dataset: str
+    device: str
+    budget_ms: float
+    settings: Settings
+
+
+def models_key(bundle: Bundle) -> str:
+    return key_of(bundle.encoder_key, bundle.generator_key)
+
+
+def save_tuned(bundle: Bundle, tuned: TunedSettings) -> None:
+    write_atomically(bundle.folder / FILE, tuned.model_dump_json(indent=2) + "\n")
+
+
+def tuned_settings(bundle: Bundle, progress: Progress) -> dict[str, object]:
+    """As changes to the recipe's defaults: none if the bundle has not been tuned."""
+    path = bundle.folder / FILE
+    if not path.is_file():
+        return {}
+    remedy = "run `onesdaug tune` again, or delete it"
+    data = read_json(path, f"Mend it, {remedy}.")
+    refuse_newer(path, data, FORMAT_VERSION)
+    tuned = validate(TunedSettings, data, f"{path} is damaged; {remedy}")
+    if tuned.models != models_key(bundle):
+        progress.warn(f"{path} was tuned for other models, so it is not used: {remedy}.")
+        return {}
+    progress.note(
+        f"Using the settings tuned on {tuned.dataset} for {tuned.budget_ms:g} ms a query on "
+        f"{tuned.device}. --no-tuned uses the recipe's."
+    )
+    return tuned.settings.model_dump()

@@ -1,0 +1,79 @@
+"""`onesdaug augment`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from onesdaug.cli import options
+from onesdaug.cli.display import (
+    progress_display,
+    show,
+    show_caveat,
+    show_json,
+    show_warning,
+)
+from onesdaug.cli.settings import Changes, settings_options
+from onesdaug.settings import SCORING
+
+
+@settings_options(without=SCORING)
+def augment(
+    path: Annotated[Path, Argument(help="An image, or a folder to search for them.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Where the tree is mirrored.")],
+    bundle: options.BundleFolder = options.DEFAULT_BUNDLE,
+    format: Annotated[
+        Literal["png", "jpg", "webp", "tiff", "bmp"], Option(help="All but jpg are lossless.")
+    ] = "png",
+    warps: Annotated[bool, Option("--warps", help="Also write each view's warped image.")] = False,
+    contact_sheet: Annotated[
+        bool, Option("--contact-sheet", help="Also draw up to 50 images beside their views.")
+    ] = False,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace views that other settings or models made.")
+    ] = False,
+    skip_unreadable: options.SkipUnreadable = False,
+    backend: options.Backend = None,
+    compile: options.Compile = False,
+    batch_size: options.BatchSize = None,
+    ray: options.Ray = None,
+    workers: options.Workers = None,
+    *,
+    changes: Changes,
+    as_json: options.AsJson = False,
+) -> None:
+    """Write generated views of images. Run it again to go on where it stopped."""
+    from onesdaug.bundle import Bundle
+    from onesdaug.workflows.augmenting.outputs import LOG
+    from onesdaug.workflows.augmenting.rendering import ViewRequest
+    from onesdaug.workflows.augmenting.tree import augment_tree
+    from onesdaug.workflows.running import RunOptions
+
+    opened = Bundle.open(bundle)
+    with progress_display() as progress:
+        found = augment_tree(
+            path,
+            out,
+            opened,
+            ViewRequest(opened.generating(**changes), format, warps),
+            RunOptions(backend, batch_size, compile, ray, workers),
+            contact_sheet=contact_sheet,
+            overwrite=overwrite,
+            skip_unreadable=skip_unreadable,
+            progress=progress,
+        )
+    show_warning(found.skipped.warning())
+    if as_json:
+        show_json(vars(found) | {"skipped": found.skipped.files})
+    else:
+        show(f"Augmented {found.written} images into {out}; {found.up_to_date} were up to date.")
+        if found.written:
+            show(
+                f"The median was {found.seconds:.3g} s an image, in at most "
+                f"{found.peak_mib:,.0f} MiB, on {found.backend}. {out / LOG} has each one's."
+            )
+        if found.contact_sheet:
+            show(f"Contact sheet: {found.contact_sheet}")
+    show_caveat(opened)

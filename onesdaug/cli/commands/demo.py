@@ -1,0 +1,40 @@
+"""`onesdaug demo`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from onesdaug.cli import options
+from onesdaug.cli.commands.infer import infer
+from onesdaug.cli.display import (
+    progress_display,
+    show,
+)
+from onesdaug.errors import require
+
+
+def demo(
+    out: Annotated[
+        Path, Option(metavar="DIR", help="Where the episode, bundle and report go.")
+    ] = Path("onesdaug-demo"),
+    seed: Annotated[int, Option(min=0, help="Draws the episode and its views.")] = 0,
+    as_json: options.AsJson = False,
+) -> None:
+    """Export the built-in pocket model and classify a Fashion-MNIST episode, offline on the CPU."""
+    from onesdaug.bundle.recipe import load_recipe
+    from onesdaug.inputs.samples import write_episode
+    from onesdaug.workflows.export import export_bundle
+
+    require("demo", "The demo")
+    episode = write_episode(out, seed)
+    with progress_display() as progress:
+        export_bundle(load_recipe("pocket"), "cpu", out / "bundle", progress=progress)
+    infer(episode, out / "bundle", report=out / "report.html", seed=seed, as_json=as_json)
+    if not as_json:
+        show(
+            "One episode can go either way: --seed draws another, and docs/accuracy.md has the "
+            "mean gain over thousands."
+        )

@@ -1,0 +1,180 @@
+"""`onesdaug export` and `onesdaug build`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from typer import Option
+
+from onesdaug.cli import options
+from onesdaug.cli.display import (
+    progress_display,
+    show,
+    show_json,
+)
+from onesdaug.engines.table import BACKENDS
+
+if TYPE_CHECKING:
+    from onesdaug.bundle import Bundle
+
+_RECIPE = "Changes to the recipe"
+_PRECISION = "Precision"
+_DEFAULTS = ", ".join(f"{info.precisions[0]} for {name}" for name, info in BACKENDS.items())
+_Colour = tuple[float, float, float]
+
+
+def _model(help: str) -> object:
+    return Option(metavar="SPEC", help=help, rich_help_panel=_RECIPE)
+
+
+def _encoder(metavar: str, help: str) -> object:
+    return Option(metavar=metavar, help=help, rich_help_panel="The encoder (default: its own)")
+
+
+def export(
+    target: Annotated[
+        options.Target,
+        Option(help="TensorRT engines, ONNX Runtime on CUDA or the CPU, PyTorch, or OpenVINO."),
+    ],
+    recipe: Annotated[
+        str, Option(help="`paper`, `fast`, `turbo`, `pocket` or a TOML file.")
+    ] = "paper",
+    bundle: options.BundleFolder = options.DEFAULT_BUNDLE,
+    encoder: Annotated[str | None, _model("A hub id, a folder, a checkpoint or ONNX.")] = None,
+    generator: Annotated[str | None, _model("A diffusers hub id or folder, or `none`.")] = None,
+    adapter: Annotated[str | None, _model("IP-Adapter's hub id or folder.")] = None,
+    adapter_weights: Annotated[
+        str | None,
+        Option(metavar="FILE", help="Within the adapter: light or plus.", rich_help_panel=_RECIPE),
+    ] = None,
+    upscaler: Annotated[str | None, _model("A hub id, folder, file or URL, or `none`.")] = None,
+    vae: Annotated[str | None, _model("A tiny VAE, or `none` for the generator's own.")] = None,
+    lora: Annotated[str | None, _model("A LoRA to merge into the UNet, or `none`.")] = None,
+    feature_reuse: Annotated[
+        bool | None, Option(help="Allow --reuse-interval above 1.", rich_help_panel=_RECIPE)
+    ] = None,
+    tiled_vae: Annotated[
+        bool | None, Option(help="Less memory at sizes over 512.", rich_help_panel=_RECIPE)
+    ] = None,
+    size: Annotated[
+        int | None, Option(help="The generator's side in pixels.", rich_help_panel=_RECIPE)
+    ] = None,
+    prompt: Annotated[str | None, Option(help="The text prompt.", rich_help_panel=_RECIPE)] = None,
+    attention: Annotated[
+        Literal["decoupled", "joint"] | None,
+        Option(help="Two softmaxes over text and image, or one.", rich_help_panel=_RECIPE),
+    ] = None,
+    upsampling: Annotated[
+        Literal["transposed", "plain"] | None,
+        Option(help="Two forms with the same output. Bench both.", rich_help_panel=_RECIPE),
+    ] = None,
+    resize: Annotated[int | None, _encoder("N", "The short side, before the crop.")] = None,
+    crop: Annotated[int | None, _encoder("N", "The side of the centre crop.")] = None,
+    mean: Annotated[_Colour | None, _encoder("R G B", "For pixels from 0 to 1.")] = None,
+    std: Annotated[_Colour | None, _encoder("R G B", "For pixels from 0 to 1.")] = None,
+    encoder_output: Annotated[str | None, _encoder("NAME", "Of an ONNX encoder.")] = None,
+    precision: Annotated[
+        options.Precision | None,
+        Option(help=f"Default: {_DEFAULTS}.", rich_help_panel=_PRECISION),
+    ] = None,
+    keep_fp32: Annotated[
+        list[str] | None,
+        Option(metavar="GRAPH ...", help="Graphs to leave in FP32.", rich_help_panel=_PRECISION),
+    ] = None,
+    samples: Annotated[
+        Path | None,
+        Option(
+            metavar="DIR",
+            help="Your images, to take 8-bit ranges from or to seek FP16 overflow on.",
+            rich_help_panel=_PRECISION,
+        ),
+    ] = None,
+    max_batch: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help="Take at most N images at once, for smaller engines."),
+    ] = None,
+    random_weights: Annotated[
+        bool,
+        Option("--random-weights", help="Full-size architectures and no download: for timing."),
+    ] = False,
+    tensorrt: options.TensorRT = "auto",
+    gpu: options.Gpu = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Turn a recipe's models into a bundle, checking each graph against its original."""
+    from onesdaug.bundle.recipe import load_recipe
+    from onesdaug.workflows.export import export_bundle
+
+    chosen = load_recipe(recipe).replace(
+        encoder={
+            "model": encoder,
+            "resize": resize,
+            "crop": crop,
+            "mean": mean,
+            "std": std,
+            "output": encoder_output,
+        },
+        generator={
+            "model": generator,
+            "size": size,
+            "prompt": prompt,
+            "attention": attention,
+            "upsampling": upsampling,
+            "feature_reuse": feature_reuse,
+            "tiled_vae": tiled_vae,
+        },
+        adapter={"model": adapter, "weights": adapter_weights},
+        upscaler={"model": upscaler},
+        vae={"model": vae},
+        lora={"model": lora},
+        defaults={"reuse_interval": 1 if feature_reuse is False else None},
+    )
+    with progress_display() as progress:
+        made = export_bundle(
+            chosen,
+            target,
+            bundle,
+            precision=precision,
+            keep_fp32=keep_fp32 or (),
+            samples=samples,
+            max_batch=max_batch,
+            random_weights=random_weights,
+            tensorrt=tensorrt,
+            gpu=gpu,
+            progress=progress,
+        )
+    _show_bundle(made, as_json)
+
+
+def build(
+    bundle: options.BundleFolder = options.DEFAULT_BUNDLE,
+    tensorrt: options.TensorRT = "auto",
+    gpu: options.Gpu = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Build a bundle's TensorRT engines for this machine, from its ONNX files and without torch."""
+    from onesdaug.workflows.export import build_bundle
+
+    with progress_display() as progress:
+        built = build_bundle(bundle, tensorrt, gpu, progress)
+    _show_bundle(built, as_json)
+
+
+def _show_bundle(bundle: Bundle, as_json: bool) -> None:
+    manifest = bundle.manifest
+    if as_json:
+        show_json({"bundle": str(bundle.folder), "manifest": manifest.model_dump(mode="json")})
+        return
+    show(f"The {manifest.target} bundle is in {bundle.folder}: {', '.join(manifest.graphs)}.")
+    if any(graph.precision == "bf16" for graph in manifest.graphs.values()):
+        show("It runs in BF16 on a processor that has BF16, and in FP32 on any other.")
+    if manifest.weights == "random":
+        show("Its weights are random, so it serves for timing only.")
+    if needed := manifest.engine_bytes:
+        show(
+            f"By the builder's figures, the engines take {needed / 2**20:,.0f} MiB of GPU memory "
+            f"at their largest batch, which is {bundle.max_batch}."
+        )
+    if manifest.engines:
+        show("Each engine is checked against its original model when it first loads on a GPU.")

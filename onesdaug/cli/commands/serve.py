@@ -1,0 +1,56 @@
+"""`onesdaug serve`."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from onesdaug.cli import options
+from onesdaug.cli.display import (
+    progress_display,
+)
+from onesdaug.cli.settings import Changes, settings_options
+from onesdaug.errors import require
+
+
+@settings_options(default="the file's, else the recipe's")
+def serve(
+    file: Annotated[
+        Path, Argument(help="An enrolment, which need not exist yet, or the bundle from `adapt`.")
+    ] = Path("classes.zip"),
+    bundle: options.BundleFolder = options.DEFAULT_BUNDLE,
+    host: Annotated[str, Option(help="Any but loopback needs a token.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    token: Annotated[
+        str | None,
+        Option(envvar="ONESDAUG_TOKEN", help="Prefer the variable: others can see a flag."),
+    ] = None,
+    queue: Annotated[int, Option(min=1, help="Requests to hold before answering 503.")] = 64,
+    max_upload_mib: Annotated[int, Option(min=1, max=1024, help="The largest request.")] = 32,
+    threshold: options.Threshold = None,
+    backend: options.Backend = None,
+    compile: options.Compile = False,
+    batch_size: options.BatchSize = None,
+    tuned: options.Tuned = True,
+    *,
+    changes: Changes,
+) -> None:
+    """Keep a bundle loaded, and classify and enrol over HTTP."""
+    require("serve", "Serving")
+    from onesdaug.server.guard import RequestRules
+    from onesdaug.server.listening import answer, check_address
+    from onesdaug.server.starting import start_server
+    from onesdaug.workflows.running import RunOptions
+
+    check_address(host, token)
+    run = RunOptions(backend, batch_size, compile)
+    with ExitStack() as stack:
+        with progress_display() as progress:
+            starting = start_server(file, bundle, (host, port), changes, run, tuned, progress)
+            listener, service = stack.enter_context(starting)
+        answer(
+            listener, service, RequestRules(token, queue, max_upload_mib << 20, threshold=threshold)
+        )

@@ -1,0 +1,1 @@
+"""Measuring accuracy: episodes, intervals, the feature cache and the tuner."""

@@ -1,0 +1,237 @@
+"""From a bundle, a dataset and the rows that are wanted, to each row's accuracy and gain."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from onesdaug.bundle.settings import Settings
+from onesdaug.evaluation.cache import FeatureCache
+from onesdaug.evaluation.features import DatasetFeatures
+from onesdaug.evaluation.intervals import EpisodeTally, ImageTally
+from onesdaug.evaluation.scoring import EpisodeScorer, view_source
+from onesdaug.evaluation.variants import Origin, Variant
+from onesdaug.fewshot.heads import head_of
+from onesdaug.files import key_of
+from onesdaug.inputs.datasets import Dataset
+from onesdaug.inputs.sampling import EpisodeShape, draw_episodes
+from onesdaug.progress import SILENT, Progress
+from onesdaug.runtime.cluster import Workers
+from onesdaug.schema import Schema
+
+QUERIES = 15_000
+"""In all, unless the number of episodes is given."""
+_IMAGES_AT_ONCE = 800
+
+
+class AccuracyRow(Schema):
+    """In percent. Each `ci95` is half the width of an interval."""
+
+    name: str
+    support_views: int
+    query_views: int
+    accuracy: float
+    ci95: float
+    gain: float
+    gain_ci95: float
+    gain_images_ci95: float | None
+    """Also over the choice of images."""
+    augmented: float
+    """The share of the queries that got views."""
+
+
+class GainSplit(Schema):
+    """How a vote of the original and one view changes the risk on query-prototype pairs."""
+
+    plain_risk: float
+    accuracy_gap: float
+    accuracy_gap_ci95: float
+    diversity: float
+    diversity_ci95: float
+    risk_change: float
+    risk_change_ci95: float
+
+
+class Accuracy(Schema):
+    dataset: str
+    classes: int
+    images: int
+    """That the episodes use."""
+    data_digest: str
+    """Of those images' bytes and their grouping into classes, in order."""
+    way: int
+    shot: int
+    queries: int
+    episodes: int
+    head: str
+    backend: str
+    device: str
+    precision: str
+    weights: str
+    settings: Settings
+    computed: int
+    rows: list[AccuracyRow]
+    split: GainSplit | None
+
+
+@dataclass(frozen=True)
+class EvaluationPlan:
+    """What to measure. Making one refuses episodes that the dataset cannot give."""
+
+    dataset: Dataset
+    shape: EpisodeShape
+    variants: Sequence[Variant]
+    """Gains are over the first."""
+    episodes: int | None = None
+    split: Origin | None = None
+    """The views whose gain is to be split."""
+    over_images: bool = True
+    """Whether to find each gain's interval over images too, which takes a little longer."""
+
+    def __post_init__(self) -> None:
+        self.shape.check(self.dataset, self.spares)
+
+    @property
+    def settings(self) -> Settings:
+        return self.variants[0].settings
+
+    @property
+    def count(self) -> int:
+        return self.episodes or math.ceil(QUERIES / (self.shape.way * self.shape.queries))
+
+    @property
+    def scored(self) -> list[Variant]:
+        """The variants, and last the first view on its own if the split needs it."""
+        alone = self.settings.replace(original_weight=0.0, gate=1.0)
+        return [*self.variants, *([Variant("", self.split, alone, 1, 1)] if self.split else [])]
+
+    @property
+    def spares(self) -> int:
+        return max((one.views for one in self.scored if one.origin == "oracle"), default=0)
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        """The same episodes every time, stacked a few at a time."""
+        drawn = draw_episodes(self.dataset, self.shape, [self.settings.seed], self.spares)
+        limited = islice(drawn, self.count)
+        size = math.ceil(_IMAGES_AT_ONCE / (self.shape.way * self.shape.per_class))
+        while chunk := list(islice(limited, size)):
+            yield np.stack(chunk)
+
+
+def evaluate(
+    plan: EvaluationPlan, workers: Workers, cache: FeatureCache, progress: Progress = SILENT
+) -> Accuracy:
+    head, shape = head_of(workers.bundle, plan.settings), plan.shape
+    head.check_installed()
+    head.check_learns(
+        "To try its encoder on other episodes, add --head prototype or --head logistic."
+    )
+    used, in_episode = _images_used(plan)
+    rows = np.cumsum(used) - 1
+    paths = [path for path, wanted in zip(plan.dataset.paths, used, strict=True) if wanted]
+    features = DatasetFeatures(workers, cache, paths, progress)
+    if copies := _copies(features.digests):
+        progress.warn(
+            f"{len(copies)} images are copies of others, such as {paths[copies[0][1]]} of "
+            f"{paths[copies[0][0]]}. A query may meet itself as a support, which inflates accuracy."
+        )
+    originals = features.originals()  # First, so that a bad image is found before the long work.
+    views = _views(plan.scored, features, rows[in_episode].tolist())
+    scorer = EpisodeScorer(head, originals, views, shape.shot)
+
+    tallies: dict[tuple[str, int], EpisodeTally] = defaultdict(EpisodeTally)
+    truth, done, scored = np.arange(shape.way)[:, None], 0, plan.scored
+    augmented = np.zeros(len(scored), int)
+    by_image = [ImageTally(len(paths)) for _ in plan.variants[1:] if plan.over_images]
+    for chunk in plan.chunks():
+        progress.update("scoring", done, plan.count)
+        answered = scorer.answers(scored, rows[chunk])
+        answers = [one.classes for one in answered]
+        augmented += [one.augmented for one in answered]
+        for found, tally in zip(answers[1:], by_image, strict=False):
+            tally.add(rows[chunk[..., 0]], (found == truth).astype(int) - (answers[0] == truth))
+        right = [(found == truth).sum((1, 2)) for found in answers]
+        for index, counts in enumerate(right):
+            tallies["accuracy", index].add(counts)
+            tallies["gain", index].add(counts - right[0])
+        if plan.split:
+            # A changed answer flips two of a query's `way` decisions, so E[fy] and E[fg] are each
+            # 1 - 4 / way times a share of the queries. These counts are in halves of 1 / way.
+            gap, diversity = 2 * (right[0] - right[-1]), -(answers[0] != answers[-1]).sum((1, 2))
+            terms = {"accuracy_gap": gap, "diversity": diversity, "risk_change": gap + diversity}
+            for name, counts in terms.items():
+                tallies[name, 0].add(counts)
+        done += len(chunk)
+
+    def figures(name: str, index: int, of: int, interval: str | None = None) -> dict[str, float]:
+        names = (name, interval or f"{name}_ci95")
+        return dict(zip(names, tallies[name, index].percent(of), strict=True))
+
+    queries = shape.way * shape.queries
+    table = [
+        AccuracyRow(
+            name=one.name,
+            support_views=one.support_views,
+            query_views=one.query_views,
+            gain_images_ci95=by_image[index - 1].percent() if index and by_image else None,
+            augmented=100 * augmented[index] / (plan.count * queries),
+            **figures("accuracy", index, queries, "ci95") | figures("gain", index, queries),
+        )
+        for index, one in enumerate(plan.variants)
+    ]
+    split = None
+    if plan.split:
+        parts = [figures(name, 0, 2 * shape.way * queries) for name in terms]
+        plain_risk = 2 * (100 - table[0].accuracy) / shape.way
+        split = GainSplit(plain_risk=plain_risk, **parts[0], **parts[1], **parts[2])
+    return Accuracy(
+        dataset=str(plan.dataset.origin),
+        classes=len(plan.dataset.classes),
+        images=len(paths),
+        data_digest=key_of([d.hex() for d in features.digests], plan.dataset.labels[used].tolist()),
+        **vars(shape),
+        episodes=plan.count,
+        head=head.name,
+        backend=workers.run_info.backend,
+        device=workers.run_info.device,
+        precision=workers.run_info.precision(
+            views=any(row.support_views + row.query_views for row in table)
+        ),
+        weights=workers.bundle.manifest.weights,
+        settings=plan.settings,
+        computed=features.computed,
+        rows=table,
+        split=split,
+    )
+
+
+def _images_used(plan: EvaluationPlan) -> tuple[np.ndarray, np.ndarray]:
+    """Which images are used at all, and which of them as a support or a query."""
+    used, in_episode = np.zeros((2, len(plan.dataset.paths)), bool)
+    for chunk in plan.chunks():
+        used[chunk], in_episode[chunk[..., 0]] = True, True
+        if in_episode.all():
+            break
+    return used, in_episode
+
+
+def _copies(digests: Sequence[bytes]) -> list[tuple[int, int]]:
+    first: dict[bytes, int] = {}
+    return [(first[d], row) for row, d in enumerate(digests) if first.setdefault(d, row) != row]
+
+
+def _views(
+    variants: Sequence[Variant], features: DatasetFeatures, wanted: Sequence[int]
+) -> dict[Hashable, np.ndarray]:
+    most = {view_source(one): one for one in sorted(variants, key=lambda one: one.views)}
+    make = {"generator": features.generated, "classical": features.classical}
+    return {
+        source: make[one.origin](wanted, one.settings.replace(views=one.views))
+        for source, one in most.items()
+        if one.views and one.origin in make
+    }

@@ -1,0 +1,130 @@
+"""The features of a dataset's images and of their views: from the cache, or computed into it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from importlib.metadata import version
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from onesdaug.bundle.settings import Settings
+from onesdaug.evaluation.cache import FeatureCache
+from onesdaug.files import key_of
+from onesdaug.inputs.decoding import ImageFile
+from onesdaug.progress import Progress
+from onesdaug.runtime import classical
+from onesdaug.runtime.chain import Chain
+from onesdaug.runtime.cluster import Workers
+
+FEATURES_VERSION = 1
+"""Raise it when a change to `runtime` changes an image's features, so that none is reused."""
+_Compute = Callable[[Chain, Iterator[Image.Image], Settings, int], Iterator[np.ndarray]]
+"""From images to the vectors of each, less those before a given view."""
+
+
+def _originals(
+    run: Chain, pictures: Iterator[Image.Image], settings: Settings, first: int
+) -> Iterator[np.ndarray]:
+    return (embedding.features for embedding in run.embed(pictures, settings))
+
+
+def _generated(
+    run: Chain, pictures: Iterator[Image.Image], settings: Settings, first: int
+) -> Iterator[np.ndarray]:
+    return (embedding.features for embedding in run.embed(pictures, settings, skip=1 + first))
+
+
+def _classical(
+    run: Chain, pictures: Iterator[Image.Image], settings: Settings, first: int
+) -> Iterator[np.ndarray]:
+    side, wanted = run.bundle.preprocessing.resize, range(first, settings.views)
+    views = (classical.classical_view(p, side, settings.seed, v) for p in pictures for v in wanted)
+    embeddings = run.embed(views, settings.replace(views=0))
+    while group := list(islice(embeddings, len(wanted))):
+        yield np.concatenate([embedding.features for embedding in group])
+
+
+def _job(
+    compute: _Compute,
+    settings: Settings,
+    first: int,
+    run: Chain,
+    items: Sequence[tuple[int, ImageFile]],
+) -> Iterator[tuple[int, np.ndarray]]:
+    found = compute(run, (file.load() for _, file in items), settings, first)
+    return zip((row for row, _ in items), found, strict=True)
+
+
+class DatasetFeatures:
+    """Each method returns (images, vectors, width), with zeros for an image that is not wanted."""
+
+    def __init__(
+        self, workers: Workers, cache: FeatureCache, paths: Sequence[Path], progress: Progress
+    ) -> None:
+        self._workers = workers
+        self._bundle = workers.bundle
+        self._cache = cache
+        self._progress = progress
+        self._files = []
+        for done, path in enumerate(paths):
+            progress.update("reading the images", done, len(paths))
+            self._files.append(ImageFile.at(path))
+        self.digests = [file.digest for file in self._files]
+        self.computed = 0
+        """Vectors that were not in the cache."""
+
+    def originals(self) -> np.ndarray:
+        settings, everyone = self._bundle.settings(views=0), range(len(self._files))
+        return self._collect("encoding", self._key(), everyone, settings, _originals)
+
+    def generated(self, wanted: Sequence[int], settings: Settings) -> np.ndarray:
+        tables = self._bundle.manifest.tables
+        assert tables is not None
+        run_info = self._workers.run_info
+        key = self._key(run_info.files, run_info.precisions, tables.sha256, settings.of_views)
+        activity = f"generating views at noise {settings.noise:g}"
+        return self._collect(activity, key, wanted, settings, _generated)
+
+    def classical(self, wanted: Sequence[int], settings: Settings) -> np.ndarray:
+        key = self._key("classical", settings.seed)
+        return self._collect("making classical views", key, wanted, settings, _classical)
+
+    def _key(self, *parts: object) -> str:
+        run_info = self._workers.run_info
+        return key_of(
+            [run_info.backend, run_info.version, run_info.device, run_info.precisions["encode"]],
+            [version("numpy"), version("pillow"), FEATURES_VERSION],
+            [run_info.files["encode"], self._bundle.preprocessing.model_dump()],
+            parts,
+        )
+
+    def _collect(
+        self, activity: str, key: str, wanted: Sequence[int], settings: Settings, compute: _Compute
+    ) -> np.ndarray:
+        count, width = settings.views or 1, self._bundle.width
+        table = np.zeros((len(self._files), count, width), np.float32)
+        by_known: list[list[int]] = [[] for _ in range(count + 1)]
+        for row in wanted:
+            known = self._cache.get(key, self.digests[row], count)
+            table[row, : len(known)] = np.reshape(known, (-1, width))
+            by_known[len(known)].append(row)
+        done = len(by_known.pop())
+        for first, rows in enumerate(by_known):
+            if rows:
+                self._progress.update(activity, done, len(wanted))
+            job, items = (
+                partial(_job, compute, settings, first),
+                [(r, self._files[r]) for r in rows],
+            )
+            for row, vectors in self._workers.map(job, items):
+                table[row, first:] = vectors
+                self._cache.put(key, self.digests[row], first, table[row, first:])
+                done += 1
+                self.computed += count - first
+                self._progress.update(activity, done, len(wanted))
+        self._cache.write()
+        return table

@@ -1,0 +1,263 @@
+"""Choosing the most accurate settings within a budget, and checking them on other images."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from itertools import cycle, product
+from statistics import median
+
+import numpy as np
+
+from onesdaug.bench.timing import Repeats, repeat
+from onesdaug.bundle import Bundle
+from onesdaug.bundle.settings import Settings
+from onesdaug.bundle.tuned import TunedSettings, models_key, save_tuned
+from onesdaug.errors import InputError
+from onesdaug.evaluation.accuracy import AccuracyRow, EvaluationPlan, evaluate
+from onesdaug.evaluation.cache import FeatureCache
+from onesdaug.evaluation.features import DatasetFeatures
+from onesdaug.evaluation.variants import Variant, plain
+from onesdaug.fewshot.vectors import unit
+from onesdaug.inputs.datasets import Dataset
+from onesdaug.inputs.decoding import load_image
+from onesdaug.inputs.sampling import EpisodeShape
+from onesdaug.progress import SILENT, Progress
+from onesdaug.runtime.chain import Chain
+from onesdaug.schema import Schema
+
+Opener = Callable[[Bundle], AbstractContextManager[tuple[Chain, FeatureCache]]]
+SEARCH_IMAGES = 300
+_WEIGHTS = (0.3, 0.5, 0.7)
+_GATES = (0.0, 0.05, 0.1, 0.15, 0.25, 1.0)
+_SEARCH_EPISODES, _CHECK_EPISODES = 400, 2000
+_DRIFT_IMAGES = 10
+_TIMING = Repeats(least=3, most=25, seconds=0.3)
+
+
+@dataclass(frozen=True)
+class SearchGrid:
+    """The values to try. Where a list is empty, a few usual ones and the recipe's own."""
+
+    noise: Sequence[float] = ()
+    steps: Sequence[int] = ()
+    guidance: Sequence[float] = ()
+    views: Sequence[int] = ()
+
+    def view_counts(self, base: Settings) -> list[int]:
+        return sorted(set(self.views or (1, 2, base.views)) - {0})
+
+    def generators(self, base: Settings) -> Iterator[Settings]:
+        for noise, steps, guidance in product(
+            self.noise or sorted({0.5, 0.7, 1.0, base.noise}),
+            self.steps or sorted({2, 4, base.steps}),
+            self.guidance or sorted({1.0, base.guidance}),
+        ):
+            yield base.replace(noise=noise, steps=steps, guidance=guidance)
+
+
+class Candidate(Schema):
+    bundle: str
+    settings: Settings
+    ms: float
+    """For a query, on average."""
+    accuracy: float
+    augmented: float
+    drift: float | None
+    """The mean cosine distance of a view's features from those that the recipe's settings give."""
+
+
+class Tuning(Schema):
+    dataset: str
+    device: str
+    budget_ms: float
+    search_images: int
+    held_out_images: int
+    searched: list[Candidate]
+    # The rest are on the held-out images.
+    best: Candidate
+    """Of those within the budget."""
+    plain: Candidate
+    default: Candidate
+    gain: float
+    """Of `best` over `plain`. The intervals cover the choice of images."""
+    gain_ci95: float
+    gain_on_default: float
+    gain_on_default_ci95: float
+    helps: bool
+    recommended: Candidate
+
+
+def split(
+    dataset: Dataset, shape: EpisodeShape, seed: int
+) -> tuple[Dataset, Dataset, EpisodeShape]:
+    """The images to search on, those to check on, and episodes that both can give."""
+    replace(shape, shot=2 * shape.shot, queries=2).check(dataset)
+    size = max(shape.per_class, math.ceil(SEARCH_IMAGES / len(dataset.classes)))
+    random, search, held = np.random.default_rng(seed), {}, {}
+    for name, paths in dataset.classes.items():
+        shuffled = [paths[i] for i in random.permutation(len(paths))]
+        cut = min(size, len(paths) // 2)
+        search[name], held[name] = shuffled[:cut], shuffled[cut : 5 * cut]
+    queries = min(shape.queries, min(map(len, search.values())) - shape.shot)
+    origin = dataset.origin
+    return Dataset(origin, search), Dataset(origin, held), replace(shape, queries=queries)
+
+
+def tune(
+    bases: Sequence[tuple[Bundle, Settings]],
+    dataset: Dataset,
+    shape: EpisodeShape,
+    budget_ms: float,
+    grid: SearchGrid,
+    opened: Opener,
+    progress: Progress,
+) -> Tuning:
+    """`bases` are the bundles, each with the settings that its search starts from."""
+    for _, base in bases:  # A bad value must not wait for hours of work on the good ones.
+        _ = [*grid.generators(base), *(base.replace(views=n) for n in grid.view_counts(base))]
+    search, held, shape = split(dataset, shape, bases[0][1].seed)
+    searched: list[Candidate] = []
+    for bundle, base in bases:
+        with opened(bundle) as (chain, cache):
+            searched += _Judge(chain, cache, search, shape, progress).search(base, grid)
+    affordable = [one for one in searched if one.ms <= budget_ms]
+    if not affordable:
+        raise InputError(
+            f"No settings fit {budget_ms:g} ms: with no views a query takes "
+            f"{min(one.ms for one in searched):.3g} ms. Raise --budget-ms, or export a smaller "
+            "--encoder."
+        )
+    chosen = max(affordable, key=lambda one: (one.accuracy, -one.ms))
+    bundle, base = next(pair for pair in bases if str(pair[0].folder) == chosen.bundle)
+    with opened(bundle) as (chain, cache):
+        judge = _Judge(chain, cache, held, shape, progress)
+        (without, best), gain = judge.compare(base.replace(views=0), chosen.settings)
+        (default, _), on_default = judge.compare(base, chosen.settings)
+        device = chain.device.backend.device
+    assert gain.gain_images_ci95 is not None
+    assert on_default.gain_images_ci95 is not None
+    helps = gain.gain > gain.gain_images_ci95
+    return Tuning(
+        dataset=str(dataset.origin),
+        device=device,
+        budget_ms=budget_ms,
+        search_images=len(search.paths),
+        held_out_images=len(held.paths),
+        searched=searched,
+        best=best,
+        plain=without,
+        default=default,
+        gain=gain.gain,
+        gain_ci95=gain.gain_images_ci95,
+        gain_on_default=on_default.gain,
+        gain_on_default_ci95=on_default.gain_images_ci95,
+        helps=helps,
+        recommended=best if helps else without,
+    )
+
+
+def save_recommendation(found: Tuning, bundle: Bundle) -> None:
+    """Store the recommended settings in the bundle that they were found for."""
+    origin = found.model_dump(include={"dataset", "device", "budget_ms"})
+    settings = found.recommended.settings
+    save_tuned(bundle, TunedSettings(models=models_key(bundle), settings=settings, **origin))
+
+
+def frontier(candidates: Sequence[Candidate]) -> list[Candidate]:
+    """Those that no cheaper one matches."""
+    kept: list[Candidate] = []
+    for one in sorted(candidates, key=lambda one: (one.ms, -one.accuracy)):
+        if not kept or one.accuracy > kept[-1].accuracy:
+            kept.append(one)
+    return kept
+
+
+class _Judge:
+    """The accuracy and the cost of settings, with one bundle on one set of images."""
+
+    def __init__(
+        self,
+        chain: Chain,
+        cache: FeatureCache,
+        data: Dataset,
+        shape: EpisodeShape,
+        progress: Progress,
+    ) -> None:
+        self._chain, self._cache, self._progress = chain, cache, progress
+        self._data, self._shape = data, shape
+        self._images = cycle([load_image(paths[0]) for paths in list(data.classes.values())[:5]])
+        self._times: dict[Settings, float] = {}
+        few = [path for paths in data.classes.values() for path in paths[:2]][:_DRIFT_IMAGES]
+        self._few = DatasetFeatures(chain, cache, few, SILENT)
+
+    def search(self, base: Settings, grid: SearchGrid) -> list[Candidate]:
+        found = self._scored([plain(base.replace(views=0))], _SEARCH_EPISODES)[0]
+        if not self._chain.bundle.manifest.recipe.generates:
+            return found
+        schedule = self._chain.view_generator.schedule
+        distinct = {(schedule.plan(one), one.guidance): one for one in grid.generators(base)}
+        for number, one in enumerate(distinct.values(), 1):
+            variants = [
+                _variant(one.replace(views=views, original_weight=weight, gate=gate))
+                for views, weight, gate in product(grid.view_counts(base), _WEIGHTS, _GATES)
+            ]
+            scored = self._scored(variants, _SEARCH_EPISODES)[0]
+            self._progress.note(
+                f"{number}/{len(distinct)}: noise {one.noise:g}, {len(schedule.plan(one).steps)} "
+                f"steps, guidance {one.guidance:g}: up to {max(c.accuracy for c in scored):.1f}%"
+            )
+            found += scored
+        return found
+
+    def compare(self, first: Settings, second: Settings) -> tuple[list[Candidate], AccuracyRow]:
+        variants = [_variant(first), _variant(second)]
+        candidates, rows = self._scored(variants, _CHECK_EPISODES, over_images=True)
+        return candidates, rows[1]
+
+    def _scored(
+        self, variants: list[Variant], episodes: int, *, over_images: bool = False
+    ) -> tuple[list[Candidate], list[AccuracyRow]]:
+        plan = EvaluationPlan(self._data, self._shape, variants, episodes, over_images=over_images)
+        rows = evaluate(plan, self._chain, self._cache, self._progress).rows
+        self._progress.update("timing")
+        candidates = [
+            Candidate(
+                bundle=str(self._chain.bundle.folder),
+                settings=one.settings,
+                ms=self._ms(self._chain.bundle.settings(views=0))
+                + (row.augmented and row.augmented / 100 * self._ms(one.settings)),
+                accuracy=row.accuracy,
+                augmented=row.augmented,
+                drift=self._drift(one.settings) if one.settings.views else None,
+            )
+            for one, row in zip(variants, rows, strict=True)
+        ]
+        return candidates, rows
+
+    def _drift(self, settings: Settings) -> float:
+        """Both views of an image start from the same warp and the same noise."""
+        usual, rows = self._chain.bundle.settings(seed=settings.seed), range(len(self._few.digests))
+        ours, theirs = (
+            unit(self._few.generated(rows, one.replace(views=1))) for one in (settings, usual)
+        )
+        return float(np.square(ours - theirs).sum(-1).mean() / 2)
+
+    def _ms(self, settings: Settings) -> float:
+        """Of one image alone: its views if it has any, and otherwise the original."""
+        settings = settings.replace(original_weight=0.5, gate=1.0)
+
+        def run() -> object:
+            skip = min(settings.views, 1)
+            return list(self._chain.embed([next(self._images)], settings, skip=skip))
+
+        if settings not in self._times:
+            repeat(run, Repeats(least=2, most=2, seconds=0))  # A GPU records on its second run.
+            self._times[settings] = 1000 * median(repeat(run, _TIMING))
+        return self._times[settings]
+
+
+def _variant(settings: Settings) -> Variant:
+    return Variant("", "generator", settings, settings.views, settings.views)

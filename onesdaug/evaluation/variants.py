@@ -1,0 +1,106 @@
+"""The rows of the paper's accuracy tables. The first row of each is the one without views."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from onesdaug.bundle.settings import Settings
+from onesdaug.errors import InputError
+
+Origin = Literal["generator", "classical", "oracle"]
+Layout = Literal["views", "grid", "ablations", "gate"]
+_ABLATIONS: dict[str, dict[str, object]] = {
+    "full method": {},
+    "original's weight 0.3": {"original_weight": 0.3},
+    "no image conditioning": {"adapter_scale": 0.0},
+    "noise 0.2": {"noise": 0.2},
+    "noise 1": {"noise": 1.0},
+    "no shape tweak": {"shape_tweak": False},
+}
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    origin: Origin
+    """Where its views come from."""
+    settings: Settings
+    support_views: int
+    query_views: int
+
+    @property
+    def views(self) -> int:
+        return max(self.support_views, self.query_views)
+
+
+def plain(settings: Settings) -> Variant:
+    return Variant("plain", "generator", settings, 0, 0)
+
+
+def by_views(
+    settings: Settings, counts: Iterable[int], origin: Origin, *, grid: bool = False
+) -> list[Variant]:
+    """Tables 1 to 3, or with `grid` Table 6."""
+    ordered = sorted({0, *counts})
+    pairs = [(s, q) for s in ordered for q in ordered if (s or q) and (grid or s == q)]
+    return [plain(settings), *(Variant(origin, origin, settings, s, q) for s, q in pairs)]
+
+
+def by_gate(settings: Settings, views: int, origin: Origin) -> list[Variant]:
+    gates = (0, 0.025, 0.05, 0.075, 0.1, 0.125, 0.15, 0.2, 0.3, 1)
+    gated = [Variant(f"gate {g:g}", origin, settings.replace(gate=g), views, views) for g in gates]
+    return [plain(settings), *gated]
+
+
+def ablations(settings: Settings, views: int, *, generates: bool) -> list[Variant]:
+    """Table 4, or those of its rows that need no generator."""
+    generated = [
+        Variant(name, "generator", settings.replace(**changes), views, views)
+        for name, changes in _ABLATIONS.items()
+        if generates
+    ]
+    others: tuple[Origin, ...] = ("classical", "oracle")
+    return [plain(settings), *generated, *(Variant(o, o, settings, views, views) for o in others)]
+
+
+@dataclass(frozen=True)
+class TableRequest:
+    """Which table `onesdaug eval` was asked for. The fields are its options."""
+
+    views: Sequence[int] = ()
+    grid: bool = False
+    ablations: bool = False
+    gate_curve: bool = False
+    split_gain: bool = False
+    views_from: Origin = "generator"
+
+    def layout(self) -> Layout:
+        """Return the kind of table. Options that do not go together are refused."""
+        asked: dict[Layout, bool] = {
+            "grid": self.grid,
+            "ablations": self.ablations,
+            "gate": self.gate_curve,
+        }
+        layouts = [name for name, wanted in asked.items() if wanted]
+        one_count = len(set(self.views or [1]) - {0}) == 1
+        if len(layouts) > 1 or ((self.ablations or self.gate_curve) and not one_count):
+            raise InputError(
+                "--ablations and --gate-curve take one number of views above 0, and go with "
+                "neither each other nor --grid. Run them apart: they share the cache."
+            )
+        if self.ablations and self.views_from != "generator":
+            raise InputError("--ablations has rows for the other views. Leave out --views-from.")
+        return layouts[0] if layouts else "views"
+
+    def variants(self, settings: Settings, *, generates: bool) -> list[Variant]:
+        """Return the table's rows, for a bundle that has a generator or has none."""
+        layout = self.layout()
+        if layout == "ablations":
+            return ablations(settings, max(self.views, default=1), generates=generates)
+        if layout == "gate":
+            return by_gate(settings, max(self.views, default=settings.views or 1), self.views_from)
+        usual = max(settings.views, int(self.split_gain or self.views_from != "generator"))
+        counts = self.views or ([1, 2, 3] if self.grid else [usual])
+        return by_views(settings, counts, self.views_from, grid=self.grid)

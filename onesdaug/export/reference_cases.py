@@ -1,0 +1,177 @@
+"""Each graph beside its original model: inputs from the sample images, and the original's answers.
+
+The answers come from the model's own library, in FP32 and one image at a time. A graph shares its
+networks with the original, so that one pass also shows their largest activations.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from diffusers import AutoencoderTiny
+from diffusers.image_processor import VaeImageProcessor
+from PIL import Image
+from spandrel import ImageModelDescriptor
+from torch import Tensor
+from torch.nn import functional
+from transformers import CLIPImageProcessor
+
+from onesdaug.bundle.manifest import Preprocessing
+from onesdaug.errors import InputError
+from onesdaug.export import graphs
+from onesdaug.inputs.images import fit, square
+from onesdaug.models.encoders import Encoder
+from onesdaug.models.generator import Conditioner, Diffusion
+from onesdaug.models.pixels import PixelFormat
+from onesdaug.runtime.draws import draw_view
+
+Arrays = dict[str, np.ndarray]
+Samples = Sequence[Image.Image]
+
+_LOW_TIME = 51
+"""So little noise is added after the VAE that a wrong one cannot hide."""
+
+
+@dataclass(frozen=True)
+class ReferenceCase:
+    graph: graphs.GraphModule
+    inputs: Arrays
+    """For all the samples, in the order of the graph's arguments."""
+    original: Callable[[int], dict[str, Tensor]]
+    """The outputs for one sample, and any values that the trials of later graphs start from."""
+    detach: Callable[[], None] = field(default=lambda: None)
+    """Changes to the networks that the graph needs and the original cannot run with."""
+    fields: dict[str, object] = field(default_factory=dict)
+    """More of `bundle.Graph`."""
+    head: Mapping[str, np.ndarray] | None = None
+    fp32_parts: tuple[str, ...] = ()
+    """Where they are known beforehand."""
+
+
+def _planes(picture: np.ndarray) -> Tensor:
+    return torch.tensor(picture).permute(2, 0, 1)[None] / 255
+
+
+def _bytes(image: Image.Image | np.ndarray) -> Tensor:
+    return torch.tensor(np.asarray(image))[None]
+
+
+def encoder_images(pixels: PixelFormat, samples: Samples) -> np.ndarray:
+    """The samples as the runtime will give them, which must be as the model's library would."""
+    images = np.stack([fit(sample, pixels.preprocessing) for sample in samples])
+    mean, std = _statistics(pixels)
+    for sample, image in zip(samples, images, strict=True):
+        if pixels.own_transform is None:
+            break
+        theirs, ours = pixels.own_transform(sample) * std + mean, _planes(image)[0]
+        if theirs.shape != ours.shape or (theirs - ours).abs().mean() > 0.5 / 255:
+            raise InputError(
+                "This encoder's preprocessing is more than a resize, a centre crop and a "
+                "normalisation, which is all that a bundle can carry. Give another --encoder."
+            )
+    return images
+
+
+def _statistics(pixels: PixelFormat) -> list[Tensor]:
+    return [torch.tensor(values).view(-1, 1, 1) for values in (pixels.mean, pixels.std)]
+
+
+def encode(encoder: Encoder, samples: Samples) -> ReferenceCase:
+    images, (mean, std) = encoder_images(encoder.pixels, samples), _statistics(encoder.pixels)
+    head = "linear" if encoder.classes else "FEAT"
+    return ReferenceCase(
+        graphs.Encode(encoder),
+        {"image": images},
+        lambda i: {"features": encoder.network((_planes(images[i]) - mean) / std)},
+        fields={
+            "preprocessing": encoder.pixels.preprocessing,
+            "temperature": encoder.temperature,
+            "classes": encoder.classes,
+            "usage": f"{encoder.pixels}{f'; with a {head} head' if encoder.head else ''}",
+        },
+        head=encoder.head,
+    )
+
+
+def upscale(
+    upscaler: ImageModelDescriptor, samples: Samples, side: int, size: int
+) -> ReferenceCase:
+    images = np.stack([square(sample, side) for sample in samples])
+
+    def original(i: int) -> dict[str, Tensor]:
+        levels = (upscaler(_planes(images[i]))[0] * 255).round()
+        enlarged = Image.fromarray(levels.permute(1, 2, 0).byte().numpy())
+        return {"picture": _bytes(enlarged.resize((size, size), Image.Resampling.BICUBIC))}
+
+    graph = graphs.Upscale(upscaler.model, side * upscaler.scale, size)
+    return ReferenceCase(graph, {"image": images}, original)
+
+
+def condition(
+    models: Conditioner, samples: Samples, size: int, dtype: torch.dtype
+) -> ReferenceCase:
+    clip, adapter = models.image_encoder.load(), models.adapter.load()
+    adapter.check_reads(clip)
+    side = clip.config.image_size
+    pictures = np.stack([square(sample, size) for sample in samples])
+    processor = CLIPImageProcessor(do_resize=False, do_center_crop=False)
+
+    def original(i: int) -> dict[str, Tensor]:
+        resized = Image.fromarray(pictures[i]).resize((side, side), Image.Resampling.BICUBIC)
+        embedding = adapter.embed(clip, processor(resized, return_tensors="pt").pixel_values)
+        # The denoise case holds these keys and values to diffusers' own adapter layers.
+        return {"image_kv": adapter(embedding), "embedding": embedding}
+
+    return ReferenceCase(
+        graphs.Condition(clip, side, adapter, size, dtype), {"picture": pictures}, original
+    )
+
+
+def perturb(models: Diffusion, samples: Samples, size: int) -> ReferenceCase:
+    vae, scheduler = models.vae.load(), models.scheduler.load()
+    side = size // 2 ** (len(vae.config.block_out_channels) - 1)
+    shape = (vae.config.latent_channels, side, side)
+    draws = [draw_view(0, i, 0, shape, shape_tweak=True) for i in range(len(samples))]
+    alpha = scheduler.alphas_cumprod[_LOW_TIME].item()
+    inputs = {
+        "picture": np.stack([square(sample, size) for sample in samples]),
+        **{n: np.stack([getattr(d, n) for d in draws]) for n in ("warp", "vae_noise", "noise")},
+        "mix": np.sqrt([alpha, 1 - alpha], dtype=np.float32),
+    }
+
+    def original(i: int) -> dict[str, Tensor]:
+        plain = functional.affine_grid(torch.eye(2, 3)[None], [1, 3, size, size], False)
+        source = functional.pad(plain, (0, 1), value=1) @ torch.tensor(draws[i].warp).T
+        grid = source[..., :2] / source[..., 2:]
+        warped = functional.grid_sample(
+            _planes(inputs["picture"][i]), grid, "bilinear", "reflection", align_corners=False
+        )
+        if isinstance(vae, AutoencoderTiny):
+            sampled = vae.encode(warped * 2 - 1).latents
+        else:
+            posterior = vae.encode(warped * 2 - 1).latent_dist
+            sampled = posterior.mean + posterior.std * torch.tensor(draws[i].vae_noise)
+        clean, noise = sampled * vae.config.scaling_factor, torch.tensor(draws[i].noise)[None]
+        latents = scheduler.add_noise(clean, noise, torch.tensor([_LOW_TIME]))
+        return {"latents": latents, "clean": clean}
+
+    if isinstance(vae, AutoencoderTiny):
+        del inputs["vae_noise"]
+        return ReferenceCase(graphs.TinyPerturb(vae, size), inputs, original)
+    return ReferenceCase(graphs.Perturb(vae, size), inputs, original)
+
+
+def decode(
+    models: Diffusion, earlier: Arrays, size: int, for_encoder: Preprocessing
+) -> ReferenceCase:
+    vae, latents = models.vae.load(), earlier["clean"]
+
+    def original(i: int) -> dict[str, Tensor]:
+        decoded = vae.decode(torch.tensor(latents[i, None]) / vae.config.scaling_factor).sample
+        (picture,) = VaeImageProcessor().postprocess(decoded, output_type="pil")
+        return {"picture": _bytes(picture), "image": _bytes(fit(picture, for_encoder))}
+
+    return ReferenceCase(graphs.Decode(vae, size, for_encoder), {"latents": latents}, original)

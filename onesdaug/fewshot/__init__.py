@@ -1,0 +1,1 @@
+"""From features to answers: the heads, the predictor and the enrolment."""

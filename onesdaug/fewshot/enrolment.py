@@ -1,0 +1,302 @@
+"""Labelled examples as features: made once, changed without redoing the rest, kept in a file."""
+
+from __future__ import annotations
+
+import io
+import json
+import re
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from functools import cached_property
+from glob import escape as glob_escape
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+from PIL import Image
+from pydantic import Field
+
+from onesdaug import limits
+from onesdaug.bundle import Bundle
+from onesdaug.bundle.settings import Settings
+from onesdaug.errors import InputError, option
+from onesdaug.files import locked, open_limited, write_atomically
+from onesdaug.inputs.images import identity
+from onesdaug.progress import SILENT, Progress
+from onesdaug.runtime.chain import Chain, PreparedImage
+from onesdaug.schema import Schema, refuse_newer, validate
+from onesdaug.settings import SCORING
+from onesdaug.text import class_name, parse_json, storable
+
+FORMAT_VERSION = 2
+_HEADER, _FEATURES = "enrolment.json", "features.f32"
+_REMEDY = "Give a file that `onesdaug enroll` wrote, or copy it again."
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+
+
+class EnrolledExample(Schema):
+    label: Annotated[str, Field(min_length=1, max_length=limits.NAME_LENGTH)]
+    name: str
+    """Of its file, if it had one."""
+    id: str
+    """From its pixels."""
+
+    @classmethod
+    def of(cls, label: str, name: str, image: Image.Image) -> EnrolledExample:
+        fields = {"label": class_name(label), "name": storable(name)}
+        return validate(cls, fields | {"id": f"{identity(image):032x}"[:16]}, "Invalid class")
+
+
+class EnrolmentHeader(Schema):
+    version: Literal[1, 2] = 2
+    encoder: str
+    generator: str | None
+    """Both are keys of the models. The name is for people."""
+    encoder_name: str
+    settings: Settings
+    width: int = Field(ge=1)
+    integer_labels: bool = False
+    """Whether the Python API was given numbers."""
+    precision: Annotated[str, Field(pattern=r"^[a-z0-9+, ]{1,100}$")] | None = None
+    """What the graphs ran in, or each one where that differed. Version 1 did not record it."""
+    examples: list[EnrolledExample]
+
+
+@dataclass(frozen=True, eq=False)
+class Enrolment:
+    header: EnrolmentHeader
+    features: np.ndarray
+    """(examples, 1 + views, width)."""
+
+    @classmethod
+    def empty(cls, bundle: Bundle, settings: Settings) -> Enrolment:
+        header = EnrolmentHeader(
+            encoder=bundle.encoder_key,
+            generator=bundle.generator_key if settings.views else None,
+            encoder_name=storable(bundle.manifest.recipe.encoder.model),
+            settings=settings,
+            width=bundle.width,
+            examples=[],
+        )
+        return cls(header, np.zeros((0, 1 + settings.views, bundle.width), np.float32))
+
+    @cached_property
+    def counts(self) -> dict[str, int]:
+        """Of each class's examples, in the order of the classes' names."""
+        return dict(sorted(Counter(entry.label for entry in self.header.examples).items()))
+
+    def check(self, bundle: Bundle, origin: object, *, adding: bool = False) -> None:
+        """Features of two encoders cannot be compared, nor views of two generators mixed."""
+        if (self.header.encoder, self.header.width) != (bundle.encoder_key, bundle.width):
+            raise InputError(
+                f"{origin} was made with another encoder ({self.header.encoder_name}) than that of "
+                f"{bundle.folder} ({bundle.manifest.recipe.encoder.model}): the weights or the "
+                f"preprocessing differ. Give the {option('bundle')} that made it, or enrol "
+                "again."
+            )
+        if adding and self.header.generator not in (None, bundle.generator_key):
+            raise InputError(
+                f"The views in {origin} came from another generator than that of {bundle.folder}. "
+                f"Add to it with the {option('bundle')} that made it, or enrol all its images "
+                "again."
+            )
+
+    def settings_for(
+        self, bundle: Bundle, origin: object, changes: Mapping[str, object], progress: Progress
+    ) -> Settings:
+        """How `bundle` is to treat queries: as the examples were, but for `changes`."""
+        self.check(bundle, origin)
+        settings = bundle.settings(self.header.settings.model_dump(), **changes)
+        if settings.views and self.header.generator not in (None, bundle.generator_key):
+            progress.warn(
+                f"The views in {origin} came from another generator than that of {bundle.folder}, "
+                f"which can cost accuracy. Enrol again, or give {option('views', 0)}."
+            )
+        return settings
+
+    def note_precision(self, chain: Chain, origin: object, progress: Progress) -> None:
+        """Say so if `chain` runs in another precision than the examples did. That is allowed."""
+        then, now = self.header.precision, self._precision_of(chain)
+        if then not in (None, now):
+            progress.note(
+                f"{origin} was enrolled in {then}, and this run is in {now}. Scores will differ a "
+                "little; `enroll --replace` with this bundle makes them alike."
+            )
+
+    def rescored(self, changes: Mapping[str, object], origin: object) -> Enrolment:
+        """With other settings for scoring. Those that shaped the features cannot change."""
+        before, after = self.header.settings, self.header.settings.replace(**changes)
+        for name in changes.keys() - SCORING:
+            if getattr(before, name) != getattr(after, name):
+                raise InputError(
+                    f"{origin} was made with {name.replace('_', '-')} {getattr(before, name)}, and "
+                    "all its examples must be alike. Leave that option out, or enrol them all "
+                    "again with --replace."
+                )
+        return self.changed(settings=after)
+
+    def listing(self) -> dict[str, list[dict[str, str]]]:
+        classes: dict[str, list[dict[str, str]]] = {label: [] for label in self.counts}
+        for entry in self.header.examples:
+            classes[entry.label].append({"name": entry.name, "id": entry.id})
+        return classes
+
+    def changed(self, **fields: object) -> Enrolment:
+        return replace(self, header=self.header.model_copy(update=fields))
+
+    def adding(
+        self,
+        chain: Chain,
+        examples: Iterable[tuple[EnrolledExample, Image.Image | PreparedImage]],
+        progress: Progress = SILENT,
+        *,
+        total: int | None = None,
+        earlier: Enrolment | None = None,
+    ) -> Enrolment:
+        """An example that is here already is skipped, and pixels are never augmented twice.
+
+        `earlier` is another source of features, which is used if they were made in the same way.
+        """
+        precision = self._precision_of(chain)
+        alike = earlier and earlier._like(self.changed(precision=precision))
+        known = self._by_id() | (earlier._by_id() if earlier and alike else {})
+        entries, queued = dict.fromkeys(self.header.examples), dict[str, None]()
+
+        def unknown() -> Iterator[Image.Image | PreparedImage]:
+            for done, (entry, image) in enumerate(examples):
+                progress.update("enrolling", done, total)
+                entries[entry] = None
+                if entry.id not in known and entry.id not in queued:
+                    queued[entry.id] = None
+                    yield image
+
+        made = [embedding.features for embedding in chain.embed(unknown(), self.header.settings)]
+        known |= dict(zip(queued, made, strict=True))
+        features = np.array([known[entry.id] for entry in entries], np.float32)
+        header = self.header.model_copy(update={"examples": list(entries)})
+        grown = Enrolment(header, features.reshape(len(entries), *self.features.shape[1:]))
+        limits.check_size(len(grown.counts), len(entries), "The enrolment")
+        integers = header.integer_labels and all(map(_INTEGER.fullmatch, grown.counts))
+        if len(entries) == len(self.header.examples):
+            return grown.changed(integer_labels=integers)
+        return grown.changed(integer_labels=integers, precision=self._joined(precision))
+
+    def without(self, label: str, examples: Collection[str] = ()) -> Enrolment:
+        """Without some examples of a class, each given by its name or id, or else the class."""
+        label = class_name(label)
+        _expect(label, list(self.counts), "class")
+        members = [entry for entry in self.header.examples if entry.label == label]
+        for example in examples:
+            _expect(example, [n for e in members for n in (e.name, e.id)], f"example of {label!r}")
+        return self._where(
+            lambda e: e.label != label or bool(examples and {e.name, e.id}.isdisjoint(examples))
+        )
+
+    def to_bytes(self) -> bytes:
+        """Return the content of its file: a zip of the header and the features."""
+        file = io.BytesIO()
+        with zipfile.ZipFile(file, "w") as archive:
+            header = json.dumps(self.header.model_dump() | {"version": FORMAT_VERSION})
+            archive.writestr(zipfile.ZipInfo(_HEADER), header, zipfile.ZIP_DEFLATED)
+            archive.writestr(zipfile.ZipInfo(_FEATURES), self.features.astype("<f4").tobytes())
+        return file.getvalue()
+
+    def save(self, path: Path) -> None:
+        """Write its file, whole or not at all."""
+        write_atomically(path, self.to_bytes())
+
+    @classmethod
+    def load(cls, path: Path) -> Enrolment:
+        """Read a file that `save` wrote."""
+        try:
+            with open_limited(path, limits.ENROLMENT_BYTES) as file:
+                data = file.read()
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror or error}. {_REMEDY}") from error
+        return cls.from_bytes(data, path)
+
+    @classmethod
+    def from_bytes(cls, data: bytes, origin: object) -> Enrolment:
+        """Parse what `to_bytes` returned. `origin` names the data in an error."""
+        try:
+            return cls._read(zipfile.ZipFile(io.BytesIO(data)), origin)
+        except InputError:
+            raise
+        except (
+            zipfile.BadZipFile, zlib.error, KeyError, ValueError, EOFError, OSError, RuntimeError
+        ) as error:  # fmt: skip
+            raise InputError(
+                f"{origin} is damaged, or is not an enrolment ({error}). {_REMEDY}"
+            ) from error
+
+    @classmethod
+    def _read(cls, archive: zipfile.ZipFile, origin: object) -> Enrolment:
+        def member(name: str, most: int) -> bytes:
+            if archive.getinfo(name).file_size > most:
+                raise ValueError(f"its {name} is too large")
+            with archive.open(name) as stored:
+                return stored.read(most + 1)
+
+        data = parse_json(member(_HEADER, 4 * limits.TEXT_BYTES).decode(), origin, _REMEDY)
+        refuse_newer(origin, data, FORMAT_VERSION)
+        header = validate(EnrolmentHeader, data, f"{origin} is damaged; copy it again")
+        shape = (len(header.examples), 1 + header.settings.views, header.width)
+        most = min(4 * shape[0] * shape[1] * shape[2], limits.ENROLMENT_BYTES)
+        features = np.frombuffer(member(_FEATURES, most), "<f4").reshape(shape)
+        if not np.isfinite(features).all():
+            raise ValueError("it holds NaN or infinity")
+        return cls(header, features)
+
+    def _precision_of(self, chain: Chain) -> str:
+        return chain.run_info.precision(views=self.header.settings.views > 0)
+
+    def _joined(self, precision: str) -> str | None:
+        """The precisions of these examples and of some new ones."""
+        if not self.header.examples:
+            return precision
+        then = self.header.precision
+        return then and ", ".join(sorted({*then.split(", "), *precision.split(", ")}))
+
+    def _by_id(self) -> dict[str, np.ndarray]:
+        return {e.id: row for e, row in zip(self.header.examples, self.features, strict=True)}
+
+    def _like(self, other: Enrolment) -> bool:
+        ours, theirs = (
+            (h.encoder, h.generator, h.precision, h.settings.views, h.settings.of_views)
+            for h in (self.header, other.header)
+        )
+        return ours == theirs
+
+    def _where(self, keep: Callable[[EnrolledExample], bool]) -> Enrolment:
+        rows = [row for row, entry in enumerate(self.header.examples) if keep(entry)]
+        kept = self.changed(examples=[self.header.examples[row] for row in rows])
+        return replace(kept, features=self.features[rows])
+
+
+class NotEnrolledError(InputError):
+    """A class or an example that is to be removed is not there."""
+
+
+def _expect(name: str, names: Sequence[str], kind: str) -> None:
+    if name not in names:
+        close = get_close_matches(name, names, 1)
+        hint = f"Did you mean {close[0]!r}?" if close else "List them, and check the name."
+        raise NotEnrolledError(f"There is no {kind} named {name!r}. {hint}")
+
+
+@contextmanager
+def lock_enrolment(path: Path) -> Iterator[None]:
+    """Against other writers, each of which would undo the other's changes."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give a file's name, such as classes.zip.")
+    with locked(
+        path.with_name(f".{path.name}.lock"),
+        f"Another onesdaug is changing or serving {path}. Stop it, or enrol through the server.",
+        abandoned=f".{glob_escape(path.name)}.????????",
+    ):
+        yield

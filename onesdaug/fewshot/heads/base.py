@@ -1,0 +1,129 @@
+"""The interface of a head: it is fitted to labelled features, and then scores queries.
+
+Features are (..., 1 + views, width), with the original image first. A head first merges them into
+one vector an image. That step is apart from fitting and scoring, so that `eval` can merge each
+image once and use it in thousands of episodes.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from typing_extensions import override
+
+from onesdaug.bundle import Bundle
+from onesdaug.bundle.settings import Settings
+from onesdaug.fewshot.vectors import class_means, unit, view_weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class Head(ABC):
+    """A way to classify features. A new head needs only a `name` and `fit_merged`."""
+
+    name: ClassVar[str]
+    """As `eval` reports it."""
+    temperature: float = 1.0
+    original_weight: float = 0.5
+
+    @classmethod
+    def from_bundle(cls, bundle: Bundle, settings: Settings) -> Head:
+        """Make this head from the settings, and from any weights that the bundle stores for it."""
+        return cls(temperature=settings.temperature, original_weight=settings.original_weight)
+
+    @property
+    def own_classes(self) -> tuple[str, ...]:
+        """The classes that it was trained on beforehand. Empty if it learns from examples."""
+        return ()
+
+    def classes_for(self, labels: Iterable[str]) -> list[str]:
+        """Return the classes that it scores, in order, when its examples have these labels."""
+        return list(dict.fromkeys(labels))
+
+    def check_learns(self, remedy: str) -> None:  # noqa: B027 - most heads do.
+        """Raise an error that ends with `remedy`, unless this head learns from examples."""
+
+    def check_installed(self) -> None:  # noqa: B027 - most need only NumPy.
+        """Raise an error with the install command, if fitting needs a package that is absent."""
+
+    def merge(self, features: np.ndarray) -> np.ndarray:
+        """Return (..., width): the weighted mean of each image's original and its views."""
+        weights = view_weights(features.shape[-2] - 1, self.original_weight)
+        return np.einsum("v,...vd->...d", weights.astype(features.dtype), features)
+
+    def merge_support(self, features: np.ndarray) -> np.ndarray:
+        """Return one vector for each support image, as `fit_merged` takes them."""
+        return self.merge(unit(features))
+
+    def merge_queries(self, features: np.ndarray) -> np.ndarray:
+        """Return one vector for each query, as `FittedHead.scores` takes them."""
+        return self.merge(unit(features))
+
+    @abstractmethod
+    def fit_merged(self, vectors: np.ndarray, labels: np.ndarray) -> FittedHead:
+        """Fit to (images, width) from `merge_support`. `labels` number the classes from 0."""
+
+    def fit(self, support: np.ndarray, labels: np.ndarray) -> FittedHead:
+        """Fit to features of (images, 1 + views, width). `labels` number the classes from 0."""
+        return self.fit_merged(self.merge_support(support.astype(np.float64)), labels)
+
+    def fit_episodes(self, vectors: np.ndarray) -> FittedHead:
+        """Fit to each episode of (episodes, classes, shots, width) from `merge_support`.
+
+        The result scores queries of (episodes, queries, width).
+        """
+        _, way, shot, width = vectors.shape
+        labels = np.arange(way).repeat(shot)
+        return _Stack(self, [self.fit_merged(one.reshape(-1, width), labels) for one in vectors])
+
+    def class_directions(self, support: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """Return each class's mean at length 1, from which a query's distance is measured."""
+        return unit(class_means(self.merge(support), labels))
+
+
+@dataclass(frozen=True, eq=False)
+class FittedHead(ABC):
+    """A head that has seen its examples. A query's scores never depend on the other queries."""
+
+    head: Head
+
+    @abstractmethod
+    def scores(self, queries: np.ndarray) -> np.ndarray:
+        """Score (..., queries, width) from `merge_queries`, giving (..., queries, classes).
+
+        The scores are the logits, or differ from them by a constant for each query.
+        """
+
+    @abstractmethod
+    def margins(self, queries: np.ndarray) -> np.ndarray:
+        """Return how clearly each merged query belongs to its best class, for the gate."""
+
+    def choose(self, queries: np.ndarray) -> np.ndarray:
+        """Return the number of the best class for each merged query."""
+        return self.scores(queries).argmax(-1)
+
+    def logits(self, features: np.ndarray) -> np.ndarray:
+        """Return (queries, classes), from features of (queries, 1 + views, width)."""
+        return self.scores(self.head.merge_queries(features.astype(np.float64)))
+
+    def accuracy(self, features: np.ndarray, labels: np.ndarray) -> float:
+        """Return the percentage of the queries whose best class is their label."""
+        return 100 * float(np.mean(self.logits(features).argmax(-1) == labels))
+
+
+@dataclass(frozen=True, eq=False)
+class _Stack(FittedHead):
+    """One fitted head for each episode along the first axis."""
+
+    episodes: Sequence[FittedHead]
+
+    @override
+    def scores(self, queries: np.ndarray) -> np.ndarray:
+        return np.stack([one.scores(q) for one, q in zip(self.episodes, queries, strict=True)])
+
+    @override
+    def margins(self, queries: np.ndarray) -> np.ndarray:
+        return np.stack([one.margins(q) for one, q in zip(self.episodes, queries, strict=True)])

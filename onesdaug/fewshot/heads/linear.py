@@ -1,0 +1,29 @@
+"""Scoring with one linear layer, which the logistic and adapted heads share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from typing_extensions import override
+
+from onesdaug.fewshot.heads.base import FittedHead
+from onesdaug.fewshot.vectors import softmax
+
+
+@dataclass(frozen=True, eq=False)
+class FittedLinear(FittedHead):
+    """A linear layer on features of length 1."""
+
+    rows: np.ndarray
+    """(classes, width + 1): each class's weights, followed by its bias."""
+
+    @override
+    def scores(self, queries: np.ndarray) -> np.ndarray:
+        return (queries @ self.rows[:, :-1].T + self.rows[:, -1]) / self.head.temperature
+
+    @override
+    def margins(self, queries: np.ndarray) -> np.ndarray:
+        """Return how far the best class leads the second in probability, at temperature 1."""
+        best = np.partition(softmax(self.scores(queries) * self.head.temperature), -2)
+        return best[..., -1] - best[..., -2]

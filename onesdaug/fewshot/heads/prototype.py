@@ -1,0 +1,107 @@
+"""ProtoNet (Snell et al., 2017): a query belongs to the class whose mean is nearest."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, Literal
+
+import numpy as np
+from typing_extensions import override
+
+from onesdaug.bundle import Bundle
+from onesdaug.bundle.settings import Settings
+from onesdaug.fewshot.heads.base import FittedHead, Head
+from onesdaug.fewshot.vectors import class_means, unit
+
+_BLOCK = 256
+"""The prototypes whose distances to all others are held in memory at once."""
+
+
+@dataclass(frozen=True)
+class PrototypeHead(Head):
+    """Averages support features over their views, and query logits over theirs, as 1S-DAug does."""
+
+    name: ClassVar[str] = "protonet"
+    metric: Literal["euclidean", "cosine"] = "euclidean"
+
+    @classmethod
+    @override
+    def from_bundle(cls, bundle: Bundle, settings: Settings) -> Head:
+        return cls(**settings.model_dump(include={"metric", "temperature", "original_weight"}))
+
+    @override
+    def merge_support(self, features: np.ndarray) -> np.ndarray:
+        return self.merge(features)
+
+    @override
+    def merge_queries(self, features: np.ndarray) -> np.ndarray:
+        # The score of this mean ranks the classes as the mean of the views' scores does.
+        return self.merge(unit(features) if self.metric == "cosine" else features)
+
+    @override
+    def fit_merged(self, vectors: np.ndarray, labels: np.ndarray) -> FittedPrototypes:
+        return self.fit_means(class_means(vectors, labels))
+
+    @override
+    def fit_episodes(self, vectors: np.ndarray) -> FittedPrototypes:
+        return self.fit_means(vectors.mean(-2))
+
+    def fit_means(self, means: np.ndarray) -> FittedPrototypes:
+        """Make the prototypes from (..., classes, width), each class's mean merged vector."""
+        return FittedPrototypes(self, means)
+
+
+@dataclass(frozen=True, eq=False)
+class FittedPrototypes(FittedHead):
+    """One point for each class, which queries are compared with."""
+
+    head: PrototypeHead
+    points: np.ndarray
+    """(..., classes, width). Leading axes count episodes."""
+
+    @override
+    def scores(self, queries: np.ndarray) -> np.ndarray:
+        points, temperature = self.points, self.head.temperature
+        if self.head.metric == "cosine":
+            return queries @ unit(points).swapaxes(-1, -2) / temperature
+        lengths = np.square(points).sum(-1)[..., None, :]
+        return (2 * (queries @ points.swapaxes(-1, -2)) - lengths) / temperature
+
+    @override
+    def logits(self, features: np.ndarray) -> np.ndarray:
+        scores = super().logits(features)
+        if self.head.metric == "cosine":
+            return scores
+        lengths = np.square(features.astype(np.float64)).sum(-1, keepdims=True)
+        return scores - self.head.merge(lengths) / self.head.temperature
+
+    @override
+    def margins(self, queries: np.ndarray) -> np.ndarray:
+        """Return each query's distance to the nearest class boundary, over the classes' spacing."""
+        scores = self.scores(queries) * self.head.temperature
+        points = unit(self.points) if self.head.metric == "cosine" else 2 * self.points
+        # A boundary's distance is the lead over that class, divided by how fast the lead changes.
+        best = scores.argmax(-1)[..., None]
+        apart = _distances(np.take_along_axis(points, best, -2), points)
+        distances = (scores.max(-1, keepdims=True) - scores) / apart
+        np.put_along_axis(distances, best, np.inf, -1)
+        return distances.min(-1) / self._spacing[..., None]
+
+    @cached_property
+    def _spacing(self) -> np.ndarray:
+        """The mean distance between two prototypes."""
+        points = unit(self.points) if self.head.metric == "cosine" else self.points
+        classes = points.shape[-2]
+        blocks = np.array_split(points, math.ceil(classes / _BLOCK), -2)
+        total = sum(_distances(block, points).sum((-1, -2)) for block in blocks)
+        return total / (classes**2 - classes)
+
+
+def _distances(some: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Return the distance from each of `some` to each of `points`, kept just above 0."""
+    centre = points.mean(-2, keepdims=True)
+    some, points = some - centre, points - centre
+    lengths = np.square(some).sum(-1)[..., None] + np.square(points).sum(-1)[..., None, :]
+    return np.sqrt(np.maximum(lengths - 2 * (some @ points.swapaxes(-1, -2)), 1e-30))

@@ -1,0 +1,1 @@
+"""What users bring: images, folders, datasets and episodes."""

@@ -1,0 +1,204 @@
+"""Reading `episode.json`: labelled support images, and queries to classify."""
+
+from __future__ import annotations
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from onesdaug import limits
+from onesdaug.errors import InputError
+from onesdaug.inputs.datasets import Dataset
+from onesdaug.inputs.decoding import check_images
+from onesdaug.inputs.folders import images_in
+from onesdaug.progress import SILENT, Progress
+from onesdaug.schema import Schema, refuse_newer, validate
+from onesdaug.text import class_name, parse_json, read_text
+
+FORMAT_VERSION = 1
+_ESCAPE = re.compile(r'(\\[\\"/]|\\u[0-9a-fA-F]{4})|\\')
+_TYPED = str.maketrans({"\\": "/", "\t": "/t", "\n": "/n", "\r": "/r", "\b": "/b", "\f": "/f"})
+"""What becomes of a Windows path, with its backslashes doubled or not."""
+
+
+@dataclass(frozen=True)
+class EpisodeImage:
+    name: str
+    """The path as the episode file gives it."""
+    path: Path
+    label: str | None
+
+
+@dataclass(frozen=True)
+class Episode:
+    classes: list[str]
+    support: list[EpisodeImage]
+    queries: list[EpisodeImage]
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _as_label(value: object) -> object:
+    if isinstance(value, float) and value.is_integer():  # As pandas and spreadsheets write 1.
+        value = int(value)
+    return class_name(str(value)) if type(value) in (str, int, float) else value
+
+
+def _as_item(value: object) -> object:
+    if isinstance(value, list) and len(value) == 2:
+        return {"image": value[0], "label": value[1]}
+    if not isinstance(value, str | dict):
+        raise ValueError('an image is a path, {"image": path, "label": class} or [path, class]')
+    return {"image": value} if isinstance(value, str) else value
+
+
+_Path = Annotated[str, Field(min_length=1, max_length=4096)]
+_Label = Annotated[
+    str, Field(min_length=1, max_length=limits.NAME_LENGTH), BeforeValidator(_as_label)
+]
+_Paths = Annotated[list[_Path], Field(min_length=1, fail_fast=True), BeforeValidator(_as_list)]
+
+
+class _Item(Schema):
+    image: _Path
+    label: _Label | None = None
+
+
+_Items = Annotated[
+    list[Annotated[_Item, BeforeValidator(_as_item)]],
+    Field(fail_fast=True, max_length=limits.IMAGES),
+    BeforeValidator(_as_list),
+]
+
+
+class _ByClass(Schema):
+    version: Literal[1] = 1
+    support: dict[_Label, _Paths]
+    query: _Items = Field(default_factory=list)
+
+
+class _Listed(Schema):
+    version: Literal[1] = 1
+    support: _Items
+    query: _Items = Field(default_factory=list)
+
+
+def load_episode(path: Path, progress: Progress = SILENT, *, needs_queries: bool = True) -> Episode:
+    """Every image is decoded once here, so that a bad one is named before any model loads."""
+    episode = list_episode(path, needs_queries=needs_queries)
+    check_images(dict.fromkeys(one.path for one in episode.support + episode.queries), progress)
+    return episode
+
+
+def list_episode(path: Path, *, needs_queries: bool = True) -> Episode:
+    """Read an episode file and find its images, without opening them."""
+    parsed, finder = _parse(path), _Finder(path)
+    entries = list(_support(parsed, path))
+    classes = dict.fromkeys(label for _, _, label in entries)
+    limits.check_size(len(classes), len(entries) + len(parsed.query), path)
+    _check_choice(len(classes), f"{path}: support")
+    if needs_queries and not parsed.query:
+        raise InputError(f"{path}: query needs at least 1 image to classify. Add some.")
+    support = [example for entry in entries for example in finder.examples(*entry)]
+    queries = []
+    for index, query in enumerate(parsed.query):
+        if query.label is not None and query.label not in classes:
+            close = get_close_matches(query.label, classes, 1)
+            raise InputError(
+                f"{path}: query.{index} has the label {query.label!r}, which is not a class in "
+                f"support. {f'Did you mean {close[0]!r}? ' if close else ''}Correct the label or "
+                "leave it out."
+            )
+        queries += finder.examples(f"query.{index}", query.image, query.label)
+    return Episode(list(classes), support, queries)
+
+
+def of_dataset(dataset: Dataset, progress: Progress = SILENT) -> Episode:
+    """All its images as the support, and no queries."""
+    limits.check_size(len(dataset.classes), len(dataset.paths), dataset.origin)
+    _check_choice(len(dataset.classes), dataset.origin)
+    check_images(dataset.paths, progress)
+    support = [
+        EpisodeImage(str(p), p, name) for name, paths in dataset.classes.items() for p in paths
+    ]
+    return Episode(list(dataset.classes), support, [])
+
+
+def _check_choice(classes: int, origin: object) -> None:
+    if classes < 2:
+        raise InputError(
+            f"{origin} needs at least two classes to choose between, and has {classes}."
+        )
+
+
+def _parse(path: Path) -> _ByClass | _Listed:
+    remedy = "`onesdaug demo` writes an example."
+    text = read_text(path, f"Check the path; {remedy}")
+    try:
+        data = parse_json(text, path, remedy)
+    except InputError:  # People paste Windows paths without doubling their backslashes.
+        data = parse_json(_ESCAPE.sub(lambda found: found[1] or "\\\\", text), path, remedy)
+    if not isinstance(data, dict):
+        raise InputError(f'{path} must hold one object, with the keys "support" and "query".')
+    refuse_newer(path, data, FORMAT_VERSION)
+    data.pop("$schema", None)
+    support = data.get("support")
+    if isinstance(support, list):
+        return validate(_Listed, data, str(path))
+    if isinstance(support, dict):
+        limits.check_size(len(support), len(support), path)
+    parsed = validate(_ByClass, data, str(path))
+    if len(parsed.support) < len(data["support"]):
+        raise InputError(f"{path}: support spells one class's name in two ways. Merge them.")
+    return parsed
+
+
+def _support(parsed: _ByClass | _Listed, path: Path) -> Iterator[tuple[str, str, str]]:
+    """The place in the file, the path and the label of each entry."""
+    if isinstance(parsed, _ByClass):
+        for label, entries in parsed.support.items():
+            yield from ((f"support.{label}", entry, label) for entry in entries)
+        return
+    for index, item in enumerate(parsed.support):
+        if item.label is None:
+            raise InputError(f'{path}: support.{index} has no class. Give it a "label".')
+        yield f"support.{index}", item.image, item.label
+
+
+class _Finder:
+    def __init__(self, file: Path) -> None:
+        self._file = file
+        self._images_in = cache(images_in)
+        self._count = 0
+
+    def examples(self, place: str, entry: str, label: str | None) -> list[EpisodeImage]:
+        file, typed = self._file, entry.translate(_TYPED)
+        spellings = (entry, typed, *(unicodedata.normalize(form, typed) for form in ("NFC", "NFD")))
+        name = next((one for one in spellings if os.path.exists(file.parent / one)), None)
+        if name is None:
+            raise InputError(
+                f"{file}: {place} names {entry!r}, but {file.parent / typed} does not exist. Paths "
+                "are relative to the episode file."
+            )
+        path = file.parent / name
+        found = self._images_in(path) if path.is_dir() else None
+        if found == []:
+            raise InputError(
+                f"{file}: {place} names the folder {path}, which has no images directly in it. Add "
+                "some, or name its subfolders."
+            )
+        self._count += len(found or [path])
+        limits.check_size(0, self._count, file)
+        if found is None:
+            return [EpisodeImage(name, path, label)]
+        return [EpisodeImage(f"{name.rstrip('/')}/{image.name}", image, label) for image in found]

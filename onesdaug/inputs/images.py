@@ -1,0 +1,58 @@
+"""Bringing an image to the square sizes that the graphs take."""
+
+from __future__ import annotations
+
+import numpy as np
+import xxhash
+from PIL import Image
+
+from onesdaug.bundle.manifest import Preprocessing
+
+
+def fit(image: Image.Image, how: Preprocessing) -> np.ndarray:
+    """Resize and centre-crop to (crop, crop, 3) bytes."""
+    if image.size == (how.resize, how.resize) and how.crop == how.resize:
+        return np.asarray(image)
+    short = min(image.size)
+    width, height = (
+        how.resize if how.squash else how.resize * side // short for side in image.size
+    )
+    left, top = how.offset(width), how.offset(height)
+    resample = Image.Resampling[how.filter.upper()]
+    if width * height <= 16 * how.resize**2:
+        resized = image.resize((width, height), resample)
+        return np.asarray(resized.crop((left, top, left + how.crop, top + how.crop)))
+    # Of a long strip, only the part that is kept is resized, which can differ by a grey level.
+    across, down = image.width / width, image.height / height
+    box = (left * across, top * down, (left + how.crop) * across, (top + how.crop) * down)
+    box = (box[0], box[1], min(box[2], image.width), min(box[3], image.height))
+    return np.asarray(image.resize((how.crop, how.crop), resample, box))
+
+
+def square(image: Image.Image, side: int) -> np.ndarray:
+    """The largest centred square of an image, as (side, side, 3) bytes."""
+    return fit(image, Preprocessing(resize=side, crop=side))
+
+
+def warped(picture: np.ndarray, warp: np.ndarray) -> Image.Image:
+    """What the `perturb` graph does to a square before it encodes it, to about a grey level."""
+    side, half = len(picture), len(picture) / 2
+    padded = np.pad(picture, [(side, side), (side, side), (0, 0)], "symmetric")
+    from_pixels = np.array([[1 / half, 0, -1], [0, 1 / half, -1], [0, 0, 1]])
+    to_padded = np.array([[half, 0, side + half], [0, half, side + half], [0, 0, 1]])
+    matrix = to_padded @ warp @ from_pixels
+    return Image.fromarray(padded).transform(
+        (side, side),
+        Image.Transform.PERSPECTIVE,
+        (matrix / matrix[2, 2]).ravel()[:8].tolist(),
+        Image.Resampling.BILINEAR,
+    )
+
+
+def identity(image: Image.Image | np.ndarray) -> int:
+    """A number that depends on the pixels alone, from which the image's views are drawn."""
+    pixels = np.ascontiguousarray(image)
+    # SHA-256 would be over a quarter of the runtime's own time for an image.
+    digest = xxhash.xxh3_128(f"{pixels.shape[1]}x{pixels.shape[0]}".encode())
+    digest.update(pixels.data)
+    return digest.intdigest()

@@ -1,0 +1,65 @@
+"""Drawing random episodes from a dataset."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onesdaug.errors import InputError
+from onesdaug.inputs.datasets import Dataset
+
+
+@dataclass(frozen=True)
+class EpisodeShape:
+    way: int = 5
+    shot: int = 1
+    queries: int = 15
+    """Of each class."""
+
+    @property
+    def per_class(self) -> int:
+        return self.shot + self.queries
+
+    def check(self, dataset: Dataset, spares: int = 0) -> None:
+        """Refuse a dataset in which any class could not take part."""
+        if len(dataset.classes) < self.way:
+            raise InputError(
+                f"A {self.way}-way episode needs {self.way} classes, and {dataset.origin} has "
+                f"{len(dataset.classes)}. Lower --way, or add classes."
+            )
+        needed = self.per_class * (1 + spares)
+        short = {name: len(files) for name, files in dataset.classes.items() if len(files) < needed}
+        if short:
+            oracle = f", and {self.per_class * spares} others as oracle views" if spares else ""
+            named = ", ".join(f"{name} has {count}" for name, count in list(short.items())[:5])
+            raise InputError(
+                f"An episode needs {needed} images of a class ({self.shot} support and "
+                f"{self.queries} query{oracle}). {len(short)} of the {len(dataset.classes)} "
+                f"classes of {dataset.origin} have fewer: {named}. Lower --shot or --queries, or "
+                "give those classes more images."
+            )
+
+
+def draw_episodes(
+    dataset: Dataset, shape: EpisodeShape, seed: Sequence[int], spares: int = 0
+) -> Iterator[np.ndarray]:
+    """Image numbers as (way, shot + queries, 1 + spares), without end. Supports come first.
+
+    After each image come its spares: others of its class, none of them twice in an episode. They
+    have a random stream of their own, so the episodes are the same with any number of them.
+    """
+    random, spare_random = np.random.default_rng(list(seed)).spawn(2)
+    counts, size = dataset.counts.tolist(), shape.per_class
+    starts = np.cumsum(counts) - counts
+    while True:
+        classes = random.choice(len(counts), shape.way, replace=False)
+        episode = np.empty((shape.way, size, 1 + spares), np.intp)
+        for images, label in zip(episode, classes, strict=True):
+            images[:, 0] = random.choice(counts[label], size, replace=False)
+            if spares:
+                ranks = spare_random.choice(counts[label] - size, (size, spares), replace=False)
+                unused_before = np.sort(images[:, 0]) - np.arange(size)
+                images[:, 1:] = ranks + np.searchsorted(unused_before, ranks, "right")
+        yield episode + starts[classes, None, None]

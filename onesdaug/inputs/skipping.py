@@ -1,0 +1,32 @@
+"""Going on past images that cannot be read, and listing them afterwards."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from onesdaug.errors import InputError
+from onesdaug.progress import Progress
+
+SKIP_HINT = "--skip-unreadable goes on past such files."
+
+
+class SkippedFiles:
+    """The unreadable images that a run went on without."""
+
+    def __init__(self) -> None:
+        self.files: list[dict[str, str]] = []
+
+    def add(self, path: Path, reason: str) -> None:
+        """Record an image, and why it cannot be read."""
+        self.files.append({"image": str(path), "reason": reason})
+
+    def warning(self) -> str | None:
+        """Return a message that lists them, or None if there are none."""
+        count = f"{len(self.files)} file{'s' * (len(self.files) > 1)}"
+        reasons = [file["reason"] for file in self.files]
+        return "\n".join([f"Skipped {count}:", *reasons]) if reasons else None
+
+    def refuse_all(self, progress: Progress) -> InputError:
+        """List them, and return the error for a run that could read no image at all."""
+        progress.warn(str(self.warning()))
+        return InputError("None of the images can be read. Give others.")

@@ -1,0 +1,133 @@
+"""The generator's graphs in a row: images go in, and their views stay on the device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from onesdaug.bundle import Bundle
+from onesdaug.bundle.manifest import upscale_graph
+from onesdaug.bundle.recipe import Recipe
+from onesdaug.bundle.settings import Settings
+from onesdaug.engines.base import Buffer
+from onesdaug.engines.device import Device, Engine
+from onesdaug.inputs.images import identity, square
+from onesdaug.runtime.denoiser import Denoiser
+from onesdaug.runtime.draws import draw_view
+from onesdaug.runtime.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class ViewSource:
+    """What the host makes of an image, which it can do while the device is busy."""
+
+    identity: int
+    pixels: np.ndarray
+    """A square of the generator's size, or of an upscaler's."""
+
+
+def source_of(image: Image.Image, recipe: Recipe) -> ViewSource:
+    short, sides, side = min(image.size), recipe.upscaler_sides, recipe.generator.size
+    if sides and short <= recipe.small_side:
+        side = min(sides, key=lambda side: (abs(side - short), -side))
+    pixels = square(image, side)
+    return ViewSource(identity(pixels if image.size == (side, side) else image), pixels)
+
+
+@dataclass(frozen=True)
+class DecodedViews:
+    """Views of some images of the batch. The next `DecodedViews` overwrites them."""
+
+    pictures: Buffer
+    """At the generator's size."""
+    for_encoder: Buffer
+
+
+class ViewGenerator:
+    """Call `prepare` with up to `batch` sources, then `generate` for each of their views."""
+
+    def __init__(
+        self, bundle: Bundle, device: Device, load: Callable[[str], Engine], batch: int
+    ) -> None:
+        assert bundle.manifest.tables is not None  # `Bundle.settings` refuses views without them.
+        self._recipe = bundle.manifest.recipe
+        self._device = device
+        self._load = load
+        self._condition, self._perturb, self._decode = map(load, ("condition", "perturb", "decode"))
+        tables = bundle.arrays(bundle.manifest.tables)
+        self.schedule = Schedule.from_tables(tables)
+        self._denoiser = Denoiser(device, load, tables, batch)
+        self._upscalers: dict[int, tuple[Engine, Buffer]] = {}
+
+        self._pictures = self._perturb.allocate("picture", batch)
+        # A tiny VAE draws no noise of its own.
+        drawn = [n for n in ("warp", "vae_noise", "noise") if n in self._perturb.graph.inputs]
+        self._drawn = {name: self._perturb.allocate(name, batch) for name in drawn}
+        self._mix = self._perturb.allocate("mix")
+        # Decoding needs the most memory of any stage, so it takes fewer images at a time.
+        decoded = min(batch, self._decode.graph.max_batch)
+        self._decoded = {n: self._decode.allocate(n, decoded) for n in ("picture", "image")}
+        self._settings: Settings | None = None
+        self._identities: list[int] = []
+
+    def prepare(self, sources: Sequence[ViewSource]) -> Buffer:
+        """Upscale and condition: the work that all views of an image share. Gives the pictures."""
+        self._identities = [source.identity for source in sources]
+        for row, source in enumerate(sources):
+            self.upscale(source, row)
+        pictures = self._pictures.rows(0, len(sources))
+        self._condition.run(
+            picture=pictures, image_kv=self._denoiser.image_kv.rows(0, len(sources))
+        )
+        return pictures
+
+    def upscale(self, source: ViewSource, row: int = 0) -> Buffer:
+        """Put an image on the device at the generator's size: by the upscaler if it is small."""
+        picture, side = self._pictures.rows(row, row + 1), len(source.pixels)
+        if side == self._recipe.generator.size:
+            self._device.upload(picture, source.pixels[None])
+            return picture
+        if side not in self._upscalers:
+            engine = self._load(upscale_graph(side))
+            self._upscalers[side] = engine, engine.allocate("image")
+        engine, small = self._upscalers[side]
+        self._device.upload(small, source.pixels[None])
+        engine.run(image=small, picture=picture)
+        return picture
+
+    def generate(self, view: int, settings: Settings) -> Iterator[DecodedViews]:
+        """One view of each prepared image, in order, a few images at a time."""
+        self._configure(settings)
+        count = len(self._identities)
+        latents, more = self._denoiser.latents.rows(0, count), self._denoiser.fresh_noises
+        draws = [
+            draw_view(
+                settings.seed, i, view, latents.shape[1:], more, shape_tweak=settings.shape_tweak
+            )
+            for i in self._identities
+        ]
+        drawn = {name: buffer.rows(0, count) for name, buffer in self._drawn.items()}
+        for name, buffer in drawn.items():
+            self._device.upload(buffer, np.array([getattr(draw, name) for draw in draws]))
+        picture = self._pictures.rows(0, count)
+        self._perturb.run(picture=picture, mix=self._mix, latents=latents, **drawn)
+        latents = self._denoiser.run(np.array([draw.step_noises for draw in draws]))
+
+        chunk = self._decoded["picture"].shape[0]
+        for start in range(0, count, chunk):
+            size = min(chunk, count - start)
+            outputs = {name: buffer.rows(0, size) for name, buffer in self._decoded.items()}
+            self._decode.run(latents=latents.rows(start, start + size), **outputs)
+            yield DecodedViews(outputs["picture"], outputs["image"])
+
+    def _configure(self, settings: Settings) -> None:
+        if settings == self._settings:
+            return
+        self._settings = None
+        plan = self.schedule.plan(settings)
+        self._device.upload(self._mix, np.array([plan.signal, plan.noise], np.float32))
+        self._denoiser.configure(plan, settings)
+        self._settings = settings

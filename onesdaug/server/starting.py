@@ -1,0 +1,59 @@
+"""Getting the server ready: its enrolment, its address and its warmed engines."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+from onesdaug.bundle import Bundle
+from onesdaug.bundle.caveats import caveat
+from onesdaug.bundle.tuned import tuned_settings
+from onesdaug.errors import InputError
+from onesdaug.fewshot.enrolment import Enrolment, lock_enrolment
+from onesdaug.fewshot.heads import head_of
+from onesdaug.progress import Progress
+from onesdaug.server.listening import listening
+from onesdaug.server.service import Service
+from onesdaug.workflows.running import RunOptions, open_classes
+
+
+@contextmanager
+def start_server(
+    file: Path,
+    bundle_folder: Path,
+    address: tuple[str, int],
+    changes: Mapping[str, object],
+    run: RunOptions,
+    tuned: bool,
+    progress: Progress,
+) -> Iterator[tuple[socket.socket, Service]]:
+    """Lock the enrolment in `file`, take the address and load the bundle, for `answer` to use.
+
+    `file` need not exist yet, and may be an adapted bundle.
+    """
+    with ExitStack() as stack:
+        if not file.is_dir():
+            stack.enter_context(lock_enrolment(file))
+        listener, url = stack.enter_context(listening(*address))
+        if file.exists():
+            bundle, enrolment = open_classes(file, bundle_folder)
+            settings = enrolment.settings_for(bundle, file, changes, progress)
+        else:
+            bundle = Bundle.open(bundle_folder)
+            settings = bundle.settings(tuned_settings(bundle, progress) if tuned else {}, **changes)
+            enrolment = Enrolment.empty(bundle, settings)
+        if file.is_dir() and not head_of(bundle, settings).own_classes:
+            raise InputError(f"--head {settings.head} needs examples. Give an enrolment's file.")
+        chain = stack.enter_context(run.open_chain(bundle, progress))
+        enrolment.note_precision(chain, file, progress)
+        service = stack.enter_context(closing(Service(chain, settings, enrolment, file)))
+        if warning := caveat(bundle.manifest):
+            progress.warn(warning)
+        progress.note(
+            f"Serving {len(service.listing())} classes on {chain.run_info.backend}, in "
+            f"{chain.run_info.precision(views=settings.views > 0)}, at {url} "
+            f"(the routes are at {url}/docs)."
+        )
+        yield listener, service

@@ -1,0 +1,165 @@
+"""The phases of training: the batches, the loss and the learning rate of each."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from copy import deepcopy
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from onesdaug.errors import InputError
+from onesdaug.inputs.datasets import Dataset
+from onesdaug.inputs.sampling import draw_episodes
+from onesdaug.models.checkpoints import Checkpoint, feat_usage
+from onesdaug.models.fewshot import ConvNet, ResNet12, SetAttention
+from onesdaug.train.pretraining.batches import Batches, augmentation
+from onesdaug.train.pretraining.losses import distillation_loss, rotation_loss, turned
+from onesdaug.train.pretraining.plan import TrainingPlan
+
+_WEIGHT_DECAY = 5e-4
+_HEAD_SPEED = 10
+_SKD_TEMPERATURE = 4.0
+_SKD_TURN_WEIGHT = 0.1
+
+
+class Phase(nn.Module, ABC):
+    name: str
+    epochs: int
+    model: Checkpoint
+    """What this phase makes. It shares the weights that are being trained."""
+
+    def __init__(self, plan: TrainingPlan, dataset: Dataset, network: ConvNet | ResNet12) -> None:
+        super().__init__()
+        self.plan = plan
+        self.dataset = dataset
+        self.network = network
+
+    @abstractmethod
+    def batches(self, epoch: int) -> Batches: ...
+
+    @abstractmethod
+    def rates(self, epochs_done: float) -> tuple[float, float]:
+        """Of the network, and of what lies on top of it."""
+
+    def optimizer(self) -> torch.optim.Optimizer:
+        below = ("network.", "teacher.")
+        top = [value for name, value in self.named_parameters() if not name.startswith(below)]
+        groups: list[dict[str, Any]] = [{"params": self.network.parameters()}, {"params": top}]
+        if self.plan.optimizer == "adam":
+            decay = _WEIGHT_DECAY if isinstance(self, Pretraining) else 0
+            return torch.optim.Adam(groups, weight_decay=decay)
+        return torch.optim.SGD(groups, momentum=0.9, nesterov=True, weight_decay=_WEIGHT_DECAY)
+
+
+class Pretraining(Phase):
+    name = "pretraining"
+
+    def __init__(self, plan: TrainingPlan, dataset: Dataset, network: ConvNet | ResNet12) -> None:
+        super().__init__(plan, dataset, network)
+        self.epochs = plan.pretrain_epochs
+        self.classifier = nn.Linear(network.width, len(dataset.classes))
+        self.rotations = nn.Linear(len(dataset.classes), 4) if plan.rotation_weight else None
+        usage = feat_usage(plan.arch, 1.0, plan.size)
+        self.model = Checkpoint(network, None, usage, self.classifier)
+
+    def batches(self, epoch: int) -> Batches:
+        seed = (self.plan.seed, 1, epoch)
+        order = np.random.default_rng(seed).permutation(len(self.dataset.paths))
+        groups = np.array_split(order, max(1, len(order) // self.plan.batch_size))
+        augment = augmentation(self.plan.augment, self.model.usage.crop)
+        return Batches(self.dataset, self.model.usage, groups, augment, seed)
+
+    def rates(self, epochs_done: float) -> tuple[float, float]:
+        drops = sum(epochs_done >= share * self.epochs for share in (0.7, 0.9))
+        return (self.plan.pretrain_rate * 0.1**drops,) * 2
+
+    def forward(self, pixels: Tensor, labels: Tensor) -> Tensor:
+        if self.rotations is None:
+            return functional.cross_entropy(self.classifier(self.network(pixels)), labels)
+        logits = self.classifier(self.network(turned(pixels, 0, 1, 2, 3)))
+        loss = functional.cross_entropy(logits, labels.repeat(4))
+        return loss + self.plan.rotation_weight * rotation_loss(self.rotations(logits))
+
+
+class Distillation(Pretraining):
+    """SKD's second generation: a copy learns its own answers, and to keep them upside down."""
+
+    name = "distillation"
+
+    def __init__(self, plan: TrainingPlan, dataset: Dataset, start: Checkpoint) -> None:
+        if start.classifier is None:
+            raise InputError(
+                "Distillation needs a checkpoint with its classifier, such as pretrained.pth. "
+                "Give another --init, or --distill-epochs 0."
+            )
+        super().__init__(plan, dataset, start.network)
+        self.epochs = plan.distill_epochs
+        self.classifier, self.rotations = start.classifier, None
+        self.teacher = deepcopy(nn.Sequential(start.network, start.classifier))
+        self.model = Checkpoint(start.network, None, start.usage, start.classifier)
+
+    def rates(self, epochs_done: float) -> tuple[float, float]:
+        return (self.plan.distill_rate,) * 2
+
+    def forward(self, pixels: Tensor, labels: Tensor) -> Tensor:
+        with torch.no_grad():
+            taught = self.teacher.eval()(pixels)
+        upright, upside_down = self.classifier(self.network(turned(pixels, 0, 2))).chunk(2)
+        apart = torch.linalg.vector_norm(upright - upside_down, dim=1).mean()
+        return distillation_loss(upright, taught, _SKD_TEMPERATURE) + _SKD_TURN_WEIGHT * apart
+
+
+class EpisodicTraining(Phase):
+    name = "episodes"
+
+    def __init__(
+        self,
+        plan: TrainingPlan,
+        dataset: Dataset,
+        network: ConvNet | ResNet12,
+        start: Checkpoint | None = None,
+    ) -> None:
+        super().__init__(plan, dataset, network)
+        self.epochs = plan.epochs
+        self.attention = None
+        if plan.head == "feat":
+            self.attention = (start and start.attention) or SetAttention(network.width)
+        usage = start.usage if start else feat_usage(plan.arch, 1.0, plan.size)
+        usage = usage.model_copy(update={"temperature": plan.temperature})
+        self.model = Checkpoint(network, self.attention, usage)
+
+    def batches(self, epoch: int) -> Batches:
+        drawn = draw_episodes(self.dataset, self.plan.shape, (self.plan.seed, 2, epoch))
+        groups = [episode.ravel() for episode in islice(drawn, self.plan.episodes)]
+        return Batches(self.dataset, self.model.usage, groups)
+
+    def rates(self, epochs_done: float) -> tuple[float, float]:
+        rate = self.plan.rate * self.plan.decay ** (epochs_done // self.plan.decay_every)
+        return rate, _HEAD_SPEED * rate
+
+    def forward(self, pixels: Tensor, labels: Tensor) -> Tensor:
+        features = self.network(pixels).unflatten(0, (self.plan.way, -1))
+        return episode_loss(features, self.attention, self.plan)
+
+
+def episode_loss(features: Tensor, attention: SetAttention | None, plan: TrainingPlan) -> Tensor:
+    """`features` are (way, shot + queries, width)."""
+    means, queries = features[:, : plan.shot].mean(1), features[:, plan.shot :]
+    if attention is None:
+        return _nearest_loss(queries, means, plan.temperature)
+    loss = _nearest_loss(queries, attention(means[None])[0], plan.temperature)
+    # FEAT's second loss: adapted together, a class's images should keep their mean near each one.
+    together = _nearest_loss(features, attention(features).mean(1), plan.auxiliary_temperature)
+    return loss + plan.auxiliary_weight * together
+
+
+def _nearest_loss(features: Tensor, prototypes: Tensor, temperature: float) -> Tensor:
+    way, count = features.shape[:2]
+    distances = (features.flatten(0, 1)[:, None] - prototypes).square().sum(-1)
+    truth = torch.arange(way, device=features.device).repeat_interleave(count)
+    return functional.cross_entropy(-distances / temperature, truth)

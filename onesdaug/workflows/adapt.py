@@ -1,0 +1,209 @@
+"""Fine-tuning an encoder for one set of classes, and exporting it with its head."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from onesdaug.bundle import Bundle, workspace
+from onesdaug.bundle.manifest import MANIFEST, Target
+from onesdaug.bundle.recipe import EncoderRecipe, load_recipe
+from onesdaug.engines.build import Builder, Flavour, find_builder
+from onesdaug.errors import InputError, OnesdaugError, explain, require
+from onesdaug.inputs.datasets import load_dataset
+from onesdaug.inputs.episodes import Episode, load_episode, of_dataset
+from onesdaug.progress import SILENT, Progress
+from onesdaug.reports.html import write_page
+from onesdaug.train.adapt.inputs import LoadedGenerator, pictures_of
+from onesdaug.train.adapt.plan import AdaptationPlan, Pool, load_pool
+from onesdaug.workflows.running import RunOptions
+from onesdaug.workflows.torch_setup import prefer_huge_pages, start_torch
+
+_SHOWN = 10
+"""Pool images of each class, in the report."""
+
+
+@dataclass(frozen=True)
+class AdaptationResult:
+    """What one adaptation did, and how well the result classifies the episode's queries."""
+
+    out: Path
+    source: Bundle | None
+    """The bundle that gave the encoder or the views, if one did."""
+    target: Target
+    device: str
+    plan: AdaptationPlan
+    episode: Episode
+    pool_images: int
+    views: int
+    losses: list[dict[str, float]]
+    highest: dict[str, list[tuple[Path, float]]]
+    """By class, the pool images to which the teacher gives it the most probability."""
+    frozen_accuracy: float | None
+    accuracy: float | None
+    """Both are in percent, or None if no query has a label."""
+
+    def summary(self) -> list[str]:
+        """Return the result as a few sentences."""
+        lines = [
+            f"Adapted to {len(self.episode.classes)} classes on {self.device}: {self.plan.method}, "
+            f"{self.plan.steps} steps, {self.pool_images:,} pool images, {self.views} views."
+        ]
+        if labelled := sum(query.label is not None for query in self.episode.queries):
+            lines.append(
+                f"Accuracy on {labelled} labelled queries: {self.accuracy:.1f}% adapted, "
+                f"{self.frozen_accuracy:.1f}% frozen with a logistic head."
+            )
+        return lines
+
+    def document(self) -> dict[str, object]:
+        """Return the JSON document of `onesdaug adapt`."""
+        return {
+            "bundle": str(self.out),
+            "target": self.target,
+            "device": self.device,
+            "classes": self.episode.classes,
+            "plan": self.plan.model_dump(),
+            "accuracy": self.accuracy,
+            "frozen_accuracy": self.frozen_accuracy,
+            "losses": self.losses,
+            "highest": {
+                name: [{"image": str(path), "score": score} for path, score in images]
+                for name, images in self.highest.items()
+            },
+        }
+
+
+def adapt_and_export(
+    examples: Path,
+    out: Path,
+    plan: AdaptationPlan,
+    *,
+    pool: Path | None,
+    encoder: str | None,
+    bundle_folder: Path,
+    changes: Mapping[str, object],
+    target: Target | None = None,
+    device: str = "auto",
+    backend: Target | None = None,
+    tensorrt: Flavour = "auto",
+    progress: Progress = SILENT,
+) -> AdaptationResult:
+    """Adapt `encoder`, or the bundle's, to `examples`. Write its bundle and report in `out`.
+
+    If `changes` asks for views, the bundle's generator makes them for the examples.
+    """
+    if pool is None and plan.pool_count:
+        raise InputError(
+            f"--method {plan.method} needs other images to learn from. Give --pool DIR."
+        )
+    source = _open_source(bundle_folder, encoder, changes, out)
+    generates = source and changes.get("views")
+    settings = source.generating(seed=plan.seed, **changes) if source and generates else None
+    target = target or (source.manifest.target if source else "cpu")
+    builder = find_builder(tensorrt) if target == "trt" else None
+    require("export", "Adapting")
+    require("logistic", "Adapting")
+    require("cpu", "Checking the exported graph")
+    episode = _load(examples, progress)
+    others = load_pool(pool, plan) if pool and plan.pool_count else Pool([])
+    prefer_huge_pages()
+    start_torch(progress)
+    from onesdaug.train.adapt import findings
+    from onesdaug.train.adapt.adaptation import FineTuner, encoder_of, load_trainable
+    from onesdaug.train.adapt.batches import Support
+    from onesdaug.train.pretraining.loop import choose_device
+
+    place = choose_device(device, progress)
+    if encoder:
+        start = load_trainable(EncoderRecipe(model=encoder))
+    else:
+        assert source is not None
+        start = encoder_of(source)
+    tuner = FineTuner(start, others, place, progress)
+    numbers = {name: number for number, name in enumerate(episode.classes)}
+    with workspace.editing(out):
+        with ExitStack() as stack:  # The generator leaves the GPU before training needs it.
+            generator = None
+            if source and settings:
+                chain = stack.enter_context(RunOptions(backend).open_chain(source, progress))
+                generator = LoadedGenerator(chain, settings)
+            progress.update("preparing the support")
+            paths = [example.path for example in episode.support]
+            pictures = pictures_of(paths, start.pixels.preprocessing, generator)
+        labels = np.array([numbers[str(example.label)] for example in episode.support])
+        support = Support(pictures, labels, settings.original_weight if settings else 1.0)
+        tuned = tuner.adapt(support, plan)
+        findings.package(tuner, tuned, support, episode.classes).save(out / workspace.ADAPTED)
+        highest = findings.highest(tuner, tuned, _SHOWN) if others.paths else []
+        known = [query for query in episode.queries if query.label is not None]
+        truth = np.array([numbers[str(query.label)] for query in known])
+        before, after = (
+            findings.accuracies(tuner, tuned, [query.path for query in known], truth)
+            if known
+            else (None, None)
+        )
+        result = AdaptationResult(
+            out=out,
+            source=source,
+            target=target,
+            device=place.type,
+            plan=plan,
+            episode=episode,
+            pool_images=len(others.paths),
+            views=pictures.shape[1] - 1,
+            losses=tuned.losses,
+            highest=dict(zip(episode.classes, highest, strict=False)),
+            frozen_accuracy=before,
+            accuracy=after,
+        )
+        _write_report(result)
+    _export(out, target, builder, progress)
+    return result
+
+
+def _open_source(
+    folder: Path, encoder: str | None, changes: Mapping[str, object], out: Path
+) -> Bundle | None:
+    """Check the options that say what to adapt, and open the bundle if it is needed."""
+    if not changes.get("views") and changes.keys() - {"views"}:
+        raise InputError("Those settings shape generated views, and there are none. Add --views.")
+    if not (encoder or (folder / MANIFEST).exists()):
+        raise InputError("There is nothing to adapt. Give --encoder, or a --bundle that has one.")
+    if (out / MANIFEST).exists() and not (out / workspace.ADAPTED).exists():
+        raise InputError(f"{out} holds a bundle that `adapt` did not make. Give another --out.")
+    return Bundle.open(folder) if changes.get("views") or not encoder else None
+
+
+def _load(path: Path, progress: Progress) -> Episode:
+    if path.is_dir() or path.suffix.lower() in (".csv", ".tsv"):
+        return of_dataset(load_dataset(path), progress)
+    return load_episode(path, progress, needs_queries=False)
+
+
+def _write_report(result: AdaptationResult) -> None:
+    examples: dict[str, list[Path]] = {name: [] for name in result.episode.classes}
+    for example in result.episode.support:
+        examples[str(example.label)].append(example.path)
+    page = {"summary": result.summary(), "examples": examples, "highest": result.highest}
+    write_page(result.out / workspace.REPORT, "adaptation.html", **page)
+
+
+def _export(out: Path, target: Target, builder: Builder | None, progress: Progress) -> None:
+    """Export the adapted weights in `out`. If that fails, say how to finish without training."""
+    from onesdaug.export.pipeline import export
+
+    weights = out / workspace.ADAPTED
+    recipe = load_recipe("paper").model_copy(update={"name": "adapted"})
+    recipe = recipe.replace(encoder={"model": str(weights)}, generator={"model": "none"})
+    try:
+        export(recipe, target, out, builder=builder, progress=progress)
+    except (OnesdaugError, OSError, MemoryError) as error:
+        raise OnesdaugError(
+            f"{explain(error)}\nThe adapted weights are kept. To export them: onesdaug export "
+            f"--target {target} --generator none --encoder {weights} --bundle {out}"
+        ) from error

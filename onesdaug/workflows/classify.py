@@ -1,0 +1,83 @@
+"""Classifying any number of image files among enrolled classes."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL import Image
+
+from onesdaug.bundle import Bundle
+from onesdaug.fewshot.heads import head_of
+from onesdaug.fewshot.predictor import Predictor, describe
+from onesdaug.inputs.decoding import load_image, readable
+from onesdaug.inputs.folders import images_under
+from onesdaug.inputs.reading import read_beforehand
+from onesdaug.inputs.skipping import SKIP_HINT, SkippedFiles
+from onesdaug.progress import SILENT, Progress
+from onesdaug.runtime.chain import PreparedImage, prepare
+from onesdaug.workflows.running import RunOptions, open_classes
+
+
+@dataclass(frozen=True)
+class Classification:
+    """A run of `classify_files` that is ready to give its answers."""
+
+    bundle: Bundle
+    about: dict[str, object]
+    """What `predictor.describe` says of the run."""
+    classes: list[str]
+    answers: Iterator[dict[str, object]]
+    """The JSON document of each image. It is computed as it is asked for."""
+    skipped: SkippedFiles
+
+
+@contextmanager
+def classify_files(
+    file: Path,
+    paths: Sequence[Path],
+    bundle_folder: Path,
+    changes: Mapping[str, object],
+    run: RunOptions,
+    *,
+    threshold: float | None = None,
+    skip_unreadable: bool = False,
+    progress: Progress = SILENT,
+) -> Iterator[Classification]:
+    """Classify the images under `paths` with the enrolment, or the adapted bundle, in `file`."""
+    bundle, enrolment = open_classes(file, bundle_folder)
+    settings = enrolment.settings_for(bundle, file, changes, progress)
+    predictor = Predictor.of(head_of(bundle, settings), settings, enrolment)
+    predictor.check_threshold(threshold)
+    found, skipped, waiting = images_under(paths), SkippedFiles(), deque[Path]()
+    named: Iterator[tuple[Path, Image.Image | PreparedImage]]
+    total: int | None = None
+
+    def read(path: Path) -> tuple[Path, PreparedImage]:
+        return path, prepare(bundle, load_image(path), settings)
+
+    def images() -> Iterator[Image.Image | PreparedImage]:
+        for path, image in named:
+            waiting.append(path)
+            yield image
+
+    def answers() -> Iterator[dict[str, object]]:
+        done = 0
+        for done, prediction in enumerate(predictor.predict(chain, images()), 1):
+            progress.update("classifying", done, total)
+            yield prediction.document(str(waiting.popleft()), threshold)
+        if not done:
+            raise skipped.refuse_all(progress)
+
+    with ExitStack() as stack:
+        if skip_unreadable:
+            named = readable(found, skipped.add)
+        else:
+            total, named = stack.enter_context(read_beforehand(found, read, progress, SKIP_HINT))
+        chain = stack.enter_context(run.open_chain(bundle, progress))
+        enrolment.note_precision(chain, file, progress)
+        about = describe(chain, settings)
+        yield Classification(bundle, about, predictor.classes, answers(), skipped)

@@ -1,0 +1,70 @@
+"""Exporting a bundle and building its engines, with every quick check before torch is imported."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from pathlib import Path
+
+from onesdaug.bundle import Bundle, workspace
+from onesdaug.bundle.manifest import Precision, Target
+from onesdaug.bundle.recipe import Recipe
+from onesdaug.engines.build import Flavour, build_engines, find_builder
+from onesdaug.engines.table import backend_info, choose_precision
+from onesdaug.errors import InputError, require
+from onesdaug.progress import SILENT, Progress
+from onesdaug.workflows.torch_setup import start_torch
+
+_GRAPHS = ("upscale", "condition", "perturb", "denoise", "decode", "encode")
+
+
+def export_bundle(
+    recipe: Recipe,
+    target: Target,
+    folder: Path,
+    *,
+    precision: Precision | None = None,
+    keep_fp32: Collection[str] = (),
+    samples: Path | None = None,
+    max_batch: int | None = None,
+    random_weights: bool = False,
+    tensorrt: Flavour = "auto",
+    gpu: str | None = None,
+    progress: Progress = SILENT,
+) -> Bundle:
+    """Make or update the bundle in `folder`. The arguments are those of `onesdaug export`."""
+    for name in keep_fp32:
+        if name not in _GRAPHS:
+            raise InputError(f"--keep-fp32 takes {', '.join(_GRAPHS)} (got {name!r}).")
+    precision = choose_precision(target, precision)
+    if gpu and target != "trt":
+        raise InputError(f"--gpu is for TensorRT's engines. Leave it out for --target {target}.")
+    builder = find_builder(tensorrt, gpu) if target == "trt" else None
+    require("export", "Exporting")
+    require("cpu", "Checking the exported graphs")
+    if (info := backend_info(target)).device == "cpu":  # Export checks on its own kernels.
+        require(info.extra, f"The {target} target")
+    start_torch(progress)
+    from onesdaug.export.pipeline import export
+
+    return export(
+        recipe,
+        target,
+        folder,
+        builder=builder,
+        precision=precision,
+        keep_fp32=keep_fp32,
+        max_batch=max_batch,
+        random_weights=random_weights,
+        sample_folder=samples,
+        progress=progress,
+    )
+
+
+def build_bundle(folder: Path, tensorrt: Flavour, gpu: str | None, progress: Progress) -> Bundle:
+    """Build the TensorRT engines of an exported bundle, and store them in it."""
+    Bundle.open(folder)  # Before the lock, which would make a folder where there is none.
+    builder = find_builder(tensorrt, gpu)
+    with workspace.editing(folder):
+        built = build_engines(Bundle.open(folder), builder, progress)
+        workspace.commit(built)
+    return built
