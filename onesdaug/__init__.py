@@ -17,7 +17,7 @@ __all__ = ["Augmenter", "Classifier", "InputError", "LoadedBundle", "OnesdaugErr
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        """On first use, so that the command line starts without NumPy."""
+        """Import the API on first use, so that the command line starts without NumPy."""
         if name not in __all__:
             raise AttributeError(f"module 'onesdaug' has no attribute {name!r}")
         from importlib import import_module

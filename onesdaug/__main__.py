@@ -1,3 +1,5 @@
+"""Runs the command line for `python -m onesdaug`."""
+
 from onesdaug.cli.main import main
 
 main()

@@ -31,7 +31,7 @@ class OnesdaugError(Exception):
 
 
 class InputError(OnesdaugError, ValueError):
-    """Something that the user supplied is wrong: status 2."""
+    """Something that the user supplied is wrong. The command line reports it with status 2."""
 
 
 class BackendError(OnesdaugError, RuntimeError):
@@ -66,6 +66,7 @@ def option(name: str, value: object = None) -> str:
 
 
 def is_out_of_memory(error: Exception) -> bool:
+    """Return whether an error is a failure to allocate host memory."""
     # torch and the C++ libraries under it have no class for a failed allocation on the host.
     return isinstance(error, MemoryError) or bool(
         re.search("allocate memory|bad_alloc", str(error))
@@ -73,7 +74,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def explain(error: Exception) -> str:
-    """Any failure as a cause and a remedy."""
+    """Return a message for the user that gives the cause of any error, and a remedy."""
     if isinstance(error, OnesdaugError):
         return str(error)
     if is_out_of_memory(error):
@@ -88,6 +89,7 @@ def explain(error: Exception) -> str:
 
 
 def install_command(extra: str) -> str:
+    """Return the pip command that installs an extra, for use in a message."""
     return f'pip install ".[{extra}]" (in a clone of onesdaug)'
 
 

@@ -1,4 +1,4 @@
-"""Files: written whole or not at all, locked against other writers, and named by digest."""
+"""File helpers: atomic writes, locks against other writers, size limits and digests."""
 
 from __future__ import annotations
 
@@ -42,15 +42,17 @@ def staged(path: Path) -> Iterator[Path]:
 
 
 def write_atomically(path: Path, data: bytes | memoryview | str) -> None:
+    """Write a file whole or not at all. Text is encoded as UTF-8."""
     with staged(path) as scratch:
         scratch.write_bytes(data.encode() if isinstance(data, str) else data)
 
 
 @contextmanager
 def locked(lock: Path, busy: str, *, abandoned: str = ".*") -> Iterator[None]:
-    """Refuse with `busy` if another process has the lock, which ends when its holder does.
+    """Hold a lock file, or raise `InputError` with the message `busy` if another process has it.
 
-    `abandoned` matches the scratch files beside the lock that a killed holder may have left.
+    The lock is released when its holder dies. `abandoned` matches the scratch files beside the lock
+    that a killed holder may have left, which are deleted.
     """
     lock.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -63,12 +65,16 @@ def locked(lock: Path, busy: str, *, abandoned: str = ".*") -> Iterator[None]:
 
 
 def remove_abandoned(folder: Path, pattern: str = ".*") -> None:
+    """Delete the scratch files that an interrupted `staged` left in a folder."""
     for scratch in list(folder.glob(pattern + PARTIAL_SUFFIX)):
         remove(scratch)
 
 
 def open_limited(path: Path, most: int) -> IO[bytes]:
-    """Raises `OSError` for a file over `most` bytes, and for a pipe or a device, which may hang."""
+    """Open a regular file of at most `most` bytes for reading, or raise `OSError`.
+
+    Pipes and devices are refused, since reading one may hang.
+    """
     try:
         status = path.stat()
     except ValueError as error:  # A null character.
@@ -89,6 +95,7 @@ def remove(path: Path) -> None:
 
 
 def file_digest(path: Path) -> str:
+    """Return the SHA-256 of a file, in hexadecimal."""
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(1 << 20):
@@ -97,5 +104,5 @@ def file_digest(path: Path) -> str:
 
 
 def key_of(*parts: object) -> str:
-    """A short name for JSON-like values, which changes when any of them does."""
+    """Return a 16-character hash of JSON-like values, which changes when any of them does."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]

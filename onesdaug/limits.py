@@ -1,27 +1,28 @@
-"""The most that onesdaug takes. Each is far above real use, and is checked before the work."""
+"""Size limits on inputs. Each is far above real use, and is checked before the work starts."""
 
 from onesdaug.errors import InputError
 
 IMAGE_BYTES = 1 << 30
 PIXELS = 128_000_000
 JPEG_PIXELS = 256_000_000
-"""Higher, since a JPEG is decoded at a fraction of its size."""
+"""The most pixels in a JPEG. It is higher, since a JPEG is decoded at a fraction of its size."""
 TEXT_BYTES = 64 << 20
 RECIPE_BYTES = 1 << 20
 JSON_DEPTH = 16
 JSON_VALUES = 2_000_000
 ROWS = 2_000_000
-"""Of a CSV file."""
+"""The most rows in a CSV file."""
 VIEWS = 64
 CLASSES = 10_000
 IMAGES = 250_000
-"""Of an episode, or of an enrolment."""
+"""The most images in an episode or an enrolment."""
 ENROLMENT_BYTES = 4 << 30
 NAME_LENGTH = 255
-"""Of a class."""
+"""The most characters in a class's name."""
 
 
 def check_size(classes: int, images: int, origin: object) -> None:
+    """Raise `InputError`, naming `origin`, if there are too many classes or images."""
     for count, most, kind in ((classes, CLASSES, "classes"), (images, IMAGES, "images")):
         if count > most:
             raise InputError(

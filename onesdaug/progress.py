@@ -7,13 +7,13 @@ class Progress:
     """Receives reports from a long job. This base class ignores them."""
 
     def update(self, activity: str, done: int = 0, total: int | None = None) -> None:
-        """The job is now doing `activity`, and has finished `done` of `total` units."""
+        """Report that the job is doing `activity`, and has finished `done` of `total` units."""
 
     def note(self, message: str) -> None:
-        """A result worth keeping on the screen."""
+        """Report a result that is worth keeping on the screen."""
 
     def warn(self, message: str) -> None:
-        """Something that the user must not miss."""
+        """Report something that the user must not miss."""
 
 
 SILENT = Progress()

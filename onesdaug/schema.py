@@ -11,7 +11,7 @@ from onesdaug.errors import InputError
 
 
 class Schema(BaseModel):
-    """Immutable, and strict about field names: a misspelt field is never ignored."""
+    """An immutable pydantic model. It refuses unknown fields, so no misspelt one is ignored."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -37,7 +37,10 @@ def _short(text: str) -> str:
 
 
 def refuse_newer(path: object, data: object, known: int, field: str = "version") -> None:
-    """Before a stored file is validated, since a newer one would only look damaged."""
+    """Raise `InputError` if a stored file's format version is newer than `known`.
+
+    Call it before validation, to which a newer file would only look damaged.
+    """
     version = data.get(field) if isinstance(data, dict) else None
     if isinstance(version, int) and version > known:
         raise InputError(

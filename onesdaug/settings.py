@@ -22,11 +22,11 @@ class Definition:
     kind: Any
     help: str
     default: object
-    """For a recipe or a stored file that lacks the setting, or `...` if it must be there."""
+    """The value for a recipe or a stored file that lacks the setting, or `...` if required."""
     scoring: bool
     """True if it changes how features are scored, and not the features themselves."""
     bounds: Mapping[str, Any]
-    """As arguments of pydantic's `Field`."""
+    """The limits on its value, as arguments of pydantic's `Field`."""
 
 
 def _setting(help: str, default: object = ..., *, scoring: bool = False, **bounds: float) -> Any:

@@ -18,7 +18,10 @@ _STRING = re.compile(r'"[^"]*"')
 
 
 def read_text(path: Path, remedy: str, most: int = limits.TEXT_BYTES) -> str:
-    """UTF-8 or UTF-16, with any line ends. `remedy` is for a file that cannot be opened."""
+    """Read a UTF-8 or UTF-16 file of at most `most` bytes, and normalise its line ends.
+
+    `remedy` ends the error message for a file that cannot be opened.
+    """
     try:
         with open_limited(path, most) as file:
             data = file.read()
@@ -35,7 +38,10 @@ def read_text(path: Path, remedy: str, most: int = limits.TEXT_BYTES) -> str:
 
 
 def parse_json(text: str, origin: object, remedy: str) -> Any:
-    """Unlike `json.loads`, it refuses a repeated key, which would drop the earlier value."""
+    """Parse JSON within the size limits. An error names `origin`, and suggests `remedy`.
+
+    Unlike `json.loads`, it refuses a repeated key, which would drop the earlier value.
+    """
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found = dict(pairs)
@@ -61,19 +67,23 @@ def parse_json(text: str, origin: object, remedy: str) -> Any:
 
 
 def read_json(path: Path, remedy: str) -> Any:
+    """Read and parse a JSON file. `remedy` ends the message if it is unreadable or invalid."""
     return parse_json(read_text(path, remedy), path, remedy)
 
 
 def storable(name: str) -> str:
-    """A file's name can hold bytes that are not Unicode. Those are spelt out."""
+    """Escape the bytes of a file name that are not Unicode, so that it can be saved as UTF-8."""
     return name.encode(errors="backslashreplace").decode()
 
 
 def class_name(name: str) -> str:
-    """macOS stores an accent apart from its letter, and other systems join them."""
+    """Normalise a class's name to Unicode NFC, so that it is the same on every system.
+
+    macOS stores an accent apart from its letter, and other systems join them.
+    """
     return unicodedata.normalize("NFC", storable(name))
 
 
 def printable(text: str) -> str:
-    """With control characters spelt out, so that a name cannot command a terminal."""
+    """Escape control characters, so that a name cannot send commands to a terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -27,7 +27,7 @@ from onesdaug.runtime.chain import Chain
 
 
 def encode(folder: Path, dataset: Dataset) -> tuple[str, np.ndarray]:
-    """The precision that ran, and the features of every image without views."""
+    """Return the precision that a bundle ran in, and every image's features without views."""
     bundle = Bundle.open(folder)
     with Chain(bundle) as chain, open_cache(bundle.cache) as cache:
         features = DatasetFeatures(chain, cache, dataset.paths, SILENT).originals()
@@ -35,7 +35,7 @@ def encode(folder: Path, dataset: Dataset) -> tuple[str, np.ndarray]:
 
 
 def count_right(support: np.ndarray, queries: np.ndarray, episode: np.ndarray, shot: int) -> int:
-    """How many queries of an episode the Euclidean prototypes answer rightly."""
+    """Count the queries of an episode that Euclidean prototypes classify correctly."""
     fitted = PrototypeHead().fit_means(support[episode[:, :shot]].mean(1))
     return int(
         (fitted.choose(queries[episode[:, shot:]]) == np.arange(len(episode))[:, None]).sum()
@@ -43,6 +43,7 @@ def count_right(support: np.ndarray, queries: np.ndarray, episode: np.ndarray, s
 
 
 def main() -> None:
+    """Print the accuracy of each pairing of the two bundles' support and query features."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("dataset", type=Path)
     parser.add_argument("bundles", type=Path, nargs=2)

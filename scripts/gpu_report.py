@@ -52,18 +52,24 @@ PASSED, STOPPED = "passed", "stopped at the time limit"
 
 @dataclass(frozen=True)
 class Stage:
+    """One command of the report, which runs in its own process under the time limit."""
+
     name: str
     command: Sequence[object]
-    """Arguments of Python."""
+    """The arguments to the Python interpreter."""
     needs: str | None = None
+    """The name of a stage that must have passed first."""
     tries: int = 1
-    """More than one where a stopped command keeps what it finished."""
+    """The most attempts. It is above 1 where a stopped command keeps what it finished."""
     links: tuple[Path, Path] | None = None
-    """A bundle to start from, and its copy."""
+    """A bundle to start from, and where to make its hard-linked copy."""
 
 
 def smoke_stages(out: Path, pocket: Path | None, *, rehearse: bool) -> list[Stage]:
-    """Given an exported `pocket` bundle, these need only the packages that run one."""
+    """Return the stages that try each backend on the pocket model.
+
+    Given an exported `pocket` bundle, they need only the packages that run one.
+    """
     smoke = [ROOT / "scripts" / "smoke.py", pocket or out / "pocket", *["--rehearse"] * rehearse]
     if pocket:
         return [Stage("smoke", smoke)]
@@ -82,7 +88,10 @@ def plan(
     optimum: Path | None,
     eight_bits: Sequence[str] = EIGHT_BITS,
 ) -> list[Stage]:
-    """The fastest target comes first, and within it the peers, in case time runs short."""
+    """Return the export, test and bench stages, in the order in which they run.
+
+    The fastest target comes first, and within it the peers, in case time runs short.
+    """
     bundle, plain = out / "bundle", out / "bundle-plain"
     model = ["--recipe", "pocket"] if rehearse else ["--random-weights"]
     export = [*ONESDAUG, "export", "--target", "torch", *model]
@@ -113,7 +122,10 @@ def plan(
             bench(f"{target}-optimum", target, needs, *python, *against, "optimum")
 
     def export_for_trt(name: str, precision: str, start: Path, *options: object) -> Path:
-        """The images in `samples` serve only the rehearsal, whose weights are trained."""
+        """Add a stage that exports for TensorRT at `precision`, and return its bundle's folder.
+
+        The images in `samples` serve only the rehearsal, whose weights are trained.
+        """
         command: list[object] = [
             *ONESDAUG,
             "export",
@@ -169,6 +181,7 @@ def plan(
 
 
 def run(stage: Stage, out: Path, limit: float) -> dict[str, Any]:
+    """Run a stage for at most `limit` seconds, and return its state, time, output and log."""
     if stage.links and not stage.links[1].exists():
         ignore = shutil.ignore_patterns(".*", "cache")
         shutil.copytree(*stage.links, ignore=ignore, copy_function=os.link)
@@ -202,6 +215,7 @@ def run(stage: Stage, out: Path, limit: float) -> dict[str, Any]:
 
 
 def goals(found: Latency) -> list[str]:
+    """Return a Markdown line for each speed and memory goal, saying whether it was met."""
     lines = []
     for peer, goal in GOALS.items():
         if ratios := [row.ratio for row in found.rows if row.system == peer]:
@@ -213,6 +227,7 @@ def goals(found: Latency) -> list[str]:
 
 
 def report(device: str, stages: list[Stage], results: dict[str, Any], *, rehearse: bool) -> str:
+    """Return the Markdown report: a table of the stages, then each one's results or log."""
     lines = ["# onesdaug on a GPU", "", device, "", "| Stage | Result | Seconds |", "|---|---|---|"]
     sections = []
     for stage in stages:
@@ -237,6 +252,7 @@ def report(device: str, stages: list[Stage], results: dict[str, Any], *, rehears
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the named stages, or all that have not passed, and return the exit status."""
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("stages", nargs="*", metavar="STAGE", help="run these, even if they have passed")

@@ -34,6 +34,7 @@ def setup(extra: str) -> None:
 
 
 def main(arguments: Sequence[str]) -> int:
+    """Run `setup`, `demo` or `test`, and return the exit status."""
     match arguments:
         case ["setup", extra]:
             setup(extra)

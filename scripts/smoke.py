@@ -26,7 +26,7 @@ ROOT = Path(__file__).resolve().parent.parent
 
 
 def installed_targets() -> list[str]:
-    """The GPU targets that this Python has packages for, the fastest first."""
+    """Return the GPU targets that this Python has packages for, the fastest first."""
     packages = {package.name.lower().replace("_", "-") for package in distributions()}
     found = {
         "trt": find_spec("polygraphy") and (find_spec("tensorrt_rtx") or find_spec("tensorrt")),
@@ -37,7 +37,10 @@ def installed_targets() -> list[str]:
 
 
 def onesdaug(*arguments: object, deadline: float) -> str:
-    """The command's standard output. Raises `subprocess.SubprocessError` if it fails or is late."""
+    """Run a `onesdaug` command, and return its standard output.
+
+    It raises `subprocess.SubprocessError` if the command fails or runs past `deadline`.
+    """
     return subprocess.run(
         [sys.executable, "-m", "onesdaug", *map(str, arguments)],
         cwd=ROOT,
@@ -51,7 +54,7 @@ def onesdaug(*arguments: object, deadline: float) -> str:
 
 
 def try_target(target: str, pocket: Path, limit: float, *, rehearse: bool) -> tuple[bool, str]:
-    """Whether a copy of the bundle ran on `target`, and a report of it."""
+    """Run a copy of the bundle on `target`. Return whether it passed, and a report."""
     started = time.monotonic()
     run = partial(onesdaug, deadline=started + limit)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
@@ -74,6 +77,7 @@ def try_target(target: str, pocket: Path, limit: float, *, rehearse: bool) -> tu
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Try every installed GPU backend, print the reports, and return the exit status."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pocket", type=Path, help="the bundle, exported for trt, cuda or torch")
     parser.add_argument("--limit", type=float, default=55, help="the seconds for a backend")

@@ -44,7 +44,7 @@ class _Fitted:
 
     @cached_property
     def predictor(self) -> Predictor | None:
-        """None while there are too few classes."""
+        """The head fitted to the examples, or None while there are fewer than two classes."""
         self.enrolment.check(self.bundle, "This classifier")
         head = head_of(self.bundle, self.bundle.settings(self.settings.model_dump()))
         return Predictor.if_ready(head, self.settings, self.enrolment)
@@ -344,7 +344,7 @@ def _name(source: ImageLike, number: int) -> str:
 
 
 def _names(y: Iterable[Label]) -> tuple[list[str], bool]:
-    """The labels as text, and whether they were integers."""
+    """Return the labels as text, and whether they were integers."""
     labels = [label.item() if hasattr(label, "item") else label for label in y]
     if all(isinstance(label, str) for label in labels) and not isinstance(y, str):
         return [class_name(str(label)) for label in labels], False

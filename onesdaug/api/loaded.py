@@ -60,7 +60,7 @@ class LoadedBundle:
 
     @property
     def precision(self) -> str:
-        """What its graphs run in here, such as `bf16`."""
+        """The precision that its graphs run in on this device, such as `bf16`."""
         return self._chain.run_info.precision()
 
     def close(self) -> None:
@@ -78,11 +78,11 @@ class LoadedBundle:
         return f"<onesdaug bundle {self._chain.bundle.folder} on {self.backend}>"
 
     def __deepcopy__(self, memo: object) -> LoadedBundle:
-        """scikit-learn's `clone` shares it."""
+        """Return this same object, so that scikit-learn's `clone` shares the loaded bundle."""
         return self
 
     def __reduce__(self) -> tuple[partial[LoadedBundle], tuple[()]]:
-        """Another process loads it again from its folder."""
+        """Pickle it as a call of `load_bundle`, so another process loads it from its folder."""
         return self._reopen, ()
 
     @contextmanager
@@ -138,7 +138,10 @@ def loaded(bundle: object) -> LoadedBundle:
 
 
 def several(images: Images) -> Iterable[ImageLike]:
-    """Refuse a single image, which Python would iterate as a path's letters or an array's rows."""
+    """Return `images`, or raise if it is a single image.
+
+    Python would iterate over one as a path's letters or an array's rows.
+    """
     one_array = (
         isinstance(images, np.ndarray)
         and images.dtype.kind in "uifb"

@@ -1,4 +1,4 @@
-"""What anyone who reads a result from a bundle must be told."""
+"""Warnings about bundles whose weights limit what their results mean."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ def _pocket_digest(folder: str, weights: str) -> str:
 
 
 def caveat(manifest: Manifest) -> str | None:
-    """The pocket model is known by its weights, so a copy under another name is too."""
+    """Return the warning for a bundle with random or pocket-model weights, or else None.
+
+    The pocket model is recognised by its weights, so a copy under another name is too.
+    """
     if manifest.weights == "random":
         return (
             "THIS BUNDLE HAS RANDOM WEIGHTS. It is for timing, and its predictions mean nothing. "

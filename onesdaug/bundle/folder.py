@@ -29,11 +29,14 @@ from onesdaug.text import read_json
 
 @dataclass(frozen=True)
 class Bundle:
+    """A folder of exported graphs, with the manifest that describes them."""
+
     folder: Path
     manifest: Manifest
 
     @classmethod
     def open(cls, folder: Path) -> Bundle:
+        """Read a folder's manifest, and check its version, fields and checksum."""
         path = folder / MANIFEST
         if not os.path.lexists(path):
             raise InputError(
@@ -52,29 +55,35 @@ class Bundle:
         return cls(folder, manifest)
 
     def save(self) -> None:
+        """Write the manifest atomically, with its checksum."""
         data = self.manifest.model_dump(mode="json") | {"format_version": FORMAT_VERSION}
         text = json.dumps(data | {"checksum": _checksum(data)}, indent=2)
         write_atomically(self.folder / MANIFEST, text + "\n")
 
     def with_graphs(self, graphs: Iterable[Graph]) -> Bundle:
-        """A copy in which these replace the graphs of the same names."""
+        """Return a copy in which these graphs replace those of the same names."""
         merged = self.manifest.graphs | {graph.name: graph for graph in graphs}
         return Bundle(self.folder, self.manifest.model_copy(update={"graphs": merged}))
 
     @property
     def preprocessing(self) -> Preprocessing:
+        """How an image is resized and cropped for the encoder."""
         preprocessing = self.manifest.graphs["encode"].preprocessing
         assert preprocessing is not None  # The manifest's validator saw to it.
         return preprocessing
 
     @property
     def width(self) -> int:
-        """Of a feature vector."""
+        """The length of a feature vector."""
         return self.manifest.graphs["encode"].outputs["features"].shape[0]
 
     @property
     def encoder_key(self) -> str:
-        """Files store this and `generator_key`. They outlive a new export, target or precision."""
+        """A hash of the encoder's weights and preprocessing.
+
+        Enrolments and tuned settings store this and `generator_key`. Both stay the same across a
+        new export, target or precision.
+        """
         recipe, how = self.manifest.recipe.encoder, self.preprocessing
         return key_of(
             self.manifest.weight_digests.get("encoder"),
@@ -83,6 +92,7 @@ class Bundle:
 
     @property
     def generator_key(self) -> str | None:
+        """A hash of the weights and options that generate views, or None with no generator."""
         recipe, one = self.manifest.recipe, self.manifest.recipe.generator
         if not recipe.generates:
             return None
@@ -94,17 +104,20 @@ class Bundle:
 
     @property
     def max_batch(self) -> int:
-        """Of the whole chain."""
+        """The most images that the whole chain of graphs takes at once."""
         graphs = self.manifest.graphs
         return min(graphs[name].max_batch for name in ("encode", "denoise") if name in graphs)
 
     @property
     def cache(self) -> Path:
-        """What runs leave behind to go faster next time. All of it can be made again."""
+        """The folder of files that make later runs faster. All of them can be made again."""
         return self.folder / "cache"
 
     def settings(self, start: Mapping[str, object] | None = None, **changes: object) -> Settings:
-        """The recipe's defaults, then `start`, then `changes`, if this bundle can run them."""
+        """Return the recipe's default settings, overridden by `start` and then by `changes`.
+
+        Settings that this bundle cannot run are refused.
+        """
         settings = self.manifest.recipe.defaults.replace(**(start or {})).replace(**changes)
         graphs = self.manifest.graphs
         if settings.views and not self.manifest.recipe.generates:
@@ -127,7 +140,7 @@ class Bundle:
         return settings
 
     def generating(self, **changes: object) -> Settings:
-        """As `settings`, for a caller that wants views and nothing else."""
+        """Return settings as `settings` does, for a caller that needs at least one view."""
         if not self.manifest.recipe.generates:
             raise InputError(
                 f"The bundle at {self.folder} has no generator, so it cannot make views. Export "
@@ -141,7 +154,7 @@ class Bundle:
         return settings
 
     def path(self, file: StoredFile, *, verify: bool = False) -> Path:
-        """Where a stored file is. Its size is always checked, and its digest if `verify`."""
+        """Return a stored file's path, after checking its size, and its digest if `verify`."""
         fault = fault_in(self.folder, file, verify=verify)
         if fault and file.path.startswith("engines/"):
             raise InputError(
@@ -155,6 +168,7 @@ class Bundle:
         return self.folder / file.path
 
     def arrays(self, file: StoredFile) -> dict[str, np.ndarray]:
+        """Read a stored `.npz` file, after checking its digest."""
         return read_arrays(self.path(file, verify=True))
 
     def head_weights(self) -> dict[str, np.ndarray]:
@@ -168,6 +182,7 @@ def _with_generator() -> str:
 
 
 def fault_in(folder: Path, file: StoredFile, *, verify: bool = True) -> str | None:
+    """Return what is wrong with a stored file, such as "is missing", or None if it is intact."""
     path = folder / file.path
     if not path.is_file():
         return "is missing"
@@ -179,12 +194,16 @@ def fault_in(folder: Path, file: StoredFile, *, verify: bool = True) -> str | No
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """Read every array of an `.npz` file, refusing pickled objects."""
     with np.load(path, allow_pickle=False) as archive:
         return dict(archive)
 
 
 def _checksum(data: dict[str, Any]) -> str:
-    """Of what no file's digest covers, and what would change a result without a sign."""
+    """Hash the manifest's fields that no file digest covers, and that shape the results.
+
+    An edit to one of them would otherwise go unnoticed.
+    """
     shaping = ("inputs", "outputs", "max_batch", "tolerance", "preprocessing", "classes")
     graphs = {name: [one.get(key) for key in shaping] for name, one in data["graphs"].items()}
     models = [data["recipe"][part] for part in ("encoder", "generator", "upscaler")]

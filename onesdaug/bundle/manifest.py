@@ -17,7 +17,7 @@ FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 LARGE_BATCH = 4
 HEALTH = "health"
-"""An output of every graph: one number an image, which is finite unless its result is not."""
+"""An output of every graph: one number an image, which is finite only if that image's result is."""
 SHALLOW = "denoise-shallow"
 """The graph of a step that reuses deep features."""
 
@@ -33,6 +33,8 @@ GraphName = Annotated[str, Field(pattern=r"^[a-z]+(-\d+|-[a-z]+)?$")]
 
 
 class StoredFile(Schema):
+    """A file of a bundle: its relative path, its size in bytes and its digest."""
+
     path: str
     size: int
     sha256: str
@@ -52,14 +54,17 @@ class StoredFile(Schema):
 
 
 class TensorSpec(Schema):
+    """The type and shape of one input or output of a graph."""
+
     dtype: Literal["uint8", "float16", "float32"]
     shape: tuple[int, ...]
-    """Without the batch axis, which comes first if `batched`."""
+    """The shape without the batch axis, which comes first if `batched`."""
     batched: bool
     branched: bool = False
     """Whether `shape` starts with the guidance branches, of which a run has two or one."""
 
     def full_shape(self, batch: int, branches: int = 2) -> tuple[int, ...]:
+        """Return the shape for a run with this batch size and number of guidance branches."""
         shape = (branches, *self.shape[1:]) if self.branched else self.shape
         return (batch, *shape) if self.batched else shape
 
@@ -76,6 +81,7 @@ class Preprocessing(Schema):
     """How an odd margin is halved: transformers floors it and torchvision rounds it."""
 
     def offset(self, side: int) -> int:
+        """Return where the centre crop starts, along a resized side of this many pixels."""
         margin = side - self.crop
         return round(margin / 2) if self.odd_margin == "round" else margin // 2
 
@@ -87,10 +93,10 @@ class Quantisation(Schema):
     range_images: int
     held_out_images: int
     error: float
-    """On the held-out images."""
+    """The error against the unquantised graph, on the held-out images."""
     tolerance: float
     share: float
-    """Of the operations in convolutions and linear layers, the part that is in 8 bits."""
+    """The share of the convolutions' and linear layers' operations that is in 8 bits."""
     returned: tuple[str, ...]
     """The layers that went back to higher precision to meet the tolerance."""
     allows_bf16: bool
@@ -98,27 +104,29 @@ class Quantisation(Schema):
 
 
 class Graph(Schema):
+    """One exported ONNX graph: its tensors, its files and what export measured of it."""
+
     name: GraphName
     precision: Precision
     max_batch: int = Field(ge=1)
     inputs: dict[str, TensorSpec]
     outputs: dict[str, TensorSpec]
     onnx: StoredFile
-    """In standard operators."""
+    """The graph in standard ONNX operators."""
     fused: Annotated[dict[Form, StoredFile], Field(min_length=len(FORMS))]
     """The same graph on the same weights, with ONNX Runtime's fused operators."""
     marked: StoredFile | None = None
-    """The same before those operators are spelt out. Quantisation starts from it."""
+    """The graph before its fused operators are expanded. Quantisation starts from it."""
     weights: StoredFile
     probe: StoredFile
     error: float
-    """Against the original model, as measured at export."""
+    """The error against the original model, as measured at export."""
     tolerance: float
     largest_activation: float
     fp32_parts: tuple[str, ...]
     """Modules of an FP16 graph that stay in FP32 because they would overflow."""
     tflop: float
-    """For one image."""
+    """The arithmetic for one image, in TFLOP."""
     tflop_unguided: float | None = None
     quantisation: Quantisation | None = None
     # The rest are for the encoder.
@@ -128,10 +136,11 @@ class Graph(Schema):
     classes: dict[Literal["adapted", "pool"], tuple[str, ...]] = Field(default_factory=dict)
     temperature: float = 1.0
     usage: str | None = None
-    """In words, for the user to check."""
+    """The encoder's preprocessing and output in words, which export shows for the user to check."""
 
     @property
     def tensors(self) -> dict[str, TensorSpec]:
+        """Its inputs and outputs together, by name."""
         return self.inputs | self.outputs
 
     @property
@@ -141,16 +150,18 @@ class Graph(Schema):
 
     @property
     def int8_form(self) -> Int8Form | None:
+        """The form of its INT8 quantisation, or None if it is not in INT8."""
         return self.quantisation.int8_form if self.quantisation else None
 
     def sizes(self, shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, int]:
-        """The batch and the number of branches of a run, from the shapes of its inputs."""
+        """Return a run's batch size and number of guidance branches, from its inputs' shapes."""
         batch = next(shapes[name][0] for name, spec in self.inputs.items() if spec.batched)
         branches = (shapes[n][spec.batched] for n, spec in self.inputs.items() if spec.branched)
         return batch, next(branches, 2)
 
     @property
     def files(self) -> list[StoredFile]:
+        """Every stored file that belongs to this graph."""
         optional = [file for file in (self.marked, self.head) if file]
         return [self.onnx, *self.fused.values(), self.weights, self.probe, *optional]
 
@@ -161,6 +172,8 @@ class Graph(Schema):
 
 
 class EngineRecord(Schema):
+    """A built TensorRT engine: its file, and the library and GPU that it was built for."""
+
     file: StoredFile
     library: Literal["tensorrt_rtx", "tensorrt"]
     version: str
@@ -169,11 +182,14 @@ class EngineRecord(Schema):
     cards: tuple[str, ...] = ()
     """The kinds of card that it was built for by name, such as `sm86`."""
     weights_bytes: int | None = None
+    """The GPU memory for the weights, as the builder reports it."""
     activation_bytes: int | None = None
-    """Both are the builder's figures for the GPU, and this one is for the graph's largest batch."""
+    """The GPU memory for activations at the graph's largest batch, as the builder reports it."""
 
 
 class Manifest(Schema):
+    """The contents of `manifest.json`: a bundle's recipe, graphs, engines and weight digests."""
+
     format_version: Literal[1, 2] = 2
     target: Annotated[Target, Field(pattern=r"^[a-z]{1,20}$")]
     weights: Literal["trained", "random"]
@@ -209,13 +225,14 @@ class Manifest(Schema):
 
     @property
     def files(self) -> list[StoredFile]:
+        """Every stored file of the bundle: those of its graphs, its tables and its engines."""
         files = [file for graph in self.graphs.values() for file in graph.files]
         files += [self.tables] if self.tables else []
         return files + [engine.file for engine in self.engines.values()]
 
 
 def graph_names(recipe: Recipe) -> list[str]:
-    """The graphs that a bundle of this recipe has."""
+    """Return the names of the graphs that a bundle of this recipe has."""
     names = ["encode", *map(upscale_graph, recipe.upscaler_sides)]
     if recipe.generates:
         names += ["condition", "perturb", "denoise", "decode"]
@@ -224,4 +241,5 @@ def graph_names(recipe: Recipe) -> list[str]:
 
 
 def upscale_graph(side: int) -> str:
+    """Return the name of the upscaler graph for square inputs of `side` pixels."""
     return f"upscale-{side}"

@@ -24,19 +24,22 @@ else:
 
 BUILT_IN = Path(__file__).parent.parent / "recipes"
 _LONGEST_LINE = 4096
-"""TOML's parser takes quadratic time in the length of a key."""
+"""The most characters in a line. TOML's parser takes quadratic time in the length of a key."""
 _WINDOWS_PATH = re.compile(r"""(?m)^\s{0,80}(model|weights|image_encoder)\s*=\s*(".*?"|'.*?')""")
 NONE = "none"
 """The model name that leaves a part out."""
 
 ModelName = Annotated[str, Field(min_length=1)]
 Filter = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
-# Of pixels from 0 to 1. The upper limits catch figures meant for pixels up to 255.
+# A mean and a standard deviation, for pixels from 0 to 1. The upper limits catch figures meant for
+# pixels up to 255.
 _Level = Annotated[float, Field(ge=0, le=1)]
 _Spread = Annotated[float, Field(gt=0, le=1)]
 
 
 class EncoderRecipe(Schema):
+    """The model that turns images into features, and any changes to its preprocessing."""
+
     model: ModelName
     # Each of these is the model's own unless it is given.
     resize: int | None = Field(default=None, ge=16, le=4096)
@@ -48,6 +51,8 @@ class EncoderRecipe(Schema):
 
 
 class GeneratorRecipe(Schema):
+    """The diffusion model that generates views, with its image size, prompts and graph options."""
+
     model: ModelName
     # A multiple of 16 also keeps each image of a batch on the 256-byte boundary TensorRT needs.
     size: int = Field(ge=16, le=1024, multiple_of=16)
@@ -60,29 +65,39 @@ class GeneratorRecipe(Schema):
 
 
 class VaeRecipe(Schema):
+    """An optional replacement for the generator's VAE."""
+
     model: ModelName = NONE
     """A tiny VAE in the place of the generator's own."""
 
 
 class LoraRecipe(Schema):
+    """An optional LoRA to merge into the generator's UNet."""
+
     model: ModelName = NONE
     weights: str = "pytorch_lora_weights.safetensors"
     scale: float = Field(default=1.0, ge=0, le=10)
 
 
 class AdapterRecipe(Schema):
+    """The IP-Adapter that conditions the generator on the original image."""
+
     model: ModelName
     weights: str
     image_encoder: str
 
 
 class UpscalerRecipe(Schema):
+    """The super-resolution model for small images, and the input sides to export it for."""
+
     model: ModelName
     weights: str
     sizes: tuple[Annotated[int, Field(ge=4)], ...] = Field(min_length=1)
 
 
 class Recipe(Schema):
+    """The models to export into a bundle, and the default settings for running it."""
+
     version: Literal[1]
     name: str
     encoder: EncoderRecipe
@@ -95,6 +110,7 @@ class Recipe(Schema):
 
     @property
     def generates(self) -> bool:
+        """Whether it has a generator, and so can make views."""
         return self.generator.model != NONE
 
     @property
@@ -110,7 +126,7 @@ class Recipe(Schema):
         return sorted({min(side, self.small_side) for side in self.upscaler.sizes})
 
     def replace(self, **sections: Mapping[str, object]) -> Recipe:
-        """A checked copy with some fields of some sections changed. None is no change."""
+        """Return a validated copy with some fields of some sections changed. None is no change."""
         given = {
             section: {name: value for name, value in fields.items() if value is not None}
             for section, fields in sections.items()
@@ -121,7 +137,7 @@ class Recipe(Schema):
 
 
 def load_recipe(name: str | Path) -> Recipe:
-    """A built-in recipe by name, or a TOML file that changes the built-in one it `extends`."""
+    """Load a built-in recipe by name, or a TOML file that `extends` a built-in one."""
     built_in = {path.stem: path for path in sorted(BUILT_IN.glob("*.toml"))}
     if name in built_in:
         return validate(Recipe, _built_in(str(name)), f"Recipe {name}")
@@ -167,7 +183,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _with_slashes(found: re.Match[str]) -> str:
-    """Backslashes between folders, doubled or not. An escaped character stays as it is."""
+    """Turn a path's backslashes, doubled or not, into slashes. Unicode escapes stay as they are."""
     return re.sub(r"\\\\|\\(?!u[0-9a-fA-F]{4})", "/", found[0])
 
 

@@ -16,6 +16,8 @@ FORMAT_VERSION = 1
 
 
 class TunedSettings(Schema):
+    """The contents of `tuned.json`: the chosen settings, and what they were tuned for."""
+
     version: Literal[1] = 1
     models: str
     """A key of the weights and the recipe that were tuned."""
@@ -26,15 +28,20 @@ class TunedSettings(Schema):
 
 
 def models_key(bundle: Bundle) -> str:
+    """Return a hash of the bundle's encoder and generator, to detect stale tuned settings."""
     return key_of(bundle.encoder_key, bundle.generator_key)
 
 
 def save_tuned(bundle: Bundle, tuned: TunedSettings) -> None:
+    """Write the tuned settings into the bundle's folder."""
     write_atomically(bundle.folder / FILE, tuned.model_dump_json(indent=2) + "\n")
 
 
 def tuned_settings(bundle: Bundle, progress: Progress) -> dict[str, object]:
-    """As changes to the recipe's defaults: none if the bundle has not been tuned."""
+    """Return a bundle's tuned settings, as changes to the recipe's defaults.
+
+    There are none if the bundle has not been tuned, or was tuned with other models.
+    """
     path = bundle.folder / FILE
     if not path.is_file():
         return {}

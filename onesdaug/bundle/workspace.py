@@ -22,14 +22,14 @@ from onesdaug.schema import S
 GRAPHS = "graphs"
 ENGINES = "engines"
 ADAPTED, REPORT = "adapted.pt", "report.html"
-"""`adapt` writes these before its folder is a bundle."""
+"""The files that `adapt` writes before its folder becomes a bundle."""
 _LOCK = ".lock"
 _ITEM = re.compile(r"[a-z]+(-\d+|-[a-z]+)?-[0-9a-f]{16}(\.[a-z]+)?")
 
 
 @contextmanager
 def editing(folder: Path) -> Iterator[None]:
-    """Hold the folder against other writers. It must be new, empty or a bundle."""
+    """Lock a bundle's folder against other writers. It must be new, empty or a bundle."""
     if folder.exists():
         if not folder.is_dir():
             raise InputError(f"{folder} is a file. Give --bundle a folder.")
@@ -48,7 +48,7 @@ def editing(folder: Path) -> Iterator[None]:
 
 
 def _is_bundle(folder: Path) -> bool:
-    """Whether the manifest is one of ours, even a damaged one, and not another program's."""
+    """Return whether the folder's manifest is ours, even if damaged, and not another program's."""
     graphs = (folder / GRAPHS).glob("*")
     manifest = folder / MANIFEST
     return manifest.is_file() and (
@@ -58,7 +58,7 @@ def _is_bundle(folder: Path) -> bool:
 
 
 def read_record(schema: type[S], path: Path) -> S | None:
-    """What was noted when an item was stored, or None if that never happened or is damaged."""
+    """Read the JSON record of a stored item, or return None if it is missing or damaged."""
     try:
         return schema.model_validate_json(path.read_bytes())
     except (FileNotFoundError, ValidationError):
@@ -66,7 +66,7 @@ def read_record(schema: type[S], path: Path) -> S | None:
 
 
 def commit(bundle: Bundle) -> None:
-    """Make `bundle` the folder's content, then delete the stored items that it does not use."""
+    """Save the bundle's manifest, then delete the stored items that it does not use."""
     bundle.save()
     used = {PurePosixPath(file.path).parts[1].split(".")[0] for file in bundle.manifest.files}
     for part in (bundle.folder / GRAPHS, bundle.folder / ENGINES, bundle.cache):

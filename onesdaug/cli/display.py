@@ -14,6 +14,7 @@ from rich import progress as bars
 from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
+from typing_extensions import override
 
 from onesdaug.errors import InputError, require
 from onesdaug.progress import Progress
@@ -37,14 +38,17 @@ def _lines(text: str) -> str:
 
 
 def show(text: str) -> None:
+    """Print text on standard output, with its control characters escaped."""
     _console().print(_lines(text))
 
 
 def show_json(document: object) -> None:
+    """Print one indented JSON document on standard output."""
     print(json.dumps(document, indent=2, allow_nan=False))
 
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Print a table on standard output, folding cells that are too wide."""
     table = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for heading in headings:
         table.add_column(heading, overflow="fold")
@@ -60,15 +64,19 @@ def show_warning(message: str | None) -> None:
 
 
 def show_error(message: str) -> None:
+    """Print an error message on standard error."""
     _console(stderr=True).print(Text.assemble(("Error: ", "bold red"), _lines(message)))
 
 
 class _Display(Progress):
+    """Shows a job's progress as a bar on a terminal, or as lines in a log."""
+
     def __init__(self, bar: bars.Progress) -> None:
         self._bar = bar
         self._task: bars.TaskID | None = None
         self._activity = ""
 
+    @override
     def update(self, activity: str, done: int = 0, total: int | None = None) -> None:
         if self._task is None or activity != self._activity:
             if self._task is not None:
@@ -79,15 +87,18 @@ class _Display(Progress):
                 self._bar.console.print(f"... {activity}")
         self._bar.update(self._task, completed=done)
 
+    @override
     def note(self, message: str) -> None:
         self._bar.console.print(_lines(message))
 
+    @override
     def warn(self, message: str) -> None:
         self._bar.console.print(f"WARNING: {_lines(message)}", style="bold yellow")
 
 
 @contextmanager
 def progress_display() -> Iterator[Progress]:
+    """Yield a `Progress` that shows its reports on standard error."""
     console = _console(stderr=True)
     with bars.Progress(
         bars.SpinnerColumn(),
@@ -115,6 +126,7 @@ def check_output(plot: Path | None, *, as_json: bool, as_markdown: bool) -> None
 
 
 def show_page(page: Iterable[str | Table], *, as_markdown: bool) -> None:
+    """Print a report's text and tables, for the terminal or as Markdown."""
     for block in [markdown(page)] if as_markdown else page:
         if isinstance(block, str):
             show(block)

@@ -65,8 +65,9 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Run the command line. An error is explained, with status 2 for bad input and otherwise 1."""
     warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # We have limits of our own.
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the terminal cannot show.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Escape what the terminal cannot show.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="onesdaug")

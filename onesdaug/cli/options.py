@@ -84,6 +84,7 @@ class SpacedLists(TyperCommand):
     """Reads `--noise 0.25 0.5` as `--noise 0.25 --noise 0.5`, for every option that is a list."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Repeat a list option's flag before each of its values, then parse as usual."""
         lists = {name for option in self.params if option.multiple for name in option.opts}
         spread: list[str] = []
         current = None

@@ -21,7 +21,10 @@ _OPTIONS = {name: (one.kind, one.help) for name, one in DEFINITIONS.items()}
 def settings_options(
     *names: str, without: Collection[str] = (), default: str = "the recipe's"
 ) -> Callable[[_Command], _Command]:
-    """Put options in the place of a command's `changes`: the named ones, or else all."""
+    """Return a decorator that adds an option for each named setting, or else for all of them.
+
+    The command receives those that were given in its `changes` argument.
+    """
     chosen = {name: _OPTIONS[name] for name in names or _OPTIONS if name not in without}
     return grouped_options("changes", chosen, f"Settings (default: {default})")
 
@@ -29,7 +32,10 @@ def settings_options(
 def grouped_options(
     argument: str, options: Mapping[str, tuple[Any, str]], panel: str, prefix: str = ""
 ) -> Callable[[_Command], _Command]:
-    """The command gets those of `options` that were given, as one dictionary."""
+    """Return a decorator that adds `options` to a command, in one panel of its help.
+
+    The command receives those that were given as one dictionary, in its parameter `argument`.
+    """
 
     def parameter(name: str) -> inspect.Parameter:
         kind, help = options[name]

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from rich.cells import cell_len
+from typing_extensions import override
 
 from onesdaug.text import printable
 
@@ -18,7 +19,10 @@ Row = Mapping[str, Any]
 
 
 class Stream(ABC):
-    """Nothing is printed before the first prediction, so a run that cannot start prints nothing."""
+    """A printer of predictions in one output format.
+
+    Nothing is printed before the first prediction, so a run that cannot start prints nothing.
+    """
 
     def __init__(self, about: Row, classes: Sequence[str]) -> None:
         self._about = about
@@ -26,6 +30,7 @@ class Stream(ABC):
         self.count = 0
 
     def write(self, row: Row) -> None:
+        """Print one prediction at once, after the header if it is the first."""
         if not self.count:
             self._start()
         self._write(row)
@@ -33,20 +38,22 @@ class Stream(ABC):
         sys.stdout.flush()
 
     def finish(self, skipped: Sequence[Row]) -> None:  # noqa: B027
-        """Only JSON has an ending."""
+        """Print what follows the last prediction. Only JSON has such an ending."""
 
     def _start(self) -> None:  # noqa: B027
-        """JSON Lines has no beginning."""
+        """Print what precedes the first prediction. JSON Lines has no such header."""
 
     @abstractmethod
     def _write(self, row: Row) -> None: ...
 
 
 class _Table(Stream):
+    @override
     def _start(self) -> None:
         self._width = max(cell_len(printable(name)) for name in [*self._classes, "unknown"])
         self._line("label", "score", "distance", "image")
 
+    @override
     def _write(self, row: Row) -> None:
         score = "" if row["unknown"] else f"{row['scores'][row['label']]:.2f}"
         self._line(printable(row["label"]), score, f"{row['distance']:.3f}", row["image"])
@@ -57,26 +64,32 @@ class _Table(Stream):
 
 
 class _Json(Stream):
+    @override
     def _start(self) -> None:
         print(json.dumps({**self._about, "accuracy": None})[:-1] + ', "predictions": [', end="")
 
+    @override
     def _write(self, row: Row) -> None:
         print(",\n" if self.count else "\n", json.dumps(row, allow_nan=False), end="")
 
+    @override
     def finish(self, skipped: Sequence[Row]) -> None:
         print(f'\n], "skipped": {json.dumps(skipped)}}}')
 
 
 class _JsonLines(Stream):
+    @override
     def _write(self, row: Row) -> None:
         print(json.dumps({**row, "backend": self._about["backend"]}, allow_nan=False))
 
 
 class _Csv(Stream):
+    @override
     def _start(self) -> None:
         scores = (f"score:{name}" for name in self._classes)
         self._line(["image", "label", "distance", "views", "backend", *scores])
 
+    @override
     def _write(self, row: Row) -> None:
         cells = [row[name] for name in ("image", "label", "distance", "views")]
         self._line([*cells, self._about["backend"], *row["scores"].values()])
@@ -86,7 +99,7 @@ class _Csv(Stream):
 
 
 def _as_text(cell: object) -> object:
-    """A spreadsheet would run a name that starts like a formula."""
+    """Put an apostrophe before text that starts like a formula, which a spreadsheet would run."""
     if not isinstance(cell, str):
         return cell
     return "'" * cell.lstrip().startswith(("=", "+", "-", "@")) + printable(cell)

@@ -1,4 +1,4 @@
-"""From a bundle, a dataset and the rows that are wanted, to each row's accuracy and gain."""
+"""Measuring a bundle's accuracy on a dataset's episodes, and each variant's gain from views."""
 
 from __future__ import annotations
 
@@ -25,12 +25,15 @@ from onesdaug.runtime.cluster import Workers
 from onesdaug.schema import Schema
 
 QUERIES = 15_000
-"""In all, unless the number of episodes is given."""
+"""The total number of queries to score, unless the number of episodes is given."""
 _IMAGES_AT_ONCE = 800
 
 
 class AccuracyRow(Schema):
-    """In percent. Each `ci95` is half the width of an interval."""
+    """One variant's accuracy and its gain over the first row, in percent.
+
+    Each `ci95` is half the width of a 95% confidence interval.
+    """
 
     name: str
     support_views: int
@@ -40,7 +43,7 @@ class AccuracyRow(Schema):
     gain: float
     gain_ci95: float
     gain_images_ci95: float | None
-    """Also over the choice of images."""
+    """The gain's interval when the choice of images is counted too."""
     augmented: float
     """The share of the queries that got views."""
 
@@ -58,12 +61,14 @@ class GainSplit(Schema):
 
 
 class Accuracy(Schema):
+    """The result of an evaluation: a row for each variant, and how they were measured."""
+
     dataset: str
     classes: int
     images: int
-    """That the episodes use."""
+    """The number of images that the episodes use."""
     data_digest: str
-    """Of those images' bytes and their grouping into classes, in order."""
+    """A hash of those images' bytes and their grouping into classes, in order."""
     way: int
     shot: int
     queries: int
@@ -81,15 +86,15 @@ class Accuracy(Schema):
 
 @dataclass(frozen=True)
 class EvaluationPlan:
-    """What to measure. Making one refuses episodes that the dataset cannot give."""
+    """The episodes and variants to score. It refuses episodes that the dataset cannot give."""
 
     dataset: Dataset
     shape: EpisodeShape
     variants: Sequence[Variant]
-    """Gains are over the first."""
+    """The rows to score. Gains are measured against the first."""
     episodes: int | None = None
     split: Origin | None = None
-    """The views whose gain is to be split."""
+    """The kind of views whose gain is to be split into accuracy gap and diversity, if any."""
     over_images: bool = True
     """Whether to find each gain's interval over images too, which takes a little longer."""
 
@@ -98,24 +103,27 @@ class EvaluationPlan:
 
     @property
     def settings(self) -> Settings:
+        """The first variant's settings, which give the seed and the head."""
         return self.variants[0].settings
 
     @property
     def count(self) -> int:
+        """The number of episodes: as given, or enough to make `QUERIES` queries."""
         return self.episodes or math.ceil(QUERIES / (self.shape.way * self.shape.queries))
 
     @property
     def scored(self) -> list[Variant]:
-        """The variants, and last the first view on its own if the split needs it."""
+        """The variants, followed by one that uses the first view alone if the split needs it."""
         alone = self.settings.replace(original_weight=0.0, gate=1.0)
         return [*self.variants, *([Variant("", self.split, alone, 1, 1)] if self.split else [])]
 
     @property
     def spares(self) -> int:
+        """The number of other real images to draw for each image, as its oracle views."""
         return max((one.views for one in self.scored if one.origin == "oracle"), default=0)
 
     def chunks(self) -> Iterator[np.ndarray]:
-        """The same episodes every time, stacked a few at a time."""
+        """Yield the episodes, stacked a few at a time. They are the same on every call."""
         drawn = draw_episodes(self.dataset, self.shape, [self.settings.seed], self.spares)
         limited = islice(drawn, self.count)
         size = math.ceil(_IMAGES_AT_ONCE / (self.shape.way * self.shape.per_class))
@@ -126,6 +134,7 @@ class EvaluationPlan:
 def evaluate(
     plan: EvaluationPlan, workers: Workers, cache: FeatureCache, progress: Progress = SILENT
 ) -> Accuracy:
+    """Score every variant of the plan on the same episodes, computing any uncached features."""
     head, shape = head_of(workers.bundle, plan.settings), plan.shape
     head.check_installed()
     head.check_learns(
@@ -211,7 +220,7 @@ def evaluate(
 
 
 def _images_used(plan: EvaluationPlan) -> tuple[np.ndarray, np.ndarray]:
-    """Which images are used at all, and which of them as a support or a query."""
+    """Return two masks of the images: those used at all, and those used as a support or a query."""
     used, in_episode = np.zeros((2, len(plan.dataset.paths)), bool)
     for chunk in plan.chunks():
         used[chunk], in_episode[chunk[..., 0]] = True, True

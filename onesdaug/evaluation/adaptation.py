@@ -30,10 +30,12 @@ from onesdaug.train.adapt.inputs import LoadedGenerator, pictures_of
 from onesdaug.train.adapt.plan import AdaptationPlan
 
 TRAINING_VERSION = 1
-"""Raise it when a change to `train/adapt` changes its results, so that none is reused."""
+"""Part of a saved result's key. Raise it when a change to `train/adapt` changes the results."""
 
 
 class EpisodeScore(Schema):
+    """One method's accuracy on one episode, in percent."""
+
     name: str
     support_views: int
     query_views: int
@@ -41,7 +43,10 @@ class EpisodeScore(Schema):
 
 
 class ComparisonRow(EpisodeScore):
-    """In percent. Each `ci95` is half the width of Student's t interval over episodes."""
+    """One method's mean accuracy and its gain over the first row, in percent.
+
+    Each `ci95` is half the width of Student's t interval over episodes.
+    """
 
     ci95: float
     gain: float
@@ -55,18 +60,23 @@ class _Saved(Schema):
 
 @dataclass(frozen=True)
 class Comparison:
+    """A comparison of adaptation methods with the frozen encoder, on the same episodes."""
+
     dataset: Dataset
     shape: EpisodeShape
     episodes: int
     seed: int
     plans: Sequence[AdaptationPlan]
     generator: LoadedGenerator | None
-    """With one, each row is also measured with views."""
+    """The generator of views. If there is one, each row is also measured with views."""
 
     def run(
         self, tuner: FineTuner, key: object, folder: Path, progress: Progress
     ) -> tuple[list[ComparisonRow], int]:
-        """The rows, and how many results were not in `folder`. `key` names the encoder."""
+        """Score every episode, reusing the results that are saved in `folder`.
+
+        Return the rows, and how many results had to be computed. `key` identifies the encoder.
+        """
         drawn = islice(draw_episodes(self.dataset, self.shape, [self.seed]), self.episodes)
         episodes = [[[self.dataset.paths[i] for i in row] for row in e[..., 0]] for e in drawn]
         check_images({path for one in episodes for row in one for path in row}, progress)
@@ -89,7 +99,7 @@ class Comparison:
     def _parts(
         self, episode: _Episode, number: int, pool: str
     ) -> Iterator[tuple[object, Callable[[], Iterator[EpisodeScore]]]]:
-        """Each piece of an episode's work that is saved apart, with all else that shapes it."""
+        """Yield each separately saved job of an episode, after the values that go into its key."""
         for generator in [None, *([self.generator] if self.generator else [])]:
             views = generator and [
                 generator.chain.bundle.generator_key,

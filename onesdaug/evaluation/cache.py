@@ -29,7 +29,10 @@ COMMIT;
 
 
 class FeatureCache:
-    """`maker` is a key of all that shaped a vector but its image, which is a file's digest."""
+    """Stored feature vectors, by `maker`, image and view number.
+
+    `image` is a file's digest, and `maker` is a hash of all else that shaped the vector.
+    """
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
@@ -37,7 +40,7 @@ class FeatureCache:
         self._written_at = time.monotonic()
 
     def get(self, maker: str, image: bytes, views: int) -> list[np.ndarray]:
-        """The first views, up to one that is missing or damaged."""
+        """Return an image's first `views` vectors, stopping at one that is missing or damaged."""
         query = "SELECT view, vector, checksum FROM features WHERE maker = ? AND image = ?"
         whole = {
             view: vector
@@ -48,6 +51,7 @@ class FeatureCache:
         return [np.frombuffer(whole[view], "<f4") for view in range(count)]
 
     def put(self, maker: str, image: bytes, first: int, vectors: np.ndarray) -> None:
+        """Add an image's vectors, numbered from `first`. They are written every few seconds."""
         for view, vector in enumerate(vectors, first):
             data = vector.astype("<f4").tobytes()
             self._unwritten.append((maker, image, view, data, zlib.crc32(data)))
@@ -55,6 +59,7 @@ class FeatureCache:
             self.write()
 
     def write(self) -> None:
+        """Commit the vectors that have not been written yet."""
         rows, self._unwritten = self._unwritten, []
         if rows:
             with self._database:
@@ -64,7 +69,7 @@ class FeatureCache:
 
 @contextmanager
 def open_cache(folder: Path) -> Iterator[FeatureCache]:
-    """Several processes may share one."""
+    """Open or create the feature cache in a folder. Several processes may share one."""
     path = folder / FILE
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -21,9 +21,9 @@ from onesdaug.runtime.chain import Chain
 from onesdaug.runtime.cluster import Workers
 
 FEATURES_VERSION = 1
-"""Raise it when a change to `runtime` changes an image's features, so that none is reused."""
+"""Part of the cache's keys. Raise it when a change to `runtime` changes an image's features."""
 _Compute = Callable[[Chain, Iterator[Image.Image], Settings, int], Iterator[np.ndarray]]
-"""From images to the vectors of each, less those before a given view."""
+"""A function that yields each image's vectors, leaving out those before a given view."""
 
 
 def _originals(
@@ -60,7 +60,10 @@ def _job(
 
 
 class DatasetFeatures:
-    """Each method returns (images, vectors, width), with zeros for an image that is not wanted."""
+    """The features of a list of images, read from the cache or computed into it.
+
+    Each method returns (images, vectors, width), with zeros for an image that is not wanted.
+    """
 
     def __init__(
         self, workers: Workers, cache: FeatureCache, paths: Sequence[Path], progress: Progress
@@ -75,13 +78,15 @@ class DatasetFeatures:
             self._files.append(ImageFile.at(path))
         self.digests = [file.digest for file in self._files]
         self.computed = 0
-        """Vectors that were not in the cache."""
+        """The number of vectors that were not in the cache."""
 
     def originals(self) -> np.ndarray:
+        """Return the features of every original image, as one vector each."""
         settings, everyone = self._bundle.settings(views=0), range(len(self._files))
         return self._collect("encoding", self._key(), everyone, settings, _originals)
 
     def generated(self, wanted: Sequence[int], settings: Settings) -> np.ndarray:
+        """Return the features of the generated views of the `wanted` images."""
         tables = self._bundle.manifest.tables
         assert tables is not None
         run_info = self._workers.run_info
@@ -90,6 +95,7 @@ class DatasetFeatures:
         return self._collect(activity, key, wanted, settings, _generated)
 
     def classical(self, wanted: Sequence[int], settings: Settings) -> np.ndarray:
+        """Return the features of the classical views (warp and jitter) of the `wanted` images."""
         key = self._key("classical", settings.seed)
         return self._collect("making classical views", key, wanted, settings, _classical)
 

@@ -17,7 +17,7 @@ _Merge = Callable[[Any, np.ndarray], np.ndarray]
 
 
 def view_source(variant: Variant) -> Hashable:
-    """Equal for variants that can share their views."""
+    """Return a key that is equal for variants that can share their views."""
     return variant.origin, *variant.settings.of_views.items()
 
 
@@ -43,17 +43,21 @@ _ORIGINALS = _Side(None, 0, 1.0, False)
 
 @dataclass(frozen=True)
 class Answers:
+    """One variant's predictions for a stack of episodes."""
+
     classes: np.ndarray
-    """(episodes, way, queries)."""
+    """(episodes, way, queries): the predicted class of each query."""
     augmented: int
     """How many of those queries got views."""
 
 
 class EpisodeScorer:
+    """Classifies the queries of many episodes from precomputed features."""
+
     def __init__(
         self, head: Head, originals: np.ndarray, views: Mapping[Hashable, np.ndarray], shot: int
     ) -> None:
-        """The features are (images, vectors, width), and `views` is by `view_source`."""
+        """Take features of (images, vectors, width). The keys of `views` are from `view_source`."""
         self._head = head
         self._originals = originals
         self._views = views
@@ -61,7 +65,7 @@ class EpisodeScorer:
         self._tables: dict[tuple[_Side, _Merge], np.ndarray] = {}
 
     def answers(self, variants: Sequence[Variant], episodes: np.ndarray) -> list[Answers]:
-        """For each variant, from a stack of what `draw_episodes` gives."""
+        """Return each variant's predictions for a stack of episodes from `draw_episodes`."""
         support, queries = np.split(episodes, [self._shot], 2)
         kind = type(self._head)
 

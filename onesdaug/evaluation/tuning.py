@@ -47,9 +47,11 @@ class SearchGrid:
     views: Sequence[int] = ()
 
     def view_counts(self, base: Settings) -> list[int]:
+        """Return the numbers of views to try, in order and without 0."""
         return sorted(set(self.views or (1, 2, base.views)) - {0})
 
     def generators(self, base: Settings) -> Iterator[Settings]:
+        """Yield `base` with each combination of noise level, steps and guidance."""
         for noise, steps, guidance in product(
             self.noise or sorted({0.5, 0.7, 1.0, base.noise}),
             self.steps or sorted({2, 4, base.steps}),
@@ -59,10 +61,12 @@ class SearchGrid:
 
 
 class Candidate(Schema):
+    """One choice of bundle and settings, with its measured time and accuracy."""
+
     bundle: str
     settings: Settings
     ms: float
-    """For a query, on average."""
+    """The mean time for a query, in milliseconds."""
     accuracy: float
     augmented: float
     drift: float | None
@@ -70,6 +74,8 @@ class Candidate(Schema):
 
 
 class Tuning(Schema):
+    """The result of tuning: every candidate searched, and the best one's held-out check."""
+
     dataset: str
     device: str
     budget_ms: float
@@ -78,11 +84,11 @@ class Tuning(Schema):
     searched: list[Candidate]
     # The rest are on the held-out images.
     best: Candidate
-    """Of those within the budget."""
+    """The most accurate of the searched candidates that are within the budget."""
     plain: Candidate
     default: Candidate
     gain: float
-    """Of `best` over `plain`. The intervals cover the choice of images."""
+    """The gain of `best` over `plain`, in points. The intervals cover the choice of images."""
     gain_ci95: float
     gain_on_default: float
     gain_on_default_ci95: float
@@ -93,7 +99,7 @@ class Tuning(Schema):
 def split(
     dataset: Dataset, shape: EpisodeShape, seed: int
 ) -> tuple[Dataset, Dataset, EpisodeShape]:
-    """The images to search on, those to check on, and episodes that both can give."""
+    """Return the images to search on, those held out, and an episode shape that both can give."""
     replace(shape, shot=2 * shape.shot, queries=2).check(dataset)
     size = max(shape.per_class, math.ceil(SEARCH_IMAGES / len(dataset.classes)))
     random, search, held = np.random.default_rng(seed), {}, {}
@@ -115,7 +121,10 @@ def tune(
     opened: Opener,
     progress: Progress,
 ) -> Tuning:
-    """`bases` are the bundles, each with the settings that its search starts from."""
+    """Find the most accurate settings within `budget_ms`, and check them on held-out images.
+
+    `bases` are the bundles, each with the settings that its search starts from.
+    """
     for _, base in bases:  # A bad value must not wait for hours of work on the good ones.
         _ = [*grid.generators(base), *(base.replace(views=n) for n in grid.view_counts(base))]
     search, held, shape = split(dataset, shape, bases[0][1].seed)
@@ -167,7 +176,7 @@ def save_recommendation(found: Tuning, bundle: Bundle) -> None:
 
 
 def frontier(candidates: Sequence[Candidate]) -> list[Candidate]:
-    """Those that no cheaper one matches."""
+    """Return the Pareto frontier: the candidates that are more accurate than every faster one."""
     kept: list[Candidate] = []
     for one in sorted(candidates, key=lambda one: (one.ms, -one.accuracy)):
         if not kept or one.accuracy > kept[-1].accuracy:
@@ -176,7 +185,7 @@ def frontier(candidates: Sequence[Candidate]) -> list[Candidate]:
 
 
 class _Judge:
-    """The accuracy and the cost of settings, with one bundle on one set of images."""
+    """Measures the accuracy and the time of settings, with one bundle on one set of images."""
 
     def __init__(
         self,
@@ -238,7 +247,10 @@ class _Judge:
         return candidates, rows
 
     def _drift(self, settings: Settings) -> float:
-        """Both views of an image start from the same warp and the same noise."""
+        """Return the mean cosine distance between views from these settings and from the recipe's.
+
+        Both views of an image start from the same warp and the same noise.
+        """
         usual, rows = self._chain.bundle.settings(seed=settings.seed), range(len(self._few.digests))
         ours, theirs = (
             unit(self._few.generated(rows, one.replace(views=1))) for one in (settings, usual)
@@ -246,7 +258,7 @@ class _Judge:
         return float(np.square(ours - theirs).sum(-1).mean() / 2)
 
     def _ms(self, settings: Settings) -> float:
-        """Of one image alone: its views if it has any, and otherwise the original."""
+        """Time one image alone, in milliseconds: its views if it has any, or else the original."""
         settings = settings.replace(original_weight=0.5, gate=1.0)
 
         def run() -> object:

@@ -23,6 +23,8 @@ _ABLATIONS: dict[str, dict[str, object]] = {
 
 @dataclass(frozen=True)
 class Variant:
+    """One row of an accuracy table: its settings, and how many views each side gets."""
+
     name: str
     origin: Origin
     """Where its views come from."""
@@ -32,30 +34,36 @@ class Variant:
 
     @property
     def views(self) -> int:
+        """The most views that any image needs, as a support or as a query."""
         return max(self.support_views, self.query_views)
 
 
 def plain(settings: Settings) -> Variant:
+    """Return the baseline row, which has no views."""
     return Variant("plain", "generator", settings, 0, 0)
 
 
 def by_views(
     settings: Settings, counts: Iterable[int], origin: Origin, *, grid: bool = False
 ) -> list[Variant]:
-    """Tables 1 to 3, or with `grid` Table 6."""
+    """Return a row for each number of views, as in the paper's Tables 1 to 3.
+
+    With `grid`, there is one for each pair of support and query counts, as in its Table 6.
+    """
     ordered = sorted({0, *counts})
     pairs = [(s, q) for s in ordered for q in ordered if (s or q) and (grid or s == q)]
     return [plain(settings), *(Variant(origin, origin, settings, s, q) for s, q in pairs)]
 
 
 def by_gate(settings: Settings, views: int, origin: Origin) -> list[Variant]:
+    """Return a row for each of a range of gates, from no query augmented to all."""
     gates = (0, 0.025, 0.05, 0.075, 0.1, 0.125, 0.15, 0.2, 0.3, 1)
     gated = [Variant(f"gate {g:g}", origin, settings.replace(gate=g), views, views) for g in gates]
     return [plain(settings), *gated]
 
 
 def ablations(settings: Settings, views: int, *, generates: bool) -> list[Variant]:
-    """Table 4, or those of its rows that need no generator."""
+    """Return the rows of the paper's Table 4, or only those that need no generator."""
     generated = [
         Variant(name, "generator", settings.replace(**changes), views, views)
         for name, changes in _ABLATIONS.items()

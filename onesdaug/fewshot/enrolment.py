@@ -40,41 +40,51 @@ _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
 class EnrolledExample(Schema):
+    """The label, name and id of one enrolled image."""
+
     label: Annotated[str, Field(min_length=1, max_length=limits.NAME_LENGTH)]
     name: str
-    """Of its file, if it had one."""
+    """The name of its file, if it had one."""
     id: str
-    """From its pixels."""
+    """A hash of its pixels."""
 
     @classmethod
     def of(cls, label: str, name: str, image: Image.Image) -> EnrolledExample:
+        """Describe an image, with its label normalised and validated."""
         fields = {"label": class_name(label), "name": storable(name)}
         return validate(cls, fields | {"id": f"{identity(image):032x}"[:16]}, "Invalid class")
 
 
 class EnrolmentHeader(Schema):
+    """The JSON part of an enrolment file: its examples, and how their features were made."""
+
     version: Literal[1, 2] = 2
     encoder: str
+    """The `encoder_key` of the bundle that made the features."""
     generator: str | None
-    """Both are keys of the models. The name is for people."""
+    """That bundle's `generator_key`, or None if there are no views."""
     encoder_name: str
+    """The encoder's name, for messages."""
     settings: Settings
     width: int = Field(ge=1)
     integer_labels: bool = False
-    """Whether the Python API was given numbers."""
+    """Whether the labels were given to the Python API as integers."""
     precision: Annotated[str, Field(pattern=r"^[a-z0-9+, ]{1,100}$")] | None = None
-    """What the graphs ran in, or each one where that differed. Version 1 did not record it."""
+    """The precisions that the graphs ran in, joined by commas. Version 1 did not record it."""
     examples: list[EnrolledExample]
 
 
 @dataclass(frozen=True, eq=False)
 class Enrolment:
+    """Labelled examples with their features. It is immutable: each change returns a new one."""
+
     header: EnrolmentHeader
     features: np.ndarray
-    """(examples, 1 + views, width)."""
+    """(examples, 1 + views, width), in the order of the header's examples."""
 
     @classmethod
     def empty(cls, bundle: Bundle, settings: Settings) -> Enrolment:
+        """Make an enrolment with no examples, for this bundle and these settings."""
         header = EnrolmentHeader(
             encoder=bundle.encoder_key,
             generator=bundle.generator_key if settings.views else None,
@@ -87,11 +97,14 @@ class Enrolment:
 
     @cached_property
     def counts(self) -> dict[str, int]:
-        """Of each class's examples, in the order of the classes' names."""
+        """The number of examples of each class, in the order of the classes' names."""
         return dict(sorted(Counter(entry.label for entry in self.header.examples).items()))
 
     def check(self, bundle: Bundle, origin: object, *, adding: bool = False) -> None:
-        """Features of two encoders cannot be compared, nor views of two generators mixed."""
+        """Refuse a bundle with another encoder or, if `adding`, another generator.
+
+        Features of two encoders cannot be compared, nor views of two generators mixed.
+        """
         if (self.header.encoder, self.header.width) != (bundle.encoder_key, bundle.width):
             raise InputError(
                 f"{origin} was made with another encoder ({self.header.encoder_name}) than that of "
@@ -109,7 +122,7 @@ class Enrolment:
     def settings_for(
         self, bundle: Bundle, origin: object, changes: Mapping[str, object], progress: Progress
     ) -> Settings:
-        """How `bundle` is to treat queries: as the examples were, but for `changes`."""
+        """Check the bundle, and return the settings for queries: the examples', with `changes`."""
         self.check(bundle, origin)
         settings = bundle.settings(self.header.settings.model_dump(), **changes)
         if settings.views and self.header.generator not in (None, bundle.generator_key):
@@ -120,7 +133,7 @@ class Enrolment:
         return settings
 
     def note_precision(self, chain: Chain, origin: object, progress: Progress) -> None:
-        """Say so if `chain` runs in another precision than the examples did. That is allowed."""
+        """Tell the user if `chain` runs in another precision than the examples. It is allowed."""
         then, now = self.header.precision, self._precision_of(chain)
         if then not in (None, now):
             progress.note(
@@ -129,7 +142,7 @@ class Enrolment:
             )
 
     def rescored(self, changes: Mapping[str, object], origin: object) -> Enrolment:
-        """With other settings for scoring. Those that shaped the features cannot change."""
+        """Return a copy with other scoring settings. Those that shaped the features are fixed."""
         before, after = self.header.settings, self.header.settings.replace(**changes)
         for name in changes.keys() - SCORING:
             if getattr(before, name) != getattr(after, name):
@@ -141,12 +154,14 @@ class Enrolment:
         return self.changed(settings=after)
 
     def listing(self) -> dict[str, list[dict[str, str]]]:
+        """Return the name and id of each example, by class."""
         classes: dict[str, list[dict[str, str]]] = {label: [] for label in self.counts}
         for entry in self.header.examples:
             classes[entry.label].append({"name": entry.name, "id": entry.id})
         return classes
 
     def changed(self, **fields: object) -> Enrolment:
+        """Return a copy with these fields of the header replaced, without validating them."""
         return replace(self, header=self.header.model_copy(update=fields))
 
     def adding(
@@ -158,8 +173,9 @@ class Enrolment:
         total: int | None = None,
         earlier: Enrolment | None = None,
     ) -> Enrolment:
-        """An example that is here already is skipped, and pixels are never augmented twice.
+        """Return a copy with more examples, which `chain` augments and encodes.
 
+        An example that is here already is skipped, and the same pixels are never augmented twice.
         `earlier` is another source of features, which is used if they were made in the same way.
         """
         precision = self._precision_of(chain)
@@ -187,7 +203,7 @@ class Enrolment:
         return grown.changed(integer_labels=integers, precision=self._joined(precision))
 
     def without(self, label: str, examples: Collection[str] = ()) -> Enrolment:
-        """Without some examples of a class, each given by its name or id, or else the class."""
+        """Return a copy without a class, or without only its `examples`, given by name or id."""
         label = class_name(label)
         _expect(label, list(self.counts), "class")
         members = [entry for entry in self.header.examples if entry.label == label]
@@ -256,7 +272,7 @@ class Enrolment:
         return chain.run_info.precision(views=self.header.settings.views > 0)
 
     def _joined(self, precision: str) -> str | None:
-        """The precisions of these examples and of some new ones."""
+        """Return the precision to record once examples made in `precision` are added."""
         if not self.header.examples:
             return precision
         then = self.header.precision
@@ -291,7 +307,7 @@ def _expect(name: str, names: Sequence[str], kind: str) -> None:
 
 @contextmanager
 def lock_enrolment(path: Path) -> Iterator[None]:
-    """Against other writers, each of which would undo the other's changes."""
+    """Lock the enrolment file, so that two writers cannot overwrite each other's changes."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give a file's name, such as classes.zip.")
     with locked(

@@ -18,26 +18,30 @@ from onesdaug.runtime.chain import Chain, Embedding, PreparedImage
 
 UNKNOWN = "unknown"
 _GROUP = 64
-"""The images that wait together for the gate's decision, so that its batches are full."""
+"""The most images to collect before applying the gate, so that those it picks fill batches."""
 
 
 @dataclass(frozen=True)
 class Prediction:
+    """The answer for one image: its class, each class's probability, and how clear it was."""
+
     label: str
     scores: dict[str, float]
     plain_label: str
     """The answer without augmentation."""
     views: int
     margin: float
-    """Of the original image, which the gate compares with its threshold."""
+    """How clearly the original image belongs to its best class. The gate is a threshold on it."""
     distance: float
-    """One less the cosine with the nearest class's mean, so it does not depend on the others."""
+    """Cosine distance to the nearest class mean, from 0 to 2. Other classes do not affect it."""
     pictures: Sequence[np.ndarray] = ()
 
     def is_unknown(self, threshold: float | None) -> bool:
+        """Return whether the image is farther than `threshold` from every class."""
         return threshold is not None and self.distance > threshold
 
     def document(self, image: str, threshold: float | None = None) -> dict[str, object]:
+        """Return the prediction as JSON values, with the label `unknown` past `threshold`."""
         unknown = self.is_unknown(threshold)
         return {
             "image": image,
@@ -87,6 +91,7 @@ class Predictor:
         return cls.of(head, settings, enrolment) if ready else None
 
     def check_threshold(self, threshold: float | None, answer: str = UNKNOWN) -> None:
+        """Refuse a threshold outside 0 to 2, or one whose `answer` is also a class's name."""
         if threshold is not None and not 0 <= threshold <= 2:
             raise InputError(f"The threshold is a distance from 0 to 2 (got {threshold}).")
         if threshold is not None and answer in self.classes:
@@ -102,7 +107,7 @@ class Predictor:
         *,
         keep_pictures: bool = False,
     ) -> Iterator[Prediction]:
-        """In order, and in memory that does not grow with their number."""
+        """Yield each image's prediction in order, in constant memory however many there are."""
         settings = self.settings
         if settings.gate >= 1 or not settings.views:
             embeddings = chain.embed(images, settings, keep_pictures=keep_pictures)
@@ -141,7 +146,7 @@ class Predictor:
 
 
 def describe(chain: Chain, settings: Settings) -> dict[str, object]:
-    """How predictions were made: the start of each document that lists some."""
+    """Return how predictions are made, as the first fields of each JSON document of them."""
     return {
         "backend": chain.run_info.backend,
         "device": chain.run_info.device,

@@ -17,12 +17,15 @@ from onesdaug.text import read_text
 _NAME_COLUMNS = ("filename", "file", "file_name", "file name", "image", "path")
 _LABEL_COLUMNS = ("label", "class")
 _TOP = 20
-"""The rows in which a header is sought."""
+"""The number of rows at the top in which a header is sought."""
 _Row = tuple[int, list[str]]
 
 
 def read_rows(path: Path) -> list[tuple[int, str, str]]:
-    """Line number, file name and label. Other columns, which CUB's files have, are ignored."""
+    """Return each row's line number, file name and label.
+
+    Other columns, as CUB has, are ignored.
+    """
     text = read_text(path, "Give a CSV file, or a folder per class.")
     if text.count("\n") > limits.ROWS:
         raise InputError(f"{path} has over {limits.ROWS:,} lines. Split it.")
@@ -46,7 +49,7 @@ def read_rows(path: Path) -> list[tuple[int, str, str]]:
 
 
 def _rows(text: str, mark: str, path: Path) -> Iterator[_Row]:
-    """Those that are not empty."""
+    """Yield the line number and stripped cells of each row that is not empty."""
     reader = csv.reader(io.StringIO(text), delimiter=mark, skipinitialspace=True)
     try:
         for row in reader:
@@ -72,13 +75,13 @@ def _is_table(row: list[str]) -> bool:
 
 
 def _layout(top: list[list[str]]) -> tuple[int, int, int]:
-    """The first row of data, and the columns of the file name and of the label."""
+    """Return the index of the first data row, and the columns of the file name and the label."""
     first = next((number for number, row in enumerate(top) if _is_table(row)), len(top))
     if first < len(top) and _is_header(top[first]):
         header = [cell.lower() for cell in top[first]]
         name = next((header.index(n) for n in _NAME_COLUMNS if n in header), None)
         label = next((header.index(n) for n in _LABEL_COLUMNS if n in header), int(name == 0))
         return first + 1, int(label == 0) if name is None else name, label
-    # Titles, then one row that is taken for a header in other words. No more is passed over.
+    # Skip any title rows, and at most one more, which is taken for a header with unknown names.
     titles = next((n for n, row in enumerate(top) if sum(map(bool, row)) > 1), len(top))
     return min(first, titles + 1), 0, 1

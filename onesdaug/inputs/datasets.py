@@ -22,29 +22,36 @@ Classes = dict[str, list[Path]]
 
 @dataclass(frozen=True)
 class Dataset:
-    """Images are numbered class by class, and both are in the order of their names."""
+    """Image files by class. Images are numbered class by class, and both are sorted by name."""
 
     origin: Path
     classes: Classes
 
     @cached_property
     def paths(self) -> list[Path]:
+        """Every image's path, in the order of their numbers."""
         return [path for paths in self.classes.values() for path in paths]
 
     @cached_property
     def counts(self) -> np.ndarray:
+        """The number of images in each class."""
         return np.array([len(paths) for paths in self.classes.values()])
 
     @cached_property
     def labels(self) -> np.ndarray:
+        """The class number of each image in `paths`."""
         return np.repeat(np.arange(len(self.counts)), self.counts)
 
     def first(self, per_class: int | None) -> Dataset:
+        """Return a copy with the first `per_class` images of each class, or all if it is None."""
         return Dataset(self.origin, {n: paths[:per_class] for n, paths in self.classes.items()})
 
 
 def load_dataset(path: Path, images: Path | None = None) -> Dataset:
-    """`images` is the folder of a CSV's files, where it is not in one of the usual places."""
+    """List the images of a folder per class, or of a CSV file, without decoding them.
+
+    `images` is the folder of a CSV's files, where it is not in one of the usual places.
+    """
     if not path.exists():
         raise InputError(f"{path} does not exist. Give a folder per class, or a CSV file.")
     if images and (path.is_dir() or not images.is_dir()):
@@ -61,7 +68,7 @@ def load_dataset(path: Path, images: Path | None = None) -> Dataset:
 
 
 def find_split(folder: Path, *names: str) -> Path | None:
-    """A split such as `train`, in a folder that holds several."""
+    """Return the folder or CSV of the first named split, such as `train`, that `folder` holds."""
     for name in names:
         if (folder / name).is_dir() and not images_in(folder / name):  # Else it is a class.
             return folder / name

@@ -26,23 +26,25 @@ from onesdaug.progress import Progress
 ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
 LEAST_SIDE = 1024
 """A large image is halved, up to three times, while its short side stays at least this."""
-# Pillow reads many more, some of them by starting other programs.
+# The formats accepted besides JPEG. Pillow reads many more, some by starting other programs.
 _FORMATS = ("PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM", "HEIF")
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftypmif1", b"ftypmsf1")
 
 
 @dataclass(frozen=True)
 class ImageFile:
-    """A file as it was when it was listed. Another machine can tell whether it sees the same."""
+    """An image's path and digest, so that another machine can check that it sees the same file."""
 
     path: Path
     digest: bytes
 
     @classmethod
     def at(cls, path: Path) -> ImageFile:
+        """Read a file, and record its absolute path and its digest."""
         return cls(path.absolute(), xxhash.xxh3_128_digest(_read(path)))
 
     def load(self) -> Image.Image:
+        """Decode the image, or raise `InputError` if the file has changed since it was listed."""
         data = _read(self.path)
         if xxhash.xxh3_128_digest(data) != self.digest:
             raise InputError(f"{self.path} has changed since this run began. Run it again.")
@@ -55,12 +57,16 @@ def _read(path: Path) -> bytes:
 
 
 def load_image(path: Path) -> Image.Image:
+    """Read an image file as upright sRGB, or raise `InputError` with the reason."""
     with _explained(path), open_limited(path, limits.IMAGE_BYTES) as file:
         return decode(file, path)
 
 
 def decode(file: IO[bytes], name: object) -> Image.Image:
-    """The content decides the format. Of an animation or a multi-page file, the first picture."""
+    """Decode an open file to upright sRGB, reducing a large image. `name` is for errors.
+
+    The content decides the format. An animation or a multi-page file gives its first picture.
+    """
     with _explained(name), _open(file, name) as stored:
         most = limits.JPEG_PIXELS if stored.format == "JPEG" else limits.PIXELS
         if stored.width * stored.height > most:
@@ -75,7 +81,10 @@ def decode(file: IO[bytes], name: object) -> Image.Image:
 
 
 def as_image(source: ImageLike) -> Image.Image:
-    """The same pixels give the same picture, however they arrive."""
+    """Convert a path, a Pillow image or an array to upright sRGB.
+
+    The same pixels give the same picture, however they arrive.
+    """
     if isinstance(source, str | os.PathLike):
         return load_image(Path(source))
     with _explained("that was passed"):
@@ -86,7 +95,7 @@ def as_image(source: ImageLike) -> Image.Image:
 
 
 def check_images(paths: Iterable[Path], progress: Progress, remedy: str = "") -> int:
-    """Decode each once, so that a bad one is named before any model loads. Returns how many."""
+    """Decode each image, so that a bad one is named before any model loads. Return their number."""
     count = 0
     for count, path in enumerate(paths, 1):
         progress.update("checking the images", count)
@@ -100,7 +109,10 @@ def check_images(paths: Iterable[Path], progress: Progress, remedy: str = "") ->
 def readable(
     paths: Iterable[Path], skipped: Callable[[Path, str], None] | None
 ) -> Iterator[tuple[Path, Image.Image]]:
-    """With `skipped`, which is told why, a bad file does not end the run."""
+    """Yield each path with its decoded image.
+
+    A bad file raises an error, unless there is a `skipped` to call with its path and the reason.
+    """
     for path in paths:
         try:
             yield path, load_image(path)
@@ -184,7 +196,7 @@ def _finished(image: Image.Image, factor: int) -> Image.Image:
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow would clip 16-bit grey at 255 and not scale it."""
+    """Scale 16-bit grey to 8 bits. Pillow would clip it at 255."""
     values = np.asarray(image)
     if values.min() < 0 or values.max() > 65535:
         raise ValueError("its pixels have more than 16 bits")
@@ -194,7 +206,10 @@ def _eight_bits(image: Image.Image) -> Image.Image:
 
 
 def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    """As in a browser, a profile that is damaged or is for other channels is ignored."""
+    """Convert an image to sRGB by its ICC profile.
+
+    As in a browser, a profile that is damaged or is for other channels is ignored.
+    """
     if image.mode not in ("RGB", "CMYK", "LAB"):
         image.info.pop("transparency", None)
         image = image.convert("L" if image.mode in ("1", "L", "LA") else "RGBA")

@@ -26,11 +26,13 @@ from onesdaug.text import class_name, parse_json, read_text
 FORMAT_VERSION = 1
 _ESCAPE = re.compile(r'(\\[\\"/]|\\u[0-9a-fA-F]{4})|\\')
 _TYPED = str.maketrans({"\\": "/", "\t": "/t", "\n": "/n", "\r": "/r", "\b": "/b", "\f": "/f"})
-"""What becomes of a Windows path, with its backslashes doubled or not."""
+"""Turns a Windows path's backslashes into slashes, even those that JSON read as escapes."""
 
 
 @dataclass(frozen=True)
 class EpisodeImage:
+    """A support image or a query. Only a query may lack a label."""
+
     name: str
     """The path as the episode file gives it."""
     path: Path
@@ -39,6 +41,8 @@ class EpisodeImage:
 
 @dataclass(frozen=True)
 class Episode:
+    """One few-shot task: its classes, labelled support images, and queries to classify."""
+
     classes: list[str]
     support: list[EpisodeImage]
     queries: list[EpisodeImage]
@@ -94,7 +98,7 @@ class _Listed(Schema):
 
 
 def load_episode(path: Path, progress: Progress = SILENT, *, needs_queries: bool = True) -> Episode:
-    """Every image is decoded once here, so that a bad one is named before any model loads."""
+    """Read an episode file, and decode each image so that a bad one is named before models load."""
     episode = list_episode(path, needs_queries=needs_queries)
     check_images(dict.fromkeys(one.path for one in episode.support + episode.queries), progress)
     return episode
@@ -124,7 +128,7 @@ def list_episode(path: Path, *, needs_queries: bool = True) -> Episode:
 
 
 def of_dataset(dataset: Dataset, progress: Progress = SILENT) -> Episode:
-    """All its images as the support, and no queries."""
+    """Make an episode with all of a dataset's images as the support, and no queries."""
     limits.check_size(len(dataset.classes), len(dataset.paths), dataset.origin)
     _check_choice(len(dataset.classes), dataset.origin)
     check_images(dataset.paths, progress)
@@ -164,7 +168,7 @@ def _parse(path: Path) -> _ByClass | _Listed:
 
 
 def _support(parsed: _ByClass | _Listed, path: Path) -> Iterator[tuple[str, str, str]]:
-    """The place in the file, the path and the label of each entry."""
+    """Yield each support entry's place in the file, its path and its label."""
     if isinstance(parsed, _ByClass):
         for label, entries in parsed.support.items():
             yield from ((f"support.{label}", entry, label) for entry in entries)

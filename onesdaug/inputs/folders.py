@@ -13,14 +13,15 @@ SUFFIXES = frozenset(
     ".avif .bmp .gif .heic .heif .jfif .jpe .jpeg .jpg .pgm .png .ppm .tif .tiff .webp".split()
 )
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
-# Not TIFF's, which raw camera files share, nor BMP's, with which a note can begin.
+# The first bytes of image files. TIFF's are left out because raw camera files share them, and
+# BMP's because a text file can begin with them.
 _SIGNATURE = re.compile(
     rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP|....ftyp(avif|heic|heix|mif1)", re.DOTALL
 )
 
 
 def _entries(folder: Path) -> list[tuple[str, bool]]:
-    """Each name that is not hidden, in order, and whether it is a folder's."""
+    """Return a folder's sorted names, less hidden ones, and whether each is a folder."""
     try:
         with os.scandir(folder) as entries:
             return sorted(
@@ -35,7 +36,7 @@ def _entries(folder: Path) -> list[tuple[str, bool]]:
 
 
 def _is_image(path: Path) -> bool:
-    """By its extension, or else by its first bytes. `a.jpg.bak` is a copy, and is not one."""
+    """Recognise an image by its extension, or else its first bytes. `a.jpg.bak` does not count."""
     if path.suffix.lower() in SUFFIXES:
         return True
     if any(suffix.lower().rstrip("~") in SUFFIXES for suffix in path.suffixes):
@@ -54,19 +55,19 @@ def _leads_back(folder: Path, within: Path) -> bool:
 
 
 def images_in(folder: Path) -> list[Path]:
-    """The image files directly in a folder, by name."""
+    """Return the image files directly in a folder, sorted by name."""
     files = (folder / name for name, is_folder in _entries(folder) if not is_folder)
     return list(filter(_is_image, files))
 
 
 def subfolders(folder: Path) -> list[Path]:
-    """By name, without links that lead back up the tree."""
+    """Return a folder's subfolders, sorted by name, less links that lead back up the tree."""
     found = (folder / name for name, is_folder in _entries(folder) if is_folder)
     return [path for path in found if not _leads_back(path, folder)]
 
 
 def walk(path: Path, without: Path | None = None) -> Iterator[Path]:
-    """A file itself, or the images of a folder and then those of each folder in it."""
+    """Yield a file itself, or a folder's images and then its subfolders', skipping `without`."""
     if not os.path.lexists(path):
         raise InputError(f"{path} does not exist. Give an image, or a folder of them.")
     if not os.path.isdir(path):

@@ -30,12 +30,12 @@ def fit(image: Image.Image, how: Preprocessing) -> np.ndarray:
 
 
 def square(image: Image.Image, side: int) -> np.ndarray:
-    """The largest centred square of an image, as (side, side, 3) bytes."""
+    """Return the largest centred square of an image, resized to (side, side, 3) bytes."""
     return fit(image, Preprocessing(resize=side, crop=side))
 
 
 def warped(picture: np.ndarray, warp: np.ndarray) -> Image.Image:
-    """What the `perturb` graph does to a square before it encodes it, to about a grey level."""
+    """Warp a square picture by a homography, as the `perturb` graph does to about a grey level."""
     side, half = len(picture), len(picture) / 2
     padded = np.pad(picture, [(side, side), (side, side), (0, 0)], "symmetric")
     from_pixels = np.array([[1 / half, 0, -1], [0, 1 / half, -1], [0, 0, 1]])
@@ -50,7 +50,7 @@ def warped(picture: np.ndarray, warp: np.ndarray) -> Image.Image:
 
 
 def identity(image: Image.Image | np.ndarray) -> int:
-    """A number that depends on the pixels alone, from which the image's views are drawn."""
+    """Return a 128-bit hash of an image's pixels alone, which seeds its views."""
     pixels = np.ascontiguousarray(image)
     # SHA-256 would be over a quarter of the runtime's own time for an image.
     digest = xxhash.xxh3_128(f"{pixels.shape[1]}x{pixels.shape[0]}".encode())

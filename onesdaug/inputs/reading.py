@@ -22,7 +22,7 @@ from onesdaug.errors import InputError
 from onesdaug.progress import Progress
 
 KEPT_BYTES = 512 << 20
-"""About 3,500 images for a 224-pixel encoder. Those past it are decoded a second time."""
+"""The most to keep: about 3,500 images for a 224-pixel encoder. The rest are decoded again."""
 _IN_MEMORY_BYTES = 4 << 20
 _MOST_THREADS = 4
 T = TypeVar("T")
@@ -33,7 +33,7 @@ R = TypeVar("R")
 def read_beforehand(
     items: Iterable[T], read: Callable[[T], R], progress: Progress, remedy: str = ""
 ) -> Iterator[tuple[int, Iterator[R]]]:
-    """Call `read` on every item, on several cores. Gives their number, and the results in order.
+    """Call `read` on every item, on several cores. Yield their number, and the results in order.
 
     `items` must give the same items when it is iterated again. `remedy` ends an error's message.
     """
@@ -53,7 +53,7 @@ def read_beforehand(
 
 
 def _room() -> int:
-    """The bytes that may be kept. A device with a full or read-only disk must still classify."""
+    """Return how many bytes may be kept. A full or read-only disk must not stop classifying."""
     try:
         return min(KEPT_BYTES, shutil.disk_usage(gettempdir()).free // 2)
     except OSError:
@@ -61,7 +61,7 @@ def _room() -> int:
 
 
 def _in_threads(read: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """As `Executor.map`, but with only a few results waiting, however many items there are."""
+    """Map as `Executor.map` does, but with only a few results waiting at any time."""
     threads = min(thread_limit() or os.cpu_count() or 1, _MOST_THREADS)
     with ThreadPoolExecutor(threads) as pool:
         waiting: deque[Future[R]] = deque()

@@ -17,11 +17,15 @@ _QUERIES_A_CLASS = 6
 
 
 def photos() -> list[Path]:
+    """Return the paths of the sample photos."""
     return images_in(DATA / "photos")
 
 
 def write_episode(folder: Path, seed: int) -> Path:
-    """Draw a 5-way 1-shot episode of the classes that the pocket's encoder has never seen."""
+    """Write a random 5-way 1-shot episode and its images, and return the episode file's path.
+
+    Its Fashion-MNIST classes are those that the pocket's encoder has never seen.
+    """
     episode = folder / "episode.json"
     if episode.exists() and b"demo-images/" not in episode.read_bytes():
         raise InputError(f"{episode} exists and is not the demo's. Give --out another folder.")

@@ -13,17 +13,20 @@ from onesdaug.inputs.datasets import Dataset
 
 @dataclass(frozen=True)
 class EpisodeShape:
+    """An episode's number of classes (way), and of supports (shot) and queries in each."""
+
     way: int = 5
     shot: int = 1
     queries: int = 15
-    """Of each class."""
+    """The number of queries of each class."""
 
     @property
     def per_class(self) -> int:
+        """The number of images of each class: supports and queries together."""
         return self.shot + self.queries
 
     def check(self, dataset: Dataset, spares: int = 0) -> None:
-        """Refuse a dataset in which any class could not take part."""
+        """Refuse a dataset with too few classes, or with too few images in any class."""
         if len(dataset.classes) < self.way:
             raise InputError(
                 f"A {self.way}-way episode needs {self.way} classes, and {dataset.origin} has "
@@ -45,10 +48,11 @@ class EpisodeShape:
 def draw_episodes(
     dataset: Dataset, shape: EpisodeShape, seed: Sequence[int], spares: int = 0
 ) -> Iterator[np.ndarray]:
-    """Image numbers as (way, shot + queries, 1 + spares), without end. Supports come first.
+    """Yield random episodes without end, as image numbers of (way, shot + queries, 1 + spares).
 
-    After each image come its spares: others of its class, none of them twice in an episode. They
-    have a random stream of their own, so the episodes are the same with any number of them.
+    Supports come first. After each image come its spares: others of its class, none of them twice
+    in an episode. They have a random stream of their own, so the episodes are the same with any
+    number of them.
     """
     random, spare_random = np.random.default_rng(list(seed)).spawn(2)
     counts, size = dataset.counts.tolist(), shape.per_class

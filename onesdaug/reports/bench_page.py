@@ -11,6 +11,7 @@ from onesdaug.reports.pages import Table
 
 
 def title(found: Latency) -> str:
+    """Return the heading that says which recipe was timed, and on what device."""
     return (
         f"The {found.recipe} recipe at {found.size} pixels, {found.weights} weights, "
         f"{found.noise_map} noise map, {found.upsampling} upsampling.\n"
@@ -19,10 +20,12 @@ def title(found: Latency) -> str:
 
 
 def on_device(device: str, threads: int | None) -> str:
+    """Return a sentence that names the device, and any limit on threads."""
     return f"On {device}{f', with threads limited to {threads}' if threads else ''}."
 
 
 def page(found: Latency) -> Iterator[str | Table]:
+    """Lay out the bench's results: the time for an image, the time in each stage, and notes."""
     peers = len(found.systems) > 1
 
     def table(columns: dict[str, Callable[[LatencyRow], str]]) -> Table:
@@ -67,6 +70,7 @@ def _stage(stage: str) -> Callable[[LatencyRow], str]:
 
 
 def figure(value: float | None) -> str:
+    """Format a number to three significant digits, or one decimal from 10 up. None is a dash."""
     if value is None:
         return "-"
     return f"{value:.1f}" if value >= 10 else f"{value:#.3g}"
@@ -92,6 +96,7 @@ def _notes(found: Latency) -> Iterator[str]:
 
 
 def system_notes(systems: Mapping[str, SystemRecord], failures: Iterable[str]) -> Iterator[str]:
+    """Yield a line on each system's precision, start-up times and versions, or its failure."""
     for name, system in systems.items():
         libraries = {system.backend: system.version} | system.libraries
         yield (

@@ -16,6 +16,7 @@ _TILE, _GAP, _CAPTION = 160, 4, 16
 def draw_contact_sheet(
     headings: Sequence[str], rows: Sequence[tuple[str, list[Path]]]
 ) -> Image.Image:
+    """Draw a grid of thumbnails under `headings`. Each row is a caption and its image files."""
     across, down = _TILE + _GAP, _TILE + _CAPTION + _GAP
     sheet = Image.new("RGB", (_GAP + across * len(headings), _CAPTION + down * len(rows)), "white")
     pen = ImageDraw.Draw(sheet)

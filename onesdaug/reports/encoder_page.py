@@ -11,6 +11,7 @@ from onesdaug.reports.pages import Table
 
 
 def title(found: EncoderLatency) -> str:
+    """Return the heading that says which encoder was timed, and on what device."""
     return (
         f"{found.encoder} at {found.size} pixels, {found.weights} weights.\n"
         f"{on_device(found.device, found.threads)}"
@@ -18,6 +19,8 @@ def title(found: EncoderLatency) -> str:
 
 
 def page(found: EncoderLatency) -> Iterator[str | Table]:
+    """Lay out the encoder's timings, with a row for each system, and notes."""
+
     def cells(row: EncoderRow) -> dict[str, str]:
         own = {
             "system": row.system,

@@ -15,6 +15,7 @@ from onesdaug.reports.pages import Table
 
 
 def summary(result: EpisodeResult) -> list[str]:
+    """Return a few sentences on how the episode was run, and its accuracy if it has labels."""
     settings, steps = result.settings, result.about["steps"]
     views = f"{settings.views} view{'s' * (settings.views != 1)}"
     how = (

@@ -13,6 +13,7 @@ _SPELLINGS = {"protonet": "ProtoNet", "feat": "FEAT"}
 
 
 def title(found: Accuracy) -> str:
+    """Return the heading that describes the episodes, the head and the backend."""
     head = _SPELLINGS.get(found.head, found.head.capitalize())
     metric = f"{found.settings.metric} metric, " if found.settings.head == "prototype" else ""
     return (
@@ -24,12 +25,13 @@ def title(found: Accuracy) -> str:
 
 
 def grid_of(found: Accuracy) -> dict[int, list[AccuracyRow]]:
-    """By support views, in the order of their query views."""
+    """Group the rows by their number of support views, each group in order of query views."""
     counts = sorted({row.support_views for row in found.rows})
     return {n: [row for row in found.rows if row.support_views == n] for n in counts}
 
 
 def terms(split: GainSplit) -> dict[str, tuple[float, float]]:
+    """Return each term of the gain's split by name, as its mean and its interval's half-width."""
     return {
         "accuracy gap": (split.accuracy_gap, split.accuracy_gap_ci95),
         "diversity": (split.diversity, split.diversity_ci95),
@@ -38,6 +40,8 @@ def terms(split: GainSplit) -> dict[str, tuple[float, float]]:
 
 
 def page(found: Accuracy, layout: Layout) -> Iterator[str | Table]:
+    """Lay out the accuracies and gains as `layout` asks, and the gain's split if there is one."""
+
     def accuracy(row: AccuracyRow) -> str:
         return f"{row.accuracy:.2f} ± {row.ci95:.2f}"
 

@@ -8,11 +8,15 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Table:
+    """A table whose cells are already formatted as text."""
+
     headings: list[str]
     rows: list[list[str]]
 
 
 def markdown(page: Iterable[str | Table]) -> str:
+    """Render a page's text and tables as Markdown."""
+
     def line(cells: list[str]) -> str:
         return "| " + " | ".join(cell.replace("*", r"\*") for cell in cells) + " |"
 

@@ -18,6 +18,7 @@ from onesdaug.reports import bench_page, encoder_page, eval_page
 
 
 def draw_latency(found: Latency) -> Figure:
+    """Draw a bar chart of each system's seconds an image, at each noise level."""
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()
     width = 0.8 / len(found.systems)
@@ -43,6 +44,7 @@ def draw_latency(found: Latency) -> Figure:
 
 
 def draw_encoder_latency(found: EncoderLatency) -> Figure:
+    """Draw a bar chart of each system's milliseconds to encode an image."""
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()
     bars = axes.bar(
@@ -59,6 +61,7 @@ def draw_encoder_latency(found: EncoderLatency) -> Figure:
 
 
 def draw_accuracy(found: Accuracy, layout: Layout) -> Figure:
+    """Draw the chart that suits the table's layout, beside the gain's split if there is one."""
     figure = Figure(figsize=(11 if found.split else 8, 4.5), layout="constrained")
     figure.suptitle(eval_page.title(found), fontsize=10, parse_math=False)
     panels = figure.add_gridspec(1, 3 if found.split else 2)
@@ -91,6 +94,7 @@ def draw_accuracy(found: Accuracy, layout: Layout) -> Figure:
 
 
 def draw_tuning(found: Tuning) -> Figure:
+    """Plot each candidate's accuracy against its time, with the frontier and the budget."""
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()
 
@@ -137,5 +141,6 @@ def _bars(axes: Axes, figures: dict[str, tuple[float, float]], label: str) -> No
 
 
 def save(figure: Figure, path: Path) -> None:
+    """Write a figure atomically, in the format that the path's extension names."""
     with staged(path) as scratch:
         figure.savefig(scratch, format=path.suffix[1:].lower(), dpi=120)

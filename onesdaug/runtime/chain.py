@@ -28,7 +28,10 @@ R = TypeVar("R")
 
 @dataclass(frozen=True)
 class PreparedImage:
-    """All that the graphs need of an image. It is small, whatever the image's size."""
+    """An image resized for the encoder and the generator.
+
+    It is small, whatever the original was.
+    """
 
     for_encoder: np.ndarray | None
     source: ViewSource | None
@@ -46,6 +49,8 @@ def prepare(
 
 @dataclass(frozen=True)
 class Embedding:
+    """The features of one image and of its views."""
+
     features: np.ndarray
     """(1 + views, width): the original comes first."""
     pictures: list[np.ndarray]
@@ -54,6 +59,8 @@ class Embedding:
 
 @dataclass(frozen=True)
 class GeneratedViews:
+    """The generated pictures of one image, with the hash of its pixels that seeded them."""
+
     identity: int
     start: np.ndarray
     """The image at the generator's size."""
@@ -62,26 +69,27 @@ class GeneratedViews:
 
 @dataclass(frozen=True)
 class RunInfo:
-    """What ran a bundle."""
+    """The backend, device, files and precisions with which a bundle runs."""
 
     backend: str
     version: str
     device: str
     files: dict[str, list[str]]
-    """The digests of those that each graph is loaded from."""
+    """The digests of the files that each graph is loaded from."""
     precisions: dict[str, str]
-    """What each graph runs in."""
+    """The precision that each graph runs in."""
 
     def precision(self, *, views: bool = True) -> str:
-        """That of the graphs that a run uses, or each one of them where they differ."""
+        """Return the precision of the graphs that a run uses, joined by commas if they differ."""
         used = self.precisions.values() if views else [self.precisions["encode"]]
         return ", ".join(sorted(set(used)))
 
 
 class Chain:
-    """Graphs load when they are first needed, so a run without views loads only the encoder.
+    """A bundle opened on a device, which turns images into views and features.
 
-    Only `prepare` may be called from several threads at once.
+    Graphs load when they are first needed, so a run without views loads only the encoder. Only
+    `prepare` may be called from several threads at once.
     """
 
     def __init__(
@@ -112,14 +120,17 @@ class Chain:
         self.close()
 
     def close(self) -> None:
+        """Close the backend, which frees its engines and the device's memory."""
         self.device.backend.close()
 
     @cached_property
     def view_generator(self) -> ViewGenerator:
+        """The generator of views. Its graphs load when this is first read."""
         return ViewGenerator(self.bundle, self.device, self._load, self.batch_size)
 
     @cached_property
     def run_info(self) -> RunInfo:
+        """The backend, device, files and precisions that this chain runs with."""
         backend, graphs = self.device.backend, self.bundle.manifest.graphs
         files = {name: [f.sha256 for f in backend.files(graph)] for name, graph in graphs.items()}
         precisions = {name: backend.precision(graph) for name, graph in graphs.items()}
@@ -128,16 +139,19 @@ class Chain:
     def map(
         self, job: Callable[[Chain, Sequence[T]], Iterable[R]], items: Sequence[T]
     ) -> Iterable[R]:
-        """As one of `cluster.Workers`."""
+        """Run a job on the items in this process, so that a chain serves as `cluster.Workers`."""
         return job(self, items)
 
     def steps(self, settings: Settings) -> int:
-        """How many times the UNet runs for each view."""
+        """Return how many times the UNet runs for each view."""
         return len(self.view_generator.schedule.plan(settings).steps) if settings.views else 0
 
     @cached_property
     def padded_sizes(self) -> list[int]:
-        """The only batch sizes that run, in order, where each new one would cost a compilation."""
+        """The sizes that batches are padded up to, in order.
+
+        It is empty unless the backend would have to compile for each new size.
+        """
         powers = {2**n for n in range(self.batch_size.bit_length())}
         return sorted(powers | {self.batch_size}) if self.device.backend.prepares_each_size else []
 
@@ -157,6 +171,7 @@ class Chain:
     def prepare(
         self, image: Image.Image | PreparedImage, settings: Settings, *, original: bool = True
     ) -> PreparedImage:
+        """Resize an image for the graphs, unless it is already prepared."""
         if isinstance(image, PreparedImage):
             return image
         return prepare(self.bundle, image, settings, original=original)
@@ -169,9 +184,10 @@ class Chain:
         keep_pictures: bool = False,
         skip: int = 0,
     ) -> Iterator[Embedding]:
-        """Takes RGB images of any size.
+        """Yield the features of each RGB image, of any size, and of its views, in order.
 
-        `skip` leaves out the first features, for a caller that has them: the original's, and so on.
+        `skip` leaves out that many of each image's first vectors, starting with the original's, for
+        a caller that has them already.
         """
         return self._pipelined(
             (self.prepare(image, settings, original=not skip) for image in images),
@@ -181,7 +197,7 @@ class Chain:
     def generate(
         self, images: Iterable[Image.Image], settings: Settings
     ) -> Iterator[GeneratedViews]:
-        """The pictures alone, for which the encoder is not loaded."""
+        """Yield each image's views as pictures, without loading the encoder."""
 
         def queue(sources: list[ViewSource]) -> Callable[[], list[GeneratedViews]]:
             starts = self.device.download(self.view_generator.prepare(sources))
@@ -203,7 +219,11 @@ class Chain:
     def _pipelined(
         self, items: Iterator[T], queue: Callable[[list[T]], Callable[[], list[R]]]
     ) -> Iterator[R]:
-        """`queue` gives the device all the work of a batch, and returns how to read its results."""
+        """Run the items in batches, reading the next batch while the device works on this one.
+
+        `queue` gives the device all the work of a batch, and returns a function to read its
+        results.
+        """
         batch = list(islice(items, self.batch_size))
         while batch:
             count = len(batch)
@@ -260,6 +280,6 @@ class Chain:
 
 
 def _by_image(chunks: list[np.ndarray], count: int) -> list[list[np.ndarray]]:
-    """From pictures that were made view by view, a few images at a time."""
+    """Regroup by image the pictures that were made view by view, a few images at a time."""
     flat = [picture for chunk in chunks for picture in chunk]
     return [flat[row::count] for row in range(count)]

@@ -12,7 +12,7 @@ JITTER = 0.4
 
 
 def classical_view(image: Image.Image, side: int, seed: int, view: int) -> Image.Image:
-    """Of the image's largest centred square, with reflected borders."""
+    """Warp an image's largest centred square, with reflected borders, and jitter its colours."""
     random = np.random.default_rng([identity(image), view, seed])
     result = warped(square(image, side), random_warp(random))
     for change in (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color):

@@ -35,16 +35,21 @@ _BATCHES_A_TASK = 8
 
 
 class Workers(Protocol):
-    """One `Chain`, or a cluster of them."""
+    """Something that runs jobs on a loaded bundle: one `Chain`, or a cluster of them."""
 
     @property
-    def bundle(self) -> Bundle: ...
+    def bundle(self) -> Bundle:
+        """The bundle that every worker has loaded."""
 
     @property
-    def run_info(self) -> RunInfo: ...
+    def run_info(self) -> RunInfo:
+        """The backend, device, files and precisions that the workers run with."""
 
     def map(self, job: Job[T, R], items: Sequence[T]) -> Iterable[R]:
-        """In any order. A job may run twice, so it must return its results and write nothing."""
+        """Run a job over the items, and give its results in any order.
+
+        A job may run twice, so it must return its results and write nothing.
+        """
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,7 @@ class ChainOptions:
     version: str = __version__
 
     def open(self) -> Chain:
+        """Open the chain on a worker, which must have the same onesdaug and the same bundle."""
         if self.version != __version__:
             raise BackendError(
                 f"A worker has onesdaug {__version__}, and not {self.version}. Install the same "
@@ -72,7 +78,10 @@ class ChainOptions:
 
 
 def _outcome(work: Callable[[], Iterable[object]]) -> tuple[list[object], OnesdaugError | None]:
-    """Our own errors travel as results, since Ray would bury them in tracebacks."""
+    """Return the results of `work` so far, and any `OnesdaugError` that stopped it.
+
+    Our own errors travel as results, since Ray would bury them in tracebacks.
+    """
     results = []
     try:
         for result in work():
@@ -91,7 +100,10 @@ def _describe(options: ChainOptions) -> tuple[list[object], OnesdaugError | None
 
 
 class _Attempts:
-    """Ray Data restarts workers without end, even for a task that kills every one."""
+    """A Ray actor that limits each task's attempts.
+
+    Ray Data restarts workers without end, even for a task that kills every one.
+    """
 
     def __init__(self, most: int) -> None:
         self._most = most
@@ -183,7 +195,10 @@ class _Cluster:
 def _shares(
     target: Target, count: int | None, resources: dict[str, float]
 ) -> tuple[int, dict[str, int]]:
-    """How many workers there are, and what each takes. Ray would wait for ever for too many."""
+    """Return the number of workers, and the Ray resources that each takes.
+
+    More workers than fit are refused, since Ray would wait for them for ever.
+    """
     gpus, cpus = (int(resources.get(name, 0)) for name in ("GPU", "CPU"))
     device = backend_info(target).device
     if device == "gpu" or (device == "either" and gpus):
@@ -202,10 +217,13 @@ def _shares(
 def open_cluster(
     options: ChainOptions, address: str, count: int | None, progress: Progress
 ) -> Iterator[Workers]:
-    """`local` starts a cluster for this run, which listens on loopback only."""
+    """Connect to Ray at `address`, and yield workers that each load the bundle.
+
+    `local` starts a cluster for this run, which listens on loopback only.
+    """
     require("ray", "Running on several workers")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    # Or each run warns that its actors' arguments might be lost, though Ray Data keeps them.
+    # Silence each run's warning that its actors' arguments might be lost. Ray Data keeps them.
     os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     progress.update("starting Ray")
     import ray

@@ -15,7 +15,7 @@ from onesdaug.runtime.schedule import StepPlan
 
 
 class Denoiser:
-    """Fill `latents` and `image_kv`, then call `configure` and `run`."""
+    """Runs the UNet's steps. Fill `latents` and `image_kv`, then call `configure` and `run`."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class Denoiser:
         )
         self._nothing = self._filled("carried", np.zeros(self.latents.shape, np.float32))
         blank = self._filled("blank_kv", tables["blank_kv"])
-        # By whether a step is guided. The conditioned branch is the last, or the only one.
+        # Keyed by whether a step is guided. The conditioned branch is the last, or the only one.
         self._context: dict[bool, dict[str, Buffer]] = {}
         self._deep: dict[bool, Buffer] = {}
         for guided, branches in ((True, 2), (False, 1)):
@@ -56,7 +56,7 @@ class Denoiser:
 
     @property
     def fresh_noises(self) -> int:
-        """How many `run` takes for each image."""
+        """The number of noise arrays that `run` needs for each image, to add between steps."""
         return sum(step.carried == "noise" for step in self._plan.steps)
 
     def configure(self, plan: StepPlan, settings: Settings) -> None:
@@ -74,7 +74,10 @@ class Denoiser:
             self._device.upload(buffers["time"], self._time_table[step.time])
 
     def run(self, noises: np.ndarray) -> Buffer:
-        """`noises` is (images, `fresh_noises`, ...). Returns the last latents."""
+        """Run every step, and return the last latents.
+
+        `noises` is (images, `fresh_noises`, ...).
+        """
         count = len(noises)
         for buffer, noise in zip(self._noise, noises.swapaxes(0, 1), strict=False):
             self._device.upload(buffer.rows(0, count), noise)
@@ -85,7 +88,10 @@ class Denoiser:
         return (self._spare if len(self._plan.steps) % 2 else self.latents).rows(0, count)
 
     def _lay_out(self, count: int) -> list[tuple[Engine, list[Buffers]]]:
-        """Each stretch of steps on one graph. Latents and estimates have two buffers, in turn."""
+        """Assign each step its buffers, and group consecutive steps that use the same engine.
+
+        Latents and estimates each alternate between two buffers.
+        """
         latents, runs = (self.latents, self._spare), []
         for i, step in enumerate(self._plan.steps):
             carried = self._estimates[1 - i % 2] if step.carried == "estimate" else self._nothing

@@ -10,19 +10,21 @@ ROTATION_DEGREES = 20.0
 SCALES = (0.8, 1.2)
 SHIFT = 0.025
 CORNER_JITTER = 0.12
-"""Shift and jitter are fractions of the side."""
+"""The most that a corner moves along each axis. This and `SHIFT` are fractions of the side."""
 
 CORNERS = np.array([[-1.0, -1.0], [1.0, -1.0], [1.0, 1.0], [-1.0, 1.0]])
 
 
 @dataclass(frozen=True)
 class RandomDraw:
+    """The random warp and Gaussian noise for one view of one image."""
+
     warp: np.ndarray
-    """Takes (x, y, 1) in the view to its place in the image. Both span -1 to 1."""
+    """A 3 x 3 homography from (x, y, 1) in the view to the image. Both span -1 to 1."""
     vae_noise: np.ndarray
     noise: np.ndarray
     step_noises: np.ndarray
-    """For a sampler that adds noise between its steps."""
+    """The noise for a sampler that adds some between its steps."""
 
 
 def draw_view(
@@ -34,7 +36,10 @@ def draw_view(
     *,
     shape_tweak: bool,
 ) -> RandomDraw:
-    """The same image, seed and view give the same draw, in any batch and under any name."""
+    """Draw the warp and the noise for one view of the image whose pixels hash to `identity`.
+
+    The same image, seed and view give the same draw, in any batch and under any name.
+    """
     random = np.random.default_rng([identity, view, seed])
     warp = random_warp(random)  # Drawn even if unused, so that the noise stays the same.
     noises = random.standard_normal((2 + steps, *latent_shape), dtype=np.float32)

@@ -25,29 +25,35 @@ _LCM_SIGMA = 0.5
 
 @dataclass(frozen=True)
 class Step:
-    """The next latents are `keep` x latents + `add` x predicted noise + `carry` x `carried`."""
+    """One denoising step, as the weights of a sum.
+
+    The next latents are `keep` x latents + `add` x predicted noise + `carry` x `carried`.
+    """
 
     time: int
     keep: float
     add: float
     clean: tuple[float, float]
-    """The same two weights, for this step's estimate of the clean latents."""
+    """The weights of the latents and the predicted noise in its estimate of the clean latents."""
     carry: float = 0.0
     carried: Literal["estimate", "noise"] | None = None
-    """The last step's estimate, or fresh noise."""
+    """What `carry` multiplies: the previous step's estimate, or fresh noise."""
     guided: bool = True
     shallow: bool = False
     """Whether the UNet's deep features are those of an earlier step."""
 
     def constants(self, guidance: float, adapter_scale: float) -> np.ndarray:
-        """The `step` input of the denoise graph."""
+        """Return the `step` input of the denoise graph."""
         weights = [self.keep, self.add, self.carry, *self.clean]
         return np.array([*weights, guidance, adapter_scale], np.float32)
 
 
 @dataclass(frozen=True)
 class StepPlan:
-    """The first latents are `signal` x the image's latents + `noise` x Gaussian noise."""
+    """How much noise to add to an image's latents, and the steps that then remove it.
+
+    The first latents are `signal` x the image's latents + `noise` x Gaussian noise.
+    """
 
     signal: float
     noise: float
@@ -56,12 +62,15 @@ class StepPlan:
 
 @dataclass(frozen=True)
 class Schedule:
+    """A diffusion model's noise schedule, from which each sampler's steps are computed."""
+
     alphas: np.ndarray
     """ᾱ, the share of the variance that is signal, at each training timestep."""
     final_alpha: float
     """ᾱ after the last step of DDIM."""
 
     def plan(self, settings: Settings) -> StepPlan:
+        """Return the starting noise and the steps for the settings' noise level and sampler."""
         times = self._times(settings)
         if not times:
             return StepPlan(1.0, 0.0, ())
@@ -78,11 +87,12 @@ class Schedule:
         return StepPlan(alpha**0.5, (1 - alpha) ** 0.5, tuple(steps))
 
     def step(self, time: int, next_time: int) -> Step:
-        """Of DDIM."""
+        """Return the DDIM step from one timestep to the next. A negative `next_time` is the end."""
         return self._towards(time, self.alphas[next_time] if next_time >= 0 else self.final_alpha)
 
     @classmethod
     def from_tables(cls, tables: dict[str, np.ndarray]) -> Schedule:
+        """Read the schedule from the arrays that a bundle stores."""
         return cls(tables["alphas"], float(tables["final_alpha"]))
 
     def _times(self, settings: Settings) -> list[int]:
@@ -121,7 +131,10 @@ class Schedule:
         return [self.step(time, following) for time, following in pairwise([*times, -1])]
 
     def _dpm(self, times: list[int]) -> list[Step]:
-        """DDIM, corrected by how the estimate moved. The first and last steps are first-order."""
+        """Return DPM-Solver++ 2M steps: DDIM's, corrected by how the estimate moved.
+
+        The first and last steps are first-order.
+        """
         steps = [*self._ddim(times)[:-1], self._towards(times[-1], 1.0)]
         alphas = self.alphas[times]
         lengths = np.diff(np.log(alphas / (1 - alphas)) / 2)
@@ -135,7 +148,7 @@ class Schedule:
         return steps
 
     def _lcm(self, times: list[int]) -> list[Step]:
-        """Each step goes to clean latents, and all but the last add fresh noise to them."""
+        """Return LCM steps. Each goes to clean latents, and all but the last add fresh noise."""
         steps = []
         for time, alpha in zip(times, [*self.alphas[times[1:]].tolist(), 1.0], strict=True):
             clean, scaled = self._towards(time, 1.0).clean, _LCM_TIME_SCALE * time

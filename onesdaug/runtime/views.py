@@ -22,7 +22,7 @@ from onesdaug.runtime.schedule import Schedule
 
 @dataclass(frozen=True)
 class ViewSource:
-    """What the host makes of an image, which it can do while the device is busy."""
+    """An image cropped and resized for the generator, on the host while the device is busy."""
 
     identity: int
     pixels: np.ndarray
@@ -30,6 +30,7 @@ class ViewSource:
 
 
 def source_of(image: Image.Image, recipe: Recipe) -> ViewSource:
+    """Crop an image square, at the generator's size or, if it is small, the nearest upscaler's."""
     short, sides, side = min(image.size), recipe.upscaler_sides, recipe.generator.size
     if sides and short <= recipe.small_side:
         side = min(sides, key=lambda side: (abs(side - short), -side))
@@ -47,7 +48,10 @@ class DecodedViews:
 
 
 class ViewGenerator:
-    """Call `prepare` with up to `batch` sources, then `generate` for each of their views."""
+    """Generates views on the device: it upscales, conditions, perturbs, denoises and decodes.
+
+    Call `prepare` with up to `batch` sources, then `generate` for each of their views.
+    """
 
     def __init__(
         self, bundle: Bundle, device: Device, load: Callable[[str], Engine], batch: int
@@ -74,7 +78,10 @@ class ViewGenerator:
         self._identities: list[int] = []
 
     def prepare(self, sources: Sequence[ViewSource]) -> Buffer:
-        """Upscale and condition: the work that all views of an image share. Gives the pictures."""
+        """Upscale the images and compute their conditioning, which all their views share.
+
+        Return the pictures at the generator's size.
+        """
         self._identities = [source.identity for source in sources]
         for row, source in enumerate(sources):
             self.upscale(source, row)
@@ -99,7 +106,7 @@ class ViewGenerator:
         return picture
 
     def generate(self, view: int, settings: Settings) -> Iterator[DecodedViews]:
-        """One view of each prepared image, in order, a few images at a time."""
+        """Yield view number `view` of each prepared image, in order, a few images at a time."""
         self._configure(settings)
         count = len(self._identities)
         latents, more = self._denoiser.latents.rows(0, count), self._denoiser.fresh_noises

@@ -28,7 +28,7 @@ from onesdaug.text import storable
 
 T = TypeVar("T")
 MOST_IMAGES = 256
-"""Of one request."""
+"""The most images in one request."""
 _STATUS = {NotEnrolledError: 404, NotReadyError: 409, FixedClassesError: 409, InputError: 400}
 _Uploads = Annotated[
     list[UploadFile], File(max_length=MOST_IMAGES, description="One or more image files.")
@@ -36,6 +36,7 @@ _Uploads = Annotated[
 
 
 def create_app(service: Service, rules: RequestRules) -> FastAPI:
+    """Build the FastAPI application for a service, with every request checked against `rules`."""
     chain, bundle = service.chain, service.chain.bundle
     app = FastAPI(
         title="onesdaug",

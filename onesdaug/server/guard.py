@@ -22,17 +22,20 @@ _ROUTES = ("classify", "classes", "health", "metrics")
 
 @dataclass(frozen=True)
 class RequestRules:
+    """The server's token, its limits on requests, and its default threshold."""
+
     token: str | None = None
     queue: int = 64
-    """Requests that are being read, are waiting or are being worked on."""
+    """The most requests that may be uploading, waiting or running at once."""
     upload_bytes: int = 32 << 20
     upload_seconds: float = 120.0
-    """Or a client that stalls would hold its place in the queue for ever."""
+    """The time allowed for an upload, so that a stalled client gives up its place in the queue."""
     threshold: float | None = None
-    """For a request that gives none."""
+    """The distance past which the answer is `unknown`, for a request that gives none."""
 
 
 def is_loopback(host: str) -> bool:
+    """Return whether a host is `localhost` or a loopback address."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -40,6 +43,8 @@ def is_loopback(host: str) -> bool:
 
 
 class Guard:
+    """ASGI middleware that enforces `RequestRules`, and counts and times each request."""
+
     def __init__(self, app: ASGIApp, rules: RequestRules, metrics: Metrics) -> None:
         self._app = app
         self._rules = rules
@@ -48,6 +53,7 @@ class Guard:
         metrics.queued.set_function(lambda: self._queued)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Refuse a request or pass it on to the application, and record it in the metrics."""
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         started, status = time.monotonic(), 500
@@ -66,7 +72,8 @@ class Guard:
         finally:
             self._queued -= queues
             first = scope["path"].strip("/").partition("/")[0]
-            route = first if first in _ROUTES else "other"  # Each label is kept for ever.
+            # Only known routes become labels, since Prometheus keeps each label for ever.
+            route = first if first in _ROUTES else "other"
             self._metrics.requests.labels(route, status).inc()
             self._metrics.seconds.labels(route).observe(time.monotonic() - started)
 
@@ -98,7 +105,10 @@ class Guard:
         )
 
     def _limited(self, receive: Receive, started: float) -> Receive:
-        """A chunked request declares no length."""
+        """Wrap `receive` to limit the body's size and time.
+
+        A chunked request declares no length.
+        """
         size = 0
 
         async def counted() -> Message:
@@ -117,7 +127,10 @@ class Guard:
 
 
 def _from_a_web_page(headers: Headers) -> bool:
-    """Any site can make a browser post to loopback, directly or under a name of its own."""
+    """Return whether a request names a host other than loopback, or comes from another origin.
+
+    Any site can make a browser post to loopback, directly or under a name of its own.
+    """
     host = headers.get("host", "localhost")
     try:
         name = urlsplit(f"//{host}").hostname or ""

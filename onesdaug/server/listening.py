@@ -19,6 +19,7 @@ _SHORTEST_TOKEN = 16
 
 
 def check_address(host: str, token: str | None) -> None:
+    """Refuse a host other than loopback without a token, and a short or non-ASCII token."""
     suggestion = 'such as one from `python -c "import secrets; print(secrets.token_hex())"`'
     if token is None and not is_loopback(host):
         raise InputError(
@@ -31,7 +32,7 @@ def check_address(host: str, token: str | None) -> None:
 
 @contextmanager
 def listening(host: str, port: int) -> Iterator[tuple[socket.socket, str]]:
-    """The socket and its URL. Connections wait in it while the engines load."""
+    """Open a listening socket, and yield it with its URL. Connections wait while engines load."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family, backlog=1024)
@@ -47,7 +48,7 @@ def listening(host: str, port: int) -> Iterator[tuple[socket.socket, str]]:
 
 
 def answer(listener: socket.socket, service: Service, rules: RequestRules) -> None:
-    """SIGINT and SIGTERM end it, once the requests that it has taken are answered."""
+    """Serve requests until SIGINT or SIGTERM, then finish those that have been accepted."""
     config = uvicorn.Config(create_app(service, rules), log_level="warning", access_log=False)
     # uvicorn raises the signal again when it has finished. Exiting lets the kernel cache be saved.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))

@@ -10,6 +10,8 @@ _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 
 
 class Metrics:
+    """One server's Prometheus metrics: requests, latency, batches, the queue and the enrolment."""
+
     def __init__(self, counts: Callable[[], Mapping[str, int]]) -> None:
         self.registry = own = CollectorRegistry()
         ProcessCollector(registry=own)

@@ -8,6 +8,8 @@ from onesdaug.bundle.settings import Settings
 
 
 class Answer(BaseModel):
+    """The prediction for one uploaded image."""
+
     image: str = Field(description="The upload's file name.")
     label: str = Field(description="A class, or `unknown` past the threshold.")
     scores: dict[str, float] = Field(description="The probability of each class.")
@@ -19,6 +21,8 @@ class Answer(BaseModel):
 
 
 class Classified(BaseModel):
+    """The reply of `/classify`: the predictions, and how they were made."""
+
     backend: str
     device: str
     precision: str
@@ -31,15 +35,21 @@ class Classified(BaseModel):
 
 
 class Example(BaseModel):
+    """One enrolled image: its file name, and an id made from its pixels."""
+
     name: str
     id: str
 
 
 class Classes(BaseModel):
+    """The reply of the `/classes` routes: each class, with its examples."""
+
     classes: dict[str, list[Example]]
 
 
 class Health(BaseModel):
+    """The reply of `/health`: the device's state, the backend and the number of classes."""
+
     status: Literal["ok", "failing"]
     backend: str
     classes: int

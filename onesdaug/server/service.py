@@ -20,7 +20,7 @@ from onesdaug.server.metrics import Metrics
 
 
 class NotReadyError(InputError):
-    """The request is sound, but the enrolled classes do not allow it."""
+    """A request to classify came while fewer than two classes were enrolled."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,10 @@ class _Change:
 
 
 class Service:
-    """Work is done in the order that it came, so a query sees every change that preceded it."""
+    """A queue of queries and enrolment changes, which one thread runs on the device.
+
+    Work is done in the order that it came, so a query sees every change that preceded it.
+    """
 
     def __init__(self, chain: Chain, settings: Settings, enrolment: Enrolment, path: Path) -> None:
         self.chain = chain
@@ -46,7 +49,7 @@ class Service:
             lambda: dict.fromkeys(self._head.own_classes, 0) | self.enrolment.counts
         )
         self.failure: str | None = None
-        """Of the device, if its latest work failed."""
+        """The device's error message, if its latest work failed."""
         self._path = path
         self._head = head_of(chain.bundle, settings)
         self._predictor = Predictor.if_ready(self._head, settings, enrolment)
@@ -59,13 +62,14 @@ class Service:
         self._thread.start()
 
     def close(self) -> None:
-        """Finish what has been queued."""
+        """Finish what has been queued, and stop the thread."""
         with self._changed:
             self._closed = True
             self._changed.notify()
         self._thread.join()
 
     def predictor(self) -> Predictor:
+        """Return the current predictor, or raise `NotReadyError` if there are too few classes."""
         if self._predictor is None:
             raise NotReadyError(
                 f"Classifying needs two classes, and {len(self.enrolment.counts)} are enrolled. "
@@ -74,13 +78,16 @@ class Service:
         return self._predictor
 
     def listing(self) -> dict[str, list[dict[str, str]]]:
+        """Return each class's examples by name and id, including an adapted head's own classes."""
         return {name: [] for name in self._head.own_classes} | self.enrolment.listing()
 
     def classify(self, images: list[PreparedImage]) -> Future[list[Prediction]]:
+        """Queue images to be classified, and return the future of their predictions."""
         self._add(query := _Query(images))
         return query.result
 
     def change(self, apply: Callable[[Enrolment], Enrolment]) -> Future[Enrolment]:
+        """Queue a change to the enrolment. Its future resolves once the result is on disk."""
         self._head.check_learns("Adapt again, or start the server with --head prototype.")
         self._add(change := _Change(apply))
         return change.result
@@ -99,7 +106,11 @@ class Service:
                 self._apply(change)
 
     def _take(self) -> list[_Query | _Change]:
-        """A change, or the queries that are waiting and fit a batch. None waits for company."""
+        """Wait for work, then take one change, or the queued queries that fit in a batch.
+
+        It does not wait for more queries to fill the batch. It returns nothing once the service is
+        closed and the queue is empty.
+        """
         with self._changed:
             self._changed.wait_for(lambda: self._jobs or self._closed)
             taken: list[_Query | _Change] = []
@@ -131,7 +142,7 @@ class Service:
         try:
             enrolment = change.apply(self.enrolment)
             predictor = Predictor.if_ready(self._head, self.settings, enrolment)
-            enrolment.save(self._path)  # Before anyone is told, or is answered from it.
+            enrolment.save(self._path)  # Save it before any reply reports it or uses it.
         except Exception as error:
             self._failed(error, change)
         else:

@@ -24,7 +24,7 @@ from onesdaug.workflows.running import RunOptions
 from onesdaug.workflows.torch_setup import prefer_huge_pages, start_torch
 
 _SHOWN = 10
-"""Pool images of each class, in the report."""
+"""The number of pool images that the report shows for each class."""
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,9 @@ class AdaptationResult:
     highest: dict[str, list[tuple[Path, float]]]
     """By class, the pool images to which the teacher gives it the most probability."""
     frozen_accuracy: float | None
+    """The frozen encoder's accuracy in percent, or None if no query has a label."""
     accuracy: float | None
-    """Both are in percent, or None if no query has a label."""
+    """The adapted encoder's accuracy in percent, or None if no query has a label."""
 
     def summary(self) -> list[str]:
         """Return the result as a few sentences."""

@@ -37,11 +37,13 @@ _DRIVER = Path("/proc/driver/nvidia/version")
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of `onesdaug doctor`: what was checked, and how it stands."""
+
     name: str
     status: Literal["ok", "absent", "problem"]
-    """What is absent is a problem only where a bundle needs it."""
+    """The verdict. Something absent is a problem only where a bundle needs it."""
     detail: str
-    """Of a problem, with its remedy."""
+    """What was found. For a problem, it includes the remedy."""
 
 
 def _installed(*names: str) -> list[str]:
@@ -59,6 +61,7 @@ def _gib(size: float) -> str:
 
 
 def examine_machine() -> Iterator[Finding]:
+    """Yield a finding for the system, the CPU, the driver, the GPU and each backend's library."""
     system = f"{platform.system()} {platform.machine()}, Python {platform.python_version()}"
     yield Finding("onesdaug", "ok", f"{__version__} on {system}")
     cpu = [describe_cpu(), " ".join(cpu_flags()), f"{_gib(psutil.virtual_memory().available)} free"]
@@ -100,7 +103,7 @@ def _driver_and_gpu() -> Iterator[Finding]:
 
 
 def _fault_of(library: str, found: list[str]) -> str | None:
-    """Why these installed packages of a library would fail, with the remedy."""
+    """Return why a library's installed packages would fail, with the remedy, or else None."""
     if library == "ONNX Runtime" and len(found) > 1:
         remedy = f"Uninstall both, then run: {install_command('cuda')}"
         return f"{' and '.join(found)} overwrite each other. {remedy}"
@@ -116,7 +119,10 @@ def _fault_of(library: str, found: list[str]) -> str | None:
 def examine_bundle(
     folder: Path, target: Target | None, progress: Progress, *, trial: bool
 ) -> Iterator[Finding]:
-    """Up to the first problem. With `trial`, every graph loads, passes its probe and runs."""
+    """Check a bundle's manifest, files, backend and memory, stopping at the first problem.
+
+    With `trial`, every graph also loads, passes its probe and runs.
+    """
     step = "bundle"
     try:
         bundle = Bundle.open(folder)

@@ -31,7 +31,7 @@ class EnrolmentUpdate:
 
     enrolment: Enrolment
     bundle: Bundle | None
-    """The one that encoded the new examples, if there were any."""
+    """The bundle that encoded the new examples, if there were any."""
     skipped: SkippedFiles
 
 
@@ -101,7 +101,10 @@ def _examples(
     skipped: SkippedFiles | None,
     progress: Progress,
 ) -> Iterator[Iterator[tuple[EnrolledExample, Image.Image | PreparedImage]]]:
-    """Unless bad files are to be `skipped`, every image is read before this is entered."""
+    """Yield an iterator of the examples with their images.
+
+    Unless bad files are to be `skipped`, every image is read before the block is entered.
+    """
 
     def read(example: tuple[str, Path]) -> tuple[EnrolledExample, PreparedImage]:
         label, path = example
@@ -131,7 +134,7 @@ def _removed(enrolment: Enrolment, classes: Sequence[str], examples: Sequence[st
 
 
 def _review(enrolment: Enrolment, data: Dataset, progress: Progress) -> None:
-    """Point out what the user may not have meant."""
+    """Refuse a class with no readable image, and report duplicated and left-over examples."""
     if lost := [label for label in data.classes if label not in enrolment.counts]:
         raise InputError(f"No image of the class {lost[0]!r} can be read. Replace or remove it.")
     unseen = {(label, storable(p.name)) for label, paths in data.classes.items() for p in paths}

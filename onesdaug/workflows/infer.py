@@ -22,7 +22,7 @@ from onesdaug.runtime.chain import Chain, PreparedImage, prepare
 from onesdaug.workflows.running import RunOptions
 
 OnViews = Callable[[EpisodeImage, Sequence[np.ndarray]], None]
-"""Is given the generated pictures of each image that gets any, support first."""
+"""A callback that is given the generated pictures of each image that gets any, support first."""
 
 
 def infer(

@@ -25,7 +25,7 @@ class Head(ABC):
     """A way to classify features. A new head needs only a `name` and `fit_merged`."""
 
     name: ClassVar[str]
-    """As `eval` reports it."""
+    """The head's name, as `eval` reports it."""
     temperature: float = 1.0
     original_weight: float = 0.5
 

@@ -34,7 +34,8 @@ class LogisticHead(Head):
         two = labels.max() == 1
         model = LogisticRegression(C=self.strength * (1 + two), max_iter=1000, tol=1e-6)
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The number of unique classes")  # One shot is meant.
+            # One example a class is intended here, though scikit-learn warns of it.
+            warnings.filterwarnings("ignore", "The number of unique classes")
             model.fit(vectors.astype(np.float64), labels)
         rows = np.column_stack([model.coef_, model.intercept_])
         return FittedLinear(self, np.vstack([-rows, rows]) / 2 if two else rows)

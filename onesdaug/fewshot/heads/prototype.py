@@ -16,7 +16,7 @@ from onesdaug.fewshot.heads.base import FittedHead, Head
 from onesdaug.fewshot.vectors import class_means, unit
 
 _BLOCK = 256
-"""The prototypes whose distances to all others are held in memory at once."""
+"""The number of prototypes whose distances to all others are held in memory at once."""
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,8 @@ class LogRecord(Schema):
 
 
 class OutputFolder:
+    """The folder of written views, with the log that lets a later run skip finished images."""
+
     def __init__(self, folder: Path, request: ViewRequest, key: str, log: IO[bytes]) -> None:
         self.folder = folder
         self._request = request
@@ -45,10 +47,14 @@ class OutputFolder:
         self._records = {record.image: record for record in _read(log, folder / LOG)}
 
     def paths(self, task: ImageTask) -> list[Path]:
+        """Return the files to write for an image, in the order of the request's endings."""
         return [self.folder / (task.name + ending) for ending in self._request.endings]
 
     def check(self, tasks: Sequence[ImageTask], *, overwrite: bool, sheet: bool) -> None:
-        """Before any work: no input may be replaced, and other views only if that was asked for."""
+        """Refuse to replace an input, or views from other settings or models unless `overwrite`.
+
+        Call it before any work starts.
+        """
         inputs = {os.path.realpath(task.file.path) for task in tasks}
         written = (path for task in tasks for path in [*self.paths(task), *self._earlier(task)])
         for path in (*written, *[self.folder / SHEET] * sheet):
@@ -62,13 +68,15 @@ class OutputFolder:
             )
 
     def has(self, task: ImageTask) -> bool:
+        """Return whether all of an image's requested files exist and are up to date."""
         record = self._current(task)
         finished = record is not None and set(self._request.endings) <= set(record.endings)
         return finished and all(path.is_file() for path in self.paths(task))
 
     def write(self, rendered: RenderedViews, backend: str) -> LogRecord:
+        """Write an image's files in place of any stale ones, then log it and return the record."""
         task, kept = rendered.task, self._current(rendered.task)
-        if kept is None:  # First, so that no mixture of old and new files can pass as finished.
+        if kept is None:  # Delete stale files first, so no mix of old and new looks finished.
             for path in self._earlier(task):
                 path.unlink(missing_ok=True)
             if task.name in self._records:
@@ -102,7 +110,7 @@ class OutputFolder:
 
 
 def _read(log: IO[bytes], path: Path) -> Iterator[LogRecord]:
-    """A line that a crash cut short is passed over, so its image is done again."""
+    """Yield the log's records. A line that a crash cut short is skipped, so its image is redone."""
     log.seek(0)
     line = b"\n"
     for line in log:
@@ -119,6 +127,7 @@ def _read(log: IO[bytes], path: Path) -> Iterator[LogRecord]:
 
 @contextmanager
 def open_outputs(folder: Path, bundle: Bundle, request: ViewRequest) -> Iterator[OutputFolder]:
+    """Lock the output folder against other runs, and open its log."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Give --out a folder.")
     busy = f"Another run is writing to {folder}. Wait for it, or give another --out."

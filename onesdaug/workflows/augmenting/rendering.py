@@ -31,13 +31,18 @@ _SAVING: dict[Format, dict[str, object]] = {
 
 @dataclass(frozen=True)
 class ViewRequest:
+    """What to write for each image: its views' settings, the file format, and whether warps too."""
+
     settings: Settings
     format: Format = "png"
     warps: bool = False
 
     @property
     def endings(self) -> list[str]:
-        """Each follows an input's whole name, so `a.jpg` and `a.png` stay apart."""
+        """The suffix of each output file, such as `.view1.png`.
+
+        Each follows an input's whole name, so `a.jpg` and `a.png` stay apart.
+        """
         kinds = ["view", "warp"][: 1 + self.warps]
         views = range(1, self.settings.views + 1)
         return [f".{kind}{view}.{self.format}" for kind in kinds for view in views]
@@ -45,23 +50,29 @@ class ViewRequest:
 
 @dataclass(frozen=True)
 class ImageTask:
+    """One input image to augment."""
+
     name: str
-    """Its place in the tree."""
+    """Its path relative to the input folder, with forward slashes."""
     file: ImageFile
 
 
 @dataclass(frozen=True)
 class RenderedViews:
+    """One image's encoded output files, or in `fault` the reason that it could not be read."""
+
     task: ImageTask
     files: list[bytes]
-    """In the order of the endings."""
+    """The files' contents, in the order of `ViewRequest.endings`."""
     seconds: float = 0.0
+    """An equal share of its batch's time."""
     peak_mib: float = 0.0
-    """Those two are of its batch, whose time is shared equally."""
+    """The peak memory of its batch."""
     fault: str | None = None
 
 
 def encoded(picture: Image.Image, format: Format) -> bytes:
+    """Return the bytes of a picture's file in this format."""
     file = io.BytesIO()
     picture.save(file, **_SAVING[format])  # type: ignore[arg-type]
     return file.getvalue()
@@ -70,7 +81,10 @@ def encoded(picture: Image.Image, format: Format) -> bytes:
 def render(
     request: ViewRequest, chain: Chain, tasks: Sequence[ImageTask]
 ) -> Iterator[RenderedViews]:
-    """Pictures are compressed on another thread, while the device makes the next ones."""
+    """Generate each image's views, and yield them as encoded files. Unreadable images come last.
+
+    Pictures are compressed on another thread, while the device makes the next ones.
+    """
     waiting: deque[ImageTask] = deque()
     faults: list[RenderedViews] = []
     encoding: deque[Future[RenderedViews]] = deque()

@@ -31,7 +31,7 @@ class AugmentSummary:
     written: int
     up_to_date: int
     seconds: float | None
-    """The median for an image."""
+    """The median time for an image."""
     peak_mib: float | None
     contact_sheet: str | None
     skipped: SkippedFiles
