@@ -1,1 +1,1 @@
-"""From models to graphs to ONNX, each checked against its original. It needs torch."""
+"""Exporting torch models as ONNX graphs, each checked against its original. It needs torch."""

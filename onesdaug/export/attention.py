@@ -15,17 +15,17 @@ from onesdaug.export.rewrites import BatchLayout
 
 @dataclass(frozen=True)
 class AttentionContext:
-    """Travels through diffusers' blocks in the place of `encoder_hidden_states`."""
+    """Precomputed keys and values, passed through diffusers' blocks as `encoder_hidden_states`."""
 
     text: Sequence[Tensor]
     """Key, value, key, value, ... for each layer: (branches, tokens, width)."""
     image: Sequence[Tensor]
-    """Likewise: (branches x batch, tokens, width)."""
+    """The image's keys and values, in the same order: (branches x batch, tokens, width)."""
     adapter_scale: Tensor
 
 
 class TabledAttention:
-    """A diffusers attention processor for the cross-attention layer with a given index."""
+    """A diffusers processor for cross-attention layer `index`, on precomputed keys and values."""
 
     def __init__(self, index: int, rows: BatchLayout, *, joint: bool) -> None:
         self.rows = rows
@@ -39,6 +39,8 @@ class TabledAttention:
         encoder_hidden_states: AttentionContext,
         attention_mask: None = None,
     ) -> Tensor:
+        """Attend to the text and the image, from and to (branches x batch, tokens, width)."""
+
         def heads(tokens: Tensor) -> Tensor:
             return tokens.to(hidden_states.dtype).unflatten(2, (attn.heads, -1)).transpose(1, 2)
 

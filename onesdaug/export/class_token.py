@@ -14,7 +14,7 @@ _EACH_TOKEN = frozenset(
 
 
 def drop_unread_tokens(graph: ir.Graph) -> float:
-    """Change the graph in place, and return the TFLOP that this saves for each image."""
+    """Remove the work on unread patch tokens in place, and return the TFLOP saved per image."""
     return sum(_narrow_before(node) for node in list(graph) if _takes_first_token(node)) / 1e12
 
 
@@ -26,7 +26,7 @@ def _takes_first_token(node: ir.Node) -> bool:
 
 
 def _tokens(value: ir.Value | None) -> int:
-    """The length of a (batch, tokens, width) value, or 0 for any other."""
+    """Return the token count of a (batch, tokens, width) value, or 0 for any other."""
     shape = value.shape if value else None
     return shape[1] if shape and len(shape) == 3 and isinstance(shape[1], int) else 0
 
@@ -41,7 +41,7 @@ def _treats_tokens_alone(node: ir.Node) -> bool:
 
 
 def _narrow_before(gather: ir.Node) -> int:
-    """Returns the operations that are saved."""
+    """Run the per-token layers before `gather` on the first token alone. Return the FLOP saved."""
     graph, region, saved = gather.graph, {gather}, 0
     assert graph is not None
     for node in reversed(graph):

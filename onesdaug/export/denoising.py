@@ -17,6 +17,8 @@ from onesdaug.models.adapter import cross_attention_layers
 
 
 class _Step(GraphModule):
+    """The code that both denoising graphs share: the UNet, guidance and the sampler's update."""
+
     shared = ("text_kv", "blank_kv", "conditioned", "time", "step")
     branched = ("text_kv", "conditioned", "deep")
 
@@ -27,7 +29,11 @@ class _Step(GraphModule):
         self.rows = rewrites.BatchLayout()
 
     def specialise(self, *, joint: bool) -> None:
-        """From here on the UNet takes ready keys and values, and only this graph can call it."""
+        """Rewrite the UNet in place to take precomputed keys and values, and to do less work.
+
+        Afterwards only this graph can call it. `joint` selects one attention over text and image
+        together, instead of one over each.
+        """
         rewrites.share_start(self.unet, self.rows)
         rewrites.share_last_skip(self.unet, self.rows)
         rewrites.fuse_projections(self.unet)
@@ -37,7 +43,7 @@ class _Step(GraphModule):
     def _step(
         self, latents: Tensor, carried: Tensor, *tables: Tensor, deep: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The next latents, the estimate of the clean ones, and the deep features."""
+        """Return the next latents, the estimate of the clean ones, and the deep features."""
         image_kv, text_kv, blank_kv, conditioned, time, step = tables
         keep, add, carry, clean_keep, clean_add, guidance, adapter_scale = step.unbind()
         rows, unet = self.rows, self.unet
@@ -65,7 +71,7 @@ class _Step(GraphModule):
         )
 
     def _deep(self, hidden: Tensor, time: Tensor, context: AttentionContext) -> Tensor:
-        """All that lies between the first convolution and the layer that takes it as a skip."""
+        """Run the layers between the first convolution and the layer that takes it as a skip."""
 
         def given(block: nn.Module) -> dict[str, object]:
             attends = getattr(block, "has_cross_attention", False)
@@ -103,6 +109,8 @@ def _layer(
 
 
 class Denoise(_Step):
+    """One denoising step through the whole UNet. It can also output the deep features for reuse."""
+
     def __init__(self, unet: UNet2DConditionModel, *, gives_deep: bool = False) -> None:
         super().__init__(unet)
         self.outputs = ("next_latents", "estimate", *["deep"] * gives_deep)
@@ -118,12 +126,23 @@ class Denoise(_Step):
         time: Tensor,
         step: Tensor,
     ) -> tuple[Tensor, ...]:
+        """Return the next latents, the clean estimate, the deep features if wanted, and health.
+
+        `latents`, `carried` and the first two results are (batch, channels, side, side). The deep
+        features are (batch, branches, width, side, side). `image_kv` is (batch, tokens, width),
+        `text_kv` (branches, tokens, width) and `blank_kv` (tokens, width). `conditioned` is 1 for a
+        branch that sees the image and 0 for one that sees the blank. `time` is the timestep's
+        embedding, and `step` comes from `Step.constants`.
+        """
         found = self._step(latents, carried, image_kv, text_kv, blank_kv, conditioned, time, step)
         return *found[: len(self.outputs)], health(found[0])
 
 
 class Shallow(_Step):
-    """DeepCache (Ma et al., 2024) at its shallowest branch."""
+    """One denoising step that reuses deep features, and runs only the UNet's outermost layers.
+
+    This is DeepCache (Ma et al., 2024) at its shallowest branch.
+    """
 
     outputs = ("next_latents", "estimate")
 
@@ -139,6 +158,11 @@ class Shallow(_Step):
         time: Tensor,
         step: Tensor,
     ) -> tuple[Tensor, ...]:
+        """Return the next latents, the estimate of the clean ones, and health.
+
+        `deep` is (batch, branches, width, side, side), from an earlier step. The other shapes are
+        those of `Denoise.forward`.
+        """
         tables = image_kv, text_kv, blank_kv, conditioned, time, step
         next_latents, estimate, _ = self._step(latents, carried, *tables, deep=deep)
         return next_latents, estimate, health(next_latents)

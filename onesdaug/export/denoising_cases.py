@@ -1,4 +1,4 @@
-"""The denoising graphs beside diffusers' UNet, with its own adapter layers and scheduler."""
+"""Reference cases of the denoising graphs: diffusers' UNet, IP-Adapter layers and scheduler."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ _CARRY = 0.25
 
 
 class _JointAttention(nn.Module):
-    """The paper's equation, which diffusers does not have, from the adapter's own weights."""
+    """The paper's joint attention over text and image, built from IP-Adapter's own weights.
+
+    diffusers has no such processor to compare with.
+    """
 
     def __init__(self, decoupled: nn.Module) -> None:
         super().__init__()
@@ -51,7 +54,10 @@ class _JointAttention(nn.Module):
 def denoise(
     models: GeneratorModels, tables: Arrays, earlier: Arrays, recipe: GeneratorRecipe
 ) -> ReferenceCase:
-    """`earlier` holds what the condition and perturb trials found."""
+    """Build the reference case of the denoise graph: one step, with and without guidance.
+
+    `earlier` holds the inputs and outputs of the condition and perturb cases.
+    """
     unet, scheduler = models.diffusion.unet.load(), models.diffusion.scheduler.load()
     joint = recipe.attention == "joint"
     unet._load_ip_adapter_weights(
@@ -117,7 +123,10 @@ def denoise(
 def shallow(
     models: GeneratorModels, whole: Graph, probe: Arrays, recipe: GeneratorRecipe
 ) -> ReferenceCase:
-    """On the deep features of the same step, it must give the answers of the whole UNet."""
+    """Build the reference case of the shallow graph, from the denoise graph's probe.
+
+    Given the deep features of the same step, it must give the outputs of the whole UNet.
+    """
     graph = Shallow(models.diffusion.unet.load())
     inputs = {"deep": probe["deep"].astype(whole.outputs["deep"].dtype)}
     names = [prefix + name for prefix in ("", UNGUIDED) for name in graph.outputs]

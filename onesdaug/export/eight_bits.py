@@ -19,7 +19,11 @@ from onesdaug.progress import Progress
 
 
 class EightBitExport:
-    """Every graph's ranges depend on the whole chain, so one key covers all the 8-bit graphs."""
+    """The stage of an export that quantises the graphs to 8 bits, or finds them up to date.
+
+    Every graph's quantisation ranges depend on the whole chain, so one key covers all the 8-bit
+    graphs.
+    """
 
     def __init__(
         self,
@@ -42,10 +46,11 @@ class EightBitExport:
         )
         found = {name: graph for name in self._names if (graph := store.find(name, self._key))}
         self.finished = found if len(found) == len(self._names) else {}
-        """All the graphs if all are up to date. Otherwise the unquantised ones are needed."""
+        """All the 8-bit graphs if all are up to date. Otherwise empty, and the unquantised graphs
+        are needed."""
 
     def graphs(self, source: Bundle) -> list[Graph]:
-        """The 8-bit graphs for those of `source`."""
+        """Return the 8-bit versions of the graphs of `source`, making any that are not stored."""
         progress, graphs = self._store.progress, []
         quantiser = quantise.Quantiser(source, self._target, self._scheme, self._samples, progress)
         for name in self._names:

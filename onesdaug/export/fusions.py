@@ -69,7 +69,7 @@ def _mark_group_norm(
 def _mark_doubling(
     input: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any
 ) -> Tensor | None:
-    """The transposed convolution of `rewrites.TransposedUpsample`."""
+    """Mark the transposed convolution of `rewrites.TransposedUpsample`, and no other."""
     if bias is None or (weight.shape[2:], geometry) != (
         (4, 4),
         ((2, 2), (1, 1), (0, 0), 1, (1, 1)),
@@ -91,7 +91,7 @@ _MARKERS: dict[object, Callable[..., Tensor | None]] = {
 
 
 class MaskWatch(TorchFunctionMode):
-    """Notes whether any attention has a mask while a model really runs."""
+    """A torch function mode that records whether any attention gets a mask in a real run."""
 
     masked = False
 
@@ -105,7 +105,9 @@ class MaskWatch(TorchFunctionMode):
 
 
 class Marking(TorchFunctionMode):
-    """Only for tracing: a mark computes nothing.
+    """A torch function mode that replaces each fusable operation by a mark.
+
+    It is only for tracing, since a mark computes nothing.
 
     While it is traced, transformers gives attention a mask that hides nothing, and no runtime
     fuses that. So masks are dropped unless the model was `masked` when it really ran.
@@ -126,7 +128,10 @@ class Marking(TorchFunctionMode):
 
 
 def phase_convolutions() -> list[tuple[list[int], list[int], list[int]]]:
-    """The 2 x 2 convolutions that a `Doubling` equals: its kernel's rows and columns, and pads."""
+    """Return the four 2 x 2 convolutions that equal a `Doubling` (a transposed x2 upsample).
+
+    Each is given as the rows and the columns that it takes from the 4 x 4 kernel, and its pads.
+    """
     taps = [3, 1], [2, 0]
     return [
         (taps[down], taps[across], [1 - down, 1 - across, down, across])
@@ -151,15 +156,19 @@ class _Spelling:
         self.dtype, self.shape = result.dtype.numpy(), list(result.shape)
 
     def op(self, name: str, *inputs: ir.Value, domain: str = "", **attributes: Any) -> ir.Value:
+        """Add a node, and return its output."""
         return self.tape.op(name, inputs, attributes, domain=domain)
 
     def constant(self, value: object, dtype: Any = None) -> ir.Value:
+        """Add a constant, of the mark's type unless `dtype` is given."""
         return self.op("Constant", value=ir.tensor(np.array(value, dtype or self.dtype)))
 
     def reshape(self, value: ir.Value, *shape: object) -> ir.Value:
+        """Add a `Reshape`. A 0 in `shape` keeps the length of that axis."""
         return self.op("Reshape", value, self.constant(shape, np.int64))
 
     def attention(self) -> ir.Value:
+        """Write attention as `MultiHeadAttention`, or in standard ONNX as products and softmax."""
         scale, (heads, width) = self.attributes["scale"], self.shape[2:]
         inputs = [_before_swaps(value) for value in self.inputs]
         if self.form:
@@ -176,6 +185,10 @@ class _Spelling:
         return self.op("Transpose", mixed, perm=_SWAP)
 
     def group_norm(self) -> ir.Value:
+        """Write group normalisation as CUDA's `GroupNorm` or as `InstanceNormalization`.
+
+        The CUDA operator also absorbs a SiLU that follows it.
+        """
         x, weight, bias = self.inputs
         groups, epsilon = self.attributes["groups"], self.attributes["epsilon"]
         channels, *space = self.shape[1:]
@@ -202,6 +215,7 @@ class _Spelling:
         return self.op("Add", scaled, bias)
 
     def doubling(self) -> ir.Value:
+        """Write x2 upsampling as `ConvTranspose`, or for the CPU as four convolutions."""
         x, weight, bias = self.inputs
         if self.form != "cpu":
             return self.op("ConvTranspose", x, weight, bias, pads=[1] * 4, strides=[2, 2])
@@ -215,12 +229,14 @@ class _Spelling:
         return self.op("DepthToSpace", self.op("Concat", *phases, axis=1), blocksize=2)
 
     def silu(self) -> ir.Value:
+        """Write SiLU as ONNX Runtime's `QuickGelu`, or in standard ONNX as x times sigmoid(x)."""
         (x,) = self.inputs
         if self.form:
             return self.op("QuickGelu", x, domain=_ORT, alpha=1.0)
         return self.op("Mul", x, self.op("Sigmoid", x))
 
     def gelu(self) -> ir.Value:
+        """Write GELU as ONNX Runtime's `Gelu`, or in standard ONNX with `Erf`."""
         (x,) = self.inputs
         if self.form:
             return self.op("Gelu", x, domain=_ORT)
@@ -255,7 +271,7 @@ _SPELLERS = {
 
 
 def spell_out(model: ir.Model, form: Form | None) -> None:
-    """Replace every mark, in place. No form means standard ONNX."""
+    """Replace every mark by the operators of `form`, in place. None means standard ONNX."""
     graph = model.graph
     for mark in graph:
         if mark.domain == _MARKS:

@@ -28,21 +28,23 @@ from onesdaug.models.encoders import Encoder
 
 
 class GraphModule(nn.Module):
+    """A torch module that is exported as one ONNX graph."""
+
     outputs: tuple[str, ...]
-    """Without the health."""
+    """The names of the outputs, apart from the health, which always comes last."""
     shared: ClassVar[tuple[str, ...]] = ()
     """Inputs that have no batch axis."""
     branched: ClassVar[tuple[str, ...]] = ()
     """Tensors that have an axis of guidance branches, after that of the batch."""
     compute = torch.float32
-    """The type that the networks take."""
+    """The floating-point type that the networks take."""
     masked = True
     """Whether its attention may have masks that hide something."""
     dropped_tflop = 0.0
-    """For each image, what the written graph does less than this module."""
+    """The TFLOP for each image that the written graph saves, compared with this module."""
 
     def _keep_resize(self, side: int, how: Preprocessing) -> None:
-        """Pillow's resize and crop as a matrix, since TensorRT refuses an antialiased `Resize`."""
+        """Store Pillow's resize and crop as a matrix: TensorRT refuses an antialiased `Resize`."""
         resample = Image.Resampling[how.filter.upper()]
         eye = Image.fromarray(np.eye(side, dtype=np.float32))
         matrix = np.array(eye.resize((side, how.resize), resample))
@@ -53,7 +55,7 @@ class GraphModule(nn.Module):
         )
 
     def _resized(self, levels: Tensor) -> Tensor:
-        """Pillow goes across and then down, and rounds to grey levels after each pass."""
+        """Resize as Pillow does: across and then down, rounding to grey levels after each pass."""
         if self.resize is None:
             return levels
         matrix = self.get_buffer("resize").to(self.compute)
@@ -82,10 +84,13 @@ def _rounded(levels: Tensor) -> Tensor:
 
 
 def health(result: Tensor) -> Tensor:
+    """Return each image's mean, as (batch,). It is not finite if any value of `result` is not."""
     return result.float().flatten(1).mean(1)
 
 
 class Upscale(GraphModule):
+    """The graph that enlarges a small image by super-resolution, to the generator's size."""
+
     outputs = ("picture",)
 
     def __init__(self, network: nn.Module, enlarged: int, size: int) -> None:
@@ -94,11 +99,14 @@ class Upscale(GraphModule):
         self._keep_resize(enlarged, Preprocessing(resize=size, crop=size))
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
+        """Map (batch, side, side, 3) bytes to (batch, size, size, 3) bytes, and health."""
         enlarged = self.network((_levels(image) / 255).to(self.compute)).float()
         return _picture(self._resized(_rounded(enlarged * 255))), health(enlarged)
 
 
 class Condition(GraphModule):
+    """The graph that turns a picture into IP-Adapter's keys and values, through CLIP."""
+
     outputs = ("image_kv",)
 
     def __init__(
@@ -112,6 +120,7 @@ class Condition(GraphModule):
         self._keep_statistics(OPENAI_CLIP_MEAN, OPENAI_CLIP_STD)
 
     def forward(self, picture: Tensor) -> tuple[Tensor, Tensor]:
+        """Map (batch, size, size, 3) bytes to (batch, tokens, width), and health."""
         pixels = self._normalised(self._resized(_levels(picture)))
         image_kv = self.adapter(self.adapter.embed(self.clip, pixels)).to(self.kv_type)
         return image_kv, health(image_kv)
@@ -145,9 +154,16 @@ class _Warping(GraphModule):
 
 
 class Perturb(_Warping):
+    """The graph that warps a picture, samples its latents from the VAE, and adds noise."""
+
     def forward(
         self, picture: Tensor, warp: Tensor, vae_noise: Tensor, noise: Tensor, mix: Tensor
     ) -> tuple[Tensor, Tensor]:
+        """Map (batch, size, size, 3) bytes to latents (batch, channels, side, side), and health.
+
+        `warp` is (batch, 3, 3), and both noises have the shape of the latents. `mix` holds the
+        weights of the clean latents and of `noise`.
+        """
         moments = self._encoded(picture, warp)
         mean, log_variance = moments.chunk(2, dim=1)
         clean = (mean + (log_variance.clamp(-30, 20) / 2).exp() * vae_noise) * self.scaling
@@ -156,14 +172,19 @@ class Perturb(_Warping):
 
 
 class TinyPerturb(_Warping):
+    """The perturb graph for `AutoencoderTiny`, whose encoder is deterministic."""
+
     def forward(
         self, picture: Tensor, warp: Tensor, noise: Tensor, mix: Tensor
     ) -> tuple[Tensor, Tensor]:
+        """Return noisy latents and health, with the shapes of `Perturb.forward`."""
         latents = mix[0] * self.scaling * self._encoded(picture, warp) + mix[1] * noise
         return latents, health(latents)
 
 
 class Decode(GraphModule):
+    """The graph that decodes latents to a picture, and also resizes that for the encoder."""
+
     outputs = ("picture", "image")
 
     def __init__(
@@ -177,6 +198,10 @@ class Decode(GraphModule):
         self._keep_resize(size, for_encoder)
 
     def forward(self, latents: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Map latents (batch, channels, side, side) to a picture, the encoder's image and health.
+
+        The picture is (batch, size, size, 3) bytes, and the image (batch, crop, crop, 3) bytes.
+        """
         unscaled = (latents / self.scaling).to(self.compute)
         decoded = self.tiling.decode(
             lambda tile: self.decoder(self.post_quant_conv(tile)).float(), unscaled
@@ -186,6 +211,8 @@ class Decode(GraphModule):
 
 
 class Encode(GraphModule):
+    """The graph that normalises an image and computes its features with the few-shot encoder."""
+
     outputs = ("features",)
 
     def __init__(self, encoder: Encoder) -> None:
@@ -194,5 +221,6 @@ class Encode(GraphModule):
         self._keep_statistics(encoder.pixels.mean, encoder.pixels.std)
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
+        """Map (batch, side, side, 3) bytes to features of (batch, width), and health."""
         features = self.network(self._normalised(_levels(image))).float()
         return features, health(features)

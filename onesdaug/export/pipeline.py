@@ -52,7 +52,7 @@ _MOST_SAMPLES = 16
 _OVERFLOW_SAMPLES = 4
 _MOST_IMAGES = 32
 _SMALL_SIDE = 128
-"""A generator of a larger size fills a device with one image."""
+"""The largest generator size that counts as small. Above it, one image fills a device."""
 
 
 def export(
@@ -68,7 +68,10 @@ def export(
     sample_folder: Path | None = None,
     progress: Progress = SILENT,
 ) -> Bundle:
-    """Bring the bundle in `folder` up to date. The `trt` target needs a `builder`."""
+    """Export the recipe's models as a bundle in `folder`, reusing graphs that are up to date.
+
+    The `trt` target needs a `builder`.
+    """
     if (target == "trt") != (builder is not None):
         raise ValueError("a builder goes with the trt target, and with no other")
     if not recipe.generates:
@@ -149,7 +152,11 @@ def export(
 
 
 def _overflow_samples(samples: Samples, traced: Precision) -> list[Image.Image]:
-    """The original model runs on each, which is slow, so FP32 takes only those of the probe."""
+    """Return the images that an 8-bit export runs the original models on.
+
+    That is slow, so FP32 takes only the shipped photos of the probe. FP16 adds a few of the user's,
+    to look for overflow.
+    """
     shipped = len(photos())
     own = spread(samples.for_ranges[shipped:], _OVERFLOW_SAMPLES) if traced == "fp16" else []
     return [sample.load() for sample in samples.for_ranges[:shipped] + own]
@@ -183,7 +190,7 @@ def _generator_graphs(
     vae_key = [diffusion.vae.digest, diffusion.scheduler.digest, size]
     condition_key = [conditioner.adapter.digest, conditioner.image_encoder.digest, size]
 
-    # First, since a prompt that is too long or an adapter that does not fit shows here.
+    # The tables come first, since they reveal an overlong prompt or a mismatched IP-Adapter.
     tables = store.tables(
         [unet_key, condition_key, diffusion.text.digest, settings.prompt, settings.negative_prompt],
         partial(compute_tables, models, settings, dtype),

@@ -1,7 +1,7 @@
-"""Each graph beside its original model: inputs from the sample images, and the original's answers.
+"""Reference cases: each graph with sample inputs, and its original model to compare it with.
 
-The answers come from the model's own library, in FP32 and one image at a time. A graph shares its
-networks with the original, so that one pass also shows their largest activations.
+The expected outputs come from the model's own library, in FP32 and one image at a time. A graph
+shares its networks with the original, so that one pass also shows their largest activations.
 """
 
 from __future__ import annotations
@@ -32,23 +32,25 @@ Arrays = dict[str, np.ndarray]
 Samples = Sequence[Image.Image]
 
 _LOW_TIME = 51
-"""So little noise is added after the VAE that a wrong one cannot hide."""
+"""A timestep that adds so little noise after the VAE that a wrong VAE still shows."""
 
 
 @dataclass(frozen=True)
 class ReferenceCase:
+    """A graph to export, its sample inputs, and the original model that it must agree with."""
+
     graph: graphs.GraphModule
     inputs: Arrays
-    """For all the samples, in the order of the graph's arguments."""
+    """The inputs for all the samples, in the order of the graph's arguments."""
     original: Callable[[int], dict[str, Tensor]]
-    """The outputs for one sample, and any values that the trials of later graphs start from."""
+    """Runs the original on sample `i`, giving its outputs and any values that later cases need."""
     detach: Callable[[], None] = field(default=lambda: None)
-    """Changes to the networks that the graph needs and the original cannot run with."""
+    """Makes the changes to the networks that the graph needs and the original cannot run with."""
     fields: dict[str, object] = field(default_factory=dict)
-    """More of `bundle.Graph`."""
+    """Extra fields for the graph's `bundle.Graph` record."""
     head: Mapping[str, np.ndarray] | None = None
     fp32_parts: tuple[str, ...] = ()
-    """Where they are known beforehand."""
+    """The modules that must stay in FP32, if known beforehand. Otherwise they are measured."""
 
 
 def _planes(picture: np.ndarray) -> Tensor:
@@ -60,7 +62,10 @@ def _bytes(image: Image.Image | np.ndarray) -> Tensor:
 
 
 def encoder_images(pixels: PixelFormat, samples: Samples) -> np.ndarray:
-    """The samples as the runtime will give them, which must be as the model's library would."""
+    """Resize and crop the samples as the runtime will, giving (samples, side, side, 3) bytes.
+
+    Raises `InputError` if the model's own library would preprocess them differently.
+    """
     images = np.stack([fit(sample, pixels.preprocessing) for sample in samples])
     mean, std = _statistics(pixels)
     for sample, image in zip(samples, images, strict=True):
@@ -80,6 +85,7 @@ def _statistics(pixels: PixelFormat) -> list[Tensor]:
 
 
 def encode(encoder: Encoder, samples: Samples) -> ReferenceCase:
+    """Build the reference case of the encode graph, which turns images into features."""
     images, (mean, std) = encoder_images(encoder.pixels, samples), _statistics(encoder.pixels)
     head = "linear" if encoder.classes else "FEAT"
     return ReferenceCase(
@@ -99,6 +105,7 @@ def encode(encoder: Encoder, samples: Samples) -> ReferenceCase:
 def upscale(
     upscaler: ImageModelDescriptor, samples: Samples, side: int, size: int
 ) -> ReferenceCase:
+    """Build the reference case of the graph that enlarges images from `side` to `size` pixels."""
     images = np.stack([square(sample, side) for sample in samples])
 
     def original(i: int) -> dict[str, Tensor]:
@@ -113,6 +120,7 @@ def upscale(
 def condition(
     models: Conditioner, samples: Samples, size: int, dtype: torch.dtype
 ) -> ReferenceCase:
+    """Build the reference case of the condition graph: CLIP, then IP-Adapter's keys and values."""
     clip, adapter = models.image_encoder.load(), models.adapter.load()
     adapter.check_reads(clip)
     side = clip.config.image_size
@@ -122,7 +130,7 @@ def condition(
     def original(i: int) -> dict[str, Tensor]:
         resized = Image.fromarray(pictures[i]).resize((side, side), Image.Resampling.BICUBIC)
         embedding = adapter.embed(clip, processor(resized, return_tensors="pt").pixel_values)
-        # The denoise case holds these keys and values to diffusers' own adapter layers.
+        # The denoise case checks these keys and values against diffusers' own IP-Adapter layers.
         return {"image_kv": adapter(embedding), "embedding": embedding}
 
     return ReferenceCase(
@@ -131,6 +139,7 @@ def condition(
 
 
 def perturb(models: Diffusion, samples: Samples, size: int) -> ReferenceCase:
+    """Build the reference case of the perturb graph: warp, encode with the VAE, and add noise."""
     vae, scheduler = models.vae.load(), models.scheduler.load()
     side = size // 2 ** (len(vae.config.block_out_channels) - 1)
     shape = (vae.config.latent_channels, side, side)
@@ -167,6 +176,7 @@ def perturb(models: Diffusion, samples: Samples, size: int) -> ReferenceCase:
 def decode(
     models: Diffusion, earlier: Arrays, size: int, for_encoder: Preprocessing
 ) -> ReferenceCase:
+    """Build the reference case of the decode graph, on the perturb case's latents in `earlier`."""
     vae, latents = models.vae.load(), earlier["clean"]
 
     def original(i: int) -> dict[str, Tensor]:

@@ -32,11 +32,15 @@ class TransposedUpsample(nn.Module):
         self.conv.bias = no_bias if plain.bias is None else plain.bias
 
     def forward(self, hidden: Tensor, output_size: None = None) -> Tensor:
+        """Map (batch, inputs, height, width) to (batch, outputs, 2 x height, 2 x width)."""
         return self.conv(hidden)
 
 
 def transpose_upsampling(network: nn.Module) -> None:
-    """For diffusers' upsampling layers, and for such pairs in a sequence, as Real-ESRGAN has."""
+    """Replace each nearest x2 upsample and 3 x 3 convolution by a `TransposedUpsample`, in place.
+
+    It finds diffusers' upsampling layers, and such pairs in a `Sequential`, as Real-ESRGAN has.
+    """
     for name, module in list(network.named_modules()):
         if isinstance(module, Upsample2D):
             plain = module.interpolate and module.norm is None
@@ -63,15 +67,17 @@ def _is_3x3(layer: object) -> bool:
 
 @dataclass
 class BatchLayout:
-    """How the UNet's batch divides. The graph sets it for each call."""
+    """How the UNet's batch divides into guidance branches and images. Set anew for each call."""
 
     branches: int = 2
     batch: int = 1
 
     def repeat(self, by_image: Tensor) -> Tensor:
+        """Copy (batch, ...) for each guidance branch, giving (branches x batch, ...)."""
         return by_image[None].expand(self.branches, *by_image.shape).flatten(0, 1)
 
     def apart(self, rows: Tensor) -> Tensor:
+        """Reshape (branches x batch, ...) to (branches, batch, ...)."""
         return rows.reshape(self.branches, self.batch, *rows.shape[1:])
 
 
@@ -98,7 +104,10 @@ def share_start(unet: UNet2DConditionModel, rows: BatchLayout) -> None:
 def _branching_transformer(
     layers: Any, rows: BatchLayout, picture: Tensor, encoder_hidden_states: object, **_: object
 ) -> tuple[Tensor]:
-    """diffusers' `Transformer2DModel`, whose projections are convolutions or linear layers."""
+    """Run diffusers' `Transformer2DModel` on one row per image, giving rows for every branch.
+
+    Its projections may be convolutions or linear layers.
+    """
     linear, hidden = layers.use_linear_projection, layers.norm(picture)
     tokens = (hidden if linear else layers.proj_in(hidden)).permute(0, 2, 3, 1).flatten(1, 2)
     tokens = layers.proj_in(tokens) if linear else tokens
@@ -112,14 +121,14 @@ def _branching_transformer(
 def _branching_block(
     layers: Any, rows: BatchLayout, tokens: Tensor, encoder_hidden_states: object
 ) -> Tensor:
-    """diffusers' `BasicTransformerBlock`, whose cross-attention repeats its queries."""
+    """Run diffusers' `BasicTransformerBlock`, repeating the rows per branch at cross-attention."""
     tokens = tokens + layers.attn1(layers.norm1(tokens))
     tokens = rows.repeat(tokens) + layers.attn2(layers.norm2(tokens), encoder_hidden_states)
     return tokens + layers.ff(layers.norm3(tokens))
 
 
 class _PartlyShared(nn.Module):
-    """A convolution whose last input channels are the same in both branches."""
+    """A convolution that handles its last input channels once, since both branches share them."""
 
     def __init__(self, plain: nn.Conv2d, shared: int, rows: BatchLayout) -> None:
         super().__init__()
@@ -131,6 +140,7 @@ class _PartlyShared(nn.Module):
         self.shared.bias = None
 
     def forward(self, hidden: Tensor) -> Tensor:
+        """Convolve (branches x batch, channels, height, width) as the plain layer would."""
         own, shared = hidden.split(self.sizes, 1)
         return self.own(own) + self.rows.repeat(self.shared(self.rows.apart(shared)[0]))
 
@@ -138,7 +148,8 @@ class _PartlyShared(nn.Module):
 def share_last_skip(unet: UNet2DConditionModel, rows: BatchLayout) -> None:
     """Convolve the first layer's output, which the last takes as a skip, once for both branches."""
     last, shared = unet.up_blocks[-1].resnets[-1], unet.conv_in.out_channels
-    # A group of the normalisation that held both kinds of channel would make them all differ.
+    # Only if no normalisation group mixes shared and unshared channels: all of its channels would
+    # then differ between the branches.
     if shared % (last.norm1.num_channels // last.norm1.num_groups) == 0:
         last.conv1 = _PartlyShared(last.conv1, shared, rows)
     last.conv_shortcut = _PartlyShared(last.conv_shortcut, shared, rows)
@@ -161,6 +172,7 @@ class _FusedSelfAttention:
 
 
 def fuse_projections(unet: UNet2DConditionModel) -> None:
+    """Merge each self-attention's query, key and value projections into one product, in place."""
     for name, layer in list(unet.named_modules()):
         if name.endswith("attn1"):
             layer.fuse_projections()

@@ -1,4 +1,4 @@
-"""Keeping graphs: each is written once, checked, and stored under its key."""
+"""The cache of exported graphs: each is written once, checked, and stored under its key."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from onesdaug.files import key_of, remove, staged
 from onesdaug.progress import Progress
 
 TOLERANCE = {"fp32": 1e-3, "fp16": 3e-2}
-"""Of `relative_error`, for the ONNX graph at export and for its engine on first load."""
+"""The largest `relative_error` allowed, for a graph at export and for its engine on first load."""
 VERSIONS = {
     "tables": 1,
     "upscale": 1,
@@ -51,15 +51,18 @@ class GraphStore:
     precision: Precision
     keep_fp32: frozenset[str]
     common_key: str
-    """Covers what shapes every item: the libraries, the precision and the sample images."""
+    """A hash of what affects every item: the libraries, the precision and the sample images."""
     progress: Progress
     fp32_advice: Callable[[str], str]
-    """For a kind of graph, how to keep it in FP32 on the target."""
+    """Gives the sentence that tells a user how to keep a kind of graph in FP32 on the target."""
     finished: Mapping[str, Graph] = field(default_factory=dict)
     """8-bit graphs that are up to date. Each stands in for the graph that it was made from."""
 
     def graph(self, name: str, key: object, max_batch: int, write: Writer) -> Graph:
-        """The stored graph for `key`. `write`, which loads models, is called only to make it."""
+        """Return the graph stored for `key`, writing and checking it first if there is none.
+
+        `write`, which loads models, is called only in that case.
+        """
         kind = name.partition("-")[0]
         kept = kind in self.keep_fp32
 
@@ -80,13 +83,16 @@ class GraphStore:
         return graph
 
     def find(self, name: str, key: str) -> Graph | None:
-        """The graph that is stored under `key`, if all its files are whole."""
+        """Return the graph stored under `key`, or None if it is absent or a file is damaged."""
         graph = read_record(Graph, self.folder / GRAPHS / f"{name}-{key}" / _RECORD)
         whole = graph and not any(fault_in(self.folder, file) for file in graph.files)
         return graph if whole else None
 
     def find_or_make(self, name: str, key: str, make: Callable[[Path], Graph]) -> Graph:
-        """`make` writes a graph's files in the folder that it is given."""
+        """Return the graph stored under `key`, or make and store it.
+
+        `make` writes a graph's files in the folder that it is given.
+        """
         if graph := self.find(name, key):
             self.progress.note(f"{name}: up to date")
             return graph
@@ -104,6 +110,7 @@ class GraphStore:
         return graph
 
     def tables(self, key: object, compute: Callable[[], Arrays]) -> StoredFile:
+        """Return the file of the denoise graph's tables for `key`, computing them if needed."""
         item = f"{GRAPHS}/tables-{key_of(VERSIONS['tables'], self.common_key, key)}"
         file = read_record(StoredFile, self.folder / item / _RECORD)
         if file and not fault_in(self.folder, file):
@@ -120,6 +127,7 @@ class GraphStore:
         return file
 
     def arrays(self, file: StoredFile) -> Arrays:
+        """Read the arrays of a stored `.npz` file."""
         return read_arrays(self.folder / file.path)
 
     def _write(

@@ -1,4 +1,4 @@
-"""What the denoise graph is fed and never changes: computed once, so no text encoder ships."""
+"""The denoise graph's constant inputs. They are computed once, so no text encoder ships."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from onesdaug.models.lookup import GeneratorModels
 def compute_tables(
     models: GeneratorModels, recipe: GeneratorRecipe, dtype: torch.dtype
 ) -> dict[str, np.ndarray]:
+    """Return the text and blank-image keys and values, time embeddings and noise schedule."""
     prompts = _encode_prompts(models.diffusion, [recipe.negative_prompt, recipe.prompt])
     scheduler = models.diffusion.scheduler.load()
     unet, adapter = models.diffusion.unet.load(), models.conditioner.adapter.load()

@@ -14,21 +14,26 @@ Network = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Tiling:
+    """How a VAE splits a square image into overlapping tiles."""
+
     pixels: int = 0
     latents: int = 0
-    """A tile's side in each. At 0 the image is whole."""
+    """A tile's side in latents, as `pixels` is in pixels. At 0 the image is not split."""
     overlap: float = 0.0
 
     @classmethod
     def of(cls, vae: AutoencoderKL | AutoencoderTiny) -> Tiling:
+        """Return the tiling that diffusers uses for this VAE, which may be no splitting at all."""
         if not vae.use_tiling:
             return cls()
         return cls(vae.tile_sample_min_size, vae.tile_latent_min_size, vae.tile_overlap_factor)
 
     def encode(self, network: Network, picture: Tensor) -> Tensor:
+        """Run the VAE's encoder on each tile of `picture`, and blend the results."""
         return self._run(network, picture, self.pixels, self.latents)
 
     def decode(self, network: Network, latents: Tensor) -> Tensor:
+        """Run the VAE's decoder on each tile of `latents`, and blend the results."""
         return self._run(network, latents, self.latents, self.pixels)
 
     def _run(self, network: Network, square: Tensor, before: int, after: int) -> Tensor:
@@ -49,7 +54,7 @@ class Tiling:
 
 
 def _faded(earlier: Tensor, tile: Tensor, seam: int, axis: int) -> Tensor:
-    """`tile`, with its start along `axis` faded in from the end of `earlier`."""
+    """Return `tile`, with its start along `axis` faded in from the end of `earlier`."""
     length = tile.shape[axis]
     seam = min(seam, length, earlier.shape[axis])
     ramp = (torch.arange(seam) / seam).view(-1, *[1] * (3 - axis))

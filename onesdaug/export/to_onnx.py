@@ -23,7 +23,7 @@ from onesdaug.export.graphs import GraphModule
 from onesdaug.models.counting import count_tflop
 
 OPSET = 18
-"""The newest that TensorRT 10.3 and ONNX Runtime's CUDA provider both cover for these graphs."""
+"""The newest opset that TensorRT 10.3 and ONNX Runtime's CUDA provider support for these graphs."""
 
 
 def _examples(
@@ -40,7 +40,7 @@ def _examples(
 
 
 def describe(graph: GraphModule, inputs: Mapping[str, np.ndarray]) -> dict[str, Any]:
-    """The graph's inputs, its outputs and its TFLOP for one image, without computing anything."""
+    """Return the graph's input and output specs and its TFLOP per image, without running it."""
     examples = _examples(graph, inputs, 1)
     results, tflop = count_tflop(graph, *examples)
     unguided = count_tflop(graph, *_examples(graph, inputs, 1, 1))[1] if graph.branched else None
@@ -98,7 +98,10 @@ def write_onnx(
 
 
 def marked_path(path: Path) -> Path:
-    """Where the graph is kept with its fused operations still single nodes, for quantisation."""
+    """Return the path of the marked graph, which quantisation starts from.
+
+    In that graph each fusable operation is still a single node (see `fusions`).
+    """
     return path.with_suffix(".marked.onnx")
 
 
@@ -110,7 +113,7 @@ def save_with_weights(model: ir.Model, path: Path, weights: str) -> None:
 
 def save_forms(model: ir.Model, path: Path, weights: str) -> dict[Form, Path]:
     """Write the standard form to `path`, and the fused forms beside it. All share the weights."""
-    # The exporter's notes hold stack traces, and so the paths of the exporting machine.
+    # Drop the exporter's metadata: its stack traces hold the paths of the exporting machine.
     model.graph.metadata_props.clear()
     for node in model.graph.all_nodes():
         node.metadata_props.clear()
@@ -125,7 +128,10 @@ def save_forms(model: ir.Model, path: Path, weights: str) -> dict[Form, Path]:
 
 
 def _take_shapes_after_casts(graph: ir.Graph) -> None:
-    """Classic TensorRT may let nothing but a `Cast` read bytes (NVIDIA/TensorRT#3985)."""
+    """Make `Shape` nodes read a byte input's cast, instead of the input itself.
+
+    Classic TensorRT may let nothing but a `Cast` read bytes (NVIDIA/TensorRT#3985).
+    """
     for given in graph.inputs:
         users = given.consumers() if given.dtype == ir.DataType.UINT8 else ()
         if cast := next((node for node in users if node.op_type == "Cast"), None):
@@ -137,7 +143,10 @@ def _take_shapes_after_casts(graph: ir.Graph) -> None:
 
 @contextlib.contextmanager
 def _marked(graph: GraphModule) -> Iterator[None]:
-    """The mode must be entered inside the exporter's own, and so inside the graph's call."""
+    """Turn on `Marking` during each call of the graph.
+
+    The mode must be entered inside the exporter's own, and so inside the graph's call.
+    """
     with contextlib.ExitStack() as hooks, contextlib.ExitStack() as mode:
 
         def enter(*_: object) -> None:
@@ -150,7 +159,10 @@ def _marked(graph: GraphModule) -> Iterator[None]:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """The exporter reports much that a user cannot act on. Its result is checked afterwards."""
+    """Silence the exporter's logs, warnings and printing.
+
+    It reports much that a user cannot act on, and its result is checked afterwards.
+    """
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

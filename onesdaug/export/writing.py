@@ -1,4 +1,4 @@
-"""Writing one graph's files from its case: measured, narrowed and traced."""
+"""Writing one graph's files: run the original, convert to FP16 if asked, and trace to ONNX."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from onesdaug.progress import Progress
 
 @dataclass(frozen=True)
 class ExportRequest:
-    """What the store asks of whoever writes a graph."""
+    """Where and how `GraphStore` wants one graph to be written."""
 
     name: str
     path: Path
@@ -30,20 +30,24 @@ class ExportRequest:
     """The name of the weights' file, beside `path`."""
     max_batch: int
     narrow: bool
-    """To FP16."""
+    """Whether to convert the graph to FP16."""
     progress: Progress
 
 
 @dataclass(frozen=True)
 class WrittenGraph:
+    """A graph written as ONNX, with what `GraphStore` needs to check and record it."""
+
     fused: dict[Form, Path]
     probe: Arrays
+    """Sample inputs, and the original model's outputs for them."""
     fields: dict[str, Any]
-    """Those of `bundle.Graph` that the writer knows."""
+    """The fields of `bundle.Graph` that the writer knows."""
     head: Mapping[str, np.ndarray] | None = None
 
 
 def refuse_damaged(name: str, answers: Arrays) -> None:
+    """Raise `NumericalError` if the original model's outputs hold NaN or infinity."""
     if not all(np.isfinite(value).all() for value in answers.values()):
         raise NumericalError(
             f"The original model of {name} gives NaN or infinity even in FP32. Its weights "
@@ -54,7 +58,10 @@ def refuse_damaged(name: str, answers: Arrays) -> None:
 def write_case(
     case: ReferenceCase, request: ExportRequest, *, transposed: bool = False
 ) -> WrittenGraph:
-    """With `transposed`, upsampling layers become transposed convolutions."""
+    """Run the original model on the samples, then write the case's graph as ONNX.
+
+    With `transposed`, upsampling layers become transposed convolutions.
+    """
     count = len(next(iter(case.inputs.values())))
     answers = []
     with torch.no_grad(), half.watch(case.graph) as ranges, MaskWatch() as masks:

@@ -1,4 +1,4 @@
-"""Fashion-MNIST, and how the pocket model divides it."""
+"""Reading Fashion-MNIST, and its splits of classes and images for the pocket model."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _SPLITS = {
 
 
 def load(folder: Path, split: Split) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
-    """Grey images (n, 28, 28) and their labels (n,)."""
+    """Return a split's grey images (n, 28, 28) and their labels (n,)."""
     prefix, rows = _SPLITS[split]
     images = _read_idx(folder / f"{prefix}-images-idx3-ubyte.gz")
     labels = _read_idx(folder / f"{prefix}-labels-idx1-ubyte.gz")
@@ -35,7 +35,10 @@ def load(folder: Path, split: Split) -> tuple[NDArray[np.uint8], NDArray[np.uint
 
 
 def write_classes(folder: Path, split: Split, out: Path) -> int:
-    """A folder of PNG files for each class: the seen of `train`, else the unseen. Gives a count."""
+    """Write a folder of PNG files for each class, and return the number of images.
+
+    The `train` split gives the seen classes, and the other splits give the unseen ones.
+    """
     classes = SEEN if split == "train" else UNSEEN
     if out.exists():
         raise InputError(f"{out} exists already. Give --out a new folder.")

@@ -54,6 +54,7 @@ class _Trainer:
     def fit(
         self, name: str, model: nn.Module, loss: Callable[[], Tensor], steps: int, rate: float
     ) -> None:
+        """Train `model`, or load its checkpoint if it has been trained already, and freeze it."""
         steps = max(1, round(steps * self.effort))
         checkpoint = self.checkpoints / f"{name}-{steps}.pt"
         if checkpoint.exists():
@@ -133,7 +134,7 @@ def train_pocket(
 
 
 def _rgb(grey: Tensor) -> Tensor:
-    """(n, side, side) bytes to (n, 3, side, side) in [0, 1]."""
+    """Convert (n, side, side) bytes to (n, 3, side, side) in [0, 1]."""
     return (grey[:, None].float() / 255).expand(-1, 3, -1, -1).contiguous()
 
 
@@ -153,7 +154,7 @@ def _clip_input(pictures: Tensor) -> Tensor:
 
 
 def _train_encoder(trainer: _Trainer, images: Tensor, classes: Tensor) -> nn.Module:
-    """A classifier of the seen classes only, whose pooled features serve few-shot episodes."""
+    """Train a classifier of the seen classes only. Few-shot episodes use its pooled features."""
     seen = torch.tensor(list(fashion.SEEN))
     keep = torch.isin(classes, seen)
     images, targets = images[keep], torch.searchsorted(seen, classes[keep])
@@ -182,7 +183,7 @@ def _train_upscaler(trainer: _Trainer, images: Tensor) -> nn.Module:
 
 
 def _train_conditioner(trainer: _Trainer, images: Tensor, classes: Tensor) -> Any:
-    """CLIP's stand-in. It learns the labels of all ten classes, as CLIP knows most classes."""
+    """Train CLIP's stand-in on the labels of all ten classes, as CLIP knows most classes."""
     conditioner = POCKET.image_encoder()
     with seeded(8):
         head = nn.Linear(POCKET.vision_config["projection_dim"], 10)
@@ -212,7 +213,7 @@ def _train_vae(trainer: _Trainer, images: Tensor) -> AutoencoderKL:
 def _train_unet(
     trainer: _Trainer, latents: Tensor, embeddings: Tensor
 ) -> tuple[UNet2DConditionModel, IpAdapter]:
-    """The UNet and the adapter learn together, through diffusers' own adapter layers."""
+    """Train the UNet and the IP-Adapter together, through diffusers' own IP-Adapter layers."""
     unet, adapter, scheduler = POCKET.unet(), POCKET.adapter(), POCKET.scheduler()
     unet._load_ip_adapter_weights([adapter.nested_state()], low_cpu_mem_usage=False)
     tokenizer, text_encoder = POCKET.text()

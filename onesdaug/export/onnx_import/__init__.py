@@ -1,1 +1,1 @@
-"""The encode graph from an ONNX file that another program wrote."""
+"""Building the encode graph from an ONNX file that another program wrote."""

@@ -1,7 +1,8 @@
-"""Turning an ONNX graph to FP16 wherever its values fit.
+"""Converting an ONNX graph to FP16 wherever its values fit.
 
-Products run in FP16, and so do the harmless operators that follow them. Any other operator keeps
-FP32: among them the powers and sums of a spelt-out normalisation, and all arithmetic on shapes.
+Convolutions and matrix products run in FP16, and so do the harmless operators that follow them. Any
+other operator keeps FP32: among them the powers and sums of a spelt-out normalisation, and all
+arithmetic on shapes.
 """
 
 from __future__ import annotations
@@ -22,11 +23,11 @@ _FOLLOWERS = frozenset(
 
 
 def narrow(model: ir.Model, seen: dict[ir.Value, ObservedTensor]) -> tuple[str, ...]:
-    """In place. Returns the names of the products that do not fit."""
+    """Convert the model to FP16 in place, and return the names of the products that do not fit."""
     graph, seen = model.graph, dict(seen)
     from_image = set(graph.inputs)
     halves: dict[ir.Value, ir.Value] = {}
-    """The FP16 twin of an FP32 value. Each FP16 result is widened too, for whatever needs that."""
+    """The FP16 copy of an FP32 value. FP16 results are cast back too, for nodes that need FP32."""
     widened: set[ir.Value] = set()
     kept = []
 

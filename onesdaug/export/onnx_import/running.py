@@ -1,4 +1,4 @@
-"""Running an ONNX model exactly as it is written, to learn its answers and its ranges."""
+"""Running an ONNX model without optimisation, to record its outputs and its tensors' ranges."""
 
 from __future__ import annotations
 
@@ -19,15 +19,17 @@ PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 
 @dataclass(frozen=True)
 class ObservedTensor:
+    """The type, shape and largest magnitude that one tensor had while the model ran."""
+
     dtype: np.dtype
     shape: tuple[int, ...]
     largest: float
-    """Of the finite values. An infinite one is a mask."""
+    """The largest finite absolute value. Infinite values are masks, and are left out."""
 
 
 @contextmanager
 def running(model: ir.Model, scratch: Path) -> Iterator[Run]:
-    """For a model with one input."""
+    """Yield a function that runs a model with one input on the CPU, without optimisation."""
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -45,7 +47,7 @@ def running(model: ir.Model, scratch: Path) -> Iterator[Run]:
 def observe(
     model: ir.Model, batches: Sequence[np.ndarray], scratch: Path
 ) -> dict[ir.Value, ObservedTensor]:
-    """Every weight, and every tensor that the graph computes on some batches."""
+    """Run the model on `batches`, and describe every weight and every tensor that it computes."""
     graph, seen = model.graph, dict[ir.Value, ObservedTensor]()
 
     def see(value: ir.Value, array: np.ndarray) -> None:
@@ -70,6 +72,7 @@ def observe(
 
 
 def count_tflop(graph: ir.Graph, seen: dict[ir.Value, ObservedTensor]) -> float:
+    """Return the TFLOP of the graph's convolutions and matrix products, at the shapes `seen`."""
     total = 0
     for node in graph:
         if node.op_type in PRODUCTS:

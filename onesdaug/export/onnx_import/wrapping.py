@@ -1,4 +1,4 @@
-"""Giving a foreign encoder the interface of the encode graph: bytes in, features and health out."""
+"""Wrapping an imported ONNX encoder as the encode graph: bytes in, features and health out."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ from onesdaug.models.onnx_encoders import OnnxEncoder
 def write_imported(
     encoder: OnnxEncoder, samples: Sequence[Image.Image], request: ExportRequest
 ) -> WrittenGraph:
+    """Write an ONNX encoder as the encode graph, adding normalisation, pooling and health."""
     images = encoder_images(encoder.pixels, samples)
     try:
         with quiet():
@@ -96,7 +97,7 @@ def _write(encoder: OnnxEncoder, images: np.ndarray, request: ExportRequest) -> 
 
 
 def _answers(encoder: OnnxEncoder, images: np.ndarray, scratch: Path) -> tuple[np.ndarray, bool]:
-    """The file's own outputs, an image at a time, and whether a batch gives the same."""
+    """Return the file's own outputs, an image at a time, and whether a batch gives the same."""
     graph, pixels = encoder.model.graph, encoder.pixels
     given = (images / 255 - np.array(pixels.mean)) / np.array(pixels.std)
     given = given if encoder.channels_last else given.transpose(0, 3, 1, 2)

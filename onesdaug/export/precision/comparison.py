@@ -27,12 +27,12 @@ TOLERANCES = {
     "denoise": 0.05,
     "decode": 0.1,
 }
-"""Of `Reference.error`, on the held-out images."""
+"""The largest `Reference.error` allowed on the held-out images, for each kind of graph."""
 Run = Callable[[Arrays], Arrays]
 
 
 def has_bf16(target: Target, graph: Graph) -> bool:
-    """Whether a CPU backend would run the graph's floating-point layers in BF16 on this machine."""
+    """Return whether the target's CPU backend would run floating-point layers in BF16 here."""
     with closing(create_backend(target, BackendRequest(Path(), None))) as backend:
         return backend.precision(graph.model_copy(update={"precision": "bf16"})) == "bf16"
 
@@ -54,21 +54,23 @@ def running(
 
 @dataclass(frozen=True)
 class Reference:
-    """Some runs of a graph, with the unquantised graph's outputs."""
+    """Inputs of a graph with the unquantised graph's outputs, to measure quantisation error by."""
 
     inputs: list[Arrays]
     outputs: dict[str, np.ndarray]
 
     @classmethod
     def of(cls, graph: Graph, runs: Sequence[Arrays], unquantised: Run) -> Reference:
+        """Build a reference by running the unquantised graph on the recorded `runs`."""
         inputs = [_network_alone(one, number) for number, one in enumerate(runs)]
         names = [name for name in graph.outputs if name not in ("health", "deep")]
         return cls(inputs, _outputs(unquantised, inputs, names))
 
     def error(self, run: Run) -> float:
-        """The norm of the difference over the norm of the output about its mean.
+        """Return the largest relative error among the outputs of `run`.
 
-        For features that is the mean feature vector, since a head sees only how images differ.
+        That is the norm of the difference over the norm of the output about its mean. For features
+        the mean is the mean feature vector, since a head sees only how images differ.
         """
         errors = []
         for name, found in _outputs(run, self.inputs, list(self.outputs)).items():
@@ -86,7 +88,7 @@ def _outputs(run: Run, inputs: Sequence[Arrays], names: list[str]) -> dict[str, 
 
 
 def _network_alone(inputs: Arrays, number: int) -> Arrays:
-    """With constants that give the network's own output, and add no latents or noise to it."""
+    """Set the constants so that the graph gives its network's output, without latents or noise."""
     if "step" in inputs:  # At guidance 1 and 0, the noise that each branch predicts.
         guidance, adapter_scale = 1 - number % 2, inputs["step"][-1]
         return {**inputs, "step": np.array([0, 1, 0, 0, 1, guidance, adapter_scale], np.float32)}

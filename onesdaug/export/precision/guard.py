@@ -10,18 +10,19 @@ import numpy as np
 from onesdaug.export.precision.mixing import LayerGroup
 
 Measure = Callable[[Sequence[LayerGroup]], float]
-"""The error of the graph with these layers in 8 bits."""
+"""A function that gives the error of the graph with these layers in 8 bits."""
 _AIM = 0.95
-"""Of the tolerance. Aiming a little under it saves a round."""
+"""The share of the tolerance to aim for. Aiming a little under it saves a round."""
 
 
 def harm_of(
     choices: Sequence[LayerGroup], measure: Measure, groups: int
 ) -> dict[LayerGroup, float]:
-    """The squared error that each choice adds to the graph's output.
+    """Estimate the squared error that each layer group adds to the graph's output in 8 bits.
 
-    Each of `groups` runs of neighbouring layers is measured alone, and its error is shared among
-    them by the noise that each is expected to add. A small graph affords a group for each layer.
+    `choices` is cut into `groups` runs of neighbours. Each run is measured alone, and its error is
+    shared among its members by the noise that each is expected to add. A small graph can afford a
+    run for each member.
     """
     harm: dict[LayerGroup, float] = {}
     for numbers in np.array_split(np.arange(len(choices)), min(groups, len(choices))):
@@ -34,11 +35,11 @@ def harm_of(
 def keep_within_tolerance(
     choices: Sequence[LayerGroup], excess: Measure, harm: Callable[[], dict[LayerGroup, float]]
 ) -> list[LayerGroup]:
-    """The choices that stay in 8 bits, which may be none.
+    """Return the layer groups that can stay in 8 bits within the tolerance, which may be none.
 
-    `excess` is the error over the tolerance, and its last call is for the answer unless that is
-    empty. Layers leave in the order of their harm for each operation that they save. `harm` is
-    costly, and is called only if a layer must leave.
+    `excess` gives the error divided by the tolerance. Its last call is on the returned groups,
+    unless there are none. Layers leave 8 bits in the order of their harm for each operation that
+    they save. `harm` is costly, and is called only if a layer must leave.
     """
     kept = list(choices)
     if not kept or (over := excess(kept)) <= 1:

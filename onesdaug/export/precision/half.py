@@ -1,4 +1,4 @@
-"""Finding where FP16 would overflow, and narrowing a graph everywhere else.
+"""Finding where FP16 would overflow, and converting the rest of a graph to FP16.
 
 Running the FP16 graph would not find it: ONNX Runtime computes such a graph in FP32 on the CPU.
 So the FP32 model is watched, operation by operation, while it runs on the sample images.
@@ -27,7 +27,7 @@ WHOLE_GRAPH = "the whole graph"
 
 
 def _magnitude(values: object) -> float:
-    """The largest finite absolute value among some tensors. An infinite one is a mask."""
+    """Return the largest finite absolute value among some tensors. Infinite ones are masks."""
     largest = 0.0
     for value in tree_leaves(values):
         if isinstance(value, Tensor) and value.is_floating_point() and value.numel():
@@ -46,7 +46,7 @@ class _Call:
 
 
 class ActivationRanges(TorchFunctionMode):
-    """What was seen while a graph's networks ran."""
+    """A torch function mode that records the largest activation, and where FP16 would overflow."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -77,11 +77,13 @@ class ActivationRanges(TorchFunctionMode):
         self._calls[-1].overflows |= magnitude > LIMIT
 
     def enter(self, name: str, module: nn.Module, args: object, kwargs: object) -> None:
+        """Start tracking a module's call, noting its largest input and weight (a pre-hook)."""
         with torch._C.DisableTorchFunction():
             own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
             self._calls.append(_Call(name, _magnitude((args, kwargs)), _magnitude(own) > LIMIT))
 
     def leave(self, module: nn.Module, args: object, output: object) -> None:
+        """End a module's call, and assign any overflow to it or to its caller (a forward hook)."""
         call = self._calls.pop()
         if not call.overflows:
             return
@@ -97,7 +99,10 @@ class ActivationRanges(TorchFunctionMode):
 
 
 def _is_view_of_input(result: Tensor, args: Any) -> bool:
-    """Such a result holds no new values. An operation in place returns the input itself."""
+    """Return whether `result` is a view of the first argument, and so holds no new values.
+
+    An operation in place returns the input itself, which does not count as a view.
+    """
     first = args[0] if args else None
     return (
         isinstance(first, Tensor)
@@ -107,7 +112,10 @@ def _is_view_of_input(result: Tensor, args: Any) -> bool:
 
 
 def _largest_score(query: Tensor, key: Tensor, *rest: object, **options: Any) -> float:
-    """Attention scores exist in the exported graph, though torch's fused kernel hides them."""
+    """Return the largest magnitude of an attention score.
+
+    The scores exist in the exported graph, though torch's fused kernel hides them.
+    """
     scale = options.get("scale") or query.shape[-1] ** -0.5
     key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
     pairs = zip(query.flatten(0, -3), key.flatten(0, -3), strict=True)
@@ -129,7 +137,7 @@ def watch(graph: GraphModule) -> Iterator[ActivationRanges]:
 
 
 def overlook(module: nn.Module) -> None:
-    """Leave out a module that the original runs and the graph does not."""
+    """Hide a module's operations from `watch`, when the original runs it and the graph does not."""
     forward = module.forward
 
     def unwatched(*args: object) -> object:
@@ -148,7 +156,10 @@ def _cast(values: Any, dtype: torch.dtype) -> Any:
 
 
 def narrow(graph: GraphModule, fp32_parts: tuple[str, ...]) -> None:
-    """Turn the graph's networks to FP16 in place, but for some parts, which get casts around."""
+    """Convert the graph's networks to FP16 in place, and put casts around the `fp32_parts`.
+
+    Those parts stay in FP32.
+    """
     if WHOLE_GRAPH in fp32_parts:
         return
     graph.compute = torch.float16

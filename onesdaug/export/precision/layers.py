@@ -10,13 +10,16 @@ import onnx_ir as ir
 from onesdaug.export.fusions import phase_convolutions
 
 _NARROW = 16
-"""A layer with fewer channels on either side reads pixels or latents, or gives them. Such layers
-are the most sensitive, and do little of the work."""
+"""The fewest input and output channels that a layer needs to be quantised.
+
+A layer with fewer reads or writes pixels or latents. Such layers are the most sensitive, and do
+little of the work.
+"""
 
 
 @dataclass(frozen=True)
 class Layer:
-    """A product of an activation and a stored weight, with the addition of its bias."""
+    """A convolution or linear layer: an activation times a stored weight, plus any bias."""
 
     node: ir.Node
     weight: ir.Value
@@ -25,26 +28,28 @@ class Layer:
 
     @property
     def name(self) -> str:
-        """The module's, where the exporter has kept it."""
+        """The torch module's name if the exporter has kept it, and otherwise the node's."""
         names = [str(value.name) for value in (self.weight, self.bias) if value]
         return next((name.rpartition(".")[0] for name in names if "." in name), str(self.node.name))
 
     @property
     def is_convolution(self) -> bool:
+        """Whether it is a convolution, as opposed to a linear layer."""
         return self.node.op_type == "Conv"
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the weight, as (outputs, inputs, ...)."""
+        """The shape of the weight, as (outputs, inputs, ...)."""
         shape = tuple(_stored(self.weight).shape.numpy())
         return shape[::-1] if self._inputs_first else shape
 
     def weights(self) -> np.ndarray:
-        """As FP32 of (outputs, inputs, taps)."""
+        """Return the weight in FP32 as (outputs, inputs, taps). Taps are kernel positions."""
         array = _stored(self.weight).numpy().astype(np.float32)
         return (array.T if self._inputs_first else array).reshape(*self.shape[:2], -1)
 
     def biases(self) -> np.ndarray:
+        """Return the bias in FP32 as (outputs,), or zeros if the layer has none."""
         stored = _stored(self.bias).numpy() if self.bias else np.zeros(self.shape[0])
         return stored.astype(np.float32)
 
@@ -62,6 +67,7 @@ class Site:
 
     @property
     def is_convolution(self) -> bool:
+        """Whether its layers are convolutions. A site never mixes them with linear layers."""
         return self.layers[0].is_convolution
 
 
@@ -98,7 +104,10 @@ def split_doublings(graph: ir.Graph) -> None:
 
 
 def find_layers(graph: ir.Graph) -> list[Layer]:
-    """Every convolution and linear layer. Attention's own products have no weight, and are none."""
+    """Return every convolution and linear layer.
+
+    Attention's own products have no weight, and are left out.
+    """
     layers = []
     for node in graph:
         if node.op_type not in ("Conv", "MatMul", "Gemm") or node.domain:
@@ -122,7 +131,7 @@ def _with_bias(layer: Layer) -> Layer:
 
 
 def find_sites(layers: list[Layer], dtype: ir.DataType) -> list[Site]:
-    """The layers that may be quantised, by their input. `dtype` is that of the graph's networks."""
+    """Group the quantisable layers by their input. `dtype` is that of the graph's networks."""
     sites: dict[tuple[ir.Value, bool], Site] = {}
     for layer in layers:
         source = layer.node.inputs[0]

@@ -20,25 +20,30 @@ from onesdaug.export.to_onnx import save_with_weights
 from onesdaug.progress import Progress
 
 _FEW_ROWS = 2
-"""A layer with one row for each guidance branch, such as the time embedding's, does no work to
-speak of, and its error would reach every pixel."""
+"""Layers with at most this many input rows, such as the time embedding's, are not quantised.
+
+With one row for each guidance branch they do almost no work, and their error would reach every
+pixel.
+"""
 
 
 @dataclass(frozen=True)
 class LayerGroup:
-    """Layers that can go to 8 bits together."""
+    """Layers that read the same activation, and so go to 8 bits together."""
 
     names: tuple[str, ...]
     results: tuple[str, ...]
     """The names of their outputs in the graph."""
     share: float
-    """Of the operations of all convolutions and linear layers."""
+    """Their share of the operations of all convolutions and linear layers, from 0 to 1."""
     noise: float
     """The variance that rounding is expected to add to their outputs, relative to their own."""
 
 
 @dataclass(frozen=True)
 class Mixer:
+    """A saved graph with an 8-bit twin beside each quantisable layer, from which mixes are made."""
+
     path: Path
     choices: list[LayerGroup]
 
@@ -52,7 +57,7 @@ class Mixer:
         dtype: ir.DataType,
         progress: Progress,
     ) -> Mixer:
-        """Take the ranges from `runs`, and write the graph with all its twins in `scratch`."""
+        """Measure quantisation ranges on `runs`, and write the graph and its twins in `scratch`."""
         name = marked.name.partition(".")[0]
         plain, path = (scratch / f"{name}.{stage}.onnx" for stage in ("plain", "twins"))
         _write_plain(marked, plain)
@@ -62,7 +67,7 @@ class Mixer:
         return cls(path, choices)
 
     def model(self, chosen: Collection[LayerGroup]) -> ir.Model:
-        """The marked graph with these layers in 8 bits. Its weights stay beside `path`."""
+        """Return the marked graph with these layers in 8 bits. Its weights stay beside `path`."""
         model = ir.load(self.path)
         values = ir.convenience.create_value_mapping(model.graph)
         for result in (result for choice in chosen for result in choice.results):

@@ -18,10 +18,11 @@ from onesdaug.export.precision.schemes import Scheme
 from onesdaug.export.precision.smoothing import choose_smoothing, with_floor
 
 OPSET = 19
-"""The first whose Q/DQ takes FP16 and FP8. No operator of opset 18 changes its meaning in it."""
+"""The first opset whose Q/DQ takes FP16 and FP8. No operator of opset 18 changes meaning in it."""
 
 
 def twin_name(result: str) -> str:
+    """Return the name of the 8-bit twin's output, from that of the layer's own output."""
     return f"{result}.8bit"
 
 
@@ -70,7 +71,7 @@ class _Twins:
     def add(
         self, layer: Layer, weight: np.ndarray, mean: np.ndarray, result: ChannelRanges
     ) -> None:
-        """`weight` and `mean`, the input's, are those after smoothing."""
+        """Add a layer's twin. `weight` and the input's `mean` are those after smoothing."""
         name, bias = twin_name(str(layer.result.name)), layer.biases()
         requantised = layer.is_convolution and self._scheme.requantises
         if requantised:  # The output gets one range, so its channels are evened out first.
@@ -146,7 +147,7 @@ class _Twins:
         return ir.DataType(self._scheme.weights.tensor_type).numpy()
 
     def _scale(self, peaks: np.ndarray, largest: int) -> np.ndarray:
-        """The steps at which `peaks` become at most `largest`, also after the step is rounded."""
+        """Return scales that map `peaks` to at most `largest`, even once the scales are rounded."""
         dtype = self._dtype.numpy()
         exact = np.maximum(peaks.astype(np.float64) / largest, 1e-20)
         return np.nextafter(exact.astype(dtype), dtype.type(np.inf))

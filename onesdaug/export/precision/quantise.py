@@ -1,4 +1,4 @@
-"""Bringing a checked graph to 8 bits: ranges, twins, the guard, and the files of the result."""
+"""Quantising a checked graph: measure ranges, choose the 8-bit layers, and write the files."""
 
 from __future__ import annotations
 
@@ -29,10 +29,13 @@ from onesdaug.progress import Progress
 VERSION = 1
 """Raise it when a change to this package changes the 8-bit graphs, so that they are made again."""
 _PROBE_LIMIT = 0.4
-"""A probe amplifies the UNet's error by guidance, and its photos may be unlike the samples. So it
-has a looser limit, which still leaves a broken engine, at 1 or more, far outside."""
+"""The largest error allowed on the probe, which is looser than that on the held-out images.
+
+A probe amplifies the UNet's error by guidance, and its photos may be unlike the samples. A broken
+engine, at 1 or more, is still far outside this limit.
+"""
 _BF16_SHARE = 0.5
-"""Of the tolerance, the most that BF16 may take from a graph that has not met it."""
+"""A graph that misses its tolerance drops BF16 if BF16 alone uses more than this share of it."""
 # What each part of the work may cost a graph, in TFLOP. Two CPU cores do about 0.1 a second.
 _RANGES_BUDGET, _COMPARISON_BUDGET, _RANKING_BUDGET = 60.0, 1.5, 15.0
 _LOADING_TFLOP_A_BYTE = 3e-10
@@ -84,7 +87,7 @@ def _affordable(
 
 
 class _Search:
-    """The measurements that the guard asks for on one graph."""
+    """The measurements that `guard.keep_within_tolerance` needs for one graph."""
 
     def __init__(
         self,
@@ -106,7 +109,10 @@ class _Search:
         self._bf16 = has_bf16(self._backend, graph)
 
     def describe(self, kept: Sequence[LayerGroup]) -> Graph:
-        """The graph with these layers in 8 bits, by the last measurement, but for its files."""
+        """Return the graph's record with these layers in 8 bits, and the last measured errors.
+
+        Its files are still those of the unquantised graph.
+        """
         scheme, samples = self._quantiser.scheme, self._quantiser.samples
         returned = [name for one in self._mixer.choices if one not in kept for name in one.names]
         quantisation = Quantisation(
@@ -130,7 +136,7 @@ class _Search:
         return self._graph.model_copy(update=changes)
 
     def excess(self, kept: Sequence[LayerGroup]) -> float:
-        """How many times the graph's error exceeds its tolerance.
+        """Return the graph's error divided by its tolerance, with these layers in 8 bits.
 
         Returning layers to BF16 cannot mend an error that BF16 causes, so then they go to FP32.
         """
@@ -142,7 +148,7 @@ class _Search:
 
     @cached_property
     def _bf16_error(self) -> float:
-        """Of the graph in BF16 with no layer in 8 bits."""
+        """The held-out error of the graph in BF16, with no layer in 8 bits."""
         graph = self._graph.model_copy(update={"precision": "bf16"})
         with running(self._mixer, graph, [], self._backend) as run:
             return self._held_out.error(run)
@@ -167,7 +173,10 @@ class _Search:
         return max(error / self._tolerance, on_probe / _PROBE_LIMIT)
 
     def harm(self) -> dict[LayerGroup, float]:
-        """Measured on the images of the ranges, so that the held-out ones stay a fair test."""
+        """Estimate the squared error that each layer group adds in 8 bits.
+
+        It uses the images of the quantisation ranges, so that the held-out ones stay a fair test.
+        """
         graph, choices = self._graph, self._mixer.choices
         reference = self._reference(_affordable(self._range_runs[1:], graph, 0.1, 2, 8))
         cost = len(reference.inputs) * graph.tflop + graph.weights.size * _LOADING_TFLOP_A_BYTE

@@ -21,25 +21,27 @@ from onesdaug.export.precision.layers import Layer
 
 @dataclass(frozen=True)
 class ChannelRanges:
-    """Of one activation over all runs. Each array has a number for each channel."""
+    """Statistics of one activation over all runs. Each array has a number for each channel."""
 
     lowest: np.ndarray
     highest: np.ndarray
     mean: np.ndarray
     variance: np.ndarray
     rows: float
-    """The pixels or tokens in one run."""
+    """The mean number of pixels or tokens in one run."""
 
     @property
     def largest(self) -> np.ndarray:
+        """The largest absolute value of each channel."""
         return np.maximum(self.highest, -self.lowest)
 
 
 Ranges = Mapping[tuple[str, bool], ChannelRanges]
-"""By an activation's name, and whether a convolution or a linear layer has it."""
+"""Statistics by an activation's name and by whether its layer is a convolution."""
 
 
 def key_of_value(value: ir.Value | None, layer: Layer) -> tuple[str, bool]:
+    """Return the key in `Ranges` of an input or output of `layer`."""
     assert value is not None
     return str(value.name), layer.is_convolution
 
@@ -47,7 +49,10 @@ def key_of_value(value: ir.Value | None, layer: Layer) -> tuple[str, bool]:
 def measure_ranges(
     marked: Path, layers: Sequence[Layer], runs: Iterable[Mapping[str, np.ndarray]]
 ) -> Ranges:
-    """Run the graph at `marked` on each of `runs`. `layers` are found in it by name."""
+    """Return the statistics of each layer's input and output over `runs`.
+
+    It runs the graph at `marked`, in which `layers` are found by name.
+    """
     widths = {key_of_value(layer.result, layer): layer.shape[0] for layer in layers}
     for layer in layers:
         groups = layer.node.attributes.get_int("group", 1)
@@ -80,7 +85,7 @@ def measure_ranges(
 def _instrumented(
     marked: Path, widths: Mapping[tuple[str, bool], int]
 ) -> tuple[ort.InferenceSession, list[str]]:
-    """A session with one more output for each activation, and the names of those outputs."""
+    """Return a session with an added output of statistics for each activation, and their names."""
     model = ir.load(marked)
     values, names = ir.convenience.create_value_mapping(model.graph), list[str]()
     for (name, is_convolution), width in widths.items():
@@ -108,7 +113,7 @@ def _instrumented(
 
 
 def _statistics(tape: ir.tape.Tape, value: ir.Value, width: int, is_convolution: bool) -> ir.Value:
-    """(5, width): the negated minimum, the maximum, the sum, the sum of squares and the count."""
+    """Add nodes that give (5, width): negated minimum, maximum, sum, sum of squares and count."""
 
     def integers(*numbers: int) -> ir.Value:
         return tape.op("Constant", [], {"value": ir.tensor(np.array(numbers, np.int64))})

@@ -1,4 +1,4 @@
-"""Running the samples through the real chain, to learn what each graph is given."""
+"""Recording each graph's inputs while the sample images run through the real chain."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from contextlib import closing
 from itertools import cycle
 
 import numpy as np
+from typing_extensions import override
 
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.manifest import Graph, upscale_graph
@@ -21,13 +22,16 @@ from onesdaug.runtime.chain import Chain
 
 _NOISE_LEVELS = (1.0, 0.5, 0.75, 0.25)
 _LARGE_STEPS = 3
-"""A large UNet takes seconds a step on the CPU, so it crosses each noise level in this many."""
+"""The most denoising steps for each sample with a large UNet, whose CPU steps take seconds."""
 Runs = dict[str, list[Arrays]]
-"""By a graph's name, its inputs in each run."""
+"""The inputs of each run, by the graph's name."""
 
 
 def record_runs(bundle: Bundle, samples: Samples, progress: Progress) -> tuple[Runs, Runs]:
-    """Run the unquantised chain on the images for the ranges, then on the held-out ones."""
+    """Run the unquantised chain, and return each graph's inputs for two sets of images.
+
+    The first set is for the quantisation ranges, and the second is held out.
+    """
     found, done = [], 0
     recipe, total = bundle.manifest.recipe, len(samples.for_ranges) + len(samples.held_out)
     with closing(_RecordingChain(bundle)) as chain:
@@ -45,7 +49,7 @@ def record_runs(bundle: Bundle, samples: Samples, progress: Progress) -> tuple[R
 
 
 def _settings(bundle: Bundle, noise: float) -> Settings:
-    """The recipe's own, but for what makes every graph run, and on both guidance branches."""
+    """Return the recipe's settings, changed so that every graph and both guidance branches run."""
     recipe, own = bundle.manifest.recipe, bundle.manifest.recipe.defaults
     if not recipe.generates:
         return own
@@ -66,7 +70,7 @@ class _RecordingChain(Chain):
         self.runs: Runs = defaultdict(list)
 
     def _load(self, name: str) -> Engine:
-        """With no probe, since export has just checked the graph on this backend."""
+        """Load a recording engine. Skip the probe: export has just checked it on this backend."""
         graph = self.bundle.manifest.graphs[name]
         return Engine(
             self.device, graph, _Recorder(self.device.backend.load(graph), graph, self.runs)
@@ -77,6 +81,7 @@ class _Recorder(Program):
     def __init__(self, program: Program, graph: Graph, runs: Runs) -> None:
         self._program, self._graph, self._runs = program, graph, runs
 
+    @override
     def bind(self, buffers: Buffers) -> Launch:
         launch = self._program.bind(buffers)
 

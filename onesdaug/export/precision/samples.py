@@ -23,19 +23,23 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Sample:
+    """A sample image that is loaded on demand, with a hash of its pixels."""
+
     load: Callable[[], Image.Image]
     identity: int
 
 
 @dataclass(frozen=True)
 class Samples:
+    """The sample images, split into those for quantisation ranges and those held out to compare."""
+
     for_ranges: list[Sample]
     """The shipped photos, on which each graph's probe is made, and then the user's own."""
     held_out: list[Sample]
 
 
 def spread(items: Sequence[T], most: int) -> list[T]:
-    """At most this many, from the first to the last, so that every class folder has its part."""
+    """Return at most `most` evenly spaced items, so that every class folder is represented."""
     places = np.linspace(0, len(items) - 1, min(most, len(items)))
     return [items[place] for place in places.round().astype(int)]
 

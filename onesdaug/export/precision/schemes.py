@@ -12,6 +12,8 @@ from onesdaug.engines.table import backend_info
 
 @dataclass(frozen=True)
 class Scheme:
+    """The number types and the Q/DQ placement of one form of 8-bit graph."""
+
     precision: Precision
     int8_form: Int8Form | None
     activations: QuantType
@@ -19,7 +21,7 @@ class Scheme:
     largest_weight: int
     """The quantised value of each output channel's largest weight."""
     for_gpu: bool
-    """The weights stay in floating point behind a Q/DQ pair, which TensorRT folds as it builds."""
+    """Whether weights stay in floating point behind a Q/DQ pair, for TensorRT to fold at build."""
 
     @property
     def symmetric(self) -> bool:
@@ -28,7 +30,7 @@ class Scheme:
 
     @property
     def requantises(self) -> bool:
-        """Whether convolutions give 8 bits too. ONNX Runtime has a fast kernel only for those."""
+        """Whether convolutions output 8 bits too. ONNX Runtime has a fast kernel only for those."""
         return self.int8_form == "requantised"
 
 
@@ -44,5 +46,6 @@ _SCHEMES = (
 
 
 def scheme_for(target: str, precision: Precision) -> Scheme:
+    """Return the quantisation scheme that the target's backend uses for INT8 or FP8."""
     form = backend_info(target).int8 if precision == "int8" else None
     return next(s for s in _SCHEMES if (s.precision, s.int8_form) == (precision, form))

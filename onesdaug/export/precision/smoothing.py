@@ -17,13 +17,15 @@ from onesdaug.export.precision.schemes import Scheme
 
 _STRENGTHS = (0.3, 0.5, 0.7, 0.85)
 _WORTHWHILE = 0.8
-"""Smoothing costs a pass over the activation, so it must leave at most this much of the error."""
+"""The share of the error that smoothing must get below, as it costs a pass over the activation."""
 
 
 @dataclass(frozen=True)
 class Smoothing:
+    """The SmoothQuant factors chosen for an activation, and the expected rounding noise."""
+
     factors: np.ndarray | None
-    """One for each input channel, or None if the layer is better left as it is."""
+    """A divisor for each input channel, or None if the layer is better left as it is."""
     noise: float
     """The variance that rounding is expected to add to a row, summed over the output channels."""
 
@@ -31,7 +33,10 @@ class Smoothing:
 def choose_smoothing(
     source: ChannelRanges, weights: Sequence[np.ndarray], scheme: Scheme
 ) -> Smoothing:
-    """`weights` are (outputs, inputs, taps), for each layer that reads the activation."""
+    """Return the smoothing with the least expected rounding noise, or none if it gains too little.
+
+    `weights` are (outputs, inputs, taps), for each layer that reads the activation.
+    """
     peaks = np.concatenate([np.abs(one).max(2) for one in weights])
     energy = sum(np.einsum("oit,oit->i", one, one) for one in weights)
     if scheme.precision == "fp8":  # Its error is relative to each value, so no scaling changes it.
@@ -62,5 +67,8 @@ def _candidates(activations: np.ndarray, weights: np.ndarray) -> Iterator[np.nda
 
 
 def with_floor(peaks: np.ndarray) -> np.ndarray:
-    """Leave room in a channel that was nearly silent on the samples, and may not be later."""
+    """Raise the smallest channel peaks to a floor.
+
+    A channel that was nearly silent on the samples may not be later, and so needs room.
+    """
     return np.maximum(peaks, max(peaks.max() * 1e-3, float(np.median(peaks)) * 0.1, 1e-12))

@@ -1,4 +1,4 @@
-"""From a frozen encoder, a pool and a support set, to a fine-tuned encoder with its head."""
+"""Fine-tuning an encoder and a new head on a support set and a pool of other images."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ _AT_ONCE = 64
 
 
 def load_trainable(recipe: EncoderRecipe, digest: str | None = None) -> Encoder:
+    """Load the recipe's encoder as a torch model. Refuse ONNX, or weights other than `digest`."""
     part = find_encoder(recipe)
     if digest not in (None, part.digest):
         raise InputError(
@@ -46,7 +47,7 @@ def load_trainable(recipe: EncoderRecipe, digest: str | None = None) -> Encoder:
 
 
 def encoder_of(bundle: Bundle) -> Encoder:
-    """Loaded again from where the bundle's export found it, since ONNX cannot be trained."""
+    """Load a bundle's encoder from where its export found it, since ONNX cannot be trained."""
     manifest = bundle.manifest
     if manifest.weights == "random":
         raise InputError(f"{bundle.folder} has random weights. Export without --random-weights.")
@@ -55,10 +56,12 @@ def encoder_of(bundle: Bundle) -> Encoder:
 
 @dataclass(frozen=True)
 class FineTuned:
+    """The result of fine-tuning: the student, the head that taught it, and the losses."""
+
     student: Student
     teacher: FittedLinear
     losses: list[dict[str, float]]
-    """The terms at each step."""
+    """The terms of the loss at each step, by name."""
 
     @property
     def head(self) -> FittedLinear:
@@ -67,7 +70,7 @@ class FineTuned:
 
 
 class FineTuner:
-    """The pool is encoded once, however many episodes follow."""
+    """Fine-tunes copies of an encoder. The pool is encoded once, however many episodes follow."""
 
     def __init__(
         self, encoder: Encoder, pool: Pool, device: torch.device, progress: Progress
@@ -79,7 +82,7 @@ class FineTuner:
         encoder.network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def features(self, pictures: np.ndarray, network: nn.Module | None = None) -> np.ndarray:
-        """Of (..., side, side, 3) bytes, by the frozen encoder unless another is given."""
+        """Encode (..., side, side, 3) bytes to (..., width), by `network` or the frozen encoder."""
         flat = torch.from_numpy(pictures.reshape(-1, *pictures.shape[-3:]))
         found = [self._encode(part.to(self._device), network) for part in flat.split(_AT_ONCE)]
         return np.concatenate(found).reshape(*pictures.shape[:-3], -1)
@@ -87,6 +90,7 @@ class FineTuner:
     def encode_files(
         self, paths: Sequence[Path], activity: str, network: nn.Module | None = None
     ) -> Iterator[tuple[slice, np.ndarray]]:
+        """Yield each batch's slice of `paths` and features, by `network` or the frozen encoder."""
         files = FileBatches(paths, self.encoder.pixels.preprocessing, _AT_ONCE)
         batches = prefetched(files, range(math.ceil(len(paths) / _AT_ONCE)), self._device)
         for number, (pictures,) in enumerate(batches):
@@ -95,7 +99,10 @@ class FineTuner:
 
     @cached_property
     def pool_features(self) -> np.ndarray:
-        """In a nameless temporary file, which the system pages in and out."""
+        """The frozen encoder's features of the pool, as (images, width).
+
+        They are kept in a nameless temporary file, which the system pages in and out.
+        """
         table = None
         for rows, found in self.encode_files(self.pool.paths, "encoding the pool"):
             if table is None:
@@ -110,6 +117,7 @@ class FineTuner:
     def adapt(
         self, support: Support, plan: AdaptationPlan, activity: str = "fine-tuning"
     ) -> FineTuned:
+        """Fit a logistic teacher to the support's frozen features, then fine-tune a student."""
         strength = plan.teacher_strength(len(support.labels))
         head = LogisticHead(original_weight=support.original_weight, strength=strength)
         features = self.features(support.pictures).astype(np.float64)

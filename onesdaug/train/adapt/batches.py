@@ -24,6 +24,8 @@ from onesdaug.train.pretraining.batches import step_seed
 
 @dataclass(frozen=True)
 class Support:
+    """The labelled images of an episode, with any generated views."""
+
     pictures: np.ndarray
     """(images, 1 + views, side, side, 3), as the encoder takes them."""
     labels: np.ndarray
@@ -33,7 +35,7 @@ class Support:
 
 @dataclass(frozen=True)
 class FileBatches(data.Dataset):
-    """Each image once, a few at a time."""
+    """Batches of `size` preprocessed image files, in order, with each image once."""
 
     paths: Sequence[Path]
     how: Preprocessing
@@ -49,7 +51,11 @@ class FileBatches(data.Dataset):
 
 @dataclass(frozen=True)
 class StepBatches(data.Dataset):
-    """A step's augmented pictures, support first; the support's labels; the pool's row numbers."""
+    """The batch of each fine-tuning step.
+
+    It holds the augmented pictures (support first, then pool), the support's labels, and the pool's
+    row numbers.
+    """
 
     support: Support
     pool: Sequence[Path]
@@ -86,7 +92,7 @@ class StepBatches(data.Dataset):
 
 
 def in_turns(total: int, count: int, step: int, seed: tuple[int, ...]) -> np.ndarray:
-    """A step's `count` of `total` items, from shuffled passes: all are drawn equally often."""
+    """Return a step's `count` indices below `total`. Shuffled passes draw all equally often."""
     if not count:
         return np.zeros(0, np.int64)
     first, start = divmod(step * count, total)

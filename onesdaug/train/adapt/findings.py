@@ -1,4 +1,4 @@
-"""What comes of one adaptation: the model to export, and what it learned."""
+"""The results of one fine-tuning: the model to export, and reports on what it learned."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ _ROWS = 4096
 def package(
     tuner: FineTuner, tuned: FineTuned, support: Support, classes: Sequence[str]
 ) -> AdaptedEncoder:
+    """Collect the fine-tuned network, its heads and its class means as an encoder to be saved."""
     student, pool, pixels = tuned.student, tuner.pool, tuner.encoder.pixels
     features = tuner.features(support.pictures[:, 0], student.network)
     names = {"adapted": tuple(classes)}
@@ -45,7 +46,7 @@ def package(
 
 
 def highest(tuner: FineTuner, tuned: FineTuned, count: int) -> list[list[tuple[Path, float]]]:
-    """For each class, the pool images to which the teacher gives it the most probability."""
+    """Return each class's `count` most probable pool images by the teacher, with probabilities."""
     features, classes = tuner.pool_features, len(tuned.teacher.rows)
     scores, rows = np.zeros((0, classes)), np.zeros((0, classes), int)
     for start in range(0, len(features), _ROWS):
@@ -63,7 +64,7 @@ def highest(tuner: FineTuner, tuned: FineTuned, count: int) -> list[list[tuple[P
 def accuracies(
     tuner: FineTuner, tuned: FineTuned, paths: Sequence[Path], labels: np.ndarray
 ) -> list[float]:
-    """Of the teacher and of the student, in percent."""
+    """Return the teacher's and the student's accuracy on these queries, in percent."""
     found = []
     for network, head in ((None, tuned.teacher), (tuned.student.network, tuned.head)):
         batches = tuner.encode_files(paths, "classifying the queries", network)

@@ -18,6 +18,8 @@ from onesdaug.runtime.chain import Chain
 
 @dataclass(frozen=True)
 class LoadedGenerator:
+    """A loaded chain, and the settings with which it generates views."""
+
     chain: Chain
     settings: Settings
 
@@ -25,7 +27,7 @@ class LoadedGenerator:
 def pictures_of(
     paths: Sequence[Path], how: Preprocessing, generator: LoadedGenerator | None = None
 ) -> np.ndarray:
-    """(images, 1 + views, side, side, 3)."""
+    """Load images and any generated views, as (images, 1 + views, side, side, 3) bytes."""
     rows = [[fit(load_image(path), how)] for path in paths]
     if generator:
         generated = generator.chain.generate(map(load_image, paths), generator.settings)

@@ -1,4 +1,4 @@
-"""What an adaptation does, and its pool. It needs no torch, so that a bad option fails at once."""
+"""The options and the image pool of fine-tuning. It needs no torch, so bad options fail at once."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _QUICK = {"steps": 50, "rate": 0.1, "pool_size": 300 * 64}
 
 
 class AdaptationPlan(Schema):
-    """The defaults are the published ones."""
+    """The hyperparameters of fine-tuning. The defaults are the published ones."""
 
     method: Method = "hallucinate"
     steps: int = Field(default=300, ge=1, le=1_000_000)
@@ -39,19 +39,28 @@ class AdaptationPlan(Schema):
 
     @property
     def support_count(self) -> int:
-        """In a batch. Plain fine-tuning has as many, and no pool images beside them."""
+        """The support images in a batch. Plain fine-tuning has as many, but no pool images."""
         return min(max(1, round(self.batch_size / (1 + self.ratio))), self.batch_size - 1)
 
     @property
     def pool_count(self) -> int:
+        """The pool images in a batch, or 0 for plain fine-tuning."""
         return 0 if self.method == "finetune" else self.batch_size - self.support_count
 
     def teacher_strength(self, supports: int) -> float:
-        """The published teacher has C = 1, on 125 copies of the supports. Copies multiply C."""
+        """Return C, the inverse regularisation of the teacher's logistic regression.
+
+        The published teacher has C = 1, on the supports copied up to 125 rows. Copying the examples
+        is the same as multiplying C.
+        """
         return self.teacher_c or max(1.0, 125 / supports)
 
 
 def make_plan(*, quick: bool = False, **changes: object) -> AdaptationPlan:
+    """Build a validated plan from the defaults, the `quick` preset if asked, and `changes`.
+
+    Unless it is given, the head's learning rate is twice the network's.
+    """
     fields = (_QUICK if quick else {}) | changes
     rate = fields.get("rate", AdaptationPlan.model_fields["rate"].default)
     plan = validate(AdaptationPlan, {"head_rate": 2 * rate} | fields, "Invalid option")  # type: ignore[operator]
@@ -62,14 +71,19 @@ def make_plan(*, quick: bool = False, **changes: object) -> AdaptationPlan:
 
 @dataclass(frozen=True)
 class Pool:
+    """The extra images that the teacher labels for the student to learn from."""
+
     paths: list[Path]
     classes: tuple[str, ...] = ()
     labels: np.ndarray | None = None
-    """Those two only if its classes are to be kept."""
+    """Each image's class number. This and `classes` are set only if the pool's classes are kept."""
 
 
 def load_pool(path: Path, plan: AdaptationPlan) -> Pool:
-    """Any tree of images, or a CSV. To keep its classes, a folder per class or a CSV."""
+    """List the pool's images from any folder tree or a CSV, thinned to the plan's `pool_size`.
+
+    Keeping its classes needs a folder per class, or a CSV.
+    """
     if plan.keep_pool or path.is_file():
         data = load_dataset(path)
         if plan.pool_size:

@@ -15,10 +15,12 @@ from onesdaug.train.pretraining.losses import distillation_loss
 
 
 class Student(nn.Module):
+    """A trainable copy of the encoder, with a linear head and optionally one for pool classes."""
+
     def __init__(
         self, network: nn.Module, teacher: np.ndarray, plan: AdaptationPlan, pool_classes: int = 0
     ) -> None:
-        """`teacher` has a row of weights and a bias for each class. `network` is copied."""
+        """Copy `network` and add the heads. `teacher` has a row of weights and a bias per class."""
         super().__init__()
         self.plan = plan
         self.network = deepcopy(network).requires_grad_()
@@ -33,6 +35,7 @@ class Student(nn.Module):
         self.pool_head = nn.Linear(width, pool_classes) if pool_classes else None
 
     def optimizer(self) -> torch.optim.Optimizer:
+        """Build the SGD optimiser, with one learning rate for the network and one for the heads."""
         heads = [*self.head.parameters(), *(self.pool_head or nn.Identity()).parameters()]
         groups: list[dict[str, Any]] = [
             {"params": [p for p in self.network.parameters() if p.requires_grad]},
@@ -41,6 +44,7 @@ class Student(nn.Module):
         return torch.optim.SGD(groups, self.plan.rate, momentum=0.9, weight_decay=5e-4)
 
     def train(self, mode: bool = True) -> Student:
+        """Set training mode, but leave batch normalisation frozen if the plan says so."""
         super().train(mode)
         for module in self.modules():
             if self.plan.batch_norm == "frozen" and isinstance(
@@ -52,7 +56,11 @@ class Student(nn.Module):
     def forward(
         self, pixels: Tensor, labels: Tensor, frozen: Tensor, pool_labels: Tensor | None = None
     ) -> dict[str, Tensor]:
-        """The terms of the loss. `frozen` is the first encoder's features of the pool images."""
+        """Return the scalar terms of the loss, by name.
+
+        `pixels` are (support + pool, 3, side, side), and `labels` are the support's. `frozen` is
+        the original encoder's features of the pool images, as (pool, width).
+        """
         features = functional.normalize(self.network(pixels))
         support, pool = features.split([len(labels), len(frozen)])
         terms = {"support": functional.cross_entropy(self.head(support), labels)}

@@ -24,10 +24,12 @@ Batch = tuple[Tensor, Tensor]
 
 
 def step_seed(*numbers: int) -> int:
+    """Derive one random seed from several numbers, such as a run's seed and a step."""
     return int(np.random.SeedSequence(numbers).generate_state(1)[0])
 
 
 def augmentation(kind: str, side: int) -> Callable[[Image.Image], Image.Image] | None:
+    """Build a random crop and flip, with colour jitter if `kind` is "full". None for "none"."""
     if kind == "none":
         return None
     crop = transforms.RandomResizedCrop(side, scale=(0.08 if kind == "full" else 0.5, 1))
@@ -37,6 +39,8 @@ def augmentation(kind: str, side: int) -> Callable[[Image.Image], Image.Image] |
 
 @dataclass(frozen=True)
 class Batches(data.Dataset):
+    """A fixed sequence of labelled batches from a dataset, with optional seeded augmentation."""
+
     dataset: Dataset
     usage: Usage
     groups: Sequence[np.ndarray]
@@ -45,7 +49,10 @@ class Batches(data.Dataset):
     seed: tuple[int, ...] = ()
 
     def __getitem__(self, index: int) -> Batch | InputError:
-        """An error is returned, since the loader would put a traceback into a raised one."""
+        """Return a batch's pictures as bytes, and its labels.
+
+        An error is returned, since the loader would put a traceback into a raised one.
+        """
         try:
             images = [load_image(self.dataset.paths[number]) for number in self.groups[index]]
         except InputError as error:
@@ -60,6 +67,7 @@ class Batches(data.Dataset):
         return torch.from_numpy(np.stack(pictures)), torch.from_numpy(labels).long()
 
     def read(self, device: torch.device, start: int = 0) -> Iterator[Batch]:
+        """Yield normalised pixels and labels on `device`, from batch number `start` onwards."""
         for pictures, labels in prefetched(self, range(start, len(self.groups)), device):
             yield normalised(pictures, self.usage.mean, self.usage.std), labels
 
@@ -67,7 +75,10 @@ class Batches(data.Dataset):
 def prefetched(
     batches: data.Dataset, numbers: range, device: torch.device
 ) -> Iterator[list[Tensor]]:
-    """For a GPU, other processes decode. On the CPU they would only take its cores."""
+    """Yield the batches with these numbers on `device`, raising any error that one returns.
+
+    For a GPU, worker processes decode the images. On the CPU they would only take its cores.
+    """
     workers = min(8, (os.cpu_count() or 1) - 1) if device.type == "cuda" else 0
     for batch in data.DataLoader(batches, batch_size=None, sampler=numbers, num_workers=workers):
         if isinstance(batch, InputError):
@@ -76,6 +87,6 @@ def prefetched(
 
 
 def normalised(pictures: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
-    """From (images, side, side, 3) bytes to what a network takes."""
+    """Convert (images, side, side, 3) bytes to normalised floats of (images, 3, side, side)."""
     centre, spread = (255 * torch.tensor(v, device=pictures.device) for v in (mean, std))
     return ((pictures - centre) / spread).permute(0, 3, 1, 2)

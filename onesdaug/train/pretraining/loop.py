@@ -1,4 +1,4 @@
-"""Running the phases: steps, validation, and saving often enough to lose little."""
+"""The training loop: it runs each phase, validates each epoch, and saves often for resuming."""
 
 from __future__ import annotations
 
@@ -33,9 +33,11 @@ _VALIDATION_EPISODES = 600
 
 @dataclass(frozen=True)
 class Trained:
+    """The result of a run: the last phase's best checkpoint, and the history of every phase."""
+
     checkpoint: Path
     accuracy: float
-    """On the validation classes, in percent."""
+    """The checkpoint's few-shot accuracy on the validation classes, in percent."""
     device: str
     history: dict[str, list[dict[str, float]]]
 
@@ -50,14 +52,17 @@ def train(
     device: str = "auto",
     progress: Progress = SILENT,
 ) -> Trained:
-    """Go on from wherever the run in `out` stopped. `init` takes the place of pretraining."""
+    """Train an encoder through the plan's phases, resuming the run in `out` if there is one.
+
+    `init` is a checkpoint to start from, which takes the place of pretraining.
+    """
     place = choose_device(device, progress)
     start = load_checkpoint(init) if init else None
     if start and not isinstance(start.network, NETWORKS[plan.arch]):
         raise InputError(f"{init} is not a {plan.arch}. Give the --arch that it has.")
     if plan.distill_epochs and not (start or plan.pretrain_epochs):
         raise InputError("Distillation needs a teacher. Give --pretrain-epochs or --init.")
-    # The number of episode epochs shapes no earlier step, so a run may be given more.
+    # `epochs` is left out: it affects no earlier step, so a resumed run may be given more.
     asked = plan.model_dump(exclude={"epochs"}) | {
         "init": init and file_digest(init)[:16],
         "dataset": _fingerprint(base),
@@ -90,7 +95,7 @@ def train(
 
 
 def choose_device(device: str, progress: Progress = SILENT) -> torch.device:
-    """Where to train. With `auto`, it warns if the machine has a GPU that torch cannot use."""
+    """Return the device to train on. With `auto`, warn if there is a GPU that torch cannot use."""
     if device == "cpu" or torch.cuda.is_available():
         return torch.device("cpu" if device == "cpu" else "cuda")
     cause = why_torch_misses_gpu()
@@ -115,7 +120,7 @@ class _Trainer:
     progress: Progress
 
     def finish(self, phase: Phase) -> tuple[Path, float]:
-        """The checkpoint that validated best, and its accuracy."""
+        """Run the phase's remaining epochs, and return its best checkpoint and that accuracy."""
         at, path = self.run.positions.setdefault(phase.name, PhasePosition()), self._best(phase)
         phase.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         optimizer = phase.optimizer()
@@ -189,7 +194,10 @@ class _Trainer:
 
     @torch.no_grad()
     def _accuracy(self, model: Checkpoint, plan: TrainingPlan) -> float:
-        """On the same episodes each time, through the head that a bundle will run."""
+        """Return the validation accuracy in percent.
+
+        It uses the same episodes each time, and the head that a bundle will run.
+        """
         count = len(self.validation.paths)
         groups = np.array_split(np.arange(count), math.ceil(count / plan.batch_size))
         batches = Batches(self.validation, model.usage, groups).read(self.device)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from typing_extensions import override
 
 from onesdaug.errors import InputError
 from onesdaug.inputs.datasets import Dataset
@@ -28,10 +29,12 @@ _SKD_TURN_WEIGHT = 0.1
 
 
 class Phase(nn.Module, ABC):
+    """One phase of training. Calling it on a batch gives the loss."""
+
     name: str
     epochs: int
     model: Checkpoint
-    """What this phase makes. It shares the weights that are being trained."""
+    """The checkpoint that this phase produces. It shares the weights that are being trained."""
 
     def __init__(self, plan: TrainingPlan, dataset: Dataset, network: ConvNet | ResNet12) -> None:
         super().__init__()
@@ -40,13 +43,15 @@ class Phase(nn.Module, ABC):
         self.network = network
 
     @abstractmethod
-    def batches(self, epoch: int) -> Batches: ...
+    def batches(self, epoch: int) -> Batches:
+        """Return the batches of one epoch, which are the same whenever it is run."""
 
     @abstractmethod
     def rates(self, epochs_done: float) -> tuple[float, float]:
-        """Of the network, and of what lies on top of it."""
+        """Return the learning rates of the network and of the layers on top of it."""
 
     def optimizer(self) -> torch.optim.Optimizer:
+        """Build the plan's optimiser, with one parameter group for each of the two `rates`."""
         below = ("network.", "teacher.")
         top = [value for name, value in self.named_parameters() if not name.startswith(below)]
         groups: list[dict[str, Any]] = [{"params": self.network.parameters()}, {"params": top}]
@@ -57,6 +62,8 @@ class Phase(nn.Module, ABC):
 
 
 class Pretraining(Phase):
+    """Training as a classifier of all base classes, optionally with SKD's rotation task."""
+
     name = "pretraining"
 
     def __init__(self, plan: TrainingPlan, dataset: Dataset, network: ConvNet | ResNet12) -> None:
@@ -67,6 +74,7 @@ class Pretraining(Phase):
         usage = feat_usage(plan.arch, 1.0, plan.size)
         self.model = Checkpoint(network, None, usage, self.classifier)
 
+    @override
     def batches(self, epoch: int) -> Batches:
         seed = (self.plan.seed, 1, epoch)
         order = np.random.default_rng(seed).permutation(len(self.dataset.paths))
@@ -74,11 +82,13 @@ class Pretraining(Phase):
         augment = augmentation(self.plan.augment, self.model.usage.crop)
         return Batches(self.dataset, self.model.usage, groups, augment, seed)
 
+    @override
     def rates(self, epochs_done: float) -> tuple[float, float]:
         drops = sum(epochs_done >= share * self.epochs for share in (0.7, 0.9))
         return (self.plan.pretrain_rate * 0.1**drops,) * 2
 
     def forward(self, pixels: Tensor, labels: Tensor) -> Tensor:
+        """Return the scalar loss for pixels of (images, 3, side, side) and their class numbers."""
         if self.rotations is None:
             return functional.cross_entropy(self.classifier(self.network(pixels)), labels)
         logits = self.classifier(self.network(turned(pixels, 0, 1, 2, 3)))
@@ -87,7 +97,11 @@ class Pretraining(Phase):
 
 
 class Distillation(Pretraining):
-    """SKD's second generation: a copy learns its own answers, and to keep them upside down."""
+    """SKD's second generation: self-distillation from a frozen copy of the pretrained classifier.
+
+    The network learns to match that copy's logits, and to give the same ones for an image that is
+    upside down.
+    """
 
     name = "distillation"
 
@@ -103,10 +117,12 @@ class Distillation(Pretraining):
         self.teacher = deepcopy(nn.Sequential(start.network, start.classifier))
         self.model = Checkpoint(start.network, None, start.usage, start.classifier)
 
+    @override
     def rates(self, epochs_done: float) -> tuple[float, float]:
         return (self.plan.distill_rate,) * 2
 
     def forward(self, pixels: Tensor, labels: Tensor) -> Tensor:
+        """Return the scalar loss for pixels of (images, 3, side, side). Labels are not used."""
         with torch.no_grad():
             taught = self.teacher.eval()(pixels)
         upright, upside_down = self.classifier(self.network(turned(pixels, 0, 2))).chunk(2)
@@ -115,6 +131,8 @@ class Distillation(Pretraining):
 
 
 class EpisodicTraining(Phase):
+    """Training on few-shot episodes, with the loss of ProtoNet or of FEAT."""
+
     name = "episodes"
 
     def __init__(
@@ -133,22 +151,28 @@ class EpisodicTraining(Phase):
         usage = usage.model_copy(update={"temperature": plan.temperature})
         self.model = Checkpoint(network, self.attention, usage)
 
+    @override
     def batches(self, epoch: int) -> Batches:
         drawn = draw_episodes(self.dataset, self.plan.shape, (self.plan.seed, 2, epoch))
         groups = [episode.ravel() for episode in islice(drawn, self.plan.episodes)]
         return Batches(self.dataset, self.model.usage, groups)
 
+    @override
     def rates(self, epochs_done: float) -> tuple[float, float]:
         rate = self.plan.rate * self.plan.decay ** (epochs_done // self.plan.decay_every)
         return rate, _HEAD_SPEED * rate
 
     def forward(self, pixels: Tensor, labels: Tensor) -> Tensor:
+        """Return the scalar loss of one episode of (way x (shot + queries), 3, side, side).
+
+        The images are ordered by class, so `labels` is not used.
+        """
         features = self.network(pixels).unflatten(0, (self.plan.way, -1))
         return episode_loss(features, self.attention, self.plan)
 
 
 def episode_loss(features: Tensor, attention: SetAttention | None, plan: TrainingPlan) -> Tensor:
-    """`features` are (way, shot + queries, width)."""
+    """Return ProtoNet's loss, or FEAT's with `attention`, for (way, shot + queries, width)."""
     means, queries = features[:, : plan.shot].mean(1), features[:, plan.shot :]
     if attention is None:
         return _nearest_loss(queries, means, plan.temperature)

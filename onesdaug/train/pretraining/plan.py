@@ -1,4 +1,4 @@
-"""What a training run does. It needs no torch, so that a bad option fails at once."""
+"""The options and data splits of a training run. It needs no torch, so bad options fail at once."""
 
 from __future__ import annotations
 
@@ -14,10 +14,12 @@ from onesdaug.inputs.sampling import EpisodeShape
 from onesdaug.schema import Schema, validate
 
 _VALIDATION_IMAGES = 100
-"""Of each class."""
+"""The most validation images used from each class, unless an episode needs more."""
 
 
 class TrainingPlan(Schema):
+    """The hyperparameters of pretraining, distillation and episodic training."""
+
     arch: Literal["convnet", "resnet12"]
     head: Literal["protonet", "feat"]
     size: int = Field(ge=16, le=1024)
@@ -44,13 +46,17 @@ class TrainingPlan(Schema):
 
     @property
     def shape(self) -> EpisodeShape:
+        """The way, shot and number of queries of training and validation episodes."""
         return EpisodeShape(self.way, self.shot, self.queries)
 
 
 def make_plan(
     arch: str = "convnet", head: str = "protonet", *, skd: bool = False, **changes: object
 ) -> TrainingPlan:
-    """The method's recipe, and the FEAT repository's where the method is silent. None is as is."""
+    """Build a validated plan from the defaults and `changes`, in which None keeps a default.
+
+    The defaults are the method's, and the FEAT repository's where the method gives none.
+    """
     small, feat = arch == "convnet", head == "feat"
     recipe: dict[str, Any] = {
         "arch": arch,
@@ -95,7 +101,10 @@ def load_splits(
     plan: TrainingPlan,
     per_class: int | None,
 ) -> tuple[Dataset, Dataset]:
-    """The base classes and the validation classes. Without the latter, a fifth are held out."""
+    """Return the base classes and the validation classes.
+
+    If no validation set is given or found, a fifth of the classes are held out, and at least `way`.
+    """
     if path.is_dir() and (split := find_split(path, "train")):
         path, validation = split, validation or find_split(path, "val", "validation", "valid")
     base = load_dataset(path, images).first(per_class)

@@ -1,4 +1,4 @@
-"""A training run's folder: what it was asked to do, how far it has come, and its best weights."""
+"""A training run's folder: its options, its progress, and its best weights."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ BEST = {"pretraining": "pretrained.pth", "distillation": "distilled.pth", "episo
 
 @dataclass
 class PhasePosition:
-    """How far one phase has come."""
+    """The progress of one phase, with the state needed to resume it."""
 
     epoch: int = 0
     step: int = 0
-    """Within the epoch, as is the sum of the losses."""
+    """The steps done in the current epoch. `loss` is the sum of their losses."""
     loss: float = 0.0
     history: list[dict[str, float]] = field(default_factory=list)
     weights: dict[str, Any] = field(default_factory=dict)
@@ -32,16 +32,20 @@ class PhasePosition:
 
     @property
     def best(self) -> dict[str, float] | None:
+        """The history entry with the highest validation accuracy, or None before any validation."""
         return max(self.history, key=lambda entry: entry["accuracy"], default=None)
 
 
 @dataclass(frozen=True)
 class TrainingRun:
+    """A resumable run: its folder, the options it was started with, and each phase's progress."""
+
     folder: Path
     asked: dict[str, object]
     positions: dict[str, PhasePosition]
 
     def save(self) -> None:
+        """Write the options and the progress to the run's state file."""
         positions = {name: vars(position) for name, position in self.positions.items()}
         state = {"version": FORMAT_VERSION, "asked": self.asked, "positions": positions}
         save_tensors(state, self.folder / STATE)
@@ -49,7 +53,10 @@ class TrainingRun:
 
 @contextmanager
 def open_run(folder: Path, asked: dict[str, object]) -> Iterator[TrainingRun]:
-    """A new run, or the one in `folder` if it was asked for the same. No other can write there."""
+    """Start a run in `folder`, or resume the one there if its options equal `asked`.
+
+    The folder is locked meanwhile, so that no other run can write there.
+    """
     if folder.is_file() or (any(folder.glob("[!.]*")) and not (folder / STATE).is_file()):
         raise InputError(f"{folder} is not a training run. Give --out a new or empty folder.")
     with locked(folder / ".lock", f"Another run is training in {folder}. Give another --out."):
