@@ -1,1 +1,1 @@
-"""Measuring speed and memory, beside other systems."""
+"""Measuring speed and memory, and comparing them with other systems (the peers)."""

@@ -26,22 +26,26 @@ _BATCH = 8
 
 
 class EncoderRow(Schema):
+    """One system's speed and memory in the encoder bench."""
+
     system: str
     precision: str
     seconds: float
-    """The median for one image."""
+    """The median time for one image."""
     p95: float
     repeats: int
     ratio: float
-    """These seconds over onesdaug's."""
+    """This system's median time divided by onesdaug's."""
     images_per_second: float
-    """In batches."""
+    """The throughput in batches."""
     peak_mib: float
     difference: float | None
-    """Of a peer's features from onesdaug's."""
+    """The relative error between a peer's features and onesdaug's."""
 
 
 class EncoderLatency(Schema):
+    """The result of the encoder bench: the set-up, and a row for each system."""
+
     device: str
     backend: str
     host: str
@@ -55,7 +59,7 @@ class EncoderLatency(Schema):
     systems: dict[str, SystemRecord]
     failures: dict[str, str]
     read_seconds: float
-    """To decode and resize one of the shipped photos. It is no part of a row."""
+    """The time to decode and resize one of the shipped photos. No row includes it."""
 
 
 def measure_encoder_latency(
@@ -70,7 +74,7 @@ def measure_encoder_latency(
     threads: int | None = None,
     progress: Progress = SILENT,
 ) -> EncoderLatency:
-    """From a decoded image of the encoder's size to its features on the host."""
+    """Time each system from a decoded image of the encoder's size to its features on the host."""
     check_batch(bundle, batch_size)
     for name in against:
         if name not in PEERS:

@@ -1,4 +1,4 @@
-"""One round of one system on a bundle with no generator, and onesdaug as such a system."""
+"""Timing one round of one encoder, for a bundle with no generator, and onesdaug's own encoder."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from time import perf_counter
 
 import numpy as np
 from PIL import Image
+from typing_extensions import override
 
 from onesdaug.bench.ours import describe_chain
 from onesdaug.bench.timing import (
@@ -29,36 +30,43 @@ from onesdaug.progress import Progress
 from onesdaug.runtime.chain import Chain
 
 _WARM_UP = Repeats(least=3, most=3, seconds=0)
-"""A GPU records its work in the second run, and replays it from the third."""
+"""Three warm-up runs: a GPU records its work in the second, and replays it from the third."""
 
 
 class EncoderSystem(ABC):
+    """An image encoder that the bench can time: onesdaug's or a peer's."""
+
     about: SystemInfo
 
     @abstractmethod
     def encode(self, images: Sequence[Image.Image]) -> np.ndarray:
-        """The features of one batch, on the host."""
+        """Return the features of one batch, on the host."""
 
     @abstractmethod
     def in_use(self) -> int:
-        """Bytes of the device's memory."""
+        """Return the bytes of device memory in use."""
 
     def close(self) -> None:  # noqa: B027 - a peer's process simply ends.
-        pass
+        """Release the system's resources. By default, do nothing."""
 
 
 class OurEncoder(EncoderSystem):
+    """onesdaug's own encoder, with no generated views, as a system for the bench to time."""
+
     def __init__(self, bundle: Bundle, job: BenchJob, progress: Progress) -> None:
         self._settings = bundle.settings(views=0)
         self._chain = Chain(bundle, job.target, job.batch_size, progress, compile=job.compile)
         self.about = describe_chain(self._chain)
 
+    @override
     def encode(self, images: Sequence[Image.Image]) -> np.ndarray:
         return np.concatenate([one.features for one in self._chain.embed(images, self._settings)])
 
+    @override
     def in_use(self) -> int:
         return self._chain.device.backend.memory.in_use()
 
+    @override
     def close(self) -> None:
         self._chain.close()
 
@@ -66,6 +74,7 @@ class OurEncoder(EncoderSystem):
 def measure_encoder_round(
     job: BenchJob, start: Callable[[], EncoderSystem], progress: Progress
 ) -> Round:
+    """Start a system, warm it up, and time single images and then batches."""
     batch = sample_images(job.side, job.batch_size or 1)
     began = perf_counter()
     with closing(start()) as system:

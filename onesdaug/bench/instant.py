@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing_extensions import override
+
 from onesdaug.bundle.manifest import Graph, StoredFile, Target
 from onesdaug.engines.base import Backend, Buffers, Launch, Program
 from onesdaug.engines.device import Device, Engine
@@ -10,6 +12,7 @@ from onesdaug.runtime.chain import Chain
 
 
 class _Nothing(Program):
+    @override
     def bind(self, buffers: Buffers) -> Launch:
         return lambda: None
 
@@ -20,21 +23,26 @@ class _InstantBackend(Backend):
     def __init__(self) -> None:
         self.memory = HostMemory()
 
+    @override
     def files(self, graph: Graph) -> list[StoredFile]:
         return []
 
+    @override
     def load(self, graph: Graph) -> Program:
         return _Nothing()
 
+    @override
     def close(self) -> None:
         self.memory.close()
 
 
 class InstantChain(Chain):
-    """Its results are zeros."""
+    """A chain that runs no graph and gives zeros, for timing the runtime's overhead."""
 
+    @override
     def _open(self, target: Target | None, compile: bool) -> Device:
         return Device(_InstantBackend())
 
+    @override
     def _load(self, name: str) -> Engine:
         return Engine(self.device, self.bundle.manifest.graphs[name])

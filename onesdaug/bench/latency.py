@@ -45,27 +45,31 @@ _OTHER_PICTURE = 0.1
 
 
 class LatencyRow(Schema):
+    """One system's speed and memory at one noise level."""
+
     system: str
     noise: float
     steps: int
     seconds: float
-    """The median."""
+    """The median time to generate one image."""
     p95: float
     repeats: int
     ratio: float
-    """These seconds over onesdaug's."""
+    """This system's median time divided by onesdaug's."""
     peak_mib: float
     images_per_second: float | None
-    """In batches."""
+    """The throughput in batches."""
     tflop: float
     tflop_per_second: float
     stages: dict[str, float]
     difference: float | None
-    """Of a peer's picture from onesdaug's."""
+    """The relative error between a peer's picture and onesdaug's."""
     published_seconds: float | None
 
 
 class Latency(Schema):
+    """The result of the generator bench: the set-up, and a row for each system and noise level."""
+
     device: str
     backend: str
     host: str
@@ -82,11 +86,11 @@ class Latency(Schema):
     failures: dict[str, str]
     """Peers that have no rows, and why."""
     runtime_seconds: float
-    """What a row would take if the engines returned at once."""
+    """The runtime's overhead: what a row would take if the engines returned at once."""
     runtime_seconds_with_encoder: float
-    """Likewise for classifying an image, which also resizes it for the encoder."""
+    """The same overhead for classifying an image, which also resizes it for the encoder."""
     upscale_seconds: dict[int, float]
-    """By the upscaler's input side. It is no part of `LatencyRow.seconds`."""
+    """The upscaler's time, by its input side. `LatencyRow.seconds` does not include it."""
     published_setup: str | None
 
 
@@ -105,7 +109,7 @@ def measure_latency(
     threads: int | None = None,
     progress: Progress = SILENT,
 ) -> Latency:
-    """Batch 1 and one view: from an image of the generator's size to a picture on the host.
+    """Time one view at batch 1, from an image of the generator's size to a picture on the host.
 
     `repeats` are spread over the rounds. Without it, a row takes 3 to 30 runs, as fit in 10 s.
     """
@@ -141,7 +145,7 @@ def _plan(bundle: Bundle, settings: Settings, levels: Sequence[float]) -> list[N
 
 
 def _baseline(bundle: Bundle, settings: Settings, levels: Sequence[float]) -> dict[str, Any] | None:
-    """How a job changes to run the paper's chain, or None if that is what the bundle runs."""
+    """Return the changes that make a job run the paper's chain, or None if the bundle does."""
     recipe, paper = bundle.manifest.recipe, load_recipe("paper")
     levers = {"sampler", "steps", "guided_share", "reuse_interval"}
     without = settings.replace(**paper.defaults.model_dump(include=levers))

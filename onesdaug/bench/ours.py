@@ -8,6 +8,7 @@ from statistics import median
 
 import numpy as np
 from PIL import Image
+from typing_extensions import override
 
 from onesdaug import __version__
 from onesdaug.bench.instant import InstantChain
@@ -37,6 +38,7 @@ _MANY = Repeats(least=10, most=200, seconds=0.2)
 def generate(
     chain: Chain, images: Sequence[Image.Image], level: NoiseLevel, lap: Lap
 ) -> np.ndarray:
+    """Generate one view of each image as (images, side, side, 3), calling `lap` at stage ends."""
     augmenter, device = chain.view_generator, chain.device
     device.after_stage = lap
     try:
@@ -50,6 +52,7 @@ def generate(
 
 
 def describe_chain(chain: Chain) -> SystemInfo:
+    """Return the backend, device, precision and library versions that a chain runs with."""
     run_info, on_gpu = chain.run_info, isinstance(chain.device.backend.memory, CudaMemory)
     libraries = {"onesdaug": __version__, **versions("numpy", "pillow")}
     if on_gpu:
@@ -65,6 +68,8 @@ def describe_chain(chain: Chain) -> SystemInfo:
 
 
 class OurChain(System):
+    """onesdaug's own view generation, as a system for the bench to time."""
+
     def __init__(self, bundle: Bundle, job: BenchJob, progress: Progress) -> None:
         self._bundle, self._job = bundle, job
         self._open = partial(Chain, bundle, job.target, progress=progress, compile=job.compile)
@@ -75,17 +80,21 @@ class OurChain(System):
         usual = LARGE_BATCH if self.about.on_gpu or not denoise.is_large else 1
         self.batch_size = job.batch_size or min(usual, bundle.max_batch)
 
+    @override
     def generate(self, images: Sequence[Image.Image], level: NoiseLevel, lap: Lap) -> np.ndarray:
         return generate(self._chain_for(len(images)), images, level, lap)
 
+    @override
     def synchronize(self) -> None:
         assert self._chain is not None
         self._chain.device.synchronize()
 
+    @override
     def in_use(self) -> int:
         assert self._chain is not None
         return self._chain.device.backend.memory.in_use()
 
+    @override
     def tflop(self, level: NoiseLevel) -> float:
         graphs = self._bundle.manifest.graphs
         total = sum(graphs[name].tflop for name in ("condition", "perturb", "decode"))
@@ -95,8 +104,9 @@ class OurChain(System):
             total += graph.tflop if step.guided else graph.tflop_unguided or 0
         return total
 
+    @override
     def apart(self, repeats: Repeats) -> dict[str, float]:
-        """The runtime's own cost at the level with the most steps, and each upscaler's time."""
+        """Time the runtime's overhead at the level with the most steps, and each upscaler."""
         recipe, level = self._bundle.manifest.recipe, max(self._job.levels, key=lambda x: x.steps)
         images = sample_images(recipe.generator.size, 1)
         with InstantChain(self._bundle, batch_size=1) as instant:
@@ -118,13 +128,14 @@ class OurChain(System):
             found[str(side)] = median(repeat(run, repeats))
         return found
 
+    @override
     def close(self) -> None:
         chain, self._chain = self._chain, None
         if chain:
             chain.device.backend.close()
 
     def _chain_for(self, batch: int) -> Chain:
-        """A chain of its own for each batch size, so that one's memory is not another's."""
+        """Return a chain for this batch size, closing any other so its memory is not counted."""
         if self._chain is None or self._chain.batch_size != batch:
             self.close()
             self._chain = self._open(batch)

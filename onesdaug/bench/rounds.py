@@ -1,4 +1,4 @@
-"""Giving onesdaug and its peers their turns. Both kinds of bench share this."""
+"""Timing onesdaug and its peers in alternating rounds, for the generator and encoder benches."""
 
 from __future__ import annotations
 
@@ -17,18 +17,23 @@ _ROUNDS = 3
 
 
 class SystemRecord(SystemInfo):
+    """A system's description, with its load and warm-up times from the first round."""
+
     load_seconds: float
     warmup_seconds: float
 
 
 @dataclass(frozen=True)
 class BenchRounds:
+    """The rounds that every system completed, and the peers that failed."""
+
     rounds: dict[str, list[Round]]
-    """By system, with onesdaug first."""
+    """Each system's rounds, with onesdaug first."""
     failures: dict[str, str]
     """Peers that have no rounds, and why."""
 
     def systems(self) -> dict[str, SystemRecord]:
+        """Return each system's description and start-up times, by name."""
         return {
             name: SystemRecord(
                 **dict(first.about),
@@ -40,6 +45,7 @@ class BenchRounds:
 
 
 def describe_host() -> str:
+    """Return one line with the CPU, its instruction sets, the OS and the Python version."""
     cpu = ", ".join(filter(None, [describe_cpu(), " ".join(cpu_flags())]))
     return f"{cpu}; {platform.system()}; Python {platform.python_version()}"
 
@@ -51,14 +57,14 @@ def take_turns(
     progress: Progress,
     optimum_python: Path | None = None,
 ) -> BenchRounds:
-    """Spread `repeats` runs of each system's job over the rounds. onesdaug's job comes first."""
+    """Time the systems in turn, spreading `repeats` runs over the rounds. onesdaug goes first."""
     has_peers = len(jobs) > 1
     rounds = rounds or (_ROUNDS if has_peers else 1)
     rounds = min(rounds, repeats or rounds)
     found: dict[str, list[Round]] = {name: [] for name in jobs}
     failures, like_ours = {}, dict[str, object]()
     for number in range(rounds):
-        # Back and forth, so that a drift in the machine's speed falls on all alike.
+        # Reverse the order each round, so that a drift in the machine's speed affects all alike.
         for name in list(found)[:: -1 if number % 2 else 1]:
             turn = {"repeats": _share(repeats, number, rounds), "first_round": not number}
             job = jobs[name].model_copy(update=turn | like_ours)

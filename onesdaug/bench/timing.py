@@ -1,4 +1,4 @@
-"""One round of one system. onesdaug and every peer are timed by this same code."""
+"""Timing one round of one system. onesdaug and every peer are timed by this same code."""
 
 from __future__ import annotations
 
@@ -30,15 +30,19 @@ OURS = "onesdaug"
 SAME_LEVERS = "diffusers-levers"
 STAGES = ("condition", "perturb", "denoise", "decode")
 Lap = Callable[[str], None]
-"""Told a stage's name when some of its work has been queued."""
+"""A callback that gets a stage's name when some of that stage's work has been queued."""
 
 
 class NoiseLevel(Schema):
+    """The settings for one noise level, and the number of denoising steps that they take."""
+
     settings: Settings
     steps: int
 
 
 class Repeats(Schema):
+    """How often to repeat a timed run: from `least` to `most` times, within a time budget."""
+
     least: int
     most: int
     seconds: float
@@ -46,6 +50,8 @@ class Repeats(Schema):
 
 
 class BenchJob(Schema):
+    """What one system must run in one round. It is passed to a child process as JSON."""
+
     system: str
     bundle: Path
     scratch: Path
@@ -53,20 +59,22 @@ class BenchJob(Schema):
     baseline: bool = False
     """Whether a peer is to leave out the bundle's levers, and run the paper's chain."""
     levels: list[NoiseLevel] = Field(default_factory=list)
-    """Empty for a bundle with no generator."""
+    """The noise levels to time. Empty for a bundle with no generator."""
     repeats: Repeats = Repeats(least=1, most=1, seconds=0)
     first_round: bool = True
-    """What is reported apart from the times is measured only in the first round."""
+    """Whether this is the first round, the only one that measures what is not a row's time."""
     batch_size: int | None
-    """For the throughput. None leaves the choice to onesdaug, which goes first."""
+    """The batch size for the throughput. None leaves the choice to onesdaug, which goes first."""
     target: Target | None
     compile: bool
     threads: int | None = None
     on_gpu: bool | None = None
-    """Where onesdaug ran, and so where a peer must."""
+    """Whether onesdaug ran on a GPU. A peer must run in the same place."""
 
 
 class SystemInfo(Schema):
+    """What a timed system ran on: its backend, device, precision and library versions."""
+
     backend: str
     version: str
     device: str
@@ -77,6 +85,8 @@ class SystemInfo(Schema):
 
 
 class LevelTiming(Schema):
+    """One round's measurements at one noise level."""
+
     steps: int
     seconds: list[float]
     peak_bytes: int
@@ -86,6 +96,8 @@ class LevelTiming(Schema):
 
 
 class Round(Schema):
+    """Everything measured for one system in one round."""
+
     about: SystemInfo
     load_seconds: float
     warmup_seconds: float
@@ -95,37 +107,43 @@ class Round(Schema):
 
 
 class System(ABC):
+    """A view generator that the bench can time: onesdaug or a peer."""
+
     about: SystemInfo
     batch_size: int
 
     @abstractmethod
     def generate(self, images: Sequence[Image.Image], level: NoiseLevel, lap: Lap) -> np.ndarray:
-        """One view of each image, on the host."""
+        """Generate one view of each image, and return them on the host."""
 
     @abstractmethod
-    def synchronize(self) -> None: ...
+    def synchronize(self) -> None:
+        """Wait until the device has finished all queued work."""
 
     @abstractmethod
     def in_use(self) -> int:
-        """Bytes of the device's memory."""
+        """Return the bytes of device memory in use."""
 
     @abstractmethod
-    def tflop(self, level: NoiseLevel) -> float: ...
+    def tflop(self, level: NoiseLevel) -> float:
+        """Return the work of generating one image at this level, in TFLOP."""
 
     def apart(self, repeats: Repeats) -> dict[str, float]:
-        """Seconds that are no part of a row, by name."""
+        """Time any work that no row includes, and return the seconds by name."""
         return {}
 
     def close(self) -> None:  # noqa: B027 - a peer's process simply ends.
-        pass
+        """Release the system's resources. By default, do nothing."""
 
 
 def check_batch(bundle: Bundle, batch_size: int | None) -> None:
+    """Raise `InputError` if the batch size is more than the bundle takes."""
     if batch_size and batch_size > (limit := bundle.max_batch):
         raise InputError(f"This bundle takes {limit} images at a time. Lower --batch-size.")
 
 
 def versions(*packages: str) -> dict[str, str]:
+    """Return the version of each of these packages that is installed."""
     found = {}
     for package in packages:
         with suppress(PackageNotFoundError):
@@ -134,15 +152,18 @@ def versions(*packages: str) -> dict[str, str]:
 
 
 def sample_images(side: int, count: int) -> list[Image.Image]:
+    """Return `count` square images of `side` pixels, cycling through the shipped photos."""
     photos = [Image.fromarray(square(load_image(path), side)) for path in samples.photos()]
     return [photos[index % len(photos)] for index in range(count)]
 
 
 def picture_path(job: BenchJob, system: str, level: int) -> Path:
+    """Return where a system's output at a level is saved, to be compared with the others'."""
     return job.scratch / f"{system}-{level}.npy"
 
 
 def measure_round(job: BenchJob, start: Callable[[], System], progress: Progress) -> Round:
+    """Start a system, warm it up and time each noise level. The first round also times batches."""
     images = sample_images(job.side, 1)
     began = perf_counter()
     system = start()
@@ -181,6 +202,7 @@ def measure_round(job: BenchJob, start: Callable[[], System], progress: Progress
 
 
 def repeat(run: Callable[[], object], repeats: Repeats) -> list[float]:
+    """Call `run` as often as `repeats` says, and return the seconds that each call took."""
     times: list[float] = []
     while len(times) < repeats.least or (
         len(times) < repeats.most and sum(times) < repeats.seconds
@@ -196,11 +218,14 @@ def _timed(run: Callable[[], object]) -> float:
 
 
 def no_lap(stage: str) -> None:
-    pass
+    """Do nothing. This is the `Lap` of a run whose stages are not timed."""
 
 
 def _warm_up(system: System, images: list[Image.Image], levels: list[NoiseLevel]) -> None:
-    """A step of each graph runs every kernel. A GPU needs two runs a level to record them."""
+    """Run a step of each graph, which runs every kernel.
+
+    On a GPU, also run each level twice, which recording its CUDA graphs needs.
+    """
     settings = levels[0].settings
     steps = min(2, settings.reuse_interval, settings.schedule_steps)
     share = min(1, (steps + 0.5) / settings.schedule_steps)

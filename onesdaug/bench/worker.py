@@ -9,6 +9,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from typing_extensions import override
+
 from onesdaug.bench.encoder_timing import EncoderSystem, OurEncoder, measure_encoder_round
 from onesdaug.bench.ours import OurChain
 from onesdaug.bench.timing import OURS, SAME_LEVERS, BenchJob, Round, System, measure_round
@@ -21,7 +23,7 @@ from onesdaug.schema import Schema
 WRITE_MODELS, EXPORT_MODELS = "writing the weights for optimum", "optimum's export"
 CONVERT_MODELS = "converting the models for openvino"
 PREPARATIONS = {"optimum": (WRITE_MODELS, EXPORT_MODELS), "openvino": (CONVERT_MODELS,)}
-"""For a peer, the jobs that come before its first round, and time nothing."""
+"""For each peer, the untimed jobs that come before its first round."""
 
 
 class _Reply(Schema):
@@ -32,6 +34,7 @@ class _Reply(Schema):
 
 
 def run_here(job: BenchJob, progress: Progress) -> Round | None:
+    """Run a job in this process, and return its round. A preparation job returns None."""
     bundle = Bundle.open(job.bundle)
     if any(job.system in tasks for tasks in PREPARATIONS.values()):
         _prepare(bundle, job)
@@ -89,6 +92,7 @@ def _system(name: str, progress: Progress) -> Callable[[Bundle, BenchJob], Syste
 
 
 def run_apart(job: BenchJob, progress: Progress, python: Path | None = None) -> Round | None:
+    """Run a job in a child process, under `python` if given, and relay its warnings and errors."""
     answer = job.scratch / "reply.json"
     answer.unlink(missing_ok=True)
     worker = subprocess.run(
@@ -123,6 +127,7 @@ class _Warnings(Progress):
     def __init__(self) -> None:
         self.given: list[str] = []
 
+    @override
     def warn(self, message: str) -> None:
         if message not in self.given:
             self.given.append(message)

@@ -1,1 +1,1 @@
-"""Building one graph and running one graph, on TensorRT or ONNX Runtime."""
+"""Building and running single graphs on TensorRT, ONNX Runtime, OpenVINO or torch."""

@@ -1,4 +1,4 @@
-"""What a backend provides. It only executes: the `device` module does the checking."""
+"""The interface of an inference backend. It only executes: the `device` module does the checks."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ from onesdaug.progress import SILENT, Progress
 K = TypeVar("K")
 V = TypeVar("V")
 ALIGNMENT = 256
-"""TensorRT requires it of every tensor's address."""
+"""The alignment in bytes that TensorRT requires of every tensor's address."""
 NO_CUDA_GRAPHS = "ONESDAUG_NO_CUDA_GRAPHS"
-"""The environment variable that turns recording off."""
+"""The environment variable that turns off the recording of CUDA graphs."""
 
 
 class Buffer(NamedTuple):
@@ -35,16 +35,18 @@ class Buffer(NamedTuple):
 
     @property
     def nbytes(self) -> int:
+        """The tensor's size in bytes."""
         return math.prod(self.shape) * self.dtype.itemsize
 
     def rows(self, start: int, stop: int) -> Buffer:
+        """Return the slice `start:stop` of the first axis, in the same memory."""
         if not 0 <= start < stop <= self.shape[0]:
             raise IndexError(f"rows {start}:{stop} are outside a buffer of shape {self.shape}")
         offset = start * (self.nbytes // self.shape[0])
         return Buffer(self.pointer + offset, (stop - start, *self.shape[1:]), self.dtype)
 
     def as_array(self) -> np.ndarray:
-        """The same bytes as an array. Only for memory on the host."""
+        """Return a NumPy view of the same bytes. Only for memory on the host."""
         raw = (ctypes.c_byte * self.nbytes).from_address(self.pointer)
         return np.frombuffer(memoryview(raw), self.dtype).reshape(self.shape)
 
@@ -54,7 +56,7 @@ class Memory(ABC):
 
     @abstractmethod
     def allocate(self, nbytes: int) -> int:
-        """An address, aligned to `ALIGNMENT`, that is valid until `free` or `close`."""
+        """Return a new address, aligned to `ALIGNMENT`, that is valid until `free` or `close`."""
 
     @abstractmethod
     def free(self, pointer: int) -> None:
@@ -69,35 +71,38 @@ class Memory(ABC):
         """Queue a copy to the host. `array` is valid only after `synchronize`."""
 
     @abstractmethod
-    def synchronize(self) -> None: ...
+    def synchronize(self) -> None:
+        """Wait until all queued work has finished."""
 
     @abstractmethod
     def in_use(self) -> int:
-        """Bytes that the run occupies now, weights and working memory included."""
+        """Return the bytes that the run occupies now, weights and working memory included."""
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release every allocation and the queue."""
 
 
 Buffers = Mapping[str, Buffer]
-"""One for each of a graph's inputs and outputs."""
+"""A buffer for each of a graph's inputs and outputs, by name."""
 Launch = Callable[[], None]
 """Queues work on buffers that were chosen beforehand."""
 
 
 def shapes_of(buffers: Buffers) -> dict[str, tuple[int, ...]]:
+    """Return the shape of each buffer, by name."""
     return {name: buffer.shape for name, buffer in buffers.items()}
 
 
 class Program(ABC):
-    """One graph, loaded."""
+    """One graph, loaded on a backend and ready to be bound to buffers."""
 
     @abstractmethod
     def bind(self, buffers: Buffers) -> Launch:
-        """One run of the graph."""
+        """Return a function that queues one run of the graph on these buffers."""
 
     def record(self, runs: Sequence[Buffers]) -> Launch | None:
-        """The runs in order as a CUDA graph, or None if this backend has none.
+        """Record the runs as a CUDA graph and return its launch, or None if the backend cannot.
 
         The same runs have just been made through `bind`, and the queue is empty. Recording may
         overwrite their outputs.
@@ -106,7 +111,7 @@ class Program(ABC):
 
 
 class Specialisations(Generic[K, V]):
-    """A graph's compiled forms, one for each size, where each holds its own copy of the weights.
+    """A cache of a graph's compiled forms, one for each size, each with a copy of the weights.
 
     A form lives while a launch refers to it, so one that only a probe used is freed.
     """
@@ -117,13 +122,14 @@ class Specialisations(Generic[K, V]):
         self._latest: V | None = None
 
     def get(self, size: K) -> V:
+        """Return the form for this size, compiling it if it is not cached."""
         if size not in self._forms:
-            self._latest = None  # Its memory may be needed for the next.
+            self._latest = None  # Let it go: the next form may need its memory.
             self._forms[size] = self._latest = self._compile(size)
         return self._forms[size]
 
     def take_all(self) -> list[V]:
-        """The forms that still live, for the caller to release."""
+        """Return the forms that are still alive, for the caller to release."""
         forms, self._latest = list(self._forms.values()), None
         return forms
 
@@ -133,47 +139,54 @@ class BackendRequest:
     """What every backend is constructed from."""
 
     folder: Path
-    """The paths of the graphs' files are relative to it."""
+    """The folder that the paths of the graphs' files are relative to."""
     form: Form | None
     progress: Progress = SILENT
     bundle: Bundle | None = None
     """None while export checks a graph that is in no bundle yet."""
     gpu: str = ""
-    """Its description, for a backend that needs one."""
+    """The GPU's description from `describe_gpu`, for a backend that needs a GPU."""
     compile: bool = False
 
     def files(self, graph: Graph) -> list[StoredFile]:
-        """The graph in the requested form, and its weights."""
+        """Return the graph's ONNX file in the requested form, and its weights file."""
         return [graph.fused[self.form] if self.form else graph.onnx, graph.weights]
 
 
 class Backend(ABC):
+    """An inference library on one device, which loads graphs and owns their memory."""
+
     name: str
-    """Recorded in every result."""
+    """The backend's name, which is recorded in every result."""
     version: str
     device: str
     memory: Memory
     records: Literal["nothing", "loops", "everything"] = "nothing"
-    """Which work is worth a CUDA graph."""
+    """Which work is worth recording as a CUDA graph."""
     prepares_each_size = False
     """Whether the first run of each batch size compiles, so that batches are padded to a few."""
     layout = 0
-    """Changes when the backend moves its working memory, which voids every recording."""
+    """A counter that rises when working memory moves, which invalidates every CUDA graph."""
 
     @abstractmethod
     def files(self, graph: Graph) -> list[StoredFile]:
-        """The files that `load` will read. The first is the one that it opens."""
+        """Return the files that `load` will read. The first is the one that it opens."""
 
     def precision(self, graph: Graph) -> str:
-        """What the graph runs in here. `int8+bf16` means that its other layers are in BF16."""
+        """Return the precision that the graph runs in on this backend.
+
+        `int8+bf16` means that the layers that are not in INT8 are in BF16.
+        """
         return "fp32" if graph.precision == "bf16" else graph.precision
 
     def fp32_advice(self, graph: Graph) -> str:
-        """A sentence that says how to run the graph in FP32 on this device."""
+        """Return a sentence that says how to run the graph in FP32 on this device."""
         return fp32_advice(graph.kind)
 
     @abstractmethod
-    def load(self, graph: Graph) -> Program: ...
+    def load(self, graph: Graph) -> Program:
+        """Load a graph onto the device."""
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release every loaded graph and the device's memory."""

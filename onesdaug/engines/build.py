@@ -40,7 +40,7 @@ Flavour = Literal["auto", "rtx", "classic"]
 ENGINE_VERSION = 1
 """Raise it when a change to `build_worker` changes the engines, so that they are built again."""
 HAS_FP32_PRODUCTS = 75
-"""The status with which `build_worker` refuses a graph for Turing."""
+"""The exit status with which `build_worker` refuses FP32 matrix products for Turing."""
 
 
 @dataclass(frozen=True)
@@ -50,20 +50,25 @@ class Builder:
     library: Library
     version: str
     gpu: str | None
-    """The description of this machine's, if the engines are for it."""
+    """The description of the local GPU, if the engines are built for it."""
     card: str | None = None
-    """A name in `RTX_CARDS`, if they are for that. With neither, they are portable."""
+    """A name in `RTX_CARDS`, if they are built for that card. With neither, they are portable."""
 
     @property
     def capability(self) -> Capability | None:
+        """The target's compute capability, or None for portable engines."""
         return capability_of(self.gpu) if self.gpu else RTX_CARDS.get(self.card or "")
 
     @property
     def is_rtx_on_turing(self) -> bool:
+        """Whether TensorRT-RTX builds for Turing, where it has no FP32 matrix products."""
         return (self.library, self.capability) == (RTX, TURING)
 
     def cards(self, precision: Precision) -> tuple[str, ...]:
-        """The cards to name to TensorRT-RTX. With none, it takes this GPU, or Ampere and later."""
+        """Return the cards for TensorRT-RTX to target.
+
+        With none, it builds for the local GPU, or for Ampere and later.
+        """
         if self.capability is None and precision == "fp8":
             return tuple(name for name, capability in RTX_CARDS.items() if capability >= ADA)
         return (self.card,) if self.card else ()
@@ -75,11 +80,12 @@ class Builder:
             raise InputError(f"{NO_FP32_ON_TURING}. Export in fp16, or with --target cuda.")
 
     def fp32_advice(self, kind: str) -> str:
+        """Return a sentence that says how to run a kind of graph in FP32 on the target card."""
         return fp32_advice(kind, self.library, self.capability)
 
 
 def find_builder(flavour: Flavour = "auto", card: str | None = None) -> Builder:
-    """The builder for a named `card`, else for this machine's GPU, else for portable engines.
+    """Return the builder for `card`, else for the local GPU, else for portable engines.
 
     `auto` takes TensorRT-RTX if it is installed and lists the card, and else classic TensorRT.
     """
@@ -116,7 +122,7 @@ def find_builder(flavour: Flavour = "auto", card: str | None = None) -> Builder:
 
 
 def _find_library(flavour: Flavour) -> tuple[Library, str]:
-    """The module's name and its version."""
+    """Return the module name and version of the installed TensorRT of this flavour."""
     wanted = {"auto": (RTX, CLASSIC), "rtx": (RTX,), "classic": (CLASSIC,)}[flavour]
     library = next((name for name in wanted if find_spec(name)), None)
     if library is None:
@@ -136,7 +142,10 @@ def _find_library(flavour: Flavour) -> tuple[Library, str]:
 
 
 def build_engines(bundle: Bundle, builder: Builder, progress: Progress = SILENT) -> Bundle:
-    """The bundle with an engine for each graph. The caller holds the folder, and commits."""
+    """Build an engine for each graph, reusing any that is up to date, and return the new bundle.
+
+    The caller must hold the folder's lock, and commit the manifest afterwards.
+    """
     graphs = bundle.manifest.graphs
     for graph in graphs.values():
         check_runs("trt", graph.precision, graph.int8_form)
@@ -152,7 +161,7 @@ def build_engines(bundle: Bundle, builder: Builder, progress: Progress = SILENT)
 
 
 def build_job(bundle: Bundle, graph: Graph, builder: Builder) -> dict[str, object]:
-    """What `build_worker` must know to build a graph."""
+    """Return the JSON job from which `build_worker` builds a graph's engine."""
     return {
         "onnx": str(bundle.folder / graph.onnx.path),
         # Tuned for one image, the case that latency is measured on; larger batches are accepted.
@@ -199,14 +208,14 @@ def _engine(bundle: Bundle, graph: Graph, builder: Builder, progress: Progress) 
 
 
 def _logged_bytes(log: str, kind: str) -> int | None:
-    """The builder's log is the only place that gives an engine's memory without a GPU."""
+    """Read an engine's memory from the builder's log, the only source of it without a GPU."""
     return max(map(int, re.findall(rf"Total {kind} Memory: (\d+)", log)), default=None)
 
 
 def _run_worker(job: dict[str, object], graph: Graph, builder: Builder) -> str:
     """Build in a child process, and return its log.
 
-    The builder can crash outright, and it keeps what it allocates.
+    A child is used because the builder can crash outright, and never frees what it allocates.
     """
     environment = os.environ | {
         "POLYGRAPHY_USE_TENSORRT_RTX": str(int(builder.library == RTX)),

@@ -22,6 +22,7 @@ from onesdaug.engines.build import HAS_FP32_PRODUCTS
 
 
 def configure(job: dict[str, Any], builder: Any, network: Any) -> Any:
+    """Return the TensorRT builder configuration for a job's input shapes and target cards."""
     profile = Profile()
     for name, (smallest, tuned, largest) in job["profile"].items():
         profile.add(name, smallest, tuned, largest)
@@ -45,6 +46,7 @@ def _has_fp32_products(network: Any) -> bool:
 
 
 def build(job: dict[str, Any]) -> None:
+    """Build the engine for a job from `build.build_job`, and write it to `job["engine"]`."""
     # TensorRT's notes, which give the engine's memory, arrive as verbose messages of this module.
     G_LOGGER.module_severity = {
         "": G_LOGGER.WARNING,
@@ -53,7 +55,7 @@ def build(job: dict[str, Any]) -> None:
     # Strongly typed: each layer's precision is the one in the ONNX file, and no flag sets it.
     network = network_from_onnx_path(job["onnx"], strongly_typed=True)
     if job["refuse_fp32_products"] and _has_fp32_products(network[1]):
-        sys.exit(HAS_FP32_PRODUCTS)  # They fail to build, or build and give zeros.
+        sys.exit(HAS_FP32_PRODUCTS)  # On Turing they fail to build, or build and give zeros.
     Path(job["engine"]).write_bytes(engine_bytes_from_network(network, partial(configure, job)))
 
 

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from onesdaug.bundle.manifest import Precision
 
 Library = Literal["tensorrt_rtx", "tensorrt"]
-"""The modules of TensorRT-RTX and of classic TensorRT."""
+"""The module name of TensorRT-RTX or of classic TensorRT."""
 RTX: Library = "tensorrt_rtx"
 CLASSIC: Library = "tensorrt"
 Capability = tuple[int, int]
@@ -23,7 +23,7 @@ RTX_CARDS: dict[str, Capability] = {
     "sm120": (12, 0),
     "sm121": (12, 1),
 }
-"""Those that TensorRT-RTX 1.7 lists. Orin (8.7), H100 (9.0) and B200 (10.0) are not among them."""
+"""The cards that TensorRT-RTX 1.7 lists: not Orin (8.7), H100 (9.0) or B200 (10.0)."""
 NO_FP32_ON_TURING = (
     "TensorRT-RTX cannot multiply matrices in FP32 on a Turing card (compute capability 7.5)"
 )
@@ -31,7 +31,7 @@ _WITH_ATTENTION = ("denoise", "perturb", "decode")
 
 
 def capability_of(gpu: str) -> Capability:
-    """The major and minor number in what `cuda.describe_gpu` returned."""
+    """Parse the compute capability, as (major, minor), from `cuda.describe_gpu`'s text."""
     major, minor = gpu.rstrip(")").rpartition(" ")[2].split(".")
     return int(major), int(minor)
 
@@ -46,7 +46,10 @@ def check_card_takes(precision: Precision, capability: Capability | None) -> Non
 
 
 def fp32_advice(kind: str, library: str | None = None, capability: Capability | None = None) -> str:
-    """How to run a kind of graph in FP32. `library` is the TensorRT that would build it, if any."""
+    """Return a sentence that says how to run a kind of graph in FP32.
+
+    `library` is the TensorRT that would build it, if any.
+    """
     flag = f"--keep-fp32 {kind}"
     if (library, capability) == (RTX, TURING):
         return f"{NO_FP32_ON_TURING}, so export again with --target cuda {flag}."

@@ -1,4 +1,7 @@
-"""The one measure by which a graph or an engine is held to its original model."""
+"""The one error measure by which a graph or an engine is compared with its original model.
+
+A probe is a set of sample inputs, with the outputs that the original model gave for them.
+"""
 
 from __future__ import annotations
 
@@ -11,14 +14,14 @@ from onesdaug.bundle.manifest import Graph
 
 Arrays = Mapping[str, np.ndarray]
 UNGUIDED = "unguided_"
-"""In a probe, before the name of an output of the conditioned branch alone."""
+"""In a probe, the name prefix of an output computed from the conditioned branch alone."""
 
 
 def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
-    """The size of the difference over the size of the expected values about their mean.
+    """Return the norm of the difference over the norm of the expected values about their mean.
 
-    Measuring about the mean makes a solid colour score at least 1 against any picture. Pictures
-    are forgiven one grey level, which rounding alone can cause.
+    Measuring about the mean makes a solid colour score at least 1 against any picture. Pictures are
+    forgiven one grey level, which rounding alone can cause.
     """
     difference = np.abs(actual.astype(np.float64) - expected)
     if not np.isfinite(difference).all():
@@ -30,11 +33,15 @@ def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
 
 
 def worst_error(actual: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray]) -> float:
+    """Return the largest `relative_error` among the expected outputs."""
     return max(relative_error(actual[name], value) for name, value in expected.items())
 
 
 def probe_error(run: Callable[[Arrays], Arrays], graph: Graph, probe: Arrays, batch: int) -> float:
-    """On a probe's first `batch` images, with each number of branches that the graph takes."""
+    """Return the worst error on a probe's first `batch` images.
+
+    The graph runs once with each number of guidance branches that it takes.
+    """
     branched = any(spec.branched for spec in graph.inputs.values())
     cases = (split_probe(graph, probe, batch, branches) for branches in (2, 1)[: 1 + branched])
     return max(worst_error(run(inputs), expected) for inputs, expected in cases)
@@ -43,7 +50,7 @@ def probe_error(run: Callable[[Arrays], Arrays], graph: Graph, probe: Arrays, ba
 def split_probe(
     graph: Graph, probe: Arrays, batch: int, branches: int = 2
 ) -> tuple[Arrays, Arrays]:
-    """The inputs and the expected outputs."""
+    """Return a probe's inputs and expected outputs, cut to `batch` images and `branches`."""
     arrays = {}
     for name, spec in graph.tensors.items():
         if name in probe:

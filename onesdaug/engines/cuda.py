@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import Any
 
 import numpy as np
+from typing_extensions import override
 
 from onesdaug.engines.base import ALIGNMENT, Buffer, Launch, Memory
 from onesdaug.errors import BackendError, option
@@ -43,7 +44,7 @@ def _call(name: str, *arguments: object) -> Any:
 
 
 def describe_gpu() -> str:
-    """The name and compute capability of CUDA device 0. Raises `NoGpuError` without one."""
+    """Return the name and compute capability of CUDA device 0, or raise `NoGpuError`."""
     try:
         status, count = _runtime().cudaGetDeviceCount()
     except RuntimeError as error:  # Some releases raise when they find no driver library.
@@ -66,27 +67,30 @@ def _old_driver(driver: tuple[int, int]) -> OldDriverError:
 
 
 def driver_cuda() -> tuple[int, int] | None:
-    """The newest CUDA that the driver supports, or None with no driver or no cuda-bindings."""
+    """Return the newest CUDA that the driver supports. None with no driver or cuda-bindings."""
     try:
         number = _call("cudaDriverGetVersion")
-    except RuntimeError:  # Ours, or that of a release that raises when it finds no driver.
+    except RuntimeError:  # From `_call`, or from a release that raises when it finds no driver.
         return None
     return (number // 1000, number % 1000 // 10) if number else None
 
 
 def driver_version() -> str:
-    """The same as text, where there is a GPU."""
+    """Return `driver_cuda` as text, such as "13.0". Empty if there is no driver."""
     return ".".join(map(str, driver_cuda() or ()))
 
 
 def gpu_memory() -> tuple[int, int]:
-    """Free and total bytes."""
+    """Return the GPU's free and total memory, in bytes."""
     free, total = _call("cudaMemGetInfo")
     return int(free), int(total)
 
 
 class CudaMemory(Memory):
-    """Copies pass through one page-locked block, since only such copies are asynchronous."""
+    """A GPU's memory and one CUDA stream.
+
+    Copies pass through one page-locked block, since only such copies are asynchronous.
+    """
 
     def __init__(self) -> None:
         self._kinds = _runtime().cudaMemcpyKind
@@ -101,28 +105,34 @@ class CudaMemory(Memory):
 
     @property
     def stream(self) -> int:
+        """The handle of the CUDA stream on which all work is queued."""
         return int(self._stream)
 
+    @override
     def allocate(self, nbytes: int) -> int:
         pointer = int(_call("cudaMalloc", nbytes))
         self._pointers.add(pointer)
         return pointer
 
+    @override
     def free(self, pointer: int) -> None:
         self.synchronize()
         self._pointers.remove(pointer)
         _call("cudaFree", pointer)
 
+    @override
     def upload(self, buffer: Buffer, array: np.ndarray) -> None:
         staged = self._stage(buffer)
         staged.as_array()[...] = array
         self._copy(buffer, staged, self._kinds.cudaMemcpyHostToDevice)
 
+    @override
     def download(self, buffer: Buffer, array: np.ndarray) -> None:
         staged = self._stage(buffer)
         self._copy(staged, buffer, self._kinds.cudaMemcpyDeviceToHost)
         self._arrivals.append((staged, array))
 
+    @override
     def synchronize(self) -> None:
         arrivals, self._arrivals = self._arrivals, []
         _call("cudaStreamSynchronize", self._stream)
@@ -130,11 +140,12 @@ class CudaMemory(Memory):
             array[...] = staged.as_array()
         self._staging_used = 0
 
+    @override
     def in_use(self) -> int:
         return max(0, self._free_at_start - gpu_memory()[0])
 
     def capture(self, work: Launch) -> Launch:
-        """What `work` would queue, as a CUDA graph. It is valid until `drop_graphs`."""
+        """Capture what `work` queues as a CUDA graph. Its launch is valid until `drop_graphs`."""
         # Other threads may go on using CUDA meanwhile.
         mode = _runtime().cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal
         _call("cudaStreamBeginCapture", self._stream, mode)
@@ -154,10 +165,12 @@ class CudaMemory(Memory):
         return lambda: _call("cudaGraphLaunch", ready, self._stream)
 
     def drop_graphs(self) -> None:
+        """Wait for queued work, then destroy every captured CUDA graph."""
         self.synchronize()
         while self._graphs:
             _call("cudaGraphExecDestroy", self._graphs.pop())
 
+    @override
     def close(self) -> None:
         self.drop_graphs()
         while self._pointers:
@@ -169,7 +182,7 @@ class CudaMemory(Memory):
         _call("cudaMemcpyAsync", target.pointer, source.pointer, source.nbytes, kind, self._stream)
 
     def _stage(self, like: Buffer) -> Buffer:
-        """A piece of the page-locked block that no queued copy uses."""
+        """Return a piece of the page-locked block that no queued copy uses."""
         if self._staging_used + like.nbytes > self._staging_size:
             self.synchronize()
         if like.nbytes > self._staging_size:

@@ -31,15 +31,17 @@ class Device:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.after_stage: Callable[[str], None] = lambda name: None
-        """Told the name of each graph whose work has been queued."""
+        """A callback that gets the name of each graph whose work has been queued."""
         self._health: list[tuple[Graph, np.ndarray]] = []
 
     def allocate(self, spec: TensorSpec, batch: int = 1, branches: int = 2) -> Buffer:
+        """Allocate a buffer for a tensor, at this batch size and number of guidance branches."""
         shape, dtype = spec.full_shape(batch, branches), np.dtype(spec.dtype)
         pointer = self.backend.memory.allocate(math.prod(shape) * dtype.itemsize)
         return Buffer(pointer, shape, dtype)
 
     def upload(self, buffer: Buffer, array: np.ndarray) -> None:
+        """Queue a copy of an array to a buffer, which must have the same shape and type."""
         if (array.shape, array.dtype) != (buffer.shape, buffer.dtype):
             raise TypeError(
                 f"cannot upload {array.dtype} {array.shape} to {buffer.dtype} {buffer.shape}"
@@ -47,12 +49,13 @@ class Device:
         self.backend.memory.upload(buffer, array)
 
     def download(self, buffer: Buffer) -> np.ndarray:
-        """An array that `synchronize` will fill."""
+        """Queue a copy to the host, and return the array that `synchronize` will fill."""
         array = np.empty(buffer.shape, buffer.dtype)
         self.backend.memory.download(buffer, array)
         return array
 
     def watch(self, graph: Graph, health: Buffer) -> None:
+        """Have the next `synchronize` check a graph's health output for NaN or infinity."""
         self._health.append((graph, self.download(health)))
 
     def synchronize(self) -> None:
@@ -77,7 +80,7 @@ class _Bound:
     runs: list[Buffers]
     launches: list[Launch]
     layout: int | None = None
-    """The backend's, when these runs were last made."""
+    """The backend's `layout` when these runs were last made."""
     recorded: bool = False
     replay: Launch | None = None
 
@@ -87,7 +90,7 @@ class _Bound:
 
 
 class Engine:
-    """One loaded graph."""
+    """One loaded graph, which checks its buffers and queues runs on a `Device`."""
 
     def __init__(self, device: Device, graph: Graph, program: Program | None = None) -> None:
         self.graph = graph
@@ -98,6 +101,7 @@ class Engine:
         self._bound: dict[object, _Bound] = {}
 
     def allocate(self, tensor: str, batch: int = 1, branches: int = 2) -> Buffer:
+        """Allocate a buffer for the graph's input or output of this name."""
         return self._device.allocate(self._specs[tensor], batch, branches)
 
     def run(self, **buffers: Buffer) -> None:
@@ -136,7 +140,7 @@ class Engine:
         return _Bound(whole, [self._program.bind(buffers) for buffers in whole])
 
     def _record(self, bound: _Bound) -> Launch | None:
-        """Make the runs one by one and then as a recording, which must give the same outputs.
+        """Record the runs as a CUDA graph, and check that it gives what direct launches give.
 
         A recording freezes more than its runs' arguments, and a fault in it raises no error.
         """
@@ -176,7 +180,7 @@ class Engine:
         return replay
 
     def run_once(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Arrays in and out, through buffers of its own. For checks, not for steady work."""
+        """Run once on arrays, through temporary buffers. For checks, not for steady work."""
         sizes = self.graph.sizes({name: array.shape for name, array in inputs.items()})
         buffers = {name: self.allocate(name, *sizes) for name in self._specs}
         try:

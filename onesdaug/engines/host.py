@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from typing_extensions import override
 
 from onesdaug.engines.base import ALIGNMENT, Buffer, Memory
 
@@ -19,30 +20,39 @@ _FLAGS = "avx2 avx512f avx_vnni avx512_vnni avx512_bf16 amx_int8 amx_bf16 asimdd
 
 
 class HostMemory(Memory):
+    """Main memory, allocated as NumPy arrays. Copies happen at once, with no queue."""
+
     def __init__(self) -> None:
         self._blocks: dict[int, np.ndarray] = {}
 
+    @override
     def allocate(self, nbytes: int) -> int:
         block = np.zeros(nbytes + ALIGNMENT, np.uint8)
         pointer = block.ctypes.data + -block.ctypes.data % ALIGNMENT
         self._blocks[pointer] = block
         return pointer
 
+    @override
     def free(self, pointer: int) -> None:
         del self._blocks[pointer]
 
+    @override
     def upload(self, buffer: Buffer, array: np.ndarray) -> None:
         buffer.as_array()[...] = array
 
+    @override
     def download(self, buffer: Buffer, array: np.ndarray) -> None:
         array[...] = buffer.as_array()
 
+    @override
     def synchronize(self) -> None:
-        """Work on the host is finished when its call returns."""
+        """Do nothing: work on the host is finished when its call returns."""
 
+    @override
     def in_use(self) -> int:
         return int(psutil.Process().memory_info().rss)
 
+    @override
     def close(self) -> None:
         self._blocks.clear()
 
@@ -59,16 +69,17 @@ def drop_mapped_pages(path: Path) -> None:
 
 
 def thread_limit() -> int:
-    """The threads that a CPU backend may use, or 0 for one a core.
+    """Return the number of threads that a CPU backend may use, or 0 for one per core.
 
-    Ray sets this variable to a worker's share of the cores, and `bench --threads` sets it too.
+    It is read from `OMP_NUM_THREADS`, which Ray sets to a worker's share of the cores, and which
+    `bench --threads` sets too.
     """
     threads = os.environ.get(THREADS, "")
     return int(threads) if threads.isdecimal() else 0
 
 
 def cpu_flags() -> list[str]:
-    """The instruction sets that decide the speed of BF16 and INT8, as Linux names them."""
+    """Return this CPU's instruction sets that decide BF16 and INT8 speed, by Linux's names."""
     present = {
         flag for name in ("flags", "Features") for line in _cpu_info(name) for flag in line.split()
     }
@@ -82,6 +93,7 @@ def _cpu_info(field: str) -> list[str]:
 
 
 def describe_cpu() -> str:
+    """Return the CPU's model name and its number of cores, as text."""
     names = _cpu_info("model name")
     name = names[0] if names else platform.processor() or platform.machine()
     return f"{name}, {psutil.cpu_count(logical=False) or psutil.cpu_count()} cores"

@@ -1,4 +1,4 @@
-"""Choosing a backend, and loading a graph on it only once it has proved itself there."""
+"""Opening a backend, and loading graphs on it with a check against their reference outputs."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def open_device(
     *,
     compile: bool = False,
 ) -> Device:
-    """The backend that the bundle was made for, or the one asked for. Never any other."""
+    """Open the `target` backend, or else the bundle's own. It never falls back to another."""
     backend = _open_backend(bundle, target or bundle.manifest.target, progress, compile)
     if os.environ.get(NO_CUDA_GRAPHS):
         backend.records = "nothing"
@@ -65,7 +65,7 @@ def _open_backend(bundle: Bundle, target: Target, progress: Progress, compile: b
                 f"The {target} backend needs an NVIDIA GPU, and none can be used here: {error}. "
                 + remedy
             ) from error
-    if target != "trt":  # Its engines name their own library, and running them needs no builder.
+    if target != "trt":  # TensorRT engines name their own library, and need no builder to run.
         require(info.extra, f"The {target} backend")
     request = BackendRequest(bundle.folder, info.form, progress, bundle, gpu, compile)
     return create_backend(target, request)

@@ -16,6 +16,7 @@ from typing import Any
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import onnxruntime as ort
+from typing_extensions import override
 
 from onesdaug.bundle.manifest import Graph, StoredFile
 from onesdaug.engines.base import (
@@ -49,6 +50,7 @@ class _Session(Program):
         self._bindings: list[tuple[Any, Any]] = []
         self.can_record = False
 
+    @override
     def bind(self, buffers: Buffers, *, record: bool = False) -> Launch:
         binding, options = self._session.io_binding(), ort.RunOptions()
         for name, buffer in buffers.items():
@@ -60,8 +62,9 @@ class _Session(Program):
         self._bindings.append((binding, options))
         return partial(self._run, number)
 
+    @override
     def record(self, runs: Sequence[Buffers]) -> Launch | None:
-        """ONNX Runtime captures one run at a time, so a loop is one CUDA graph a step."""
+        """Record each run as its own CUDA graph, since ONNX Runtime captures one at a time."""
         if not self.can_record:
             return None
         replay = partial(_launch_each, [self.bind(buffers, record=True) for buffers in runs])
@@ -92,11 +95,13 @@ class _SessionForEachSize(Program):
     def __init__(self, graph: Graph, open: Callable[[tuple[int, int]], _Session]) -> None:
         self._graph, self._sessions = graph, Specialisations(open)
 
+    @override
     def bind(self, buffers: Buffers) -> Launch:
         return self._session_for(buffers).bind(buffers)
 
+    @override
     def record(self, runs: Sequence[Buffers]) -> Launch | None:
-        """The guided and the unguided steps of one loop belong to two sessions."""
+        """Record the runs session by session: guided and unguided steps use different ones."""
         replays = [session.record(list(some)) for session, some in groupby(runs, self._session_for)]
         ready = [replay for replay in replays if replay]
         return partial(_launch_each, ready) if len(ready) == len(replays) else None
@@ -121,21 +126,24 @@ class _OrtBackend(Backend):
         self._request = request
         self._programs: list[_Session | _SessionForEachSize] = []
 
+    @override
     def files(self, graph: Graph) -> list[StoredFile]:
         return self._request.files(graph)
 
+    @override
     def load(self, graph: Graph) -> Program:
         self._programs.append(self._start(graph))
         return self._programs[-1]
 
+    @override
     def close(self) -> None:
         self.memory.synchronize()
         while self._programs:
-            self._programs.pop().release()  # Before the stream that they were given.
+            self._programs.pop().release()  # Sessions must go before the stream that they use.
         self.memory.close()
 
     def _start(self, graph: Graph, sizes: tuple[int, int] | None = None) -> _Session:
-        """With `sizes`, the session takes only that batch and that number of guidance branches."""
+        """Open a session. With `sizes`, it takes only that batch and that number of branches."""
         options = ort.SessionOptions()
         options.log_severity_level = 3
         # Sessions take turns, so the threads of one must not spin while the next one works.
@@ -157,6 +165,8 @@ class _OrtBackend(Backend):
 
 
 class CpuBackend(_OrtBackend):
+    """The backend that runs ONNX graphs with ONNX Runtime's CPU provider."""
+
     name = "onnxruntime-cpu"
 
     def __init__(self, request: BackendRequest) -> None:
@@ -164,11 +174,12 @@ class CpuBackend(_OrtBackend):
         self.device = describe_cpu()
         self.memory = HostMemory()
 
+    @override
     def _open(self, graph: Graph, path: Path, options: ort.SessionOptions) -> _Session:
         options.enable_mem_pattern = False
         options.intra_op_num_threads = thread_limit()
         if graph.precision == "fp8" or graph.int8_form == "signed":
-            # These are for a GPU, and their weights would saturate the CPU's integer kernels.
+            # These forms are for a GPU, and their weights would saturate the CPU's integer kernels.
             # So each value is rounded as the graph says, and the products are in floating point.
             options.add_session_config_entry("session.disable_quant_qdq", "1")
         if self._request.bundle is None:  # Export needs its memory back after each check.
@@ -181,6 +192,8 @@ class CpuBackend(_OrtBackend):
 
 
 class CudaBackend(_OrtBackend):
+    """The backend for ONNX Runtime's CUDA provider. It refuses to fall back to the CPU."""
+
     name = "onnxruntime-cuda"
     memory: CudaMemory
     prepares_each_size = True
@@ -193,7 +206,7 @@ class CudaBackend(_OrtBackend):
                 f"{install_command('cuda')}. To run on the CPU instead, add "
                 f"{option('backend', 'cpu')}."
             )
-        with redirect_stdout(sys.stderr):  # It prints its warnings.
+        with redirect_stdout(sys.stderr):  # `preload_dlls` prints its warnings to stdout.
             ort.preload_dlls()
         super().__init__(request)
         self._progress = request.progress
@@ -201,6 +214,7 @@ class CudaBackend(_OrtBackend):
         self.device = request.gpu
         self.memory = CudaMemory()
 
+    @override
     def load(self, graph: Graph) -> Program:
         if not self._is_recorded(graph):
             return super().load(graph)
@@ -210,6 +224,7 @@ class CudaBackend(_OrtBackend):
     def _is_recorded(self, graph: Graph) -> bool:
         return graph.kind == "denoise" and self.records != "nothing"
 
+    @override
     def _open(self, graph: Graph, path: Path, options: ort.SessionOptions) -> _Session:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         record = self._is_recorded(graph)
@@ -258,7 +273,7 @@ class CudaBackend(_OrtBackend):
 
 @cache
 def _register_shared_arena() -> None:
-    """One arena for all sessions, so that memory peaks at the largest graph and not their sum."""
+    """Give all sessions one arena, so that memory peaks at the largest graph, not their sum."""
     place = ort.OrtMemoryInfo(
         "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
     )

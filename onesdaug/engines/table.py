@@ -16,13 +16,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class BackendInfo:
+    """A backend's entry in the table: what it needs, what it runs and where its class is."""
+
     title: str
     extra: str
-    """The optional dependencies that running it needs."""
+    """The name of the pip extra that running it needs."""
     packages: tuple[str, ...]
     """The distributions that can provide it, which `doctor` looks for."""
     precisions: tuple[Precision, ...]
-    """Those that export accepts for it. The first is the default."""
+    """The precisions that export accepts for it. The first is the default."""
     form: Form | None
     """Which form of a graph it reads. None is standard ONNX."""
     device: Literal["cpu", "gpu", "either"]
@@ -31,7 +33,7 @@ class BackendInfo:
     int8: Int8Form | None = None
     """The form of INT8 that its kernels take: see `export/precision/schemes.py`."""
     runs_int8: tuple[Int8Form, ...] = ()
-    """The forms that it computes correctly, even if slowly."""
+    """The forms of INT8 that it computes correctly, even if slowly."""
 
 
 BACKENDS = {
@@ -95,13 +97,14 @@ PRECISIONS = tuple(dict.fromkeys(p for info in BACKENDS.values() for p in info.p
 
 
 def backend_info(target: str) -> BackendInfo:
+    """Return the table's entry for a backend. An unknown name raises `InputError`."""
     if target not in BACKENDS:
         raise InputError(f"The backend must be {_either(list(BACKENDS))} (got {target!r}).")
     return BACKENDS[target]
 
 
 def choose_precision(target: str, precision: Precision | None) -> Precision:
-    """The precision to export for `target`. A pairing that cannot run is refused."""
+    """Return `precision`, or the target's default. Refuse one that the target cannot run."""
     taken = backend_info(target).precisions
     if precision is None or precision in taken:
         return precision or taken[0]

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from typing_extensions import override
 
 from onesdaug.bundle.manifest import EngineRecord, Graph, StoredFile
 from onesdaug.engines.base import Backend, BackendRequest, Buffers, Launch, Program, shapes_of
@@ -29,10 +30,10 @@ from onesdaug.files import write_atomically
 
 @cache
 def _logger(trt: Any) -> Any:
-    """TensorRT keeps using the first logger that it is given, so that one must never be freed."""
+    """Return the one logger. TensorRT keeps using the first it is given, so it is never freed."""
 
     class ToStandardError(trt.ILogger):
-        """TensorRT's own logger writes to standard output, where it would corrupt JSON and CSV."""
+        """A logger to standard error. TensorRT's own would corrupt JSON and CSV on stdout."""
 
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
@@ -45,7 +46,7 @@ def _logger(trt: Any) -> Any:
 
 
 def _built_for_another(record: EngineRecord, gpu: str) -> str | None:
-    """What the engine was built for, unless that includes `gpu`."""
+    """Return the cards that the engine was built for, or None if they include `gpu`."""
     if record.gpu:
         return record.gpu if record.gpu != gpu else None
     if record.cards:
@@ -55,7 +56,7 @@ def _built_for_another(record: EngineRecord, gpu: str) -> str | None:
 
 
 class _Loaded(Program):
-    """One engine and what depends on it.
+    """One deserialised engine, with its execution contexts and its kernel cache.
 
     Keep no second reference to these in a local variable: a traceback would hold it past `release`.
     """
@@ -67,14 +68,16 @@ class _Loaded(Program):
         self.config: Any = None
         self.kernels: Any = None
         self.saved_kernels: int | None = None
-        """The checksum of the stored ones."""
+        """The checksum of the kernel cache on disk."""
         self.contexts: dict[tuple[int, int], Any] = {}
-        """One for each batch size and number of branches, which a CUDA graph freezes."""
+        """An execution context for each (batch, branches), since a CUDA graph freezes those."""
         self.workspace_bytes: dict[tuple[int, int], int] = {}
 
+    @override
     def bind(self, buffers: Buffers) -> Launch:
         return partial(self._backend.launch, self, buffers)
 
+    @override
     def record(self, runs: Sequence[Buffers]) -> Launch:
         def work() -> None:
             for buffers in runs:
@@ -83,7 +86,7 @@ class _Loaded(Program):
         return self._backend.memory.capture(work)
 
     def release(self) -> None:
-        """Each object must go before those that it refers to."""
+        """Drop the TensorRT objects, each before those that it refers to, as is required."""
         self.contexts.clear()
         self.config = None
         self.kernels = None
@@ -91,6 +94,8 @@ class _Loaded(Program):
 
 
 class TensorRTBackend(Backend):
+    """The backend that runs a bundle's prebuilt TensorRT engines on one CUDA stream."""
+
     memory: CudaMemory
     records = "loops"
     prepares_each_size = True
@@ -137,12 +142,15 @@ class TensorRTBackend(Backend):
         self._workspace = 0
         self._workspace_bytes = 0
 
+    @override
     def files(self, graph: Graph) -> list[StoredFile]:
         return [self._bundle.manifest.engines[graph.name].file]
 
+    @override
     def fp32_advice(self, graph: Graph) -> str:
         return fp32_advice(graph.kind, self._library, capability_of(self.device))
 
+    @override
     def load(self, graph: Graph) -> Program:
         plan = self._bundle.path(self.files(graph)[0]).read_bytes()
         loaded = _Loaded(self, graph, self._runtime.deserialize_cuda_engine(plan))
@@ -158,6 +166,7 @@ class TensorRTBackend(Backend):
         return loaded
 
     def launch(self, loaded: _Loaded, buffers: Buffers) -> None:
+        """Queue one run of an engine, creating an execution context if the sizes are new."""
         graph, sizes = loaded.graph, loaded.graph.sizes(shapes_of(buffers))
         if is_new := sizes not in loaded.workspace_bytes:
             self._add_context(loaded, sizes)
@@ -168,9 +177,10 @@ class TensorRTBackend(Backend):
             self._expect(accepted, graph, f"the address of {name}")
         accepted = loaded.contexts[sizes].execute_async_v3(self.memory.stream)
         self._expect(accepted, graph, "the launch")
-        if is_new and loaded.kernels is not None:  # Now, since a process may never close its chain.
+        if is_new and loaded.kernels is not None:  # Save now: `close` may never be called.
             self._save_kernels(loaded)
 
+    @override
     def close(self) -> None:
         self.memory.drop_graphs()
         while self._loaded:
@@ -195,7 +205,7 @@ class TensorRTBackend(Backend):
         loaded.workspace_bytes[sizes] = needed
 
     def _check_interface(self, loaded: _Loaded) -> None:
-        """An engine that differed from the manifest would read and write the wrong bytes."""
+        """Check the engine's tensors against the manifest, or it could use the wrong bytes."""
         graph = loaded.graph
         found = {
             name: (
@@ -253,7 +263,10 @@ class TensorRTBackend(Backend):
             self._warned_of_cache = True
 
     def _reserve(self, nbytes: int) -> None:
-        """Engines take turns on one stream, so one block serves all their activations."""
+        """Grow the shared workspace to at least `nbytes`.
+
+        Engines take turns on one stream, so one block serves all their activations.
+        """
         if nbytes > self._workspace_bytes:
             self.layout += 1
             if self._workspace:

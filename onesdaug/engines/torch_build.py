@@ -1,4 +1,4 @@
-"""Whether the installed torch can use the GPU, found without importing it, which is slow."""
+"""Checking whether the installed torch can use the GPU, without the slow import of torch."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from onesdaug.engines.cuda import driver_cuda
 
 
 def why_torch_misses_gpu() -> str | None:
-    """The cause with its remedy, if there is an NVIDIA driver and torch cannot use it."""
+    """Return the cause and its remedy if there is an NVIDIA driver that torch cannot use."""
     spec, driver = find_spec("torch"), driver_cuda()
     if not (spec and spec.origin and driver):
         return None

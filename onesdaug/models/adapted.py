@@ -21,23 +21,28 @@ _ABOUT = "onesdaug_adapted"
 
 
 class AdaptedMetadata(Schema):
+    """What an adapted encoder's file records besides weights: architecture, pixels and classes."""
+
     version: Literal[1] = 1
     blueprint: Blueprint
     preprocessing: Preprocessing
     mean: tuple[float, ...]
     std: tuple[float, ...]
     classes: dict[str, tuple[str, ...]]
-    """Of each head."""
+    """The class names of each head, by the head's name."""
 
 
 @dataclass(frozen=True)
 class AdaptedEncoder:
+    """An encoder from `adapt`, with its linear heads and its metadata."""
+
     about: AdaptedMetadata
     network: nn.Module
     heads: Mapping[str, np.ndarray]
     """`NAME.rows` are a head's weights and biases, and `NAME.means` its classes' mean features."""
 
     def save(self, path: Path) -> None:
+        """Write the encoder, heads and metadata to one file, which `load_adapted` reads."""
         weights = {name: v.cpu().contiguous() for name, v in self.network.state_dict().items()}
         heads = {name: torch.from_numpy(array) for name, array in self.heads.items()}
         about = self.about.model_dump(mode="json")
@@ -45,7 +50,7 @@ class AdaptedEncoder:
 
 
 def load_adapted(path: Path) -> AdaptedEncoder | None:
-    """None for a checkpoint of another kind."""
+    """Load a file that `adapt` wrote. Return None for a checkpoint of another kind."""
     saved = load_tensors(path)
     if not (isinstance(saved, Mapping) and _ABOUT in saved):
         return None

@@ -19,7 +19,7 @@ IMAGE_TOKENS = 4
 
 
 def cross_attention_layers(unet: UNet2DConditionModel) -> list[Attention]:
-    """The UNet's cross-attention layers in IP-Adapter's order: down, up, and the middle last."""
+    """Return the UNet's cross-attention layers in IP-Adapter's order: down, up, then middle."""
     blocks = (unet.down_blocks, unet.up_blocks, unet.mid_block)
     return [
         layer
@@ -31,7 +31,7 @@ def cross_attention_layers(unet: UNet2DConditionModel) -> list[Attention]:
 
 
 class IpAdapter(nn.Module):
-    """The adapter's weights. `state_dict()` has the keys of the published safetensors file."""
+    """An IP-Adapter's weights. `state_dict()` has the keys of the published safetensors file."""
 
     def __init__(self, image_proj: Projection | Resampler, widths: Sequence[int]) -> None:
         super().__init__()
@@ -45,21 +45,22 @@ class IpAdapter(nn.Module):
 
     @property
     def plus(self) -> bool:
+        """Whether this is the plus variant, which reads CLIP's patch tokens."""
         return isinstance(self.image_proj, Resampler)
 
     def forward(self, embedding: Tensor) -> Tensor:
-        """To (batch, tokens, 2 x sum(widths)): key, value, key, value, ..."""
+        """Map `embed`'s result to (batch, tokens, 2 x sum(widths)): key, value, key, value, ..."""
         tokens = self.image_proj(embedding)
         return torch.cat([part for layer in self.ip_adapter.values() for part in layer(tokens)], -1)
 
     def embed(self, clip: nn.Module, pixels: Tensor) -> Tensor:
-        """What this adapter takes from CLIP: the embedding, or every token of a late layer."""
+        """Run CLIP, and return its embedding or, for plus, its penultimate layer's tokens."""
         if self.plus:
             return clip(pixel_values=pixels, output_hidden_states=True).hidden_states[-2]
         return clip(pixel_values=pixels).image_embeds
 
     def blank(self, load_clip: Callable[[], Any]) -> Tensor:
-        """The embedding of the unconditional branch, as in the adapter's own code."""
+        """Return the embedding of the unconditional branch, as in the adapter's own code."""
         if not self.plus:
             return torch.zeros(1, self.image_proj.embedding)
         clip = load_clip()
@@ -67,6 +68,7 @@ class IpAdapter(nn.Module):
         return self.embed(clip, torch.zeros(1, 3, *[clip.config.image_size] * 2))
 
     def check_reads(self, clip: Any) -> None:
+        """Raise `InputError` unless this CLIP's embeddings are as wide as the adapter takes."""
         given = clip.config.hidden_size if self.plus else clip.config.projection_dim
         if given != self.image_proj.embedding:
             raise InputError(
@@ -75,7 +77,7 @@ class IpAdapter(nn.Module):
             )
 
     def nested_state(self) -> dict[str, dict[str, Tensor]]:
-        """The layout of the published `.bin` file, which is also what diffusers takes."""
+        """Return the weights nested as in the published `.bin` file, which diffusers takes too."""
         return {name: child.state_dict() for name, child in self.named_children()}
 
 
@@ -86,6 +88,7 @@ class _KeyValue(nn.Module):
         self.to_v_ip = nn.Linear(context, width, bias=False)
 
     def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Map (batch, tokens, context) to keys and values, each of (batch, tokens, width)."""
         return self.to_k_ip(tokens), self.to_v_ip(tokens)
 
 
@@ -121,10 +124,10 @@ def load_adapter(path: Path) -> IpAdapter:
 
 
 def fit_to(adapter: IpAdapter, unet_config: dict[str, Any]) -> IpAdapter:
-    """For a UNet pruned as BK-SDM's are, the adapter without the layers that are gone.
+    """Drop the adapter's layers that a UNet pruned like BK-SDM lacks, and check that it fits.
 
-    Such a UNet keeps the first layers of each block, the last one too on the way up, and perhaps
-    no middle block.
+    Such a UNet keeps the first layers of each block, the last one too on the way up, and perhaps no
+    middle block.
     """
     with torch.device("meta"):
         unet = UNet2DConditionModel.from_config(unet_config)
@@ -147,6 +150,7 @@ def fit_to(adapter: IpAdapter, unet_config: dict[str, Any]) -> IpAdapter:
 
 
 def check_fits(adapter: IpAdapter, unet: UNet2DConditionModel) -> None:
+    """Raise `InputError` unless the adapter's widths match the UNet's cross-attention layers."""
     widths = [layer.inner_dim for layer in cross_attention_layers(unet)]
     if (adapter.widths, adapter.context) != (widths, unet.config.cross_attention_dim):
         raise InputError(

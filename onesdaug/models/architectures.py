@@ -46,10 +46,12 @@ class Architecture:
 
     @seeded(1)
     def unet(self) -> UNet2DConditionModel:
+        """Build the denoising UNet, with random weights."""
         return UNet2DConditionModel(**self.unet_config)
 
     @seeded(2)
     def vae(self) -> AutoencoderKL:
+        """Build the VAE, with random weights."""
         levels = len(self.vae_config["block_out_channels"])
         return AutoencoderKL(
             down_block_types=("DownEncoderBlock2D",) * levels,
@@ -59,7 +61,7 @@ class Architecture:
 
     @seeded(3)
     def text(self) -> tuple[CLIPTokenizer, CLIPTextModel]:
-        """A text encoder, and a tokenizer that spells words byte by byte."""
+        """Build a tokenizer that spells words byte by byte, and a random text encoder."""
         letters = sorted(ByteLevel.alphabet())
         words = [*letters, *(f"{c}</w>" for c in letters), "<|startoftext|>", "<|endoftext|>"]
         tokenizer = CLIPTokenizer(
@@ -72,10 +74,12 @@ class Architecture:
 
     @seeded(4)
     def image_encoder(self) -> CLIPVisionModelWithProjection:
+        """Build the CLIP image encoder that feeds the IP-Adapter, with random weights."""
         return CLIPVisionModelWithProjection(CLIPVisionConfig(**self.vision_config))
 
     @seeded(5)
     def adapter(self) -> IpAdapter:
+        """Build a plain IP-Adapter that fits the UNet, with random weights."""
         with torch.device("meta"):
             layers = cross_attention_layers(UNet2DConditionModel(**self.unet_config))
         sizes = self.vision_config["projection_dim"], self.unet_config["cross_attention_dim"]
@@ -83,6 +87,7 @@ class Architecture:
 
     @seeded(6)
     def upscaler(self) -> nn.Module:
+        """Build the ESRGAN upscaler, with random weights."""
         network = ESRGAN(**self.upscaler_config)
         # Centred on grey: around zero the clamp would leave a black picture, equal for any input.
         nn.init.constant_(network.model[-1].bias, 0.5)
@@ -90,6 +95,7 @@ class Architecture:
 
     @staticmethod
     def scheduler() -> DDIMScheduler:
+        """Build a DDIM scheduler with Stable Diffusion 1.5's noise schedule."""
         return DDIMScheduler(
             beta_start=0.00085,
             beta_end=0.012,
@@ -102,7 +108,7 @@ class Architecture:
 
 @seeded(7)
 def tiny_vae() -> AutoencoderTiny:
-    """TAESD."""
+    """Build the tiny VAE (TAESD), with random weights."""
     vae = AutoencoderTiny()
     nn.init.constant_(vae.decoder.layers[-1].bias, 0.5)  # Centred on grey, as the upscaler is.
     return vae.eval()
@@ -110,12 +116,12 @@ def tiny_vae() -> AutoencoderTiny:
 
 @seeded(8)
 def compact_upscaler() -> nn.Module:
-    """Real-ESRGAN general-x4v3."""
+    """Build the compact upscaler (Real-ESRGAN general-x4v3), with random weights."""
     return Compact(num_conv=32)
 
 
 def real_esrgan_state(network: nn.Module) -> dict[str, torch.Tensor]:
-    """The weights of spandrel's x4 RRDB network under the names that Real-ESRGAN gives them."""
+    """Return the weights of spandrel's x4 RRDB network under Real-ESRGAN's names."""
     renames = {
         r"^model\.1\.sub\.(\d+)\.RDB(\d)\.conv(\d)\.0\.": r"body.\1.rdb\2.conv\3.",
         r"^model\.1\.sub\.\d+\.": "conv_body.",

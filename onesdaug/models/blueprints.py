@@ -17,7 +17,7 @@ from onesdaug.schema import Schema
 
 
 class Pooled(nn.Module):
-    """One vector an image from a transformers model."""
+    """A wrapper that makes a transformers model return one feature vector for each image."""
 
     def __init__(self, model: nn.Module, output: str) -> None:
         super().__init__()
@@ -25,18 +25,21 @@ class Pooled(nn.Module):
         self.output = output
 
     def forward(self, pixels: Tensor) -> Tensor:
+        """Map normalised pixels of (batch, 3, side, side) to features of (batch, width)."""
         value = self.model(pixel_values=pixels)[self.output]
         return value[:, 0] if self.output == "last_hidden_state" else value.flatten(1)
 
 
 class Blueprint(Schema):
+    """An encoder's architecture as JSON data: its kind, its configuration and its output."""
+
     kind: Literal["convnet", "resnet12", "timm", "transformers"]
     config: dict[str, Any] = Field(default_factory=dict)
     """The library's `config.json`."""
     output: str = ""
 
     def build(self) -> nn.Module:
-        """With untrained weights."""
+        """Build the network, with untrained weights."""
         if self.kind == "timm":
             with tempfile.TemporaryDirectory() as folder:
                 Path(folder, "config.json").write_text(json.dumps(self.config), "utf-8")

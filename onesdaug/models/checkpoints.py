@@ -29,12 +29,12 @@ _CIFAR = (0.5071, 0.4867, 0.4408), (0.2675, 0.2565, 0.2761)
 _CLASSIFIERS = ("fc.", "classifier.", "rot_classifier.")
 _ATTENTION = "slf_attn."
 _FEAT_TEMPERATURE = 64.0
-# The number of base classes gives these two away. miniImageNet and CIFAR-FS both have 64.
+# The number of base classes identifies these datasets. miniImageNet and CIFAR-FS both have 64.
 _BY_CLASSES = {351: "tieredimagenet", 448: "tieredimagenet", 60: "fc100"}
 
 
 class Usage(Schema):
-    """How a network is meant to be used. Our own checkpoints record it."""
+    """The preprocessing and temperature that a network expects. Our own checkpoints record it."""
 
     version: Literal[1] = 1
     resize: int
@@ -45,6 +45,7 @@ class Usage(Schema):
 
     @property
     def preprocessing(self) -> Preprocessing:
+        """The bilinear resize and centre crop that the network expects."""
         return Preprocessing(
             resize=self.resize, crop=self.crop, filter="bilinear", odd_margin="round"
         )
@@ -52,20 +53,23 @@ class Usage(Schema):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A ConvNet or ResNet-12, with its usage and any FEAT attention or base-class classifier."""
+
     network: ConvNet | ResNet12
     attention: SetAttention | None
     usage: Usage
     classifier: nn.Linear | None = None
-    """Of the base classes. Only distillation uses it."""
+    """The linear classifier of the base classes. Only distillation uses it."""
 
     @property
     def head(self) -> dict[str, np.ndarray] | None:
+        """The weights of FEAT's attention as arrays, or None if there is none."""
         if self.attention is None:
             return None
         return {name: value.cpu().numpy() for name, value in self.attention.state_dict().items()}
 
     def save(self, path: Path) -> None:
-        """In FEAT's layout, which that repository's code can load too."""
+        """Write the checkpoint in FEAT's layout, which that repository's code can load too."""
         parts = {"encoder.": self.network, _ATTENTION: self.attention, "fc.": self.classifier}
         params = {
             prefix + name: value.cpu().contiguous()
@@ -77,18 +81,20 @@ class Checkpoint:
 
 
 def feat_usage(arch: Arch, temperature: float, side: int = 84) -> Usage:
+    """Return the preprocessing that FEAT's code uses for this architecture, at a crop of `side`."""
     mean, std = _IMAGENET if arch == "convnet" else _MINI
     return Usage(resize=side * 92 // 84, crop=side, mean=mean, std=std, temperature=temperature)
 
 
 def save_tensors(contents: object, path: Path) -> None:
-    # Through Python's file, so that a full disk is an OSError that says so.
+    """Write `contents` with `torch.save`, replacing the file atomically."""
+    # Write through a Python file object, so that a full disk is an OSError that says so.
     with staged(path) as scratch, scratch.open("wb") as file:
         torch.save(contents, file)
 
 
 def load_tensors(path: Path) -> Any:
-    """What `torch.save` wrote, if it is only data. No code that the file names is run."""
+    """Load a safetensors or `torch.save` file that holds only data. No code in it is run."""
     if path.suffix == ".safetensors":
         return load_file(path)
     # RFS stores its options, and FEAT's resumable saves hold NumPy numbers.
@@ -113,7 +119,10 @@ def load_tensors(path: Path) -> Any:
 
 
 def load_checkpoint(path: Path) -> Checkpoint:
-    """Every weight must find its place, but for the classifier of the base classes."""
+    """Load a ConvNet or ResNet-12 checkpoint in the layout of FEAT, RFS or SKD.
+
+    Every weight must match the network, except those of the base classes' classifier.
+    """
     saved = load_tensors(path)
     saved = saved if isinstance(saved, Mapping) else {}
     stored = next((saved[key] for key in ("params", "model", "state_dict") if key in saved), saved)
@@ -175,7 +184,7 @@ def _fill(module: nn.Module, state: Mapping[str, Tensor], path: Path, name: str)
 def _published_usage(
     arch: Arch, saved: Mapping[str, Any], state: Mapping[str, Tensor], *, feat: bool
 ) -> Usage:
-    """That of the repository which wrote the file, for its dataset as far as the file tells it."""
+    """Infer the usage from the repository that wrote the file, and from its dataset if known."""
     classes = len(state.get("fc.weight", state.get("classifier.weight", ())))
     options = saved.get("opt", saved.get("args"))
     dataset = str(getattr(options, "dataset", _BY_CLASSES.get(classes, ""))).lower()

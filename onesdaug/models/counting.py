@@ -1,4 +1,4 @@
-"""The one count of operations, for our graphs and for the peers that they are compared with."""
+"""Counting floating-point operations, in the same way for our graphs and for the bench's peers."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 def count_tflop(call: Callable[..., T], *inputs: torch.Tensor) -> tuple[T, float]:
-    """The call's results, which have shapes but no values, and its TFLOP. Nothing is computed."""
+    """Return the call's results, with shapes but no values, and its TFLOP. Nothing is computed."""
     with (
         torch.no_grad(),
         FakeTensorMode(allow_non_fake_inputs=True) as fake,

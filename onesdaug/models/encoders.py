@@ -32,6 +32,8 @@ _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.
 
 @dataclass(frozen=True)
 class Encoder:
+    """A loaded torch encoder, with its pixel format and any heads stored with it."""
+
     network: nn.Module
     """From normalised pixels (batch, 3, side, side) to features (batch, width)."""
     pixels: PixelFormat
@@ -40,10 +42,11 @@ class Encoder:
     """FEAT's weights, or those of the linear heads."""
     temperature: float = 1.0
     classes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """Of each linear head."""
+    """The class names of each linear head, by the head's name."""
 
 
 def find_encoder(recipe: EncoderRecipe) -> FoundModel[Encoder | OnnxEncoder]:
+    """Find the recipe's encoder: an ONNX file, a checkpoint, or a timm or transformers model."""
     source = ModelSource(recipe.model, "encoder")
     weights = source.weights(*_WEIGHTS, "model.onnx", "onnx/model.onnx")
     if weights.suffix.lower() == ".onnx":
@@ -68,6 +71,7 @@ def find_encoder(recipe: EncoderRecipe) -> FoundModel[Encoder | OnnxEncoder]:
 
 @seeded(0)
 def random_timm_encoder(recipe: EncoderRecipe) -> Encoder:
+    """Build the recipe's timm architecture with seeded random weights."""
     network = timm.create_model(recipe.model.removeprefix("timm/"), num_classes=0)
     return _finished(_from_timm(network, {}), recipe)
 

@@ -15,6 +15,8 @@ _DROP = 0.1
 
 
 class ConvNet(nn.Module):
+    """The four-layer convolutional encoder of the few-shot literature (Conv-4)."""
+
     width = 64
 
     def __init__(self) -> None:
@@ -27,6 +29,7 @@ class ConvNet(nn.Module):
         self.encoder = nn.Sequential(*(nn.Sequential(*stage) for stage in stages))
 
     def forward(self, pixels: Tensor) -> Tensor:
+        """Map normalised pixels of (batch, 3, side, side) to features of (batch, 64)."""
         maps = self.encoder(pixels)
         return functional.max_pool2d(maps, maps.shape[2:]).flatten(1)
 
@@ -44,6 +47,7 @@ class _Residual(nn.Module):
             nn.init.kaiming_normal_(conv.weight, mode="fan_out")
 
     def forward(self, maps: Tensor) -> Tensor:
+        """Map (batch, before, height, width) to (batch, after, height / 2, width / 2)."""
         inner = functional.leaky_relu(self.bn1(self.conv1(maps)), _SLOPE)
         inner = functional.leaky_relu(self.bn2(self.conv2(inner)), _SLOPE)
         summed = self.bn3(self.conv3(inner)) + self.downsample(maps)
@@ -51,6 +55,8 @@ class _Residual(nn.Module):
 
 
 class ResNet12(nn.Module):
+    """The ResNet-12 encoder of the few-shot literature, with dropout and DropBlock in training."""
+
     width = 640
 
     def __init__(self) -> None:
@@ -59,9 +65,10 @@ class ResNet12(nn.Module):
             nn.Sequential(_Residual(*widths)) for widths in pairwise((3, 64, 160, 320, 640))
         )
         self.steps = 0
-        """Of training so far. DropBlock's rate rises over the first 40,000."""
+        """The number of training steps so far. DropBlock's rate rises over the first 40,000."""
 
     def forward(self, maps: Tensor) -> Tensor:
+        """Map normalised pixels of (batch, 3, side, side) to features of (batch, 640)."""
         for depth, layer in enumerate((self.layer1, self.layer2, self.layer3, self.layer4)):
             maps = layer(maps)
             if self.training and depth < 2:
@@ -75,7 +82,7 @@ NETWORKS: dict[Arch, type[ConvNet | ResNet12]] = {"convnet": ConvNet, "resnet12"
 
 
 class SetAttention(nn.Module):
-    """FEAT's layer, for training. A bundle runs it through `fewshot.heads.feat`."""
+    """FEAT's self-attention layer, for training. A bundle runs it through `fewshot.heads.feat`."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -86,7 +93,7 @@ class SetAttention(nn.Module):
             nn.init.xavier_normal_(layer.weight)
 
     def forward(self, sets: Tensor) -> Tensor:
-        """(sets, members, width)."""
+        """Adapt each member to its set. Input and output are (sets, members, width)."""
         mixed = functional.scaled_dot_product_attention(
             self.w_qs(sets), self.w_ks(sets), self.w_vs(sets), dropout_p=0.1 * self.training
         )

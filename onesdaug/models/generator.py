@@ -40,6 +40,8 @@ _OTHER_FAMILIES = (
 
 @dataclass(frozen=True)
 class Diffusion:
+    """The models of a Stable Diffusion checkpoint, found but not loaded."""
+
     unet: FoundModel[UNet2DConditionModel]
     vae: FoundModel[AutoencoderKL | AutoencoderTiny]
     text: FoundModel[tuple[CLIPTokenizer, CLIPTextModel]]
@@ -49,19 +51,24 @@ class Diffusion:
 
     @property
     def size_multiple(self) -> int:
-        """The image's side must be a multiple of this, to be halved at every level."""
+        """The number that an image's side must be a multiple of, to be halved at every level."""
         configs = self.unet_config, self.vae_config
         return int(2 ** sum(len(config["block_out_channels"]) - 1 for config in configs))
 
 
 @dataclass(frozen=True)
 class Conditioner:
+    """The IP-Adapter and its CLIP image encoder, which condition a view on its source image."""
+
     adapter: FoundModel[IpAdapter]
     image_encoder: FoundModel[CLIPVisionModelWithProjection]
 
 
 def find_diffusion(spec: str, *, vae_weights: bool = True) -> Diffusion:
-    """Without `vae_weights`, the VAE is for the caller to replace."""
+    """Find a checkpoint of the Stable Diffusion 1.5 family, and refuse any other.
+
+    Without `vae_weights`, only the VAE's configuration is fetched, and the caller must replace it.
+    """
     source = ModelSource(spec, "generator")
     scheduler = source.file("scheduler/scheduler_config.json")
     unet = source.files("unet/", *_DIFFUSERS_FILES)
@@ -98,6 +105,7 @@ def find_diffusion(spec: str, *, vae_weights: bool = True) -> Diffusion:
 
 
 def find_tiny_vae(spec: str, diffusion: Diffusion) -> FoundModel[AutoencoderTiny]:
+    """Find a tiny VAE such as TAESD, and check that its latents are the generator's shape."""
     source = ModelSource(spec, "vae")
     files = source.files("", *_DIFFUSERS_FILES)
     config, own = source.part([], partial(_json, files[0])).load(), diffusion.vae_config
@@ -113,6 +121,7 @@ def find_tiny_vae(spec: str, diffusion: Diffusion) -> FoundModel[AutoencoderTiny
 def with_lora(
     unet: FoundModel[UNet2DConditionModel], recipe: LoraRecipe
 ) -> FoundModel[UNet2DConditionModel]:
+    """Find the recipe's LoRA, and return a UNet that has it merged in when loaded."""
     source = ModelSource(recipe.model, "lora")
     weights = source.weights(recipe.weights)
 
@@ -125,6 +134,7 @@ def with_lora(
 
 
 def find_conditioner(recipe: AdapterRecipe) -> Conditioner:
+    """Find the recipe's IP-Adapter weights and CLIP image encoder."""
     source = ModelSource(recipe.model, "adapter")
     weights = source.file(recipe.weights)
     encoder = source.files(f"{recipe.image_encoder}/", *_TRANSFORMERS_FILES[1:])
@@ -135,6 +145,7 @@ def find_conditioner(recipe: AdapterRecipe) -> Conditioner:
 
 
 def find_upscaler(recipe: UpscalerRecipe) -> FoundModel[ImageModelDescriptor]:
+    """Find the recipe's upscaler, which may be any RGB model that spandrel loads."""
     source = ModelSource(recipe.model, "upscaler")
     weights = source.weights(recipe.weights)
 
@@ -148,10 +159,13 @@ def find_upscaler(recipe: UpscalerRecipe) -> FoundModel[ImageModelDescriptor]:
 
 
 def random_part(name: str, make: Callable[[], T]) -> FoundModel[T]:
+    """Return a `FoundModel` of random weights, whose digest is of its name and torch's version."""
     return FoundModel(f"random-{key_of(name, torch.__version__)}", make)
 
 
 def random_diffusion() -> Diffusion:
+    """Return Stable Diffusion 1.5's networks with random weights, which need no download."""
+
     def text() -> tuple[CLIPTokenizer, CLIPTextModel]:
         tokenizer, encoder = FULL_SIZE.text()
         return tokenizer, encoder.eval()
@@ -167,6 +181,7 @@ def random_diffusion() -> Diffusion:
 
 
 def random_conditioner() -> Conditioner:
+    """Return a full-size IP-Adapter and CLIP image encoder with random weights."""
     return Conditioner(
         random_part("adapter", FULL_SIZE.adapter),
         random_part("image encoder", lambda: FULL_SIZE.image_encoder().eval()),
@@ -174,6 +189,8 @@ def random_conditioner() -> Conditioner:
 
 
 def random_upscaler(*, compact: bool = False) -> FoundModel[ImageModelDescriptor]:
+    """Return Real-ESRGAN x4plus, or the compact general-x4v3, with random weights."""
+
     def load() -> Any:
         state = (
             compact_upscaler().state_dict() if compact else real_esrgan_state(FULL_SIZE.upscaler())
@@ -188,7 +205,7 @@ def _json(path: Path) -> Any:
 
 
 def _load(kind: Any, files: list[Path]) -> Any:
-    """Exactly the file that was digested, whatever else lies beside it."""
+    """Load exactly the weights file that was digested, in FP32, whatever lies beside it."""
     weights = files[1]
     model, info = kind.from_pretrained(
         weights.parent,
@@ -202,7 +219,7 @@ def _load(kind: Any, files: list[Path]) -> Any:
 
 
 def _load_scheduler(path: Path) -> DDIMScheduler:
-    """DDIM on the checkpoint's noise levels, whichever sampler the checkpoint names."""
+    """Load DDIM on the checkpoint's noise levels, whichever sampler the checkpoint names."""
     scheduler = DDIMScheduler.from_config(
         _json(path),
         clip_sample=False,

@@ -29,7 +29,7 @@ def _clip_processor(size: int) -> CLIPImageProcessor:
 def write_generator(
     folder: Path, architecture: Architecture, unet: UNet2DConditionModel, vae: AutoencoderKL
 ) -> None:
-    """A diffusers pipeline folder with `fp16` variant files. Narrows `unet` and `vae` in place."""
+    """Write a diffusers pipeline folder of `fp16` files. Casts `unet` and `vae` in place."""
     tokenizer, text_encoder = architecture.text()
     StableDiffusionImg2ImgPipeline(
         vae=vae.half(),
@@ -46,7 +46,7 @@ def write_generator(
 def write_adapter(
     folder: Path, adapter: IpAdapter, image_encoder: CLIPVisionModelWithProjection
 ) -> None:
-    """The layout of h94/IP-Adapter. Narrows `image_encoder` in place."""
+    """Write an adapter in the layout of h94/IP-Adapter. Casts `image_encoder` to FP16 in place."""
     _save_half(adapter.state_dict(), folder / "models" / "ip-adapter_sd15.safetensors")
     encoder_folder = folder / "models" / "image_encoder"
     image_encoder.half().save_pretrained(encoder_folder)
@@ -54,10 +54,11 @@ def write_adapter(
 
 
 def write_upscaler(folder: Path, network: nn.Module) -> None:
+    """Write an RRDB network as `RealESRGAN_x4plus.safetensors`, with Real-ESRGAN's names."""
     _save_half(real_esrgan_state(network), folder / "RealESRGAN_x4plus.safetensors")
 
 
 def write_timm_encoder(folder: Path, network: nn.Module, config: dict[str, Any]) -> None:
-    """The layout of a timm hub repository."""
+    """Write an encoder in the layout of a timm hub repository."""
     _save_half(network.state_dict(), folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", "utf-8")

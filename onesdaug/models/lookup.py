@@ -1,4 +1,4 @@
-"""From a recipe to its models. All are found first, so a missing one fails before any work."""
+"""Finding a recipe's models. All are found first, so a missing one fails before any work."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ from onesdaug.progress import Progress
 
 @dataclass(frozen=True)
 class GeneratorModels:
+    """The models that generate views: diffusion, image conditioning and any upscaler."""
+
     diffusion: Diffusion
     conditioner: Conditioner
     upscaler: FoundModel[ImageModelDescriptor] | None
@@ -31,10 +33,13 @@ class GeneratorModels:
 
 @dataclass(frozen=True)
 class Models:
+    """Every model of a recipe, found but not loaded. An encoder-only recipe has no generator."""
+
     encoder: FoundModel[Encoder | OnnxEncoder]
     generator: GeneratorModels | None
 
     def digests(self) -> dict[str, str]:
+        """Return each model's digest by name, which identifies its weights."""
         parts = {"encoder": self.encoder}
         if self.generator:
             parts |= vars(self.generator.diffusion) | vars(self.generator.conditioner)
@@ -43,7 +48,10 @@ class Models:
 
 
 def find_models(recipe: Recipe, progress: Progress, *, random_weights: bool = False) -> Models:
-    """With `random_weights`, each model of `paper`, `fast` or `turbo` is its bare architecture."""
+    """Find every model that a recipe uses, downloading any that is not cached.
+
+    With `random_weights`, each model of `paper`, `fast` or `turbo` is its bare architecture.
+    """
     paper, turbo = load_recipe("paper"), load_recipe("turbo")
     used = ["encoder"]
     used += ["generator", "adapter", "vae", "lora"] if recipe.generates else []

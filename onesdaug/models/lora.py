@@ -21,7 +21,10 @@ _KEY = re.compile(
 
 @torch.no_grad()
 def merge_lora(unet: nn.Module, path: Path, scale: float) -> None:
-    """Every weight of the file must find its layer."""
+    """Add a LoRA file's update, times `scale`, to the UNet's weights in place.
+
+    Every weight in the file must match a layer of the UNet.
+    """
     layers = {
         name.replace(".", "_"): layer
         for name, layer in unet.named_modules()

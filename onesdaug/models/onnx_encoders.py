@@ -17,12 +17,14 @@ from onesdaug.models.pixels import PixelFormat, overridden, processor_pixels, ti
 from onesdaug.models.sources import FoundModel, ModelSource
 
 _OUTPUTS = ("image_embeds", "features", "embedding", "last_hidden_state", "pooler_output")
-"""By preference. A ViT's pooler is often untrained, so its class token comes first."""
+"""Output names, by preference. A ViT's pooler is often untrained, so its class token is first."""
 _PROCESSOR, _CONFIG = "preprocessor_config.json", "config.json"
 
 
 @dataclass(frozen=True)
 class OnnxEncoder:
+    """An ONNX model with one image input and one feature output, and its pixel format."""
+
     model: ir.Model
     pixels: PixelFormat
     channels_last: bool
@@ -31,6 +33,7 @@ class OnnxEncoder:
 def find_onnx_encoder(
     source: ModelSource, path: Path, recipe: EncoderRecipe
 ) -> FoundModel[OnnxEncoder]:
+    """Find an ONNX encoder's external weights and configuration files, ready to be loaded."""
     given_file = path == source.local
     folder = ModelSource(str(path.parent), "encoder") if given_file else source
     inner = "onnx/" if path.parent.name == "onnx" and not given_file else ""
@@ -85,7 +88,10 @@ def _choose_output(outputs: dict[str, ir.Value], recipe: EncoderRecipe) -> ir.Va
 
 
 def _own_pixels(configs: dict[str, Path], side: int | None, recipe: EncoderRecipe) -> PixelFormat:
-    """A graph does not say how its input was normalised, and a guess would go unnoticed."""
+    """Read the pixel format from the model's configuration files, or else from the recipe.
+
+    A graph does not say how its input was normalised, and a wrong guess would go unnoticed.
+    """
     config = json.loads(configs[_CONFIG].read_bytes()) if _CONFIG in configs else {}
     if _PROCESSOR in configs:
         return processor_pixels(configs[_PROCESSOR].parent)

@@ -21,10 +21,12 @@ from onesdaug.schema import validate
 
 @dataclass(frozen=True)
 class PixelFormat:
+    """The resize, crop and normalisation that an encoder expects of its input."""
+
     preprocessing: Preprocessing
     mean: Sequence[float]
     std: Sequence[float]
-    """Of pixels in [0, 1]."""
+    """Like `mean`, for each channel of pixels in [0, 1]."""
     own_transform: Callable[[Image.Image], Tensor] | None = None
     """The preprocessing of the model's own library, which export checks ours against."""
 
@@ -35,7 +37,10 @@ class PixelFormat:
 
 
 def overridden(own: PixelFormat, recipe: EncoderRecipe) -> PixelFormat:
-    """A new crop with no new resize keeps the whole short side."""
+    """Return a model's own pixel format with the recipe's overrides applied.
+
+    A new crop with no new resize keeps the whole short side.
+    """
     if not (recipe.resize or recipe.crop or recipe.filter or recipe.mean or recipe.std):
         return own
     before = own.preprocessing
@@ -50,6 +55,7 @@ def overridden(own: PixelFormat, recipe: EncoderRecipe) -> PixelFormat:
 
 
 def timm_pixels(data: Mapping[str, Any]) -> PixelFormat:
+    """Return the pixel format that a timm data configuration describes."""
     channels, height, width = data["input_size"]
     if (channels, height) != (3, width) or data["crop_mode"] not in ("center", "squash"):
         raise ValueError(
@@ -67,7 +73,7 @@ def timm_pixels(data: Mapping[str, Any]) -> PixelFormat:
 
 
 def processor_pixels(folder: Path) -> PixelFormat:
-    """From the `preprocessor_config.json` of a transformers model."""
+    """Read the pixel format from the `preprocessor_config.json` of a transformers model."""
     processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
     settings = processor.to_dict()
     normalised = settings.get("do_normalize", False)

@@ -1,4 +1,4 @@
-"""IP-Adapter's two ways from CLIP to image tokens, with the weight names of the published files."""
+"""IP-Adapter's two projections from CLIP to image tokens, with the published weight names."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ _HEAD_WIDTH = 64
 
 
 class Projection(nn.Module):
-    """Of the plain and light adapters: (batch, embedding) to (batch, tokens, context)."""
+    """The linear projection of the plain and light IP-Adapters."""
 
     def __init__(self, embedding: int, context: int, tokens: int) -> None:
         super().__init__()
@@ -19,11 +19,12 @@ class Projection(nn.Module):
         self.norm = nn.LayerNorm(context)
 
     def forward(self, embedding: Tensor) -> Tensor:
+        """Map (batch, embedding) to image tokens of (batch, tokens, context)."""
         return self.norm(self.proj(embedding).unflatten(1, (-1, self.context)))
 
 
 class Resampler(nn.Module):
-    """Of the plus adapter: learnt tokens attend to CLIP's (batch, patches, embedding)."""
+    """The projection of the plus IP-Adapter, in which learnt tokens attend to CLIP's patches."""
 
     def __init__(
         self, embedding: int, context: int, tokens: int, width: int, inner: int, depth: int
@@ -37,6 +38,7 @@ class Resampler(nn.Module):
         self.norm_out = nn.LayerNorm(context)
 
     def forward(self, patches: Tensor) -> Tensor:
+        """Map (batch, patches, embedding) to image tokens of (batch, tokens, context)."""
         patches, tokens = self.proj_in(patches), self.latents.repeat(patches.shape[0], 1, 1)
         for layer in self.layers:
             tokens = layer(patches, tokens)
@@ -50,6 +52,7 @@ class _Layer(nn.ModuleList):
         super().__init__([_Attention(width, inner), feed_forward])
 
     def forward(self, patches: Tensor, tokens: Tensor) -> Tensor:
+        """Update (batch, tokens, width) from patches of (batch, patches, width)."""
         tokens = tokens + self[0](patches, tokens)
         return tokens + self[1](tokens)
 
@@ -63,6 +66,7 @@ class _Attention(nn.Module):
         self.to_out = nn.Linear(inner, width, bias=False)
 
     def forward(self, patches: Tensor, tokens: Tensor) -> Tensor:
+        """Attend to the patches and the tokens together, giving (batch, tokens, width)."""
         tokens = self.norm2(tokens)
         key, value = self.to_kv(torch.cat([self.norm1(patches), tokens], 1)).chunk(2, -1)
         heads = [

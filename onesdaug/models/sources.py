@@ -31,22 +31,26 @@ class FoundModel(Generic[T]):
 
 @dataclass(frozen=True)
 class ModelSource:
+    """Where one model's files are: a hub repository, a local path or a URL."""
+
     spec: str
     """A hub id, a local path, or the URL of one file."""
     role: str
-    """Also the name of the option that sets it."""
+    """What the model is for, such as "encoder". Also the name of the option that sets it."""
 
     @property
     def local(self) -> Path | None:
+        """The source as a local path, or None if no such path exists."""
         path = Path(os.path.expanduser(self.spec))
         return path if path.exists() else None
 
     @property
     def is_url(self) -> bool:
+        """Whether the source is an HTTP or HTTPS address."""
         return self.spec.startswith(("https://", "http://"))
 
     def weights(self, *names: str) -> Path:
-        """The first of `names` in the source, or the source itself if that is a file."""
+        """Return the first of `names` in the source, or the source itself if that is a file."""
         if self.is_url:
             return self._download()
         if self.local is None and self.spec.endswith(
@@ -56,7 +60,7 @@ class ModelSource:
         return self.local if self.local and self.local.is_file() else self.file(*names)
 
     def file(self, *names: str) -> Path:
-        """The first of several files that the source has."""
+        """Return the local path of the first of `names` that the source has, downloading it."""
         failure: Exception | None = None
         for name in names:
             try:
@@ -82,7 +86,7 @@ class ModelSource:
         ) from failure
 
     def files(self, folder: str, *names: str) -> list[Path]:
-        """A model's `config.json`, then the first of `names`, then its shards if it has any."""
+        """Return a model's `config.json`, then the first of `names`, then any shards."""
         found = [self.file(f"{folder}config.json"), self.file(*(folder + name for name in names))]
         if found[1].suffix == ".json":
             shards = json.loads(found[1].read_bytes())["weight_map"].values()
@@ -90,7 +94,7 @@ class ModelSource:
         return found
 
     def optional(self, *names: str) -> list[Path]:
-        """Those of the files that can be had."""
+        """Return those of the named files that can be fetched, skipping the rest."""
         found = []
         for name in names:
             try:
@@ -100,6 +104,8 @@ class ModelSource:
         return found
 
     def part(self, files: Iterable[Path], load: Callable[[], T]) -> FoundModel[T]:
+        """Return a `FoundModel` with the digest of `files`, whose load errors name this source."""
+
         def explained() -> T:
             try:
                 return load()
@@ -114,7 +120,7 @@ class ModelSource:
         return FoundModel(key_of([file_digest(file) for file in files]), explained)
 
     def _download(self) -> Path:
-        """One file that is on no hub. It is kept beside the hub's cache."""
+        """Download the file at a URL, unless it is cached. It is kept beside the hub's cache."""
         name = PurePosixPath(urlsplit(self.spec).path).name
         path = Path(constants.HF_HUB_CACHE).parent / "onesdaug" / key_of(self.spec) / name
         if path.is_file():
@@ -123,7 +129,7 @@ class ModelSource:
             if constants.HF_HUB_OFFLINE:
                 raise OSError("HF_HUB_OFFLINE is set")
             with staged(path) as scratch, urlopen(self.spec, timeout=30) as reply:
-                scratch.write_bytes(reply.read())  # Unlike a read in parts, it notices a cut.
+                scratch.write_bytes(reply.read())  # Only a whole read detects truncation.
         except (OSError, ValueError, HTTPException) as error:
             raise OnesdaugError(
                 f"Cannot download the {self.role} {self.spec}: {error}\nCheck the network, or give "
@@ -148,6 +154,6 @@ class ModelSource:
 
 
 def refuse_missing(missing: Iterable[str]) -> None:
-    """Loaders fill absent weights with random ones and only warn."""
+    """Raise if any weights are missing. Loaders fill them with random ones and only warn."""
     if names := sorted(missing):
         raise ValueError(f"the checkpoint lacks {len(names)} weights, such as {names[0]}")

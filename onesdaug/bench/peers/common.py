@@ -18,6 +18,7 @@ if TYPE_CHECKING:  # Optimum's environment cannot import the models.
 
 
 def check_weights(bundle: Bundle, models: Models, names: Sequence[str]) -> None:
+    """Raise `InputError` unless the named models are those that the bundle was exported from."""
     digests = models.digests()
     changed = [name for name in names if digests[name] != bundle.manifest.weight_digests.get(name)]
     if changed:
@@ -42,7 +43,7 @@ class TorchDevice:
         self.dtype = torch.float16 if job.on_gpu else torch.float32
 
     def about(self) -> dict[str, Any]:
-        """Its part of `About`."""
+        """Return the device, `on_gpu` and precision fields of a `SystemInfo`."""
         return {
             "device": torch.cuda.get_device_name() if self._on_gpu else describe_cpu(),
             "on_gpu": self._on_gpu,
@@ -50,6 +51,7 @@ class TorchDevice:
         }
 
     def in_use(self) -> int:
+        """Return the bytes of GPU memory taken since the start, or the process's RSS on the CPU."""
         if self._on_gpu:
             return self._free_at_start - torch.cuda.mem_get_info()[0]
         return int(psutil.Process().memory_info().rss)

@@ -12,6 +12,7 @@ import torch
 from diffusers import StableDiffusionImg2ImgPipeline
 from torch import Tensor
 from transformers import CLIPImageProcessorPil
+from typing_extensions import override
 
 from onesdaug.bench.peers.common import check_weights
 from onesdaug.bench.peers.levers import scheduler_for, taking
@@ -28,7 +29,10 @@ _USED = ("unet", "vae", "text", "scheduler", "adapter", "image_encoder")
 
 
 def load_pipeline(bundle: Bundle, *, adapter: bool, baseline: bool = False) -> Any:
-    """In FP32 on the CPU, without the safety checker, as in a bundle."""
+    """Build diffusers' image-to-image pipeline from the bundle's models, in FP32 on the CPU.
+
+    Like a bundle, it has no safety checker. `baseline` leaves out the tiny VAE and the LoRA.
+    """
     manifest = bundle.manifest
     models = find_models(manifest.recipe, SILENT, random_weights=manifest.weights == "random")
     check_weights(bundle, models, _USED)
@@ -58,17 +62,19 @@ def load_pipeline(bundle: Bundle, *, adapter: bool, baseline: bool = False) -> A
 
 
 def is_plus(pipeline: Any) -> bool:
+    """Return whether the pipeline's IP-Adapter is the plus variant, which reads patch tokens."""
     return hasattr(pipeline.unet.encoder_hid_proj.image_projection_layers[0], "latents")
 
 
 def embedding_shape(pipeline: Any) -> tuple[int, ...]:
+    """Return the shape of one image's CLIP embedding, as the pipeline's IP-Adapter takes it."""
     clip = pipeline.image_encoder.config
     tokens = 1 + (clip.image_size // clip.patch_size) ** 2
     return (tokens, clip.hidden_size) if is_plus(pipeline) else (clip.projection_dim,)
 
 
 def count_work(pipeline: Any, size: int) -> OperationCounts:
-    """By the counter that export uses, on each network as the pipeline calls it."""
+    """Count the TFLOP of each network as the pipeline calls it, with export's own counter."""
 
     def count(call: Callable[[], object]) -> float:
         return count_tflop(call)[1]
@@ -96,6 +102,8 @@ def count_work(pipeline: Any, size: int) -> OperationCounts:
 
 
 class DiffusersPeer(PipelinePeer):
+    """diffusers' pipeline with IP-Adapter: plain, with sliced attention, or compiled."""
+
     def __init__(self, bundle: Bundle, job: BenchJob) -> None:
         joint = bundle.manifest.recipe.generator.attention == "joint"
         note = "It has no joint attention, so its pictures differ." if joint else None
@@ -119,19 +127,20 @@ class DiffusersPeer(PipelinePeer):
     def _embed_each(
         self, images: object, _embeds: None, device: object, _count: int, guided: bool
     ) -> list[Tensor]:
-        """One image for each picture of a batch, where the pipeline would give all to each."""
+        """Embed one image for each picture of a batch. The pipeline would give all to each."""
         conditioned, blank = self.pipeline.encode_image(images, device, 1, is_plus(self.pipeline))
         return [(torch.cat([blank, conditioned]) if guided else conditioned)[:, None]]
 
 
 class LeversPeer(DiffusersPeer):
-    """With the bundle's VAE, LoRA, size, sampler, guidance and feature reuse."""
+    """diffusers with the bundle's speed levers: VAE, LoRA, size, sampler, guidance and reuse."""
 
     def __init__(self, bundle: Bundle, job: BenchJob) -> None:
         super().__init__(bundle, job)
         sampler = job.levels[0].settings.sampler
         self.pipeline.scheduler = scheduler_for(self.pipeline.scheduler, sampler)
 
+    @override
     def sampling(self, level: NoiseLevel, step_noises: Tensor, stack: ExitStack) -> dict[str, Any]:
         steps = list(self.schedule.plan(level.settings).steps)
         noises = step_noises.to(self.dtype).unbind(1)

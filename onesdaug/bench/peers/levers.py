@@ -1,4 +1,4 @@
-"""A bundle's levers in a diffusers pipeline: its schedulers, and hooks for what it lacks."""
+"""Giving a diffusers pipeline a bundle's speed levers, by schedulers and by hooks on the UNet."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from onesdaug.runtime.schedule import Step
 
 
 def scheduler_for(ddim: Any, sampler: str) -> Any:
-    """One that takes any timesteps. At first order, DPM-Solver++ is DDIM."""
+    """Return a scheduler for `sampler` that takes any timesteps.
+
+    DDIM is run as first-order DPM-Solver++, which is the same method.
+    """
     if sampler == "lcm":
         return LCMScheduler.from_config(ddim.config)
     order, final = (2, "zero") if sampler == "dpm++" else (1, "sigma_min")
@@ -26,7 +29,10 @@ def scheduler_for(ddim: Any, sampler: str) -> Any:
 
 @contextmanager
 def taking(unet: Any, steps: list[Step]) -> Iterator[None]:
-    """Make the UNet's next calls these steps: on one branch if unguided, and as DeepCache does."""
+    """Patch the UNet so that its next calls follow `steps`.
+
+    An unguided step runs one branch, and a shallow step reuses deep features as DeepCache does.
+    """
     last = unet.up_blocks[-1]
     deep = [*unet.down_blocks, unet.mid_block, *unet.up_blocks[:-1]]
     deep += [*last.resnets[:-1], *getattr(last, "attentions", [])[:-1]]

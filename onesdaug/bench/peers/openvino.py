@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
+from typing_extensions import override
 
 from onesdaug.bench.encoder_timing import EncoderSystem
 from onesdaug.bench.timing import BenchJob, SystemInfo, versions
@@ -34,11 +35,13 @@ def convert(job: BenchJob, name: str, module: Any, *examples: Any) -> None:
 
 
 def compile_converted(job: BenchJob, name: str) -> Any:
+    """Compile a model that `convert` saved, for the CPU, at defaults but for the job's threads."""
     threads = {"INFERENCE_NUM_THREADS": thread_limit()} if job.threads else {}
     return ov.compile_model(_path(job, name), "CPU", threads)
 
 
 def describe(compiled: Any, note: str | None = None) -> SystemInfo:
+    """Return the `SystemInfo` of an OpenVINO peer, with the precision that OpenVINO chose."""
     precision = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
     return SystemInfo(
         backend="openvino",
@@ -52,6 +55,7 @@ def describe(compiled: Any, note: str | None = None) -> SystemInfo:
 
 
 def convert_encoder(bundle: Bundle, job: BenchJob) -> None:
+    """Convert the bundle's original encoder to OpenVINO, into the job's scratch folder."""
     import torch
 
     from onesdaug.bench.peers.transformers import StockEncoder
@@ -61,12 +65,16 @@ def convert_encoder(bundle: Bundle, job: BenchJob) -> None:
 
 
 class OpenVinoEncoderPeer(EncoderSystem):
+    """The original encoder run by OpenVINO, after `convert_encoder` has saved it."""
+
     def __init__(self, bundle: Bundle, job: BenchJob) -> None:
         self._how, self._compiled = bundle.preprocessing, compile_converted(job, "encoder")
         self.about = describe(self._compiled)
 
+    @override
     def encode(self, images: Sequence[Image.Image]) -> np.ndarray:
         return self._compiled(np.stack([fit(image, self._how) for image in images]))[0]
 
+    @override
     def in_use(self) -> int:
         return HostMemory().in_use()

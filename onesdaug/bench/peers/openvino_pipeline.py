@@ -23,10 +23,12 @@ class _Call(nn.Module):
         self.network, self._call = network, call
 
     def forward(self, *tensors: Tensor) -> Tensor:
+        """Call the network on these tensors, whose shapes are the network's own."""
         return self._call(self.network, *tensors)
 
 
 def convert_pipeline(bundle: Bundle, job: BenchJob) -> None:
+    """Convert the pipeline's five networks to OpenVINO, into the job's scratch folder."""
     pipeline = load_pipeline(bundle, adapter=True, baseline=job.baseline)
     pipeline.set_ip_adapter_scale(job.levels[0].settings.adapter_scale)
     unet, clip, tokens = pipeline.unet, pipeline.image_encoder, pipeline.tokenizer.model_max_length
@@ -51,6 +53,8 @@ def convert_pipeline(bundle: Bundle, job: BenchJob) -> None:
 
 
 class OpenVinoPipelinePeer(DiffusersPeer):
+    """diffusers' pipeline, with each network replaced by its `convert_pipeline` model."""
+
     def __init__(self, bundle: Bundle, job: BenchJob) -> None:
         super().__init__(bundle, job)
         torch.set_num_threads(1)  # Or its idle threads would spin on OpenVINO's cores.

@@ -15,7 +15,7 @@ _MODELS, _EXPORTED, _WORK = "optimum-models", "optimum-onnx", "optimum-work.json
 
 
 def write_models(bundle: Bundle, job: BenchJob) -> None:
-    """Runs in onesdaug's environment."""
+    """Save the pipeline and its operation counts for Optimum. Runs in onesdaug's environment."""
     from onesdaug.bench.peers.diffusers import count_work, load_pipeline
 
     pipeline = load_pipeline(bundle, adapter=False, baseline=job.baseline)
@@ -28,6 +28,7 @@ def write_models(bundle: Bundle, job: BenchJob) -> None:
 
 
 def export_models(job: BenchJob) -> None:
+    """Export the saved pipeline to ONNX, then delete it. Runs in Optimum's environment."""
     from optimum.exporters.onnx import main_export
 
     main_export(
@@ -42,6 +43,8 @@ def export_models(job: BenchJob) -> None:
 
 
 class OptimumPeer(PipelinePeer):
+    """Optimum's ONNX Runtime image-to-image pipeline, which has no IP-Adapter."""
+
     takes_image = False
 
     def __init__(self, bundle: Bundle, job: BenchJob) -> None:

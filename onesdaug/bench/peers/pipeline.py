@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 from torch.nn import functional
+from typing_extensions import override
 
 from onesdaug.bench.peers.common import TorchDevice
 from onesdaug.bench.timing import BenchJob, Lap, NoiseLevel, System, SystemInfo, versions
@@ -33,16 +34,17 @@ _STAGE_ENDS = {
 
 
 class OperationCounts(Schema):
-    """In TFLOP."""
+    """A pipeline's work in TFLOP: once for each image, and for each denoising step."""
 
     once: float
     step: float
-    """On both branches, as is the next."""
+    """A full UNet step, on both guidance branches."""
     shallow: float
+    """A step that reuses deep features, also on both branches."""
 
 
 class PipelinePeer(System):
-    """A subclass loads `pipeline` and sets `work`."""
+    """A peer that runs a diffusers-style pipeline. A subclass loads `pipeline` and sets `work`."""
 
     pipeline: Any
     work: OperationCounts
@@ -74,6 +76,7 @@ class PipelinePeer(System):
             note=note,
         )
 
+    @override
     def generate(self, images: Sequence[Image.Image], level: NoiseLevel, lap: Lap) -> np.ndarray:
         pipeline, settings, count = self.pipeline, level.settings, len(images)
         pixels = [np.asarray(image) for image in images]
@@ -117,7 +120,7 @@ class PipelinePeer(System):
         return np.stack(pictures)
 
     def sampling(self, level: NoiseLevel, step_noises: Tensor, stack: ExitStack) -> dict[str, Any]:
-        """The pipeline's arguments for a level. What it patches lasts as long as `stack`."""
+        """Return the pipeline's arguments for a level. Any patches last as long as `stack`."""
         settings = level.settings
         return {
             "strength": min(1, (level.steps + 0.5) / settings.schedule_steps),
@@ -125,13 +128,16 @@ class PipelinePeer(System):
             "guidance_scale": settings.guidance,
         }
 
+    @override
     def synchronize(self) -> None:
         if self.about.on_gpu:
             torch.cuda.synchronize()
 
+    @override
     def in_use(self) -> int:
         return self._device.in_use()
 
+    @override
     def tflop(self, level: NoiseLevel) -> float:
         work, steps = self.work, self.schedule.plan(level.settings).steps
         return work.once + sum(

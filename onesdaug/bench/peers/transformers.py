@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from PIL import Image
+from typing_extensions import override
 
 from onesdaug.bench.encoder_timing import EncoderSystem
 from onesdaug.bench.peers.common import TorchDevice, check_weights
@@ -43,11 +44,14 @@ class StockEncoder(torch.nn.Module):
         )
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
+        """Map uint8 images of (batch, side, side, 3) to features of (batch, width)."""
         levels = images.permute(0, 3, 1, 2).to(self.mean.dtype).contiguous()
         return self.network((levels - self.mean) / self.std)
 
 
 class TransformersPeer(EncoderSystem):
+    """The original encoder, run eagerly by torch on the device that onesdaug used."""
+
     def __init__(self, bundle: Bundle, job: BenchJob) -> None:
         self._device, self._how = TorchDevice(job), bundle.preprocessing
         self._encoder = StockEncoder(bundle).to(self._device.place, self._device.dtype)
@@ -59,10 +63,12 @@ class TransformersPeer(EncoderSystem):
             libraries=versions("torch"),
         )
 
+    @override
     def encode(self, images: Sequence[Image.Image]) -> np.ndarray:
         batch = torch.from_numpy(np.stack([fit(image, self._how) for image in images]))
         with torch.inference_mode():
             return self._encoder(batch.to(self._device.place)).float().cpu().numpy()
 
+    @override
     def in_use(self) -> int:
         return self._device.in_use()

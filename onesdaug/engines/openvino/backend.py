@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from typing_extensions import override
 
 from onesdaug.bundle.manifest import Graph, StoredFile
 from onesdaug.engines.base import (
@@ -28,6 +29,8 @@ from onesdaug.errors import BackendError, option
 
 
 class OpenVinoBackend(Backend):
+    """The backend that runs ONNX graphs with OpenVINO on the CPU, one image at a time."""
+
     name = "openvino"
     version = ov.__version__.partition("-")[0]
 
@@ -39,25 +42,30 @@ class OpenVinoBackend(Backend):
         self.memory = HostMemory()
         self.has_bf16 = "BF16" in self._core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
+    @override
     def files(self, graph: Graph) -> list[StoredFile]:
         return self._request.files(graph)
 
+    @override
     def precision(self, graph: Graph) -> str:
         if graph.quantisation and graph.precision == "int8":
             return "int8+bf16" if self.has_bf16 and graph.quantisation.allows_bf16 else "int8"
         return "bf16" if graph.precision == "bf16" and self.has_bf16 else "fp32"
 
+    @override
     def load(self, graph: Graph) -> Program:
         path = self._request.folder / self.files(graph)[0].path
         self._programs.append(_Program(self, graph, path))
         return self._programs[-1]
 
+    @override
     def close(self) -> None:
         while self._programs:
             self._programs.pop().release()
         self.memory.close()
 
     def compile(self, graph: Graph, path: Path, branches: int) -> _Compiled:
+        """Compile a graph for one image and this number of guidance branches."""
         try:
             model = self._core.read_model(path)
             model.reshape(
@@ -102,7 +110,7 @@ class _Compiled:
         self.parts = [(part.inputs, part.outputs, request) for part, request in parts]
 
     def run(self, given: dict[str, Any]) -> None:
-        """`given` has a tensor for each of the graph's inputs and outputs."""
+        """Run the stages in order. `given` has a tensor for each graph input and output."""
         tensors = dict(given)
         for inputs, outputs, request in self.parts:
             for port, name in enumerate(inputs):
@@ -120,6 +128,7 @@ class _Program(Program):
         self._graph = graph
         self._compiled = Specialisations(partial(backend.compile, graph, path))
 
+    @override
     def bind(self, buffers: Buffers) -> Launch:
         graph = self._graph
         batch, branches = graph.sizes(shapes_of(buffers))

@@ -16,7 +16,7 @@ ops = ov.opset13
 
 
 def has_slow_int8_products(core: Any) -> bool:
-    """Whether OpenVINO chooses that generic kernel on this processor."""
+    """Return whether OpenVINO uses its slow generic kernel for INT8 products on this CPU."""
     given = ops.parameter([16, 64], np.float32)
     quantised = ops.fake_quantize(
         given, *[ops.constant(np.float32(end)) for end in (0, 1) * 2], 256
@@ -28,7 +28,7 @@ def has_slow_int8_products(core: Any) -> bool:
 
 
 def use_convolutions(model: Any) -> None:
-    """Replace each INT8 linear layer of a model that has static shapes."""
+    """Replace each INT8 linear layer with a 1 x 1 convolution. Shapes must be static."""
     for node in model.get_ordered_ops():
         if node.get_type_name() == "MatMul" and (stored := _int8_weight(node.input_value(1))):
             _replace(node, *stored)
@@ -36,7 +36,7 @@ def use_convolutions(model: Any) -> None:
 
 
 def _int8_weight(value: Any) -> tuple[Any, Any] | None:
-    """The integers and the scales that a `DequantizeLinear` with no zero point was read from."""
+    """Return the integers and scales of a `DequantizeLinear` with no zero point, or None."""
     scaled = value.get_node()
     if scaled.get_type_name() != "Multiply":
         return None

@@ -20,6 +20,8 @@ _WARP, _NETWORK, _UPDATE = range(3)
 
 @dataclass(frozen=True)
 class Stage:
+    """A part of a graph that is compiled on its own, so that it can have its own precision."""
+
     model: Any
     is_network: bool
     inputs: list[str]
@@ -28,12 +30,12 @@ class Stage:
 
 
 def whole(model: Any) -> list[Stage]:
-    """The graph as one stage."""
+    """Return the uncut graph as a single stage."""
     return [Stage(model, True, _names(model.inputs), _names(model.outputs))]
 
 
 def cut(model: Any) -> list[Stage]:
-    """The warp if there is one, the network, and what follows its last product.
+    """Split a graph into the warp (if any), the network, and what follows its last product.
 
     `model` must have static shapes, and cannot be used afterwards.
     """
@@ -70,12 +72,12 @@ def cut(model: Any) -> list[Stage]:
 
 
 def _names(ports: list[Any]) -> list[str]:
-    """The ONNX names, which the reader keeps as those of the parameters and the results."""
+    """Return the ports' ONNX names, which the reader keeps on the parameters and results."""
     return [port.get_node().get_friendly_name().partition("/")[0] for port in ports]
 
 
 def _fold_shapes(model: Any) -> None:
-    """Or a stage that asks for a tensor's shape would be given the whole tensor."""
+    """Make each `ShapeOf` a constant, or a stage would be passed a tensor just for its shape."""
     for node in model.get_ordered_ops():
         if node.get_type_name() == "ShapeOf":
             shape = np.array(node.get_input_shape(0), node.get_element_type().to_dtype())
@@ -83,7 +85,10 @@ def _fold_shapes(model: Any) -> None:
 
 
 def _assign(nodes: list[Any]) -> dict[str, int]:
-    """The stage of each operation that depends on an input. Constants belong to whoever asks."""
+    """Return the stage of each operation that depends on an input.
+
+    Constants get no stage: they belong to whichever stage uses them.
+    """
     sources = {n.get_name(): [v.get_node().get_name() for v in n.input_values()] for n in nodes}
     kinds = {node.get_name(): node.get_type_name() for node in nodes}
     stage_of = dict.fromkeys(kinds, _UPDATE)

@@ -1,4 +1,4 @@
-"""The torch backend: on the GPU if there is one, and otherwise on the CPU, which it says."""
+"""The torch backend: it runs on the GPU if there is one, and otherwise warns and uses the CPU."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from onesdaug.bundle.manifest import Graph, StoredFile
 from onesdaug.engines.base import (
@@ -26,6 +27,8 @@ from onesdaug.errors import BackendError, install_command, option
 
 
 class TorchBackend(Backend):
+    """The backend that translates ONNX graphs to torch, and can apply `torch.compile`."""
+
     version = str(torch.__version__)
 
     def __init__(self, request: BackendRequest) -> None:
@@ -61,14 +64,17 @@ class TorchBackend(Backend):
         self.prepares_each_size = compile or self.stream is not None
         self.name = f"torch-{self.place.type}{'-compiled' if compile else ''}"
 
+    @override
     def files(self, graph: Graph) -> list[StoredFile]:
         return self._request.files(graph)
 
+    @override
     def load(self, graph: Graph) -> Program:
         translator = Translator(self._request.folder / self.files(graph)[0].path, self.place)
         self._programs.append(_Module(self, graph, translator))
         return self._programs[-1]
 
+    @override
     def close(self) -> None:
         self.memory.synchronize()
         while self._programs:
@@ -78,6 +84,7 @@ class TorchBackend(Backend):
         self.memory.close()
 
     def view(self, buffer: Buffer) -> Tensor:
+        """Return a tensor that shares a buffer's memory."""
         if self.stream is None:
             return torch.from_numpy(buffer.as_array())
         interface = {
@@ -90,6 +97,10 @@ class TorchBackend(Backend):
 
     @contextmanager
     def running(self, graph: Graph) -> Iterator[None]:
+        """Run a block without gradients, on the backend's stream if there is a GPU.
+
+        Running out of memory and a failure of `torch.compile` become a `BackendError`.
+        """
         with ExitStack() as stack:
             stack.enter_context(torch.no_grad())
             if self.stream is not None:
@@ -119,6 +130,7 @@ class _Module(Program):
         self._functions: dict[tuple[int, int], Callable[..., Sequence[Tensor]]] = {}
         self._recordings: list[torch.cuda.CUDAGraph] = []
 
+    @override
     def bind(self, buffers: Buffers) -> Launch:
         backend, graph, sizes = self._backend, self._graph, self._graph.sizes(shapes_of(buffers))
         inputs, outputs = (
@@ -141,6 +153,7 @@ class _Module(Program):
 
         return launch
 
+    @override
     def record(self, runs: Sequence[Buffers]) -> Launch:
         backend, number = self._backend, len(self._recordings)
         launches = [self.bind(buffers) for buffers in runs]

@@ -28,9 +28,11 @@ Ints = list[int]
 
 @dataclass(frozen=True)
 class Operator:
+    """The torch function that implements one ONNX operator."""
+
     function: Callable[..., Any]
     plain: tuple[int, ...] = ()
-    """The inputs that torch takes as numbers or lists. They must be constants."""
+    """The positions of the inputs that torch takes as numbers or lists. They must be constants."""
 
 
 def _only(**given: tuple[object, object]) -> None:
@@ -40,9 +42,9 @@ def _only(**given: tuple[object, object]) -> None:
 
 
 def _product(function: Callable[..., Tensor], *tensors: Tensor | None, **options: Any) -> Tensor:
-    """On the CPU, halves are summed in FP32 and rounded once, as on tensor cores.
+    """Call `function`. On the CPU, FP16 is summed in FP32 and rounded once, as on tensor cores.
 
-    torch's own half convolution is a hundred times slower there.
+    torch's own FP16 convolution is a hundred times slower on the CPU.
     """
     first = tensors[0]
     if first is None or first.dtype != torch.float16 or first.device.type != "cpu":
@@ -51,7 +53,7 @@ def _product(function: Callable[..., Tensor], *tensors: Tensor | None, **options
 
 
 def _padded(x: Tensor, pads: Ints | None, value: float = 0.0) -> tuple[Tensor, Ints]:
-    """torch pads both ends alike, so any other padding is applied beforehand."""
+    """Return the input and torch's padding. Uneven padding, which torch lacks, is applied here."""
     top, left, bottom, right = pads or [0] * 4
     if (top, left) == (bottom, right):
         return x, [top, left]
@@ -145,7 +147,7 @@ def _gemm(
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """A `MatMul` and the `Add` after it."""
+    """Compute a `MatMul` and the `Add` after it as one linear layer."""
     return _product(functional.linear, x, weight.T, bias)
 
 
@@ -160,7 +162,7 @@ def _attention(
 def _group_norm(
     x: Tensor, weight: Tensor, bias: Tensor, *, groups: int, epsilon: float, activation: int
 ) -> Tensor:
-    """ONNX Runtime's, which has channels last."""
+    """Compute ONNX Runtime's `GroupNorm`, which has channels last."""
     y = functional.group_norm(x.permute(0, 3, 1, 2), groups, weight, bias, epsilon)
     return (functional.silu(y) if activation else y).permute(0, 2, 3, 1)
 

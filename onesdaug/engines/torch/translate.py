@@ -1,4 +1,4 @@
-"""From an ONNX file to a torch function for one batch size.
+"""Translating an ONNX file into a torch function for one batch size.
 
 With the batch fixed, all arithmetic on shapes and weights is done here, once. What remains only
 launches kernels, so it can be captured as a CUDA graph or given to `torch.compile`.
@@ -27,14 +27,14 @@ class _Computed:
 
     node: fx.Node
     like: Tensor
-    """Its shape and type, on the meta device."""
+    """A tensor on the meta device, with the value's shape and type."""
 
 
 _Value = _Computed | Tensor | None
 
 
 def check_operators(path: Path) -> ir.Graph:
-    """The graph in a file, without reading its weights. Raises if an operator is not known."""
+    """Return a file's graph without reading its weights. Raise if an operator is unknown."""
     graph = ir.load(path).graph
     known = {*OPERATORS, "Constant", "Shape"}
     for node in graph:
@@ -55,7 +55,7 @@ def _refusal(node: ir.Node, path: Path, reason: object) -> BackendError:
 
 
 class Translator:
-    """Holds a graph's weights, which all of its batch sizes share."""
+    """A translator of one ONNX graph to torch. It holds the weights, shared by all batch sizes."""
 
     def __init__(self, path: Path, device: torch.device) -> None:
         self._path = path
@@ -64,7 +64,7 @@ class Translator:
         self._weights: dict[ir.Value, Tensor] = {}
 
     def function(self, inputs: Sequence[Tensor]) -> Callable[..., Sequence[Tensor]]:
-        """For inputs with the shapes and types of these."""
+        """Return the graph as a torch function, fixed to the shapes and types of `inputs`."""
         self._fx, self._root = fx.Graph(), nn.Module()
         self._values: dict[ir.Value, _Value] = {
             value: _Computed(self._fx.placeholder(f"input_{i}"), given.to("meta"))
@@ -178,7 +178,7 @@ def _plain(value: _Value) -> Any:
 
 
 def _bias_after(product: ir.Node) -> tuple[ir.Value, ir.Value] | None:
-    """The bias and the sum, if all that happens to a product by weights is that a bias is added."""
+    """Return the bias and the sum, if a product by weights is used only to add a bias to it."""
     result, weight = product.outputs[0], product.inputs[1]
     users = result.consumers()
     if len(users) != 1 or users[0].op_type != "Add" or result.is_graph_output():
