@@ -9,6 +9,7 @@ import tarfile
 from contextlib import chdir
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Literal, get_args, get_origin
 
 from typer.main import get_command
 
@@ -30,12 +31,17 @@ COMMANDS = {
     "eval --adapt": "finetune --adapt-steps 1 --adapt-batch-size 4 --bundle adapted --queries 1 "
     "--episodes 2 photos",
     "tune": f"photos --budget-ms 9999 --noise 0.25 --guidance 1 --views 1 --no-save {QUICK}",
-    "train": "photos --validation photos --size 16 --way 2 --queries 1 --pretrain-epochs 1 "
+    "train": "photos --size 16 --way 2 --queries 1 --pretrain-epochs 1 "
     "--epochs 0",
     "adapt": "episode.json --pool photos --encoder encoder.pth --out own --steps 1 --batch-size 4",
     "export": "--target cpu --generator none --encoder encoder.pth --bundle plain",
     "build": "--bundle plain",
 }
+
+
+def choices(option):
+    kind = option.type_descriptor.annotation
+    return get_args(kind) if get_origin(kind) is Literal else ()
 
 
 def flags(command, name):
@@ -45,7 +51,7 @@ def flags(command, name):
     for one in command.params:
         for flag in () if one in arguments else (*one.opts, *one.secondary_opts):
             yield f"flag {name} {flag}"
-            yield from (f"flag {name} {flag} {value}" for value in getattr(one.type, "choices", ()))
+            yield from (f"flag {name} {flag} {value}" for value in choices(one))
         if one.envvar:
             yield f"variable {name} {one.envvar}"
     for word, inner in getattr(command, "commands", {}).items():
