@@ -17,12 +17,12 @@ _EXTRAS = {
     "cuda": ("onnxruntime", "cuda"),
     "torch": ("torch", "onnx_ir"),
     "logistic": ("sklearn",),
-    "openvino": ("openvino",),
     "plot": ("matplotlib",),
     "ray": ("ray", "pyarrow", "pandas"),
     "serve": ("fastapi", "uvicorn", "python_multipart", "prometheus_client"),
     "trt": ("polygraphy", "cuda"),
 }
+"""The modules that each extra installs. One that is not listed has a module of its own name."""
 _IN_PYTHON_API = ContextVar("in_python_api", default=False)
 
 
@@ -93,7 +93,7 @@ def install_command(extra: str) -> str:
 
 def require(extra: str, purpose: str) -> None:
     """Raise, with the install command, unless the packages of an extra are present."""
-    missing = [name for name in _EXTRAS[extra] if find_spec(name) is None]
+    missing = [name for name in _EXTRAS.get(extra, (extra,)) if find_spec(name) is None]
     if missing:
         raise BackendError(
             f"{purpose} needs packages that are not installed ({', '.join(missing)}). "
