@@ -84,7 +84,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--rehearse", action="store_true", help="let the CPU stand in for a GPU")
     options = parser.parse_args(arguments)
     if not (options.pocket / "manifest.json").is_file():
-        parser.error(f"{options.pocket} is no bundle. Export one with --recipe pocket")
+        parser.error(f"{options.pocket} is not a bundle. Export one with --recipe pocket")
     if not (targets := installed_targets()):
         parser.error('no GPU backend is installed. Run: pip install ".[trt]"')
     attempt = partial(

@@ -114,7 +114,7 @@ def run_apart(job: BenchJob, progress: Progress, python: Path | None = None) -> 
             else f"failed with status {worker.returncode}"
         )
         log = "\n".join(worker.stdout.strip().splitlines()[-8:])
-        raise OnesdaugError(f"The process for {job.system} {ending}. Its last words:\n{log}")
+        raise OnesdaugError(f"The process for {job.system} {ending}. Its log ends:\n{log}")
     reply = _Reply.model_validate_json(answer.read_bytes())
     for warning in reply.warnings if job.first_round else ():
         progress.warn(warning)

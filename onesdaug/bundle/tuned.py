@@ -46,7 +46,7 @@ def tuned_settings(bundle: Bundle, progress: Progress) -> dict[str, object]:
     if not path.is_file():
         return {}
     remedy = "run `onesdaug tune` again, or delete it"
-    data = read_json(path, f"Mend it, {remedy}.")
+    data = read_json(path, f"Correct it, {remedy}.")
     refuse_newer(path, data, FORMAT_VERSION)
     tuned = validate(TunedSettings, data, f"{path} is damaged; {remedy}")
     if tuned.models != models_key(bundle):

@@ -248,6 +248,6 @@ def _run_worker(job: dict[str, object], graph: Graph, builder: Builder) -> str:
         raise BackendError(
             f"The builder of {builder.library} {builder.version} {ending} on the {graph.name} "
             "graph. Finished graphs and engines are kept. If memory ran out, free some or lower "
-            "--size; otherwise try the other --tensorrt, or --target torch. Its last words:\n" + log
+            "--size; otherwise try the other --tensorrt, or --target torch. Its log ends:\n" + log
         )
     return worker.stdout

@@ -95,8 +95,8 @@ class TableRequest:
         one_count = len(set(self.views or [1]) - {0}) == 1
         if len(layouts) > 1 or ((self.ablations or self.gate_curve) and not one_count):
             raise InputError(
-                "--ablations and --gate-curve take one number of views above 0, and go with "
-                "neither each other nor --grid. Run them apart: they share the cache."
+                "Give only one of --grid, --ablations and --gate-curve. The last two take one "
+                "number of views above 0. Separate runs share the cache."
             )
         if self.ablations and self.views_from != "generator":
             raise InputError("--ablations has rows for the other views. Leave out --views-from.")

@@ -138,7 +138,7 @@ class Enrolment:
         if then not in (None, now):
             progress.note(
                 f"{origin} was enrolled in {then}, and this run is in {now}. Scores will differ a "
-                "little; `enroll --replace` with this bundle makes them alike."
+                "little. To enrol in this precision, run `enroll --replace` with this bundle."
             )
 
     def rescored(self, changes: Mapping[str, object], origin: object) -> Enrolment:

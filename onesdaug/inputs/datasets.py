@@ -83,7 +83,10 @@ def _read_folders(folder: Path) -> Classes:
         raise InputError(f"{folder} holds splits, and not classes. Name one, such as {split}.")
     folders = {class_name(entry.name): entry for entry in subfolders(folder)}
     if len(folders) < len(subfolders(folder)):
-        raise InputError(f"Two folders in {folder} spell one name in two ways. Merge them.")
+        raise InputError(
+            f"Two folders in {folder} have the same name, with its accents encoded in two ways. "
+            "Merge them."
+        )
     classes = {name: images_in(entry) for name, entry in folders.items()}
     if not classes:
         raise InputError(

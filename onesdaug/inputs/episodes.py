@@ -163,7 +163,10 @@ def _parse(path: Path) -> _ByClass | _Listed:
         limits.check_size(len(support), len(support), path)
     parsed = validate(_ByClass, data, str(path))
     if len(parsed.support) < len(data["support"]):
-        raise InputError(f"{path}: support spells one class's name in two ways. Merge them.")
+        raise InputError(
+            f"{path}: support has the same class name twice, with its accents encoded in two ways. "
+            "Merge them."
+        )
     return parsed
 
 

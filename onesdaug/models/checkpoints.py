@@ -175,7 +175,7 @@ def _fill(module: nn.Module, state: Mapping[str, Tensor], path: Path, name: str)
     if faults:
         more = f", with {len(faults) - 1} more differences" if len(faults) > 1 else ""
         raise InputError(
-            f"{path} is not a whole, plain {name}: {faults[0]}{more}. Only the ProtoNet and FEAT "
+            f"{path} is not a standard {name}: {faults[0]}{more}. Only the ProtoNet and FEAT "
             "heads are supported. Export any other network to ONNX, and give that file."
         )
     module.load_state_dict(wanted | dict(state))

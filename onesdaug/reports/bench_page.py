@@ -84,12 +84,12 @@ def _notes(found: Latency) -> Iterator[str]:
         )
     yield from system_notes(found.systems, found.failures)
     yield (
-        f"With engines that return at once: {found.runtime_seconds * 1e3:.2f} ms an image, or "
+        f"Time outside the engines: {found.runtime_seconds * 1e3:.2f} ms an image, or "
         f"{found.runtime_seconds_with_encoder * 1e3:.2f} ms with the resize for the encoder."
     )
     if found.upscale_seconds:
         sides = (f"from {n} pixels {figure(s)} s" for n, s in found.upscale_seconds.items())
-        yield f"Upscaling, which is in no row: {', '.join(sides)}."
+        yield f"Upscaling, which the tables leave out: {', '.join(sides)}."
     if found.published_setup:
         yield f"Published: the paper's Table 5 ({found.published_setup}), not measured here."
     yield f"Host: {found.host}."

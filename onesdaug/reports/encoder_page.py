@@ -44,5 +44,8 @@ def page(found: EncoderLatency) -> Iterator[str | Table]:
             f"Alternating rounds: {found.rounds}."
         )
     yield from system_notes(found.systems, found.failures)
-    yield f"In no row, decoding and resizing a small photo: {found.read_seconds * 1e3:.1f} ms."
+    yield (
+        f"Decoding and resizing a small photo takes {found.read_seconds * 1e3:.1f} ms, which the "
+        "table leaves out."
+    )
     yield f"Host: {found.host}."

@@ -172,7 +172,10 @@ def _open_source(
 ) -> Bundle | None:
     """Check the options that say what to adapt, and open the bundle if it is needed."""
     if not changes.get("views") and changes.keys() - {"views"}:
-        raise InputError("Those settings shape generated views, and there are none. Add --views.")
+        raise InputError(
+            "--noise, --guidance and --original-weight apply only to generated views. Add --views, "
+            "or leave them out."
+        )
     if not (encoder or (folder / MANIFEST).exists()):
         raise InputError("There is nothing to adapt. Give --encoder, or a --bundle that has one.")
     if (out / MANIFEST).exists() and not (out / workspace.ADAPTED).exists():

@@ -31,8 +31,7 @@ COMMANDS = {
     "eval --adapt": "finetune --adapt-steps 1 --adapt-batch-size 4 --bundle adapted --queries 1 "
     "--episodes 2 photos",
     "tune": f"photos --budget-ms 9999 --noise 0.25 --guidance 1 --views 1 --no-save {QUICK}",
-    "train": "photos --size 16 --way 2 --queries 1 --pretrain-epochs 1 "
-    "--epochs 0",
+    "train": "photos --size 16 --way 2 --queries 1 --pretrain-epochs 1 --epochs 0",
     "adapt": "episode.json --pool photos --encoder encoder.pth --out own --steps 1 --batch-size 4",
     "export": "--target cpu --generator none --encoder encoder.pth --bundle plain",
     "build": "--bundle plain",

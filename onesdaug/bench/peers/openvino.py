@@ -29,7 +29,9 @@ def _path(job: BenchJob, name: str) -> Path:
 def convert(job: BenchJob, name: str, module: Any, *examples: Any) -> None:
     """Save a torch module as OpenVINO's converter gives it, with its weights still in FP32."""
     if job.on_gpu:
-        raise BackendError("It runs on the CPU, and onesdaug ran on a GPU. Add --backend cpu.")
+        raise BackendError(
+            "The openvino peer runs only on the CPU, but onesdaug ran on a GPU. Add --backend cpu."
+        )
     model = ov.convert_model(module.eval(), example_input=examples)
     ov.save_model(model, _path(job, name), compress_to_fp16=False)
 

@@ -36,7 +36,7 @@ def doctor(
     else:
         show_table(["", "status", "detail"], [list(vars(one).values()) for one in findings])
         if problems:
-            show(f"\nTo mend: {', '.join(problems)}. The table says how.")
+            show(f"\nTo fix: {', '.join(problems)}. The table says how.")
         elif folder:
             show(f"\nThe bundle {'runs' if trial else 'should run'} on this machine.")
     if problems:

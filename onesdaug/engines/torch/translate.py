@@ -173,7 +173,7 @@ def _like_type(constant: _Value, other: _Value) -> Tensor:
 
 def _plain(value: _Value) -> Any:
     if isinstance(value, _Computed):
-        raise NotImplementedError("its sizes depend on the image")
+        raise NotImplementedError("an input that must be a constant is computed from the image")
     return None if value is None else value.tolist()
 
 

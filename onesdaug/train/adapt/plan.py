@@ -65,7 +65,9 @@ def make_plan(*, quick: bool = False, **changes: object) -> AdaptationPlan:
     rate = fields.get("rate", AdaptationPlan.model_fields["rate"].default)
     plan = validate(AdaptationPlan, {"head_rate": 2 * rate} | fields, "Invalid option")  # type: ignore[operator]
     if plan.keep_pool and plan.method == "finetune":
-        raise InputError("Plain fine-tuning sees no pool, so it cannot keep it. Drop --keep-pool.")
+        raise InputError(
+            "--keep-pool needs pool images, and plain fine-tuning uses none. Drop --keep-pool."
+        )
     return plan
 
 
