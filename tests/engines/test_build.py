@@ -149,7 +149,8 @@ def test_a_builder_crash_is_reported_and_loses_nothing(trt_bundle, copy_of, monk
     )
     # Another version of TensorRT must not be given the stored engines.
     monkeypatch.setattr(
-        build, "find_builder", lambda *_: build.Builder("tensorrt_rtx", "9.9", None)
+        "onesdaug.workflows.export.find_builder",
+        lambda *_: build.Builder("tensorrt_rtx", "9.9", None),
     )
     run("build", "--bundle", bundle.folder).failed(1, "signal 9", "encode graph", "last words")
     assert sorted(bundle.folder.rglob("*")) == before

@@ -135,8 +135,8 @@ def _pooling(answers: np.ndarray, name: str) -> str:
     if answers.ndim == 2 and answers.shape[1] > 1:
         return "whole"
     raise InputError(
-        f"The encoder's output {name} is {list(answers.shape[1:])} for an image, which is no "
-        "vector, sequence or square map. Name another with --encoder-output."
+        f"The encoder's output {name} is {list(answers.shape[1:])} for an image, but it must be a "
+        "vector, a token sequence or a square feature map. Name another with --encoder-output."
     )
 
 
