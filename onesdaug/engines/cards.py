@@ -40,7 +40,7 @@ def check_card_takes(precision: Precision, capability: Capability | None) -> Non
     """Refuse FP8 on a card before Ada, which TensorRT-RTX's builder would not always do."""
     if precision == "fp8" and capability and capability < ADA:
         raise InputError(
-            "FP8 needs an Ada or later card (compute capability 8.9), and this one has "
+            "FP8 needs an Ada or later card, from 8.9 up, and this one has compute capability "
             f"{capability[0]}.{capability[1]}. Export for it with --precision int8 or fp16."
         )
 
