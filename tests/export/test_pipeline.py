@@ -158,7 +158,8 @@ def test_random_weights_need_no_download_and_infer_says_so(tmp_path, episode):
     run("export", *options).succeeded()
     encode = Bundle.open(tmp_path).manifest.graphs["encode"]
     assert encode.outputs["features"].shape == (384,)
-    assert encode.tflop == pytest.approx(2 * 4.6e-3, rel=0.02)  # ViT-Small: 4.6 G multiply-adds.
+    # ViT-Small has 4.6 G multiply-adds. The end of its last layer skips the 196 patch tokens.
+    assert encode.tflop == pytest.approx(2 * (4.6e9 - 196 * 9 * 384**2) / 1e12, rel=0.02)
     found = run("infer", episode, "--bundle", tmp_path, "--json")
     assert found.json()["weights"] == "random"
     assert "RANDOM WEIGHTS" in found.err

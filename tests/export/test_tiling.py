@@ -5,6 +5,7 @@ from diffusers import AutoencoderKL
 
 from onesdaug.bundle.manifest import Preprocessing
 from onesdaug.bundle.recipe import load_recipe
+from onesdaug.engines.cards import fp32_advice
 from onesdaug.export import reference_cases
 from onesdaug.export.store import GraphStore
 from onesdaug.export.tiling import Tiling
@@ -36,7 +37,7 @@ def test_a_tiled_decoder_exports_with_its_weights_once(cpu_bundle, tmp_path):
     latents = {"clean": np.random.default_rng(0).standard_normal((2, 4, 12, 12), np.float32)}
     case = reference_cases.decode(diffusion, latents, 48, Preprocessing(resize=32, crop=32))
     assert case.graph.tiling.pixels == 32
-    store = GraphStore(tmp_path, "fp32", frozenset(), "", SILENT)
+    store = GraphStore(tmp_path, "fp32", frozenset(), "", SILENT, fp32_advice)
     graph = store.graph("decode", "", 2, lambda request: write_case(case, request, transposed=True))
     assert graph.error < 1e-3
     assert graph.weights.size < 1.1 * cpu_bundle.manifest.graphs["decode"].weights.size
