@@ -86,6 +86,15 @@ def open_limited(path: Path, most: int) -> IO[bytes]:
     return path.open("rb")
 
 
+def refuse_hard_links(path: Path) -> None:
+    """Refuse a weights file that has a second name, since onnx-ir will not read one."""
+    if path.stat().st_nlink > 1:
+        raise InputError(
+            f"{path} is hard-linked to another file, and the ONNX library refuses such weights. "
+            "Use a plain copy of the bundle."
+        )
+
+
 def remove(path: Path) -> None:
     """Delete a file or a folder, if it exists."""
     if path.is_dir() and not path.is_symlink():

@@ -36,10 +36,7 @@ from onesdaug.engines.cards import ADA, capability_of
 from onesdaug.engines.cuda import NoGpuError, describe_gpu
 from onesdaug.files import write_atomically
 from onesdaug.inputs.samples import write_episode
-from onesdaug.reports import (
-    bench_page,
-    encoder_page,
-)
+from onesdaug.reports import bench_page, encoder_page
 from onesdaug.reports.pages import markdown
 from scripts.smoke import installed_targets
 
@@ -61,8 +58,8 @@ class Stage:
     """The name of a stage that must have passed first."""
     tries: int = 1
     """The most attempts. It is above 1 where a stopped command keeps what it finished."""
-    links: tuple[Path, Path] | None = None
-    """A bundle to start from, and where to make its hard-linked copy."""
+    copies: tuple[Path, Path] | None = None
+    """A bundle to start from, and where to copy it."""
 
 
 def smoke_stages(out: Path, pocket: Path | None, *, rehearse: bool) -> list[Stage]:
@@ -126,16 +123,14 @@ def plan(
 
         The images in `samples` serve only the rehearsal, whose weights are trained.
         """
-        command: list[object] = [
-            *ONESDAUG,
-            "export",
-            "--target",
-            "trt",
-            *model,
+        command: list[object] = [*ONESDAUG, "export", "--target", "trt", *model, *options]
+        command += [
             "--precision",
             precision,
+            *["--samples", out / "samples"] * rehearse,
+            "--bundle",
+            out / name,
         ]
-        command += [*options, *["--samples", out / "samples"] * rehearse, "--bundle", out / name]
         needs = "export" if start == bundle else "export-encoder"
         stages.append(Stage(f"export-{name}", command, needs, 6, (start, out / name)))
         return out / name
@@ -173,7 +168,7 @@ def plan(
         bench(f"{targets[0]}-{recipe}", targets[0], stages[-1].name, *peers, of=out / recipe)
 
     command = [*export, "--upsampling", "plain", "--bundle", plain]
-    stages.append(Stage("export-plain", command, "export", tries=3, links=(bundle, plain)))
+    stages.append(Stage("export-plain", command, "export", tries=3, copies=(bundle, plain)))
     if targets[0] == "trt":
         stages.append(Stage("build-plain", [*build, plain], "export-plain", tries=3))
     bench(f"{targets[0]}-plain", targets[0], stages[-1].name, "--batch-size", 1, of=plain)
@@ -182,9 +177,8 @@ def plan(
 
 def run(stage: Stage, out: Path, limit: float) -> dict[str, Any]:
     """Run a stage for at most `limit` seconds, and return its state, time, output and log."""
-    if stage.links and not stage.links[1].exists():
-        ignore = shutil.ignore_patterns(".*", "cache")
-        shutil.copytree(*stage.links, ignore=ignore, copy_function=os.link)
+    if stage.copies and not stage.copies[1].exists():
+        shutil.copytree(*stage.copies, ignore=shutil.ignore_patterns(".*", "cache"))
     started = time.monotonic()
     with tempfile.TemporaryDirectory(dir=out, ignore_cleanup_errors=True) as scratch:
         environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONIOENCODING": "utf-8"}

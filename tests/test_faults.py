@@ -159,3 +159,12 @@ def test_a_reader_that_stops_early_ends_the_run_quietly(cpu_bundle, enrolled, su
         said = process.stderr.read().decode()
     assert "Error" not in said
     assert process.returncode != 0
+
+
+def test_hard_linked_weights_are_refused_with_a_remedy(cpu_bundle, copy_of, episode, samples):
+    folder = copy_of(cpu_bundle).folder
+    folder.with_name("twin").hardlink_to(folder / cpu_bundle.manifest.graphs["encode"].weights.path)
+    infer = ("infer", episode, "--backend", "torch", "--views", 0)
+    export = ("export", "--target", "cpu", "--recipe", "pocket", "--precision", "int8")
+    for line in (infer, (*export, "--samples", samples)):
+        run(*line, "--bundle", folder).failed(2, "hard-linked", "plain copy")

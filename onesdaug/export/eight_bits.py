@@ -13,7 +13,7 @@ from onesdaug.export.precision import quantise
 from onesdaug.export.precision.samples import Samples
 from onesdaug.export.precision.schemes import scheme_for
 from onesdaug.export.store import VERSIONS, GraphStore
-from onesdaug.files import key_of
+from onesdaug.files import key_of, refuse_hard_links
 from onesdaug.models.lookup import Models
 from onesdaug.progress import Progress
 
@@ -52,6 +52,8 @@ class EightBitExport:
     def graphs(self, source: Bundle) -> list[Graph]:
         """Return the 8-bit versions of the graphs of `source`, making any that are not stored."""
         progress, graphs = self._store.progress, []
+        for name in self._names:
+            refuse_hard_links(source.path(source.manifest.graphs[name].weights))
         quantiser = quantise.Quantiser(source, self._target, self._scheme, self._samples, progress)
         for name in self._names:
             make = partial(quantiser.write, source.manifest.graphs[name])

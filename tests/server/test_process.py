@@ -17,7 +17,7 @@ from tests.support.servers import serving, uploads
 
 KILLED_AT = """
 import os, pathlib
-from onesdaug.runtime.enrolment import Enrolment
+from onesdaug.fewshot.enrolment import Enrolment
 owner, name, after = {}
 real = getattr(owner, name)
 def fatal(*arguments):

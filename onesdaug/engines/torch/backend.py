@@ -24,6 +24,7 @@ from onesdaug.engines.cuda import CudaMemory, NoGpuError, describe_gpu
 from onesdaug.engines.host import HostMemory, describe_cpu
 from onesdaug.engines.torch.translate import Translator
 from onesdaug.errors import BackendError, install_command, option
+from onesdaug.files import refuse_hard_links
 
 
 class TorchBackend(Backend):
@@ -70,6 +71,7 @@ class TorchBackend(Backend):
 
     @override
     def load(self, graph: Graph) -> Program:
+        refuse_hard_links(self._request.folder / graph.weights.path)
         translator = Translator(self._request.folder / self.files(graph)[0].path, self.place)
         self._programs.append(_Module(self, graph, translator))
         return self._programs[-1]
