@@ -124,13 +124,8 @@ def plan(
         The images in `samples` serve only the rehearsal, whose weights are trained.
         """
         command: list[object] = [*ONESDAUG, "export", "--target", "trt", *model, *options]
-        command += [
-            "--precision",
-            precision,
-            *["--samples", out / "samples"] * rehearse,
-            "--bundle",
-            out / name,
-        ]
+        command += ["--precision", precision, "--bundle", out / name]
+        command += ["--samples", out / "samples"] * rehearse
         needs = "export" if start == bundle else "export-encoder"
         stages.append(Stage(f"export-{name}", command, needs, 6, (start, out / name)))
         return out / name

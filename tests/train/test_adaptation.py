@@ -110,7 +110,7 @@ def test_the_teacher_is_scikit_learns_on_125_copies_of_the_unit_features(garment
     copies = None if teacher_c else np.full(10, 12.5)
     oracle = LogisticRegression(tol=1e-8).fit(features, support.labels, copies)
     teacher = adapter.adapt(support, make_plan(steps=1, batch_size=4, teacher_c=teacher_c)).teacher
-    found = features @ teacher[:, :-1].T + teacher[:, -1]
+    found = features @ teacher.rows[:, :-1].T + teacher.rows[:, -1]
     assert found == pytest.approx(oracle.decision_function(features), abs=1e-3)
 
 
