@@ -23,7 +23,7 @@ from onesdaug.progress import Progress
 
 KEPT_BYTES = 512 << 20
 """The most to keep: about 3,500 images for a 224-pixel encoder. The rest are decoded again."""
-_IN_MEMORY_BYTES = 4 << 20
+_IN_MEMORY_BYTES = 64 << 10
 _MOST_THREADS = 4
 T = TypeVar("T")
 R = TypeVar("R")
