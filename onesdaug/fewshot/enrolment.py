@@ -71,6 +71,10 @@ class EnrolmentHeader(Schema):
     """Whether the labels were given to the Python API as integers."""
     precision: Annotated[str, Field(pattern=r"^[a-z0-9+, ]{1,100}$")] | None = None
     """The precisions that the graphs ran in, joined by commas. Version 1 did not record it."""
+    threshold: float | None = Field(default=None, ge=0, le=2)
+    """The distance past which the answer is `unknown`, for a run that gives none."""
+    bit_depth: int | None = Field(default=None, ge=8, le=32)
+    """The bits that the camera filled in 16- and 32-bit images, for a run that gives none."""
     examples: list[EnrolledExample]
 
 
