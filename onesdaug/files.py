@@ -8,8 +8,9 @@ import os
 import secrets
 import shutil
 import stat
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -22,23 +23,57 @@ DATA = Path(__file__).parent / "data"
 PARTIAL_SUFFIX = ".partial"
 
 
+def link_target(path: Path) -> Path:
+    """Return the file that a symbolic link leads to, which need not exist, or else `path`."""
+    return Path(os.path.realpath(path)) if path.is_symlink() else path
+
+
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` if the block succeeds, and is removed if not.
 
-    The block makes a file or a folder there.
+    The block makes a file or a folder there. As in an ordinary write, a symbolic link is followed,
+    and what is replaced keeps its permissions.
     """
+    earlier = _replaced(path)
+    path = link_target(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
     try:
+        if earlier and stat.S_ISREG(earlier.st_mode):
+            scratch.touch(0o600)  # A private file's new content must never be open to others.
         yield scratch
         for file in scratch.rglob("*") if scratch.is_dir() else [scratch]:
             if file.is_file():
                 with file.open("rb+") as written:
                     os.fsync(written.fileno())
+        if earlier:
+            _give_permissions(scratch, earlier)
         scratch.replace(path)
     finally:
         remove(scratch)
+
+
+def _replaced(path: Path) -> os.stat_result | None:
+    """Return the status of the file or folder at `path`, if any. A device or a pipe is refused."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
+        raise InputError(f"{path} is a device or a pipe, and cannot be replaced. Name a file.")
+    return status
+
+
+def _give_permissions(path: Path, like: os.stat_result) -> None:
+    """Copy a group, an owner and a mode, as far as this user and this file system allow."""
+    if sys.platform == "win32":  # There, a file takes its permissions from its folder.
+        return
+    with suppress(OSError):
+        os.chown(path, -1, like.st_gid)
+        os.chown(path, like.st_uid, -1)
+    with suppress(OSError):
+        path.chmod(stat.S_IMODE(like.st_mode))
 
 
 def write_atomically(path: Path, data: bytes | memoryview | str) -> None:
