@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import json
 import re
 import zipfile
 import zlib
@@ -15,7 +14,7 @@ from difflib import get_close_matches
 from functools import cached_property
 from glob import escape as glob_escape
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import IO, Annotated, Literal
 
 import numpy as np
 from PIL import Image
@@ -25,7 +24,7 @@ from onesdaug import limits
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.settings import Settings
 from onesdaug.errors import InputError, option
-from onesdaug.files import locked, open_limited, write_atomically
+from onesdaug.files import link_target, locked, open_limited, staged
 from onesdaug.inputs.images import identity
 from onesdaug.progress import SILENT, Progress
 from onesdaug.runtime.chain import Chain, PreparedImage
@@ -66,9 +65,14 @@ class EnrolmentHeader(Schema):
     encoder_name: str
     """The encoder's name, for messages."""
     settings: Settings
+    """The settings that made the examples' features, and that score the queries."""
+    query_settings: Settings | None = None
+    """The settings for queries, if those are to get other views than the examples did."""
     width: int = Field(ge=1)
     integer_labels: bool = False
     """Whether the labels were given to the Python API as integers."""
+    stacked_greys: bool = False
+    """Whether the images were given to the Python API as one array of (images, height, width)."""
     precision: Annotated[str, Field(pattern=r"^[a-z0-9+, ]{1,100}$")] | None = None
     """The precisions that the graphs ran in, joined by commas. Version 1 did not record it."""
     threshold: float | None = Field(default=None, ge=0, le=2)
@@ -126,9 +130,10 @@ class Enrolment:
     def settings_for(
         self, bundle: Bundle, origin: object, changes: Mapping[str, object], progress: Progress
     ) -> Settings:
-        """Check the bundle, and return the settings for queries: the examples', with `changes`."""
+        """Check the bundle, and return the settings for queries: the file's, with `changes`."""
         self.check(bundle, origin)
-        settings = bundle.settings(self.header.settings.model_dump(), **changes)
+        stored = self.header.query_settings or self.header.settings
+        settings = bundle.settings(stored.model_dump(), **changes)
         if settings.views and self.header.generator not in (None, bundle.generator_key):
             progress.warn(
                 f"The views in {origin} came from another generator than that of {bundle.folder}, "
@@ -155,7 +160,17 @@ class Enrolment:
                     "all its examples must be alike. Leave that option out, or enrol them all "
                     "again with --replace."
                 )
-        return self.changed(settings=after)
+        return self.queried_with((self.header.query_settings or before).replace(**changes))
+
+    def queried_with(self, settings: Settings) -> Enrolment:
+        """Return a copy that stores `settings` as those for its queries."""
+        own = self.header.settings.replace(**settings.model_dump(include=set(SCORING)))
+        return self.changed(settings=own, query_settings=None if own == settings else settings)
+
+    def with_defaults(self, *, threshold: float | None, bit_depth: int | None) -> Enrolment:
+        """Return a copy that stores this threshold and bit depth, or raise if one is invalid."""
+        fields = dict(self.header) | {"threshold": threshold, "bit_depth": bit_depth}
+        return replace(self, header=validate(EnrolmentHeader, fields, "Invalid setting"))
 
     def listing(self) -> dict[str, list[dict[str, str]]]:
         """Return the name and id of each example, by class."""
@@ -179,32 +194,67 @@ class Enrolment:
     ) -> Enrolment:
         """Return a copy with more examples, which `chain` augments and encodes.
 
-        An example that is here already is skipped, and the same pixels are never augmented twice.
-        `earlier` is another source of features, which is used if they were made in the same way.
+        It is `encoded` followed by `joined`.
         """
-        precision = self._precision_of(chain)
-        alike = earlier and earlier._like(self.changed(precision=precision))
-        known = self._by_id() | (earlier._by_id() if earlier and alike else {})
-        entries, queued = dict.fromkeys(self.header.examples), dict[str, None]()
+        return self.joined([self.encoded(chain, examples, progress, total=total, earlier=earlier)])
+
+    def encoded(
+        self,
+        chain: Chain,
+        examples: Iterable[tuple[EnrolledExample, Image.Image | PreparedImage]],
+        progress: Progress = SILENT,
+        *,
+        total: int | None = None,
+        earlier: Enrolment | None = None,
+    ) -> Enrolment:
+        """Return an enrolment of only `examples`, augmented and encoded as this one's were.
+
+        The same pixels are never augmented twice. `earlier` is another source of features, which
+        is used if they were made in the same way.
+        """
+        blank = self.changed(examples=[], precision=self._precision_of(chain))
+        sources = [earlier, self] if earlier and earlier._like(blank) else [self]
+        entries, known, queued = [], dict[str, np.ndarray](), dict[str, None]()
 
         def unknown() -> Iterator[Image.Image | PreparedImage]:
             for done, (entry, image) in enumerate(examples):
                 progress.update("enrolling", done, total)
-                entries[entry] = None
-                if entry.id not in known and entry.id not in queued:
+                entries.append(entry)
+                if source := next((one for one in sources if entry.id in one._rows), None):
+                    known[entry.id] = source.features[source._rows[entry.id]]
+                elif entry.id not in queued:
                     queued[entry.id] = None
                     yield image
 
         made = [embedding.features for embedding in chain.embed(unknown(), self.header.settings)]
         known |= dict(zip(queued, made, strict=True))
         features = np.array([known[entry.id] for entry in entries], np.float32)
-        header = self.header.model_copy(update={"examples": list(entries)})
-        grown = Enrolment(header, features.reshape(len(entries), *self.features.shape[1:]))
-        limits.check_size(len(grown.counts), len(entries), "The enrolment")
-        integers = header.integer_labels and all(map(_INTEGER.fullmatch, grown.counts))
-        if len(entries) == len(self.header.examples):
-            return grown.changed(integer_labels=integers)
-        return grown.changed(integer_labels=integers, precision=self._joined(precision))
+        shape = (len(entries), *self.features.shape[1:])
+        return replace(blank.changed(examples=entries), features=features.reshape(shape))
+
+    def joined(self, additions: Sequence[Enrolment]) -> Enrolment:
+        """Return a copy with the examples that `encoded` gave, less any that are here already."""
+        new = {
+            entry: features
+            for one in additions
+            for entry, features in zip(one.header.examples, one.features, strict=True)
+        }
+        ids = {entry.id for entry in new}
+        for entry in self.header.examples:
+            if entry.id in ids:  # Comparing ids is far quicker than hashing every example.
+                new.pop(entry, None)
+        if not new:
+            return self
+        grown = replace(
+            self.changed(examples=[*self.header.examples, *new]),
+            features=np.concatenate([self.features, np.array(list(new.values()))]),
+        )
+        labels = self.counts.keys() | {entry.label for entry in new}
+        limits.check_size(len(labels), len(grown.features), "The enrolment")
+        return grown.changed(
+            integer_labels=self.header.integer_labels and all(map(_INTEGER.fullmatch, labels)),
+            precision=_all_precisions([self, *additions]),
+        )
 
     def without(self, label: str, examples: Collection[str] = ()) -> Enrolment:
         """Return a copy without a class, or without only its `examples`, given by name or id."""
@@ -220,15 +270,21 @@ class Enrolment:
     def to_bytes(self) -> bytes:
         """Return the content of its file: a zip of the header and the features."""
         file = io.BytesIO()
-        with zipfile.ZipFile(file, "w") as archive:
-            header = json.dumps(self.header.model_dump() | {"version": FORMAT_VERSION})
-            archive.writestr(zipfile.ZipInfo(_HEADER), header, zipfile.ZIP_DEFLATED)
-            archive.writestr(zipfile.ZipInfo(_FEATURES), self.features.astype("<f4").tobytes())
+        self._write(file)
         return file.getvalue()
 
     def save(self, path: Path) -> None:
         """Write its file, whole or not at all."""
-        write_atomically(path, self.to_bytes())
+        with staged(path) as scratch, scratch.open("wb") as file:
+            self._write(file)
+
+    def _write(self, file: IO[bytes]) -> None:
+        # The server writes all of this at each change, so it compresses lightly and copies nothing.
+        header = self.header.model_copy(update={"version": FORMAT_VERSION}).model_dump_json()
+        features = np.ascontiguousarray(self.features, "<f4").reshape(-1).view(np.uint8)
+        with zipfile.ZipFile(file, "w") as archive:
+            archive.writestr(zipfile.ZipInfo(_HEADER), header, zipfile.ZIP_DEFLATED, 1)
+            archive.writestr(zipfile.ZipInfo(_FEATURES), features.data)
 
     @classmethod
     def load(cls, path: Path) -> Enrolment:
@@ -275,15 +331,10 @@ class Enrolment:
     def _precision_of(self, chain: Chain) -> str:
         return chain.run_info.precision(views=self.header.settings.views > 0)
 
-    def _joined(self, precision: str) -> str | None:
-        """Return the precision to record once examples made in `precision` are added."""
-        if not self.header.examples:
-            return precision
-        then = self.header.precision
-        return then and ", ".join(sorted({*then.split(", "), *precision.split(", ")}))
-
-    def _by_id(self) -> dict[str, np.ndarray]:
-        return {e.id: row for e, row in zip(self.header.examples, self.features, strict=True)}
+    @cached_property
+    def _rows(self) -> dict[str, int]:
+        """The row of `features` for each id."""
+        return {entry.id: row for row, entry in enumerate(self.header.examples)}
 
     def _like(self, other: Enrolment) -> bool:
         ours, theirs = (
@@ -302,6 +353,13 @@ class NotEnrolledError(InputError):
     """A class or an example that is to be removed is not there."""
 
 
+def _all_precisions(parts: Sequence[Enrolment]) -> str | None:
+    """Return the precisions of all these examples, or None if that of some was not recorded."""
+    recorded = [one.header.precision or "" for one in parts if one.header.examples]
+    names = {name for precision in recorded for name in precision.split(", ")}
+    return ", ".join(sorted(names)) if all(recorded) else None
+
+
 def _expect(name: str, names: Sequence[str], kind: str) -> None:
     if name not in names:
         close = get_close_matches(name, names, 1)
@@ -314,9 +372,10 @@ def lock_enrolment(path: Path) -> Iterator[None]:
     """Lock the enrolment file, so that two writers cannot overwrite each other's changes."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give a file's name, such as classes.zip.")
+    file = link_target(path)  # Every link to one file must take the same lock.
     with locked(
-        path.with_name(f".{path.name}.lock"),
+        file.with_name(f".{file.name}.lock"),
         f"Another onesdaug is changing or serving {path}. Stop it, or enrol through the server.",
-        abandoned=f".{glob_escape(path.name)}.????????",
+        abandoned=f".{glob_escape(file.name)}.????????",
     ):
         yield

@@ -71,7 +71,7 @@ class Predictor:
                 f"{'is one' if self.classes else 'are none'}. Enrol more."
             )
         numbers = {name: number for number, name in enumerate(self.classes)}
-        numbered = np.array([numbers[label] for label in labels])
+        support, numbered = head.condense(support, np.array([numbers[label] for label in labels]))
         self._head = head
         self._fitted = head.fit(support, numbered)
         self._without_views = head.fit(support[:, :1], numbered)

@@ -62,6 +62,10 @@ class Head(ABC):
         """Return one vector for each query, as `FittedHead.scores` takes them."""
         return self.merge(unit(features))
 
+    def condense(self, support: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return features and labels that fit as these do, but are fewer if this head allows."""
+        return support, labels
+
     @abstractmethod
     def fit_merged(self, vectors: np.ndarray, labels: np.ndarray) -> FittedHead:
         """Fit to (images, width) from `merge_support`. `labels` number the classes from 0."""

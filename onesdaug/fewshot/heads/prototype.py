@@ -41,6 +41,13 @@ class PrototypeHead(Head):
         return self.merge(unit(features) if self.metric == "cosine" else features)
 
     @override
+    def condense(self, support: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each class's mean, which serves for its examples because merging is linear."""
+        members = np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1])
+        means = np.array([support[rows].mean(0, np.float64) for rows in members])
+        return means, np.arange(len(means))
+
+    @override
     def fit_merged(self, vectors: np.ndarray, labels: np.ndarray) -> FittedPrototypes:
         return self.fit_means(class_means(vectors, labels))
 
