@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from itertools import islice
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from onesdaug.api.loaded import Images, LoadedBundle, loaded, several
+from onesdaug.api.images import Images, several
+from onesdaug.api.loaded import LoadedBundle, loaded
 from onesdaug.api.parameters import Parameters
 from onesdaug.bundle.settings import Settings
 from onesdaug.errors import InputError, NumericalError, naming_arguments
@@ -29,11 +30,14 @@ class Augmenter(Parameters, ViewSettings[None]):
 
     Args:
         bundle: What `load_bundle` returned. It must have a generator.
+        bit_depth: How many bits of a 16- or 32-bit image's pixels the camera fills, from 8 to 32.
         **settings: `views`, `noise`, `seed` and the other flags of `onesdaug augment`, with
             underscores, and `original_weight`. Those that are left out are the recipe's.
     """
 
     bundle: LoadedBundle
+    _: KW_ONLY
+    bit_depth: int | None = None
 
     @naming_arguments()
     def augment(self, image: ImageLike) -> list[Image.Image]:
@@ -87,7 +91,7 @@ class Augmenter(Parameters, ViewSettings[None]):
     @naming_arguments()
     def _with_views(self, sources: list[ImageLike], settings: Settings) -> list[list[Image.Image]]:
         with self.bundle._turn() as chain:
-            images = [as_image(source) for source in sources]
+            images = [as_image(source, self.bit_depth) for source in sources]
             generated = zip(images, chain.generate(images, settings), strict=True)
             return [[image, *map(Image.fromarray, views.pictures)] for image, views in generated]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
@@ -12,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from onesdaug.api import release1
-from onesdaug.api.loaded import Images, LoadedBundle, PythonWarnings, loaded, several
+from onesdaug.api.images import Images, is_grey_stack, several
+from onesdaug.api.loaded import LoadedBundle, PythonWarnings, loaded
 from onesdaug.api.parameters import Parameters
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.settings import Settings
 from onesdaug.bundle.tuned import tuned_settings
-from onesdaug.errors import InputError, naming_arguments
+from onesdaug.errors import InputError, InputWarning, naming_arguments
 from onesdaug.fewshot.enrolment import EnrolledExample, Enrolment, lock_enrolment
 from onesdaug.fewshot.heads import head_of
 from onesdaug.fewshot.predictor import UNKNOWN, Prediction, Predictor
@@ -76,6 +78,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
         bundle: What `load_bundle` returned.
         threshold: `predict` answers "unknown", or -1 among integers, for an image whose `distance`
             is greater than this.
+        bit_depth: How many bits of a 16- or 32-bit image's pixels the camera fills, from 8 to 32.
         **settings: `views`, `noise`, `head` and the other settings of `onesdaug infer`, with
             underscores. They take effect at `fit`. Those that are left out are the tuned ones,
             else the recipe's.
@@ -84,6 +87,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
     bundle: LoadedBundle
     _: KW_ONLY
     threshold: float | None = None
+    bit_depth: int | None = None
 
     @property
     @naming_arguments()
@@ -210,21 +214,37 @@ class Classifier(Parameters, ClassifierSettings[None]):
         Raises:
             InputError: As for `predict`, or there is not one label for each image.
         """
-        answers, (truth, _) = self.predict(X), _names(y)
+        truth, _ = _names(y)
+        answers = self.predict(_labelled(X, truth))
         _same_length(len(answers), len(truth))
         return float(np.mean(answers.astype(str) == truth))
 
     @naming_arguments()
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the examples as the file that `onesdaug enroll` would. It holds no image.
+        """Write the file that `onesdaug enroll` would, from which `load` gives the same answers.
+
+        It holds the examples' features, `threshold`, `bit_depth` and the settings in effect, and no
+        image. A setting that was changed since `fit` is not in effect, and gives a warning.
 
         Args:
             path: The file. One that exists is replaced.
 
         Raises:
-            InputError: Nothing has been fitted, or another process is changing or serving the file.
+            InputError: Nothing has been fitted, `threshold` or `bit_depth` is invalid, or another
+                process is changing or serving the file.
         """
-        enrolment = self._state().enrolment
+        state = self._state()
+        enrolment = state.enrolment.queried_with(state.settings).with_defaults(
+            threshold=self.threshold, bit_depth=self.bit_depth
+        )
+        for name, value in self._changes().items():
+            if value != (in_effect := getattr(state.settings, name)):
+                warnings.warn(
+                    f"{name}={value!r} was set after fit, so this classifier and its file still "
+                    f"use {in_effect!r}. Call fit again, or give the setting to Classifier.load.",
+                    InputWarning,
+                    stacklevel=3,
+                )
         with lock_enrolment(Path(path)):
             enrolment.save(Path(path))
 
@@ -236,7 +256,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
         Args:
             path: The file.
             bundle: A loaded bundle with the encoder that made the file.
-            **params: `threshold`, and settings to use for the queries in the place of the file's.
+            **params: `threshold`, `bit_depth` and settings for queries, in the place of the file's.
 
         Returns:
             A fitted classifier.
@@ -244,7 +264,9 @@ class Classifier(Parameters, ClassifierSettings[None]):
         Raises:
             InputError: The file is missing or damaged, or was made with another encoder.
         """
-        enrolment, self = Enrolment.load(Path(path)), cls(bundle).set_params(**params)
+        enrolment = Enrolment.load(Path(path))
+        saved = {"threshold": enrolment.header.threshold, "bit_depth": enrolment.header.bit_depth}
+        self = cls(bundle).set_params(**saved | params)
         stored = loaded(bundle)._chain.bundle
         settings = enrolment.settings_for(stored, path, self._changes(), PythonWarnings())
         self._keep(enrolment, settings)
@@ -301,7 +323,8 @@ class Classifier(Parameters, ClassifierSettings[None]):
         self._fitted = fitted
 
     def _add(self, images: Images, y: Iterable[Label], *, fresh: bool) -> Classifier:
-        sources, (labels, integers) = list(several(images)), _names(y)
+        labels, integers = _names(y)
+        sources = _labelled(images, labels)
         _same_length(len(sources), len(labels))
         if fresh and len(set(labels)) < 2:
             raise InputError("fit needs examples of two classes or more, and was given one.")
@@ -309,7 +332,9 @@ class Classifier(Parameters, ClassifierSettings[None]):
             if fresh or "_fitted" not in vars(self):
                 start = tuned_settings(chain.bundle, PythonWarnings())
                 settings = chain.bundle.settings(start, **self._changes())
-                before = Enrolment.empty(chain.bundle, settings).changed(integer_labels=integers)
+                before = Enrolment.empty(chain.bundle, settings).changed(
+                    integer_labels=integers, stacked_greys=is_grey_stack(images)
+                )
             else:
                 before, settings = self._fitted.enrolment, self._fitted.settings
             head_of(chain.bundle, settings).check_learns(
@@ -320,23 +345,27 @@ class Classifier(Parameters, ClassifierSettings[None]):
             if integers != before.header.integer_labels:
                 raise InputError("Labels must be all strings or all integers, as the earlier are.")
             first = len(before.header.examples)
+            decoded = (as_image(source, self.bit_depth) for source in sources)
             examples = (
-                (
-                    EnrolledExample.of(
-                        label, _name(source, first + row), image := as_image(source)
-                    ),
-                    image,
-                )
-                for row, (source, label) in enumerate(zip(sources, labels, strict=True))
+                (EnrolledExample.of(labels[row], _name(sources[row], first + row), image), image)
+                for row, image in enumerate(decoded)
             )
             self._keep(before.adding(chain, examples), settings)
         return self
 
     def _predictions(self, state: _Fitted, images: Images) -> list[Prediction]:
-        predictor, sources = state.ready(), list(several(images))
+        predictor = state.ready()
+        sources = list(several(images, stacked_greys=state.enrolment.header.stacked_greys))
         with loaded(self.bundle)._turn() as chain:
             state.enrolment.check(chain.bundle, "This classifier")
-            return list(predictor.predict(chain, map(as_image, sources)))
+            return list(
+                predictor.predict(chain, (as_image(one, self.bit_depth) for one in sources))
+            )
+
+
+def _labelled(images: Images, labels: list[str]) -> list[ImageLike]:
+    """Return the images as a list. Their number of labels settles what a 3-D array holds."""
+    return list(several(images, stacked_greys=len(labels) > 1))
 
 
 def _name(source: ImageLike, number: int) -> str:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-from PIL import Image
 from typing_extensions import override
 
 from onesdaug.bundle import Bundle
@@ -20,11 +19,10 @@ from onesdaug.bundle.caveats import caveat
 from onesdaug.bundle.manifest import Target
 from onesdaug.engines.table import backend_info
 from onesdaug.errors import InputError, OnesdaugError, naming_arguments
-from onesdaug.inputs.decoding import ImageLike
 from onesdaug.progress import Progress
 from onesdaug.runtime.chain import Chain
 
-Images = Iterable[ImageLike] | np.ndarray
+_LOADED: weakref.WeakSet[LoadedBundle] = weakref.WeakSet()
 
 
 class PythonWarnings(Progress):
@@ -42,11 +40,14 @@ class LoadedBundle:
     Close it, or use it in a `with`, to free the device's memory.
     """
 
-    def __init__(self, chain: Chain, reopen: partial[LoadedBundle]) -> None:
-        self._chain = chain
+    def __init__(self, open_chain: Callable[[], Chain], reopen: partial[LoadedBundle]) -> None:
+        self._open_chain = open_chain
         self._reopen = reopen
         self._lock = threading.Lock()
-        self._close = weakref.finalize(self, chain.close)
+        self._refusal: str | None = None
+        """Why it can run no more images, once that is so."""
+        self._open()
+        _LOADED.add(self)
 
     @property
     def backend(self) -> str:
@@ -66,6 +67,7 @@ class LoadedBundle:
     def close(self) -> None:
         """Free the device's memory. Running an image afterwards raises `OnesdaugError`."""
         with self._lock:
+            self._refusal = "This bundle has been closed. Load it again."
             self._close()
 
     def __enter__(self) -> LoadedBundle:
@@ -89,9 +91,39 @@ class LoadedBundle:
     def _turn(self) -> Iterator[Chain]:
         """Give one thread at a time the chain."""
         with self._lock:
-            if not self._close.alive:
-                raise OnesdaugError("This bundle has been closed. Load it again.")
+            if self._refusal:
+                raise OnesdaugError(self._refusal)
+            if not self._close.alive:  # It was left to the parent of this forked process.
+                self._open()
+            self._has_run = True
             yield self._chain
+
+    def _open(self) -> None:
+        self._chain, self._has_run = self._open_chain(), False
+        self._close = weakref.finalize(self, self._chain.close)
+
+    def _after_fork(self) -> None:
+        """In a forked child, give up the engines, whose threads exist only in the parent."""
+        was_running, self._lock = self._lock.locked(), threading.Lock()
+        if not (self._has_run and self._close.detach()):
+            return
+        # Freeing the engines would wait for those threads for ever, even as Python exits.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._chain))
+        if was_running or self.backend != "onnxruntime-cpu":
+            self._refusal = (
+                "This process was forked from one that had used this bundle, and its backend "
+                "cannot run after that. Fork first, or start processes with multiprocessing's "
+                "'spawn' method."
+            )
+
+
+def _after_fork() -> None:
+    for bundle in _LOADED:
+        bundle._after_fork()
+
+
+if hasattr(os, "register_at_fork"):  # Windows cannot fork.
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 @naming_arguments()
@@ -125,7 +157,7 @@ def load_bundle(
     if bundle.manifest.weights == "random":
         warnings.warn(str(caveat(bundle.manifest)), stacklevel=2)
     return LoadedBundle(
-        Chain(bundle, backend, batch_size, PythonWarnings(), compile=compile),
+        partial(Chain, bundle, backend, batch_size, PythonWarnings(), compile=compile),
         partial(load_bundle, path, backend=backend, batch_size=batch_size, compile=compile),
     )
 
@@ -135,18 +167,3 @@ def loaded(bundle: object) -> LoadedBundle:
     if not isinstance(bundle, LoadedBundle):
         raise InputError(f"Give a bundle from onesdaug.load_bundle(folder), and not {bundle!r}.")
     return bundle
-
-
-def several(images: Images) -> Iterable[ImageLike]:
-    """Return `images`, or raise if it is a single image.
-
-    Python would iterate over one as a path's letters or an array's rows.
-    """
-    one_array = (
-        isinstance(images, np.ndarray)
-        and images.dtype.kind in "uifb"
-        and (images.ndim < 3 or (images.ndim == 3 and images.shape[2] in (1, 3, 4)))
-    )
-    if one_array or isinstance(images, str | os.PathLike | Image.Image):
-        raise InputError("This takes several images, and was given one. Put it in a list.")
-    return images

@@ -137,7 +137,8 @@ def test_an_error_names_the_argument_and_no_flag(bundle, cpu_bundle, call, words
 
 
 def test_every_setting_is_a_parameter_and_a_flag(bundle):
-    assert Classifier(bundle).get_params().keys() == {*Settings.model_fields, "bundle", "threshold"}
+    others = {"bundle", "threshold", "bit_depth"}
+    assert Classifier(bundle).get_params().keys() == {*Settings.model_fields, *others}
     assert cli_settings._OPTIONS.keys() == Settings.model_fields.keys()
 
 
@@ -193,6 +194,23 @@ def test_misuse_is_explained_and_changes_nothing(fitted, call, message):
     with pytest.raises(InputError, match=message):
         call(fitted)
     assert fitted.classes_.tolist() == GARMENTS
+
+
+@pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
+@pytest.mark.parametrize("shape", [(3, 28, 28), (4, 28, 28), (28, 28, 3), (28, 28, 1), (28, 28)])
+def test_one_channels_first_array_or_one_tensor_must_be_put_in_a_list(bundle, fitted, kind, shape):
+    image = kind(np.zeros(shape, np.uint8))
+    for call in (fitted.predict, Augmenter(bundle).wrap(len), lambda x: fitted.score(x, ["coat"])):
+        with pytest.raises(InputError, match="Put it in a list"):
+            call(image)
+
+
+def test_a_stack_of_images_with_one_reading_is_taken(bundle, enrolled):
+    classifier = Classifier.load(enrolled, bundle, views=0)
+    for shape in [(1, 28, 28), (2, 28, 28), (5, 28, 28), (3, 28, 28, 3)]:
+        assert len(classifier.predict(torch.zeros(shape))) == shape[0]
+    greys = np.zeros((3, 28, 28), np.uint8)
+    assert classifier.score(greys, classifier.predict(list(greys))) == 1
 
 
 def test_a_closed_bundle_says_so(cpu_bundle, enrolled):
