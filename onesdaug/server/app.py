@@ -2,37 +2,35 @@
 
 import asyncio
 import logging
-import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
-from fastapi import Depends, FastAPI, File, Query, Request, Response, UploadFile
+from fastapi import Depends, FastAPI, HTTPException, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi.security import HTTPBearer
 from PIL import Image
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic_core import to_json
 
 from onesdaug import __version__
 from onesdaug.bundle.caveats import caveat
 from onesdaug.errors import InputError, OnesdaugError, explain
-from onesdaug.fewshot.enrolment import EnrolledExample, NotEnrolledError
+from onesdaug.fewshot.enrolment import EnrolledExample, Enrolment, NotEnrolledError
 from onesdaug.fewshot.heads.adapted import FixedClassesError
-from onesdaug.inputs.decoding import decode
+from onesdaug.fewshot.predictor import UNKNOWN, Prediction
 from onesdaug.runtime.chain import PreparedImage
+from onesdaug.server.decoder import MeasuredUploads
+from onesdaug.server.documenting import add_documentation
 from onesdaug.server.guard import Guard, RequestRules
-from onesdaug.server.replies import Classes, Classified, Health
+from onesdaug.server.lanes import Lane, Rank
+from onesdaug.server.places import place_of
+from onesdaug.server.replies import ClassCounts, Classes, Classified, Health
+from onesdaug.server.routing import StrictRoute, uploads_of
 from onesdaug.server.service import NotReadyError, Service
-from onesdaug.text import storable
+from onesdaug.text import class_name, storable
 
-T = TypeVar("T")
-MOST_IMAGES = 256
-"""The most images in one request."""
 _STATUS = {NotEnrolledError: 404, NotReadyError: 409, FixedClassesError: 409, InputError: 400}
-_Uploads = Annotated[
-    list[UploadFile], File(max_length=MOST_IMAGES, description="One or more image files.")
-]
+_Short = Annotated[bool, Query(description="Reply with only each class's number of examples.")]
 
 
 def create_app(service: Service, rules: RequestRules) -> FastAPI:
@@ -43,67 +41,95 @@ def create_app(service: Service, rules: RequestRules) -> FastAPI:
         version=__version__,
         summary="Few-shot image classification among classes that you enrol.",
         description=caveat(bundle.manifest) or "",
-        redoc_url=None,
+        openapi_url=None,
     )
+    app.router.route_class = StrictRoute
     app.add_middleware(Guard, rules=rules, metrics=service.metrics)
     for kind in (OnesdaugError, OSError, MemoryError):
         app.add_exception_handler(kind, _explained)
     app.add_exception_handler(RequestValidationError, _malformed)
     # `Guard` checks the token. This only lets the OpenAPI page ask for it.
     token = [Depends(HTTPBearer(auto_error=False))] if rules.token else []
-    # Few threads, since each may hold a whole decoded photo.
-    decoder = ThreadPoolExecutor(min(4, os.cpu_count() or 1), "decoder")
+    listings = Lane("listings")
 
-    async def read(uploads: list[UploadFile], keep: Callable[[str, Image.Image], T]) -> list[T]:
-        def work() -> list[T]:
-            names = [storable(one.filename or "upload") for one in uploads]
-            return [keep(n, decode(one.file, n)) for n, one in zip(names, uploads, strict=True)]
+    async def measured(request: Request) -> MeasuredUploads:
+        uploads, place = uploads_of(request), place_of(request.scope)
+        return await MeasuredUploads.of(service.decoding, uploads, rules, place)
 
-        return await asyncio.wrap_future(decoder.submit(work))
+    async def listed(enrolment: Enrolment, short: bool, notes: dict[str, list[str]]) -> Response:
+        def listing() -> bytes:  # It can be megabytes long, so it is not validated again.
+            return to_json({"classes": service.listing(enrolment)} | notes)
 
-    @app.post("/classify", response_model=Classified, dependencies=token)
+        if short:
+            return JSONResponse({"counts": service.counts(enrolment)} | notes)
+        body = await asyncio.wrap_future(listings.call(Rank(0, 0), listing))
+        return Response(body, media_type="application/json")
+
+    @app.post(
+        "/classify",
+        response_model=Classified,
+        response_model_exclude_unset=True,
+        dependencies=token,
+    )
     async def classify(
-        images: _Uploads,
+        request: Request,
         threshold: Annotated[
             float | None, Query(description="Answer `unknown` past this distance from every class.")
         ] = None,
     ) -> Any:
         """Classify images among the enrolled classes."""
+
+        def prepared(name: str, image: Image.Image) -> PreparedImage:
+            return chain.prepare(image, service.settings)
+
         threshold = rules.threshold if threshold is None else threshold
-        service.predictor().check_threshold(threshold)
-        named = await read(images, lambda name, one: (name, chain.prepare(one, service.settings)))
-        found = await asyncio.wrap_future(service.classify([image for _, image in named]))
-        answers = [one.document(n, threshold) for (n, _), one in zip(named, found, strict=True)]
-        return service.about | {"predictions": answers}
+        predictor, found = service.predictor(), list[Prediction]()
+        predictor.check_threshold(threshold)
+        images = await measured(request)
+        async for group in images.in_groups(chain.batch_size, prepared):
+            found += await asyncio.wrap_future(service.classify(images.by_count, predictor, group))
+        named = zip(images.uploads.images, found, strict=True)
+        answers = [one.document(upload.name, threshold) for upload, one in named]
+        return service.about | {"predictions": answers} | images.notes
 
-    @app.get("/classes", response_model=Classes, dependencies=token)
-    async def list_classes() -> Any:
+    @app.get("/classes", response_model=Classes | ClassCounts, dependencies=token)
+    async def list_classes(short: _Short = False) -> Response:
         """Each enrolled class, with its examples."""
-        return {"classes": service.listing()}
+        return await listed(service.enrolment, short, {})
 
-    @app.post("/classes/{label:path}", response_model=Classes, dependencies=token)
-    async def enrol(label: str, images: _Uploads) -> Any:
+    @app.post("/classes/{label:path}", response_model=Classes | ClassCounts, dependencies=token)
+    async def enrol(request: Request, label: str, short: _Short = False) -> Response:
         """Add examples to a class, which may be new. They are on disk before the reply."""
 
         def example(name: str, image: Image.Image) -> tuple[EnrolledExample, PreparedImage]:
             settings = service.enrolment.header.settings
             return EnrolledExample.of(label, name, image), chain.prepare(image, settings)
 
+        label = _class_of(label, service.enrolment)
+        if label == UNKNOWN and rules.threshold is not None:
+            raise InputError(f"{UNKNOWN!r} is the threshold's answer. Give the class another name.")
+        service.check_changeable()
         service.enrolment.check(bundle, "The enrolment", adding=True)
-        examples = await read(images, example)
-        changed = service.change(lambda enrolment: enrolment.adding(chain, examples))
-        return {"classes": (await asyncio.wrap_future(changed)).listing()}
+        images = await measured(request)
+        additions = [
+            await asyncio.wrap_future(service.encode(images.by_count, group))
+            async for group in images.in_groups(chain.batch_size, example)
+        ]
+        changed = service.change(lambda enrolment: enrolment.joined(additions))
+        return await listed(await asyncio.wrap_future(changed), short, images.notes)
 
-    @app.delete("/classes/{label:path}", response_model=Classes, dependencies=token)
+    @app.delete("/classes/{label:path}", response_model=Classes | ClassCounts, dependencies=token)
     async def remove(
         label: str,
         example: Annotated[
             list[str] | None, Query(description="Remove only these, by name or id.")
         ] = None,
-    ) -> Any:
+        short: _Short = False,
+    ) -> Response:
         """Remove a class, or some of its examples."""
+        label = _class_of(label, service.enrolment)
         changed = service.change(lambda enrolment: enrolment.without(label, example or ()))
-        return {"classes": (await asyncio.wrap_future(changed)).listing()}
+        return await listed(await asyncio.wrap_future(changed), short, {})
 
     @app.get("/health", response_model=Health)
     async def health(response: Response) -> Any:
@@ -112,7 +138,7 @@ def create_app(service: Service, rules: RequestRules) -> FastAPI:
         return {
             "status": "failing" if service.failure else "ok",
             "backend": chain.run_info.backend,
-            "classes": len(service.listing()),
+            "classes": len(service.counts(service.enrolment)),
         }
 
     @app.get("/metrics", response_class=Response, dependencies=token)
@@ -120,7 +146,17 @@ def create_app(service: Service, rules: RequestRules) -> FastAPI:
         """In Prometheus's text format."""
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
+    add_documentation(app)
     return app
+
+
+def _class_of(path: str, enrolment: Enrolment) -> str:
+    """Return the class that a URL names. Slashes at its ends count only if it exists with them."""
+    if class_name(path) in enrolment.counts:
+        return path
+    if "\N{REPLACEMENT CHARACTER}" in path:
+        raise HTTPException(422, "The class's name is not UTF-8. Percent-encode it as UTF-8.")
+    return path.strip("/")
 
 
 async def _explained(request: Request, error: Exception) -> JSONResponse:
@@ -133,10 +169,4 @@ async def _explained(request: Request, error: Exception) -> JSONResponse:
 async def _malformed(request: Request, error: Exception) -> JSONResponse:
     assert isinstance(error, RequestValidationError)
     fault = error.errors()[0]
-    detail = f"{fault['loc'][-1]}: {fault['msg']}."
-    if "images" in fault["loc"]:
-        detail = (
-            f"Upload 1 to {MOST_IMAGES} files as multipart/form-data, in the field `images`: "
-            "curl -F images=@photo.jpg. Paths and URLs are not read."
-        )
-    return JSONResponse({"detail": detail}, 422)
+    return JSONResponse({"detail": f"{fault['loc'][-1]}: {fault['msg']}."}, 422)

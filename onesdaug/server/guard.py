@@ -15,6 +15,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from onesdaug.server.metrics import Metrics
+from onesdaug.server.places import SCOPE_KEY, Place, Places
 
 _OPEN = ("/health", "/docs", "/openapi.json")
 _ROUTES = ("classify", "classes", "health", "metrics")
@@ -22,7 +23,7 @@ _ROUTES = ("classify", "classes", "health", "metrics")
 
 @dataclass(frozen=True)
 class RequestRules:
-    """The server's token, its limits on requests, and its default threshold."""
+    """The server's token, its limits on requests, and how it reads and answers them."""
 
     token: str | None = None
     queue: int = 64
@@ -32,6 +33,15 @@ class RequestRules:
     """The time allowed for an upload, so that a stalled client gives up its place in the queue."""
     threshold: float | None = None
     """The distance past which the answer is `unknown`, for a request that gives none."""
+    bit_depth: int | None = None
+    """How many bits of a 16- or 32-bit upload's pixels are used."""
+    image_pixels: int = 52_000_000
+    """The most that one image may count as, which bounds the memory for decoding."""
+
+    @property
+    def request_pixels(self) -> int:
+        """The most that all the images of a request may count as, which bounds its time."""
+        return 12 * self.image_pixels
 
 
 def is_loopback(host: str) -> bool:
@@ -49,53 +59,58 @@ class Guard:
         self._app = app
         self._rules = rules
         self._metrics = metrics
-        self._queued = 0
-        metrics.queued.set_function(lambda: self._queued)
+        self._places = Places(rules.queue)
+        metrics.queued.set_function(lambda: len(self._places.held))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Refuse a request or pass it on to the application, and record it in the metrics."""
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        started, status = time.monotonic(), 500
+        place = scope[SCOPE_KEY] = Place(self._places)
+        status = None
 
         async def noting(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
             await send(message)
 
-        queues = scope["method"] not in ("GET", "HEAD")
-        refusal = self._refusal(scope["path"], Headers(scope=scope), queues=queues)
-        queues &= refusal is None
-        self._queued += queues
         try:
-            await (refusal or self._app)(scope, self._limited(receive, started), noting)
+            self._admit(scope, place)
+            await self._app(scope, self._limited(receive, place.arrival), noting)
+        except HTTPException as refusal:
+            reply = JSONResponse({"detail": refusal.detail}, refusal.status_code, refusal.headers)
+            await reply(scope, receive, noting)
+        except asyncio.CancelledError:  # uvicorn has waited as long as it may for this request.
+            if status is None:
+                stopped = "The server stopped before it could answer. Send the request again."
+                await JSONResponse({"detail": stopped}, 503)(scope, receive, noting)
         finally:
-            self._queued -= queues
+            place.leave()
             first = scope["path"].strip("/").partition("/")[0]
             # Only known routes become labels, since Prometheus keeps each label for ever.
             route = first if first in _ROUTES else "other"
-            self._metrics.requests.labels(route, status).inc()
-            self._metrics.seconds.labels(route).observe(time.monotonic() - started)
+            self._metrics.requests.labels(route, status or 500).inc()
+            self._metrics.seconds.labels(route).observe(time.monotonic() - place.arrival)
 
-    def _refusal(self, path: str, headers: Headers, *, queues: bool) -> JSONResponse | None:
-        def refuse(status: int, detail: str, extra: dict[str, str] | None = None) -> JSONResponse:
-            return JSONResponse({"detail": detail}, status, extra)
-
+    def _admit(self, scope: Scope, place: Place) -> None:
+        """Raise `HTTPException` unless a request may go on. One that brings work takes a place."""
+        headers = Headers(scope=scope)
         token, length = self._rules.token, headers.get("content-length", "")
         if token is None and _from_a_web_page(headers):
-            return refuse(403, "Other hosts and web pages need a server that has a token.")
-        if token is not None and path not in _OPEN:
+            raise HTTPException(403, "Other hosts and web pages need a server that has a token.")
+        if token is not None and scope["path"] not in _OPEN:
             scheme, _, given = headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not hmac.compare_digest(
                 given.encode(), token.encode()
             ):
-                challenge = {"WWW-Authenticate": "Bearer"}
-                return refuse(401, "Send the header `Authorization: Bearer TOKEN`.", challenge)
-        if length.isdecimal() and int(length) > self._rules.upload_bytes:
-            return refuse(413, self._too_large)
-        if queues and self._queued >= self._rules.queue:
-            return refuse(503, "The queue is full. Try again shortly.", {"Retry-After": "1"})
-        return None
+                remedy = "Send the header `Authorization: Bearer TOKEN`."
+                raise HTTPException(401, remedy, {"WWW-Authenticate": "Bearer"})
+        size = int(length) if length.isdecimal() else 0
+        if size > self._rules.upload_bytes:
+            raise HTTPException(413, self._too_large)
+        if scope["method"] not in ("GET", "HEAD"):
+            place.take()
+            place.weigh(size=size)
 
     @property
     def _too_large(self) -> str:
@@ -109,16 +124,19 @@ class Guard:
 
         A chunked request declares no length.
         """
-        size = 0
+        size, uploading = 0, True
 
         async def counted() -> Message:
-            nonlocal size
+            nonlocal size, uploading
+            if not uploading:
+                return await receive()
             left = started + self._rules.upload_seconds - time.monotonic()
             try:
                 message = await asyncio.wait_for(receive(), left)
             except asyncio.TimeoutError:
                 raise HTTPException(408, "The upload took too long. Send it again.") from None
             size += len(message.get("body", b""))
+            uploading = message.get("more_body", False)
             if size > self._rules.upload_bytes:
                 raise HTTPException(413, self._too_large)
             return message

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import logging
+import os
 import signal
 import socket
 import sys
+import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 import uvicorn
+from typing_extensions import override
 
-from onesdaug.errors import InputError
+from onesdaug.errors import InputError, InputWarning
 from onesdaug.server.app import create_app
 from onesdaug.server.guard import RequestRules, is_loopback
 from onesdaug.server.service import Service
 
 _SHORTEST_TOKEN = 16
+_CLOSING_SECONDS = 5
+"""The time to finish the running batch and close the device, once requests have had theirs."""
 
 
 def check_address(host: str, token: str | None) -> None:
@@ -47,9 +54,36 @@ def listening(host: str, port: int) -> Iterator[tuple[socket.socket, str]]:
         yield listener, f"http://{name}:{listener.getsockname()[1]}"
 
 
-def answer(listener: socket.socket, service: Service, rules: RequestRules) -> None:
-    """Serve requests until SIGINT or SIGTERM, then finish those that have been accepted."""
-    config = uvicorn.Config(create_app(service, rules), log_level="warning", access_log=False)
+def answer(listener: socket.socket, service: Service, rules: RequestRules, patience: int) -> None:
+    """Serve requests until SIGINT or SIGTERM, then give those in hand `patience` seconds."""
+    config = uvicorn.Config(
+        create_app(service, rules),
+        log_level="warning",
+        access_log=False,
+        timeout_graceful_shutdown=patience,
+    )
+    warnings.simplefilter("ignore", InputWarning)  # They go to the client, in its reply.
     # uvicorn raises the signal again when it has finished. Exiting lets the kernel cache be saved.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    uvicorn.Server(config).run([listener])
+    _Server(config).run([listener])
+
+
+class _Server(uvicorn.Server):
+    """A server whose process ends on time even if one of its threads is stuck."""
+
+    @override
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        seconds = (self.config.timeout_graceful_shutdown or 0) + _CLOSING_SECONDS
+        deadline = threading.Timer(seconds, _abandon)
+        deadline.daemon = True
+        deadline.start()
+        await super().shutdown(sockets)
+
+
+def _abandon() -> None:
+    """End the process at once. The enrolment is safe, since it is replaced in one step."""
+    logging.getLogger("uvicorn.error").error(
+        "Work was still running when the time to stop ran out. If it is only slow, raise "
+        "--stop-seconds."
+    )
+    os._exit(1)

@@ -20,7 +20,14 @@ class Answer(BaseModel):
     plain_label: str = Field(description="The answer without views.")
 
 
-class Classified(BaseModel):
+class _Reply(BaseModel):
+    warnings: list[str] = Field(
+        default_factory=list,
+        description="Doubts about how the uploads were read. It is left out if there are none.",
+    )
+
+
+class Classified(_Reply):
     """The reply of `/classify`: the predictions, and how they were made."""
 
     backend: str
@@ -41,10 +48,16 @@ class Example(BaseModel):
     id: str
 
 
-class Classes(BaseModel):
+class Classes(_Reply):
     """The reply of the `/classes` routes: each class, with its examples."""
 
     classes: dict[str, list[Example]]
+
+
+class ClassCounts(_Reply):
+    """The reply of the `/classes` routes with `short`: each class's number of examples."""
+
+    counts: dict[str, int]
 
 
 class Health(BaseModel):

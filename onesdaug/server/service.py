@@ -1,21 +1,22 @@
-"""The one thread that owns the device. It batches queries, and applies changes one at a time."""
+"""The served classes, with the one thread that owns the device and the one that changes them."""
 
 from __future__ import annotations
 
-import threading
-from collections import deque
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 from onesdaug.bundle.settings import Settings
 from onesdaug.errors import BackendError, InputError, NumericalError
-from onesdaug.fewshot.enrolment import Enrolment
+from onesdaug.fewshot.enrolment import EnrolledExample, Enrolment
 from onesdaug.fewshot.heads import head_of
 from onesdaug.fewshot.predictor import Prediction, Predictor, describe
 from onesdaug.runtime.chain import Chain, PreparedImage
+from onesdaug.server.decoder import DecodingLanes
+from onesdaug.server.lanes import Lane, LaneJob, Rank
 from onesdaug.server.metrics import Metrics
 
 
@@ -23,31 +24,27 @@ class NotReadyError(InputError):
     """A request to classify came while fewer than two classes were enrolled."""
 
 
-@dataclass(frozen=True)
-class _Query:
+@dataclass(eq=False)
+class _Query(LaneJob[list[Prediction]]):
+    predictor: Predictor
     images: list[PreparedImage]
-    result: Future[list[Prediction]] = field(default_factory=Future)
+    answer: Callable[[_Query], None]
 
-
-@dataclass(frozen=True)
-class _Change:
-    apply: Callable[[Enrolment], Enrolment]
-    result: Future[Enrolment] = field(default_factory=Future)
+    def run(self) -> None:
+        self.answer(self)
 
 
 class Service:
-    """A queue of queries and enrolment changes, which one thread runs on the device.
+    """Runs queries and new examples on the device, a batch at a time, and keeps the enrolment.
 
-    Work is done in the order that it came, so a query sees every change that preceded it.
+    Changes are applied one at a time on a thread of their own, so no query waits for the disk.
     """
 
     def __init__(self, chain: Chain, settings: Settings, enrolment: Enrolment, path: Path) -> None:
         self.chain = chain
         self.settings = settings
         self.enrolment = enrolment
-        self.metrics = Metrics(
-            lambda: dict.fromkeys(self._head.own_classes, 0) | self.enrolment.counts
-        )
+        self.metrics = Metrics(lambda: self.counts(self.enrolment))
         self.failure: str | None = None
         """The device's error message, if its latest work failed."""
         self._path = path
@@ -55,18 +52,13 @@ class Service:
         self._predictor = Predictor.if_ready(self._head, settings, enrolment)
         chain.warm_up(settings)
         self.about = describe(chain, settings)
-        self._jobs: deque[_Query | _Change] = deque()
-        self._changed = threading.Condition()
-        self._closed = False
-        self._thread = threading.Thread(target=self._work, name="device", daemon=True)
-        self._thread.start()
+        self.decoding = DecodingLanes()
+        self._jobs, self._changes = Lane("device"), Lane("changes")
 
     def close(self) -> None:
-        """Finish what has been queued, and stop the thread."""
-        with self._changed:
-            self._closed = True
-            self._changed.notify()
-        self._thread.join()
+        """Drop the waiting work, and wait for that which has started."""
+        for threads in (self._changes, self._jobs, self.decoding):
+            threads.close()
 
     def predictor(self) -> Predictor:
         """Return the current predictor, or raise `NotReadyError` if there are too few classes."""
@@ -77,80 +69,78 @@ class Service:
             )
         return self._predictor
 
-    def listing(self) -> dict[str, list[dict[str, str]]]:
-        """Return each class's examples by name and id, including an adapted head's own classes."""
-        return {name: [] for name in self._head.own_classes} | self.enrolment.listing()
+    def counts(self, enrolment: Enrolment) -> dict[str, int]:
+        """Return each class's number of examples, including an adapted head's own classes."""
+        return dict.fromkeys(self._head.own_classes, 0) | enrolment.counts
 
-    def classify(self, images: list[PreparedImage]) -> Future[list[Prediction]]:
-        """Queue images to be classified, and return the future of their predictions."""
-        self._add(query := _Query(images))
-        return query.result
+    def listing(self, enrolment: Enrolment) -> dict[str, list[dict[str, str]]]:
+        """Return each class's examples by name and id, including an adapted head's own classes."""
+        return {name: [] for name in self._head.own_classes} | enrolment.listing()
+
+    def classify(
+        self, rank: Rank, predictor: Predictor, images: list[PreparedImage]
+    ) -> Future[list[Prediction]]:
+        """Queue up to a batch of images, and return the future of their predictions."""
+        return self._jobs.add(_Query(rank, predictor, images, self._answer_with_others))
+
+    def encode(
+        self, rank: Rank, examples: list[tuple[EnrolledExample, PreparedImage]]
+    ) -> Future[Enrolment]:
+        """Queue up to a batch of examples. The future has them ready for `Enrolment.joined`."""
+
+        def encoded() -> Enrolment:
+            try:
+                return self.enrolment.encoded(self.chain, examples)
+            except BackendError as error:
+                self.failure = str(error)
+                raise
+
+        return self._jobs.call(rank, encoded)
+
+    def check_changeable(self) -> None:
+        """Raise `FixedClassesError` if the head does not learn from examples."""
+        self._head.check_learns("Adapt again, or start the server with --head prototype.")
 
     def change(self, apply: Callable[[Enrolment], Enrolment]) -> Future[Enrolment]:
         """Queue a change to the enrolment. Its future resolves once the result is on disk."""
-        self._head.check_learns("Adapt again, or start the server with --head prototype.")
-        self._add(change := _Change(apply))
-        return change.result
 
-    def _add(self, job: _Query | _Change) -> None:
-        with self._changed:
-            self._jobs.append(job)
-            self._changed.notify()
+        def changed() -> Enrolment:
+            enrolment = apply(self.enrolment)
+            predictor = Predictor.if_ready(self._head, self.settings, enrolment)
+            enrolment.save(self._path)  # Save it before any reply reports it or uses it.
+            self.enrolment, self._predictor = enrolment, predictor
+            return enrolment
 
-    def _work(self) -> None:
-        while jobs := self._take():
-            wanted = [job for job in jobs if job.result.set_running_or_notify_cancel()]
-            if queries := [job for job in wanted if isinstance(job, _Query)]:
-                self._answer(queries)
-            for change in (job for job in wanted if isinstance(job, _Change)):
-                self._apply(change)
+        self.check_changeable()
+        return self._changes.call(Rank(0, time.monotonic()), changed)
 
-    def _take(self) -> list[_Query | _Change]:
-        """Wait for work, then take one change, or the queued queries that fit in a batch.
+    def _answer_with_others(self, first: _Query) -> None:
+        """Run a query with the waiting ones that fit in its batch, without waiting for more."""
+        queries, room = [first], self.chain.batch_size - len(first.images)
 
-        It does not wait for more queries to fill the batch. It returns nothing once the service is
-        closed and the queue is empty.
-        """
-        with self._changed:
-            self._changed.wait_for(lambda: self._jobs or self._closed)
-            taken: list[_Query | _Change] = []
-            room = self.chain.batch_size
-            while self._jobs and isinstance(first := self._jobs[0], _Query):
-                room -= len(first.images)
-                if taken and room < 0:
-                    break
-                taken.append(self._jobs.popleft())
-            return taken or ([self._jobs.popleft()] if self._jobs else [])
+        def fits(query: _Query) -> bool:
+            return query.predictor is first.predictor and len(query.images) <= room
+
+        while other := self._jobs.take_along(_Query, fits):
+            queries.append(other)
+            room -= len(other.images)
+        self._answer(queries)
 
     def _answer(self, queries: list[_Query]) -> None:
         images = [image for query in queries for image in query.images]
         try:
-            predictions = iter(list(self.predictor().predict(self.chain, images)))
+            predictions = iter(list(queries[0].predictor.predict(self.chain, images)))
         except Exception as error:
             if isinstance(error, NumericalError) and len(queries) > 1:
                 for query in queries:  # One image that overflows must not fail its neighbours.
                     self._answer([query])
                 return
-            self._failed(error, *queries)
+            if isinstance(error, BackendError):
+                self.failure = str(error)
+            for query in queries:
+                query.result.set_exception(error)
         else:
             self.failure = None
             self.metrics.batches.observe(len(images))
             for query in queries:
                 query.result.set_result(list(islice(predictions, len(query.images))))
-
-    def _apply(self, change: _Change) -> None:
-        try:
-            enrolment = change.apply(self.enrolment)
-            predictor = Predictor.if_ready(self._head, self.settings, enrolment)
-            enrolment.save(self._path)  # Save it before any reply reports it or uses it.
-        except Exception as error:
-            self._failed(error, change)
-        else:
-            self.enrolment, self._predictor = enrolment, predictor
-            change.result.set_result(enrolment)
-
-    def _failed(self, error: Exception, *jobs: _Query | _Change) -> None:
-        if isinstance(error, BackendError):
-            self.failure = str(error)
-        for job in jobs:
-            job.result.set_exception(error)

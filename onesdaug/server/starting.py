@@ -5,6 +5,7 @@ from __future__ import annotations
 import socket
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from onesdaug.bundle import Bundle
@@ -13,7 +14,9 @@ from onesdaug.bundle.tuned import tuned_settings
 from onesdaug.errors import InputError
 from onesdaug.fewshot.enrolment import Enrolment, lock_enrolment
 from onesdaug.fewshot.heads import head_of
+from onesdaug.files import link_target
 from onesdaug.progress import Progress
+from onesdaug.server.guard import RequestRules
 from onesdaug.server.listening import listening
 from onesdaug.server.service import Service
 from onesdaug.workflows.running import RunOptions, open_classes
@@ -25,14 +28,17 @@ def start_server(
     bundle_folder: Path,
     address: tuple[str, int],
     changes: Mapping[str, object],
+    rules: RequestRules,
     run: RunOptions,
     tuned: bool,
     progress: Progress,
-) -> Iterator[tuple[socket.socket, Service]]:
+) -> Iterator[tuple[socket.socket, Service, RequestRules]]:
     """Lock the enrolment in `file`, take the address and load the bundle, for `answer` to use.
 
-    `file` need not exist yet, and may be an adapted bundle.
+    `file` need not exist yet, and may be an adapted bundle. The rules that are yielded take the
+    file's threshold and bit depth where `rules` has none.
     """
+    file = link_target(file)  # If the link is moved later, the locked file is still the one saved.
     with ExitStack() as stack:
         if not file.is_dir():
             stack.enter_context(lock_enrolment(file))
@@ -43,7 +49,13 @@ def start_server(
         else:
             bundle = Bundle.open(bundle_folder)
             settings = bundle.settings(tuned_settings(bundle, progress) if tuned else {}, **changes)
-            enrolment = Enrolment.empty(bundle, settings)
+            enrolment = Enrolment.empty(bundle, settings).with_defaults(
+                threshold=rules.threshold, bit_depth=rules.bit_depth
+            )
+        if rules.threshold is None:
+            rules = replace(rules, threshold=enrolment.header.threshold)
+        if rules.bit_depth is None:
+            rules = replace(rules, bit_depth=enrolment.header.bit_depth)
         if file.is_dir() and not head_of(bundle, settings).own_classes:
             raise InputError(f"--head {settings.head} needs examples. Give an enrolment's file.")
         chain = stack.enter_context(run.open_chain(bundle, progress))
@@ -52,8 +64,8 @@ def start_server(
         if warning := caveat(bundle.manifest):
             progress.warn(warning)
         progress.note(
-            f"Serving {len(service.listing())} classes on {chain.run_info.backend}, in "
+            f"Serving {len(service.counts(enrolment))} classes on {chain.run_info.backend}, in "
             f"{chain.run_info.precision(views=settings.views > 0)}, at {url} "
             f"(the routes are at {url}/docs)."
         )
-        yield listener, service
+        yield listener, service, rules

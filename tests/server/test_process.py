@@ -11,9 +11,11 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from onesdaug.fewshot.enrolment import Enrolment
 from tests.support.commands import assert_same_scores, run
 from tests.support.datasets import GARMENTS, write_garments
-from tests.support.servers import serving, uploads
+from tests.support.pictures import png
+from tests.support.servers import serving, until, uploads
 
 KILLED_AT = """
 import os, pathlib
@@ -26,6 +28,17 @@ def fatal(*arguments):
         os.kill(os.getpid(), 9)
     return real(*arguments)
 setattr(owner, name, fatal)
+"""
+VAST_LISTING = """
+from onesdaug.fewshot.enrolment import Enrolment
+Enrolment.listing = lambda self: {"coat": [{"name": "a" * 30_000_000, "id": "0"}]}
+"""
+STUCK_DEVICE = """
+import threading
+from onesdaug.fewshot.predictor import Predictor
+from onesdaug.server import listening
+Predictor.predict = lambda *arguments: threading.Event().wait()
+listening._CLOSING_SECONDS = 1
 """
 
 
@@ -84,6 +97,46 @@ def test_killed_during_an_enrolment_it_restarts_whole(
         process.send_signal(signal.SIGINT)
         assert (process.wait(60), process.stderr.read()) == (130, "")
     assert not list(tmp_path.glob(".*.partial"))
+
+
+def test_sigterm_stops_it_while_a_client_does_not_read_its_reply(cpu_bundle, tmp_path):
+    given = (tmp_path / "classes.zip", "--bundle", cpu_bundle.folder, "--views", 0)
+    with (
+        serving(*given, "--stop-seconds", 1, start=VAST_LISTING) as (process, client),
+        client.stream("GET", "/classes") as unread,
+    ):
+        process.send_signal(signal.SIGTERM)
+        assert (unread.status_code, process.wait(60)) == (200, 0)
+        assert "Traceback" not in process.stderr.read()
+
+
+def test_sigterm_stops_it_while_the_device_is_stuck(cpu_bundle, enrolled, queries, tmp_path):
+    given = (shutil.copy(enrolled, tmp_path), "--bundle", cpu_bundle.folder, "--views", 0)
+    with (
+        serving(*given, "--stop-seconds", 1, start=STUCK_DEVICE) as (process, client),
+        ThreadPoolExecutor(1) as pool,
+    ):
+        reply = pool.submit(client.post, "/classify", files=uploads(queries / "0.png"))
+        until(lambda: "onesdaug_queue_requests 1.0" in client.get("/metrics").text)
+        process.send_signal(signal.SIGTERM)
+        assert (reply.result().status_code, process.wait(60)) == (503, 1)
+        assert "--stop-seconds" in process.stderr.read()
+
+
+def test_it_uses_and_keeps_the_threshold_and_bit_depth_of_its_file(cpu_bundle, queries, tmp_path):
+    (link := tmp_path / "link.zip").symlink_to("classes.zip")
+    given, asked = (link, "--bundle", cpu_bundle.folder, "--views", 0), uploads(queries / "2.png")
+    with serving(*given, "--threshold", 0, "--bit-depth", 12) as (process, client):
+        for name in ("0", "1"):
+            client.post(f"/classes/{name}", files=uploads(queries / f"{name}.png"))
+        process.terminate()
+        process.wait(60)
+    with serving(*given) as (_, client):
+        assert client.post("/classify", files=asked).json()["predictions"][0]["unknown"]
+        dark = {"images": ("dark.png", png(1, 1, 16, [bytes(6)]))}
+        assert "warnings" not in client.post("/classes/dark", files=dark).raise_for_status().json()
+    header = Enrolment.load(tmp_path / "classes.zip").header
+    assert (header.threshold, header.bit_depth, len(header.examples)) == (0, 12, 3)
 
 
 def test_it_refuses_an_address_before_it_loads_anything(cpu_bundle, tmp_path, monkeypatch):

@@ -1,53 +1,16 @@
 import asyncio
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
 
 import httpx
-import pytest
-from fastapi.testclient import TestClient
 
 from onesdaug.errors import BackendError, NumericalError
-from onesdaug.fewshot.enrolment import Enrolment
 from onesdaug.fewshot.predictor import Predictor
-from onesdaug.runtime.chain import Chain
-from onesdaug.server.app import create_app
-from onesdaug.server.guard import RequestRules
-from onesdaug.server.service import Service
 from tests.support.commands import assert_same_scores, run
 from tests.support.datasets import GARMENTS
-from tests.support.servers import uploads
+from tests.support.servers import refused, until, uploads
 
 TOKEN = "0123456789abcdef"
-
-
-@pytest.fixture(scope="module")
-def chain(cpu_bundle):
-    with Chain(cpu_bundle) as opened:
-        yield opened
-
-
-@pytest.fixture
-def start(chain, enrolled, tmp_path):
-    def started(*, empty=False, **rules):
-        enrolment = Enrolment.load(enrolled)
-        settings = enrolment.header.settings
-        enrolment = Enrolment.empty(chain.bundle, settings) if empty else enrolment
-        service = Service(chain, settings, enrolment, tmp_path / "classes.zip")
-        stack.enter_context(closing(service))
-        app = create_app(service, RequestRules(**rules))
-        client = stack.enter_context(TestClient(app, "http://localhost"))
-        client.service = service
-        return client
-
-    with ExitStack() as stack:
-        yield started
-
-
-def refused(reply, status, phrase):
-    assert reply.status_code == status, reply.text
-    assert phrase in reply.json()["detail"]
 
 
 def test_classes_enrolled_by_upload_give_the_scores_of_infer(
@@ -92,11 +55,6 @@ def test_waiting_requests_share_a_batch_and_a_full_queue_answers_503(
 
     def ask(number):
         return client.post("/classify", files=uploads(queries / f"{number}.png"))
-
-    def until(condition):
-        deadline = time.monotonic() + 60
-        while not condition() and time.monotonic() < deadline:
-            time.sleep(0.005)
 
     monkeypatch.setattr(Predictor, "predict", held)
     with ThreadPoolExecutor(4) as pool:

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import time
 from contextlib import contextmanager
 
 import httpx
@@ -34,3 +35,15 @@ def serving(*arguments, start=None):
 
 def uploads(*paths):
     return [("images", (path.name, path.read_bytes())) for path in paths]
+
+
+def refused(reply, status, phrase):
+    assert reply.status_code == status, reply.text
+    assert phrase in reply.json()["detail"]
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)

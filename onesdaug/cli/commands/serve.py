@@ -30,7 +30,14 @@ def serve(
     ] = None,
     queue: Annotated[int, Option(min=1, help="Requests to hold before answering 503.")] = 64,
     max_upload_mib: Annotated[int, Option(min=1, max=1024, help="The largest request.")] = 32,
+    max_megapixels: Annotated[
+        int, Option(min=1, help="The largest image. A request may have 12 times as many.")
+    ] = 52,
+    stop_seconds: Annotated[
+        int, Option(min=1, help="How long requests may go on after SIGTERM or Ctrl-C.")
+    ] = 10,
     threshold: options.Threshold = None,
+    bit_depth: options.BitDepth = None,
     backend: options.Backend = None,
     compile: options.Compile = False,
     batch_size: options.BatchSize = None,
@@ -47,10 +54,17 @@ def serve(
 
     check_address(host, token)
     run = RunOptions(backend, batch_size, compile)
+    rules = RequestRules(
+        token,
+        queue,
+        max_upload_mib << 20,
+        threshold=threshold,
+        bit_depth=bit_depth,
+        image_pixels=max_megapixels * 1_000_000,
+    )
     with ExitStack() as stack:
         with progress_display() as progress:
-            starting = start_server(file, bundle, (host, port), changes, run, tuned, progress)
-            listener, service = stack.enter_context(starting)
-        answer(
-            listener, service, RequestRules(token, queue, max_upload_mib << 20, threshold=threshold)
-        )
+            listener, service, rules = stack.enter_context(
+                start_server(file, bundle, (host, port), changes, rules, run, tuned, progress)
+            )
+        answer(listener, service, rules, stop_seconds)

@@ -1,0 +1,130 @@
+"""Receiving the files of a multipart request.
+
+Starlette's reader takes a body that was cut short for a whole one, and holds every file under a
+mebibyte in memory. This one gives the same parser a single temporary file for the request.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import io
+import threading
+from dataclasses import dataclass
+from tempfile import SpooledTemporaryFile
+
+from fastapi import HTTPException, Request
+from python_multipart.exceptions import ParseError
+from python_multipart.multipart import MultipartParser, parse_options_header
+
+from onesdaug.server.places import Place
+from onesdaug.text import storable
+
+MOST_IMAGES = 256
+"""The most images in one request."""
+FIELD = "images"
+HOW_TO_UPLOAD = (
+    f"Upload 1 to {MOST_IMAGES} files as multipart/form-data, in the field `{FIELD}`: "
+    f"curl -F {FIELD}=@photo.jpg. Paths and URLs are not read."
+)
+_IN_MEMORY_BYTES = 256 << 10
+
+
+@dataclass
+class UploadedImage:
+    """A file's name, and where its bytes are among those of its request."""
+
+    name: str
+    start: int
+    size: int = 0
+
+
+class Uploads:
+    """The files of one request. Close it to delete them."""
+
+    def __init__(self) -> None:
+        self.images: list[UploadedImage] = []
+        self._spool = SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115 - `close` does it.
+        self._lock = threading.Lock()
+        self._header_name = self._header_value = self._disposition = b""
+        self._whole = False
+
+    def close(self) -> None:
+        """Delete the temporary file."""
+        with self._lock:
+            self._spool.close()
+
+    def open(self, image: UploadedImage) -> io.BytesIO:
+        """Return the content of one file. Any thread may call it."""
+        with self._lock:
+            self._spool.seek(image.start)
+            return io.BytesIO(self._spool.read(image.size))
+
+    async def receive(self, request: Request, place: Place) -> None:
+        """Read a request's body, or raise `HTTPException` unless it is a whole form of files."""
+        kind, options = parse_options_header(request.headers.get("content-type", ""))
+        if kind.lower() != b"multipart/form-data":
+            raise HTTPException(422, HOW_TO_UPLOAD)
+        received = 0
+        try:
+            parser = self._parser(options[b"boundary"])
+            async for chunk in request.stream():
+                received += len(chunk)
+                if received <= _IN_MEMORY_BYTES:
+                    parser.write(chunk)
+                else:
+                    await asyncio.to_thread(parser.write, chunk)
+                place.weigh(images=len(self.images), size=received)
+        except (KeyError, ValueError) as error:
+            cause = error if isinstance(error, ParseError) else "its boundary is missing or invalid"
+            raise HTTPException(400, f"The form is damaged: {cause}. {HOW_TO_UPLOAD}") from error
+        if not self._whole:
+            raise HTTPException(400, "The form was cut short, so nothing was done. Send it again.")
+        if not self.images:
+            raise HTTPException(422, HOW_TO_UPLOAD)
+
+    def _parser(self, boundary: bytes) -> MultipartParser:
+        return MultipartParser(
+            boundary,
+            {
+                "on_header_field": self._on_header_name,
+                "on_header_value": self._on_header_value,
+                "on_header_end": self._on_header_end,
+                "on_headers_finished": self._on_file,
+                "on_part_data": self._on_data,
+                "on_end": self._on_end,
+            },
+        )
+
+    def _on_header_name(self, data: bytes, start: int, end: int) -> None:
+        self._header_name += data[start:end]
+
+    def _on_header_value(self, data: bytes, start: int, end: int) -> None:
+        self._header_value += data[start:end]
+
+    def _on_header_end(self) -> None:
+        if self._header_name.lower() == b"content-disposition":
+            self._disposition = self._header_value
+        self._header_name = self._header_value = b""
+
+    def _on_file(self) -> None:
+        (_, options), self._disposition = parse_options_header(self._disposition), b""
+        if (field := _text(options.get(b"name", b""))) != FIELD:
+            raise HTTPException(422, f"There is no form field {field[:80]!r}. {HOW_TO_UPLOAD}")
+        if b"filename" not in options or len(self.images) == MOST_IMAGES:
+            raise HTTPException(422, HOW_TO_UPLOAD)
+        name = storable(_text(options[b"filename"])) or "upload"
+        self.images.append(UploadedImage(name, self._spool.tell()))
+
+    def _on_data(self, data: bytes, start: int, end: int) -> None:
+        with self._lock:
+            self.images[-1].size += self._spool.write(data[start:end])
+
+    def _on_end(self) -> None:
+        self._whole = True
+
+
+def _text(header: bytes) -> str:
+    try:
+        return header.decode()
+    except UnicodeDecodeError:
+        return header.decode("latin-1")
