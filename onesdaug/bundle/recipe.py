@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
 
 from onesdaug import limits
 from onesdaug.bundle.settings import Settings
@@ -25,7 +25,9 @@ else:
 BUILT_IN = Path(__file__).parent.parent / "recipes"
 _LONGEST_LINE = 4096
 """The most characters in a line. TOML's parser takes quadratic time in the length of a key."""
-_WINDOWS_PATH = re.compile(r"""(?m)^\s{0,80}(model|weights|image_encoder)\s*=\s*(".*?"|'.*?')""")
+_WINDOWS_PATH = re.compile(
+    r"""(?m)^\s{0,80}(model|config|weights|image_encoder)\s*=\s*(".*?"|'.*?')"""
+)
 NONE = "none"
 """The model name that leaves a part out."""
 
@@ -62,6 +64,13 @@ class GeneratorRecipe(Schema):
     upsampling: Literal["transposed", "plain"]
     feature_reuse: bool = False
     tiled_vae: bool = False
+    config: ModelName | None = None
+    """For a single-file checkpoint: the diffusers folder or hub id that has its configs."""
+
+    @model_serializer(mode="wrap")
+    def _without_unset_config(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Leave the field out where it is not used, so that older versions read the bundle."""
+        return {name: v for name, v in dump(self).items() if (name, v) != ("config", None)}
 
 
 class VaeRecipe(Schema):
@@ -85,6 +94,7 @@ class AdapterRecipe(Schema):
     model: ModelName
     weights: str
     image_encoder: str
+    """A folder inside `model`, or an absolute path."""
 
 
 class UpscalerRecipe(Schema):
@@ -174,11 +184,12 @@ def _read(path: Path) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise InputError(f"The recipe {path} is not valid TOML: {error}. Correct it.") from error
     for section in fields.values():
-        model = section.get("model") if isinstance(section, dict) else None
-        if isinstance(model, str) and model not in ("", NONE):
-            beside = os.path.join(path.parent, os.path.expanduser(model))
-            if model.startswith(".") or os.path.exists(beside):
-                section["model"] = os.path.abspath(beside)
+        for name in ("model", "config") if isinstance(section, dict) else ():
+            model = section.get(name)
+            if isinstance(model, str) and model not in ("", NONE):
+                beside = os.path.join(path.parent, os.path.expanduser(model))
+                if model.startswith(".") or os.path.exists(beside):
+                    section[name] = os.path.abspath(beside)
     return fields
 
 
@@ -192,4 +203,26 @@ def _merge(base: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in changes.items():
         nested = isinstance(value, dict) and isinstance(base.get(name), dict)
         merged[name] = base[name] | value if nested else value
+        if nested and isinstance(value.get("model"), str):
+            merged[name] |= _companions(name, base[name], value["model"]) | value
     return merged
+
+
+def _companions(section: str, before: Mapping[str, Any], model: str) -> dict[str, Any]:
+    """Return the fields that follow from giving a section another model.
+
+    A single file that replaces a local folder keeps what it lacks from that folder: a generator
+    its configs, and an adapter its image encoder, unless one lies beside the file.
+    """
+    file, folder = (os.path.expanduser(spec) for spec in (model, before["model"]))
+    single = os.path.isfile(file) or model.startswith(("https://", "http://"))
+    inherits = single and os.path.isdir(folder)
+    if section == "generator" and "config" in before and not single:
+        return {"config": None}
+    if section == "generator" and inherits:
+        return {"config": os.path.abspath(folder)}
+    if section == "adapter" and inherits:
+        kept = os.path.abspath(os.path.join(folder, before["image_encoder"]))
+        if not os.path.isdir(os.path.join(os.path.dirname(file), os.path.basename(kept))):
+            return {"image_encoder": kept}
+    return {}

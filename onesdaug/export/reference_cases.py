@@ -20,7 +20,6 @@ from torch.nn import functional
 from transformers import CLIPImageProcessor
 
 from onesdaug.bundle.manifest import Preprocessing
-from onesdaug.errors import InputError
 from onesdaug.export import graphs
 from onesdaug.inputs.images import fit, square
 from onesdaug.models.encoders import Encoder
@@ -66,18 +65,8 @@ def encoder_images(pixels: PixelFormat, samples: Samples) -> np.ndarray:
 
     Raises `InputError` if the model's own library would preprocess them differently.
     """
-    images = np.stack([fit(sample, pixels.preprocessing) for sample in samples])
-    mean, std = _statistics(pixels)
-    for sample, image in zip(samples, images, strict=True):
-        if pixels.own_transform is None:
-            break
-        theirs, ours = pixels.own_transform(sample) * std + mean, _planes(image)[0]
-        if theirs.shape != ours.shape or (theirs - ours).abs().mean() > 0.5 / 255:
-            raise InputError(
-                "This encoder's preprocessing is more than a resize, a centre crop and a "
-                "normalisation, which is all that a bundle can carry. Give another --encoder."
-            )
-    return images
+    pixels.check(samples)
+    return np.stack([fit(sample, pixels.preprocessing) for sample in samples])
 
 
 def _statistics(pixels: PixelFormat) -> list[Tensor]:

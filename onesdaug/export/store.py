@@ -36,7 +36,7 @@ VERSIONS = {
     "perturb": 1,
     "denoise": 2,
     "decode": 1,
-    "encode": 1,
+    "encode": 2,
 }
 """Raise an item's number when a change to `export` or `models` changes what is stored for it."""
 _RECORD = "record.json"

@@ -13,9 +13,12 @@ from torch import Tensor, nn
 
 from onesdaug.errors import InputError
 from onesdaug.models.checkpoints import load_tensors
+from onesdaug.models.diffusion.families import BY_CONTEXT, FLUX, SD3
 from onesdaug.models.projections import Projection, Resampler
 
 IMAGE_TOKENS = 4
+_TRANSFORMER_CONTEXTS = (2432, 4096)
+"""The widths of the image tokens in the adapters of Stable Diffusion 3.5 and of Flux."""
 
 
 def cross_attention_layers(unet: UNet2DConditionModel) -> list[Attention]:
@@ -73,7 +76,7 @@ class IpAdapter(nn.Module):
         if given != self.image_proj.embedding:
             raise InputError(
                 f"The adapter takes embeddings of {self.image_proj.embedding} numbers, but its "
-                f"image encoder gives {given}. Name a matching pair in the recipe's [adapter]."
+                f"image encoder gives {given}. Give its own with --image-encoder."
             )
 
     def nested_state(self) -> dict[str, dict[str, Tensor]]:
@@ -97,6 +100,26 @@ def load_adapter(path: Path) -> IpAdapter:
     state = load_tensors(path)
     if "image_proj" in state:
         state = {f"{top}.{key}": value for top in state for key, value in state[top].items()}
+    if any(
+        "double_blocks." in key or ("to_k_ip" in key and value.shape[-1] in _TRANSFORMER_CONTEXTS)
+        for key, value in state.items()
+    ):
+        raise InputError(
+            f"The adapter {path} was made for {SD3} or {FLUX}. Give an --adapter for Stable "
+            "Diffusion 1.5."
+        )
+    try:
+        adapter = _sized_for(state, path)
+        missing = sorted(adapter.state_dict().keys() - state.keys())
+    except KeyError as error:
+        missing = list(error.args)
+    if missing:
+        raise InputError(f"The adapter {path} lacks {missing[0]}. Give a whole --adapter.")
+    adapter.load_state_dict(state)
+    return adapter
+
+
+def _sized_for(state: dict[str, Tensor], path: Path) -> IpAdapter:
     image_proj: Projection | Resampler
     if "image_proj.proj.weight" in state:
         projected, embedding = state["image_proj.proj.weight"].shape
@@ -118,9 +141,7 @@ def load_adapter(path: Path) -> IpAdapter:
         )
     layers = sum(key.endswith("to_k_ip.weight") for key in state)
     widths = [len(state[f"ip_adapter.{2 * i + 1}.to_k_ip.weight"]) for i in range(layers)]
-    adapter = IpAdapter(image_proj, widths)
-    adapter.load_state_dict(state)
-    return adapter
+    return IpAdapter(image_proj, widths)
 
 
 def fit_to(adapter: IpAdapter, unet_config: dict[str, Any]) -> IpAdapter:
@@ -136,7 +157,8 @@ def fit_to(adapter: IpAdapter, unet_config: dict[str, Any]) -> IpAdapter:
         for blocks in (unet.down_blocks, unet.up_blocks)
     )
     depth, rest = divmod(len(adapter.widths) - 1 - len(ups), max(len(downs) + len(ups), 1))
-    if not rest and len(cross_attention_layers(unet)) < len(adapter.widths):
+    same_family = adapter.context == unet.config.cross_attention_dim
+    if same_family and not rest and len(cross_attention_layers(unet)) < len(adapter.widths):
         kept = [block * depth + i for block, count in enumerate(downs) for i in range(count)]
         for block, count in enumerate(ups):
             start = len(downs) * depth + block * (depth + 1)
@@ -152,10 +174,12 @@ def fit_to(adapter: IpAdapter, unet_config: dict[str, Any]) -> IpAdapter:
 def check_fits(adapter: IpAdapter, unet: UNet2DConditionModel) -> None:
     """Raise `InputError` unless the adapter's widths match the UNet's cross-attention layers."""
     widths = [layer.inner_dim for layer in cross_attention_layers(unet)]
-    if (adapter.widths, adapter.context) != (widths, unet.config.cross_attention_dim):
+    context = unet.config.cross_attention_dim
+    if (adapter.widths, adapter.context) != (widths, context):
+        family = BY_CONTEXT.get(adapter.context)
+        named = f", that of {family}" if family and adapter.context != context else ""
         raise InputError(
-            f"The adapter was made for another UNet: it has layer widths {adapter.widths} and "
-            f"context {adapter.context}, but the generator has {widths} and "
-            f"{unet.config.cross_attention_dim}. Give a matching pair with --generator and "
-            "--adapter."
+            f"The adapter was made for another UNet{named}: it has layer widths "
+            f"{adapter.widths} and context {adapter.context}, but the generator has {widths} and "
+            f"{context}. Give a matching pair with --generator and --adapter."
         )

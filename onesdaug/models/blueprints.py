@@ -12,8 +12,16 @@ from pydantic import Field
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel, CLIPVisionModelWithProjection
 
+from onesdaug.errors import InputError
 from onesdaug.models.fewshot import NETWORKS
 from onesdaug.schema import Schema
+
+
+def create_timm(config: dict[str, Any], **options: Any) -> nn.Module:
+    """Build the network of a timm `config.json`. The options are those of `timm.create_model`."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config), "utf-8")
+        return timm.create_model(f"local-dir:{folder}", **options)
 
 
 class Pooled(nn.Module):
@@ -26,7 +34,14 @@ class Pooled(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         """Map normalised pixels of (batch, 3, side, side) to features of (batch, width)."""
-        value = self.model(pixel_values=pixels)[self.output]
+        outputs = self.model(pixel_values=pixels)
+        if self.output not in outputs:
+            raise InputError(
+                f"This encoder, a {type(self.model).__name__}, has no pooled output: it gives only "
+                f"{', '.join(outputs)}. Give another --encoder, or this one as an ONNX file, whose "
+                "tokens or feature map are then pooled."
+            )
+        value = outputs[self.output]
         return value[:, 0] if self.output == "last_hidden_state" else value.flatten(1)
 
 
@@ -41,9 +56,7 @@ class Blueprint(Schema):
     def build(self) -> nn.Module:
         """Build the network, with untrained weights."""
         if self.kind == "timm":
-            with tempfile.TemporaryDirectory() as folder:
-                Path(folder, "config.json").write_text(json.dumps(self.config), "utf-8")
-                return timm.create_model(f"local-dir:{folder}", num_classes=0)
+            return create_timm(self.config, num_classes=0)
         if self.kind != "transformers":
             return NETWORKS[self.kind]()
         config = AutoConfig.for_model(**self.config)

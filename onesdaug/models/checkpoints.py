@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import pickle
 import re
+import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
@@ -93,17 +95,26 @@ def save_tensors(contents: object, path: Path) -> None:
         torch.save(contents, file)
 
 
-def load_tensors(path: Path) -> Any:
-    """Load a safetensors or `torch.save` file that holds only data. No code in it is run."""
+class _Callback:
+    """Stands in for Lightning's callback, whose class is a key in Stable Diffusion's `.ckpt`."""
+
+
+def load_tensors(path: Path, *, lazily: bool = False) -> Any:
+    """Load a safetensors or `torch.save` file that holds only data. No code in it is run.
+
+    With `lazily`, the file is mapped where its format allows, and read only as it is used.
+    """
     if path.suffix == ".safetensors":
         return load_file(path)
     # RFS stores its options, and FEAT's resumable saves hold NumPy numbers.
     scalar = np.float64(0).__reduce__()[0]
     scalars = [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
     allowed: list[Any] = [argparse.Namespace, np.dtype, np.dtypes.Float64DType, *scalars]
+    allowed.append((_Callback, "pytorch_lightning.callbacks.model_checkpoint.ModelCheckpoint"))
     try:
         with torch.serialization.safe_globals(allowed):
-            return torch.load(path, map_location="cpu", weights_only=True)
+            mapped = lazily and zipfile.is_zipfile(path)
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     except pickle.UnpicklingError as error:
         named = re.search(r"GLOBAL (\S+)", str(error))
         cause = f"loading it would run {named[1]}" if named else "it is not a torch checkpoint"
@@ -116,6 +127,14 @@ def load_tensors(path: Path) -> Any:
             f"Cannot read {path} as a checkpoint ({type(error).__name__}: {error}). Check the "
             "path, or copy the file again."
         ) from error
+
+
+def load_metadata(path: Path) -> dict[str, str]:
+    """Return the text that a safetensors file stores beside its tensors. Other files have none."""
+    if path.suffix != ".safetensors":
+        return {}
+    with safe_open(path, "pt") as file:
+        return file.metadata() or {}
 
 
 def load_checkpoint(path: Path) -> Checkpoint:

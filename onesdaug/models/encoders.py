@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +12,30 @@ import timm
 import torch
 from timm.data import resolve_model_data_config
 from torch import nn
-from transformers import AutoModel, CLIPVisionModelWithProjection
 
 from onesdaug.bundle.recipe import EncoderRecipe
 from onesdaug.errors import InputError
 from onesdaug.models.adapted import load_adapted
 from onesdaug.models.architectures import seeded
-from onesdaug.models.blueprints import Blueprint, Pooled
+from onesdaug.models.blueprints import Blueprint
 from onesdaug.models.checkpoints import load_checkpoint
 from onesdaug.models.fewshot import Arch, ConvNet
 from onesdaug.models.onnx_encoders import OnnxEncoder, find_onnx_encoder
-from onesdaug.models.pixels import PixelFormat, overridden, processor_pixels, timm_pixels
-from onesdaug.models.sources import FoundModel, ModelSource, refuse_missing
+from onesdaug.models.pixels import (
+    PixelFormat,
+    find_processor,
+    overridden,
+    processor_pixels,
+    stated_pixels,
+    timm_pixels,
+)
+from onesdaug.models.pretrained import timm_models, transformers_models
+from onesdaug.models.pretrained.variants import TRANSFORMERS_FILES, half_names
+from onesdaug.models.sources import FoundModel, ModelSource
+from onesdaug.progress import SILENT, Progress
 
-_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+_ONNX_FILES = ("model.onnx", "onnx/model.onnx")
+_HALF_FILES = half_names(TRANSFORMERS_FILES)
 
 
 @dataclass(frozen=True)
@@ -45,28 +53,48 @@ class Encoder:
     """The class names of each linear head, by the head's name."""
 
 
-def find_encoder(recipe: EncoderRecipe) -> FoundModel[Encoder | OnnxEncoder]:
-    """Find the recipe's encoder: an ONNX file, a checkpoint, or a timm or transformers model."""
+def check_encoder(recipe: EncoderRecipe) -> None:
+    """Refuse a timm or transformers model that its config shows to be unusable.
+
+    No weights are downloaded.
+    """
     source = ModelSource(recipe.model, "encoder")
-    weights = source.weights(*_WEIGHTS, "model.onnx", "onnx/model.onnx")
+    if not (file := source.first("config.json")):
+        return
+    try:
+        _read_config(source, file, recipe)
+    except InputError:
+        # An ONNX file brings its own architecture, whatever the config beside it names.
+        if not source.has(*_ONNX_FILES) or source.has(*TRANSFORMERS_FILES):
+            raise
+
+
+def find_encoder(
+    recipe: EncoderRecipe, progress: Progress = SILENT
+) -> FoundModel[Encoder | OnnxEncoder]:
+    """Find the recipe's encoder: an ONNX file, a checkpoint, or a timm or transformers model."""
+    check_encoder(recipe)
+    source = ModelSource(recipe.model, "encoder", progress)
+    weights = source.weights(*TRANSFORMERS_FILES, *_ONNX_FILES, *_HALF_FILES)
     if weights.suffix.lower() == ".onnx":
         return find_onnx_encoder(source, weights, recipe)
     if recipe.output:
         raise InputError(
             f"--encoder-output is for ONNX files, and not {source.spec}. Leave it out."
         )
-    load: Callable[[], Encoder]
-    if weights == source.local or source.is_url:
-        files, load = [weights], partial(_load_few_shot, weights)
-    else:
-        files = source.files("", *_WEIGHTS)
-        config = source.part([], lambda: dict(json.loads(files[0].read_bytes()))).load()
-        if "architecture" in config:
-            load = partial(_load_timm, weights.parent)
-        else:
-            files.append(source.file("preprocessor_config.json"))
-            load = partial(_load_transformers, weights.parent, config)
-    return source.part(files, lambda: _finished(load(), recipe))
+    if source.is_one_file:
+        return source.part([weights], lambda: _finished(_load_few_shot(weights), recipe))
+    files = source.files("", weights.name)
+    config, processor = _read_config(source, files[0], recipe)
+    if "architecture" in config:
+        return _find_timm(source, files, recipe)
+
+    def load() -> Encoder:
+        network, blueprint = transformers_models.load_transformers(source, config, weights)
+        pixels = processor_pixels(processor.parent) if processor else stated_pixels(recipe)
+        return _finished(Encoder(network, pixels, blueprint), recipe)
+
+    return source.part([*files, processor] if processor else files, load)
 
 
 @seeded(0)
@@ -97,30 +125,44 @@ def _load_few_shot(path: Path) -> Encoder:
     )
 
 
-def _load_timm(folder: Path) -> Encoder:
-    network = timm.create_model(f"local-dir:{folder}", pretrained=True, num_classes=0)
-    return _from_timm(network, json.loads((folder / "config.json").read_bytes()))
+def _read_config(
+    source: ModelSource, file: Path, recipe: EncoderRecipe
+) -> tuple[dict[str, Any], Path | None]:
+    """Return a model's config and its image processor's file, having checked both."""
+    config, processor = source.read_json(file), None
+    with source.explaining():
+        if "architecture" in config:
+            timm_models.complete_config(config)
+            known = timm_models.states_preprocessing(config)
+        else:
+            transformers_models.check_config(source, config)
+            known = bool(processor := find_processor(source))
+        if processor:
+            overridden(processor_pixels(processor.parent), recipe)
+    if not known:
+        stated_pixels(recipe)
+    return config, processor
+
+
+def _find_timm(
+    source: ModelSource, files: list[Path], recipe: EncoderRecipe
+) -> FoundModel[Encoder]:
+    stored = source.read_json(files[0])
+    config = timm_models.complete_config(stored)
+
+    def load() -> Encoder:
+        encoder = _from_timm(timm_models.load_timm(source, config, files[1:]), config)
+        if not timm_models.states_preprocessing(stored):
+            encoder = replace(encoder, pixels=stated_pixels(recipe))
+        return _finished(encoder, recipe)
+
+    found = source.part(files, load)
+    with source.explaining():
+        # Release 1 gave random features for these files, so its enrolments must not match.
+        renamed = timm_models.is_wrapped(files[1:]) or len(files) > 2
+    return found.read_with("every weight") if renamed else found
 
 
 def _from_timm(network: nn.Module, config: dict[str, Any]) -> Encoder:
     pixels = timm_pixels(resolve_model_data_config(network))
     return Encoder(network.eval(), pixels, Blueprint(kind="timm", config=config))
-
-
-def _load_transformers(folder: Path, config: dict[str, Any]) -> Encoder:
-    options = {"dtype": torch.float32, "output_loading_info": True}
-    if config.get("model_type") in ("clip", "clip_vision_model"):
-        options |= {key: config[key] for key in ("projection_dim",) if key in config}
-        model, info = CLIPVisionModelWithProjection.from_pretrained(folder, **options)
-        output = "image_embeds"
-    else:
-        model, info = AutoModel.from_pretrained(folder, trust_remote_code=False, **options)
-        output = "pooler_output"
-    missing = set(info["missing_keys"])
-    # A ViT classifier's checkpoint has no pooler, and its own head reads the class token.
-    if pooler := {key for key in missing if key.startswith("pooler.")}:
-        model.pooler, output = None, "last_hidden_state"
-    refuse_missing(missing - pooler)
-    settings = json.loads(model.config.to_json_string(use_diff=False)) | {"_name_or_path": ""}
-    blueprint = Blueprint(kind="transformers", config=settings, output=output)
-    return Encoder(Pooled(model, output).eval(), processor_pixels(folder), blueprint)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 import torch
@@ -14,28 +13,32 @@ from diffusers import AutoencoderKL, AutoencoderTiny, DDIMScheduler, UNet2DCondi
 from spandrel import ImageModelDescriptor, ModelLoader
 from transformers import CLIPTextModel, CLIPTokenizer, CLIPVisionModelWithProjection
 
-from onesdaug.bundle.recipe import AdapterRecipe, LoraRecipe, UpscalerRecipe
+from onesdaug.bundle.recipe import AdapterRecipe, LoraRecipe, UpscalerRecipe, load_recipe
 from onesdaug.errors import InputError
 from onesdaug.files import key_of
 from onesdaug.models.adapter import IpAdapter, load_adapter
 from onesdaug.models.architectures import FULL_SIZE, compact_upscaler, real_esrgan_state
-from onesdaug.models.lora import merge_lora
-from onesdaug.models.sources import FoundModel, ModelSource, refuse_missing
+from onesdaug.models.diffusion import families
+from onesdaug.models.diffusion.configs import (
+    DiffusionConfigs,
+    load_tokenizer,
+    read_configs,
+    tokenizer_files,
+)
+from onesdaug.models.diffusion.single_file import SingleFile
+from onesdaug.models.lora import PEFT_CONFIG, merge_lora, read_lora
+from onesdaug.models.pretrained.strict import load_strictly
+from onesdaug.models.pretrained.variants import (
+    DIFFUSERS_FILES,
+    TRANSFORMERS_FILES,
+    choose_files,
+    half_names,
+)
+from onesdaug.models.sources import FoundModel, ModelSource
+from onesdaug.progress import SILENT, Progress
 
 T = TypeVar("T")
-
-# Half-precision files come first: they are half the download.
-_DIFFUSERS_FILES = [
-    f"diffusion_pytorch_model{ending}" for ending in (".fp16.safetensors", ".safetensors", ".bin")
-]
-_TRANSFORMERS_FILES = ["model.fp16.safetensors", "model.safetensors", "pytorch_model.bin"]
-_TOKENIZER_FILES = ["tokenizer.json", "vocab.json", "merges.txt", "special_tokens_map.json"]
-# Inputs or arithmetic that the denoise graph does not have.
-_OTHER_FAMILIES = (
-    "addition_embed_type", "center_input_sample", "class_embed_type", "dual_cross_attention",
-    "encoder_hid_dim_type", "num_class_embeds", "only_cross_attention", "time_cond_proj_dim",
-    "time_embedding_act_fn",
-)  # fmt: skip
+_OTHER_LORA_FILES = ("pytorch_lora_weights.bin", "adapter_model.safetensors", "adapter_model.bin")
 
 
 @dataclass(frozen=True)
@@ -46,14 +49,6 @@ class Diffusion:
     vae: FoundModel[AutoencoderKL | AutoencoderTiny]
     text: FoundModel[tuple[CLIPTokenizer, CLIPTextModel]]
     scheduler: FoundModel[DDIMScheduler]
-    unet_config: dict[str, Any]
-    vae_config: dict[str, Any]
-
-    @property
-    def size_multiple(self) -> int:
-        """The number that an image's side must be a multiple of, to be halved at every level."""
-        configs = self.unet_config, self.vae_config
-        return int(2 ** sum(len(config["block_out_channels"]) - 1 for config in configs))
 
 
 @dataclass(frozen=True)
@@ -64,83 +59,130 @@ class Conditioner:
     image_encoder: FoundModel[CLIPVisionModelWithProjection]
 
 
-def find_diffusion(spec: str, *, vae_weights: bool = True) -> Diffusion:
-    """Find a checkpoint of the Stable Diffusion 1.5 family, and refuse any other.
+class GeneratorCheckpoint:
+    """A diffusers folder or a single file of the Stable Diffusion 1.5 family.
 
-    Without `vae_weights`, only the VAE's configuration is fetched, and the caller must replace it.
+    Creating one reads its `configs`, and refuses any other family. `find` fetches its weights.
     """
-    source = ModelSource(spec, "generator")
-    scheduler = source.file("scheduler/scheduler_config.json")
-    unet = source.files("unet/", *_DIFFUSERS_FILES)
-    vae = (
-        source.files("vae/", *_DIFFUSERS_FILES) if vae_weights else [source.file("vae/config.json")]
-    )
-    text = source.files("text_encoder/", *_TRANSFORMERS_FILES)
-    tokenizer = [source.file("tokenizer/tokenizer_config.json")]
-    tokenizer += source.optional(*(f"tokenizer/{name}" for name in _TOKENIZER_FILES))
-    unet_config, vae_config = (source.part([], partial(_json, f[0])).load() for f in (unet, vae))
-    foreign = [name for name in _OTHER_FAMILIES if unet_config.get(name)]
-    if unet_config.get("in_channels") != vae_config.get("latent_channels"):
-        foreign.append("in_channels")
-    if foreign:
-        raise InputError(
-            f"The generator {spec} is not of the Stable Diffusion 1.5 family: its UNet sets "
-            f"{', '.join(foreign)}. Give another --generator."
-        )
 
-    def load_text() -> tuple[CLIPTokenizer, CLIPTextModel]:
-        names = {file.name for file in tokenizer}
-        if "tokenizer.json" not in names and not names >= {"vocab.json", "merges.txt"}:
-            raise ValueError("its tokenizer has no tokenizer.json, nor vocab.json and merges.txt")
-        return CLIPTokenizer.from_pretrained(tokenizer[0].parent), _load(CLIPTextModel, text)
+    def __init__(self, spec: str, config: str | None = None, progress: Progress = SILENT) -> None:
+        self._source = ModelSource(spec, "generator", progress)
+        self._file = SingleFile(self._source, config) if self._source.is_one_file else None
+        self.configs = self._file.configs if self._file else read_configs(self._source)
+        if config and not self._file:
+            raise InputError(
+                f"--generator-config is for a single-file checkpoint, and {spec} has configs of "
+                "its own. Leave it out."
+            )
 
-    return Diffusion(
-        unet=source.part(unet, partial(_load, UNet2DConditionModel, unet)),
-        vae=source.part(vae, partial(_load, AutoencoderKL, vae)),
-        text=source.part(text + tokenizer, load_text),
-        scheduler=source.part([scheduler], partial(_load_scheduler, scheduler)),
-        unet_config=unet_config,
-        vae_config=vae_config,
-    )
+    def find(
+        self, tiny_vae: FoundModel[AutoencoderTiny] | None = None, *, prompted: bool = True
+    ) -> Diffusion:
+        """Find the models. With a `tiny_vae`, the checkpoint's own VAE is not fetched.
+
+        `prompted` says whether any prompt has words, which a single file needs a vocabulary for.
+        """
+        source, scheduler = self._source, self.configs.scheduler
+        if self._file:
+            unet, vae, text = self._file.find(prompted=prompted)
+            return Diffusion(unet, tiny_vae or vae, text, scheduler)
+        tokenizer = tokenizer_files(source)
+        unet = _find_model(UNet2DConditionModel, source, "unet/")
+        vae = tiny_vae or _find_model(AutoencoderKL, source, "vae/")
+        files = choose_files(source, "text_encoder/", TRANSFORMERS_FILES)
+
+        def load_text() -> tuple[CLIPTokenizer, CLIPTextModel]:
+            return load_tokenizer(tokenizer), load_strictly(CLIPTextModel, source, files[1])
+
+        return Diffusion(unet, vae, source.part(files + tokenizer, load_text), scheduler)
 
 
-def find_tiny_vae(spec: str, diffusion: Diffusion) -> FoundModel[AutoencoderTiny]:
-    """Find a tiny VAE such as TAESD, and check that its latents are the generator's shape."""
+def find_diffusion(spec: str) -> Diffusion:
+    """Find a checkpoint of the Stable Diffusion 1.5 family, and refuse any other."""
+    return GeneratorCheckpoint(spec).find()
+
+
+def check_tiny_vae(spec: str, own: dict[str, Any]) -> None:
+    """Refuse a tiny VAE whose latents are not those of the VAE with the config `own`."""
     source = ModelSource(spec, "vae")
-    files = source.files("", *_DIFFUSERS_FILES)
-    config, own = source.part([], partial(_json, files[0])).load(), diffusion.vae_config
+    family, config = families.family_of_tiny_vae(spec, {}), {}
+    if not family:
+        config = source.read_json(source.file("config.json"))
+        family = families.family_of_tiny_vae(spec, config)
     shape = len(config.get("encoder_block_out_channels", ())), config.get("latent_channels")
-    if shape != (len(own["block_out_channels"]), own.get("latent_channels", 4)):
+    if family or shape != (len(own["block_out_channels"]), own.get("latent_channels", 4)):
+        made_for = f": it was made for {family}" if family else ""
         raise InputError(
-            f"The vae {spec} is not an AutoencoderTiny with this generator's latents. For Stable "
-            "Diffusion 1.5, give --vae madebyollin/taesd."
+            f"The vae {spec} is not an AutoencoderTiny with this generator's latents{made_for}. "
+            "For Stable Diffusion 1.5, give --vae madebyollin/taesd."
         )
-    return source.part(files, partial(_load, AutoencoderTiny, files))
 
 
-def with_lora(
-    unet: FoundModel[UNet2DConditionModel], recipe: LoraRecipe
-) -> FoundModel[UNet2DConditionModel]:
-    """Find the recipe's LoRA, and return a UNet that has it merged in when loaded."""
+def find_tiny_vae(spec: str, progress: Progress = SILENT) -> FoundModel[AutoencoderTiny]:
+    """Find a tiny VAE such as TAESD."""
+    return _find_model(AutoencoderTiny, ModelSource(spec, "vae", progress), "")
+
+
+def find_lora(
+    recipe: LoraRecipe, unet_config: dict[str, Any]
+) -> Callable[[FoundModel[UNet2DConditionModel]], FoundModel[UNet2DConditionModel]]:
+    """Find the recipe's LoRA and check that it fits. Return the function that merges it."""
     source = ModelSource(recipe.model, "lora")
-    weights = source.weights(recipe.weights)
+    others = _OTHER_LORA_FILES if recipe.weights == LoraRecipe().weights else ()
+    weights = source.weights(recipe.weights, *others)
+    source.first(str(PurePosixPath(recipe.weights).with_name(PEFT_CONFIG)))  # Fetched beside it.
+    with source.explaining():
+        with torch.device("meta"):
+            bare = UNet2DConditionModel.from_config(unet_config)
+        layers = read_lora(bare, weights)
+    configured = {name: layer.alpha for name, layer in layers.items() if layer.from_config}
 
-    def load() -> UNet2DConditionModel:
-        merge_lora(network := unet.load(), weights, recipe.scale)
-        return network
+    def merged_into(unet: FoundModel[UNet2DConditionModel]) -> FoundModel[UNet2DConditionModel]:
+        def load() -> UNet2DConditionModel:
+            merge_lora(network := unet.load(), weights, recipe.scale)
+            return network
 
-    merged = source.part([weights], load)
-    return FoundModel(key_of(unet.digest, merged.digest, recipe.scale), merged.load)
+        merged = source.part([weights], load)
+        merged = merged.read_with(configured) if configured else merged
+        return FoundModel(key_of(unet.digest, merged.digest, recipe.scale), merged.load)
+
+    return merged_into
 
 
-def find_conditioner(recipe: AdapterRecipe) -> Conditioner:
-    """Find the recipe's IP-Adapter weights and CLIP image encoder."""
+def find_adapter(recipe: AdapterRecipe) -> FoundModel[IpAdapter]:
+    """Find the recipe's IP-Adapter weights, in a folder or as a single file."""
     source = ModelSource(recipe.model, "adapter")
-    weights = source.file(recipe.weights)
-    encoder = source.files(f"{recipe.image_encoder}/", *_TRANSFORMERS_FILES[1:])
-    return Conditioner(
-        source.part([weights], partial(load_adapter, weights)),
-        source.part(encoder, partial(_load, CLIPVisionModelWithProjection, encoder)),
+    name = PurePosixPath(recipe.model if source.is_url else recipe.weights).name
+    if not source.local and "sdxl" in name.lower():
+        raise InputError(
+            f"The adapter {name} was made for SDXL. Give one for Stable Diffusion 1.5, such as "
+            "--adapter-weights models/ip-adapter_sd15.safetensors."
+        )
+    weights = source.weights(recipe.weights)
+    return source.part([weights], partial(load_adapter, weights))
+
+
+def find_image_encoder(
+    recipe: AdapterRecipe, progress: Progress = SILENT
+) -> FoundModel[CLIPVisionModelWithProjection]:
+    """Find the CLIP image encoder that feeds the recipe's IP-Adapter.
+
+    For a single-file adapter, that is the folder beside the file, or else the published one.
+    """
+    source, folder = ModelSource(recipe.model, "adapter", progress), f"{recipe.image_encoder}/"
+    given = Path(recipe.image_encoder)
+    if given.is_absolute():
+        source, folder = ModelSource(str(given), "image-encoder", progress), ""
+    elif source.is_one_file:
+        near = [source.local.parent / name for name in (given, given.name) if source.local]
+        beside = next((str(path) for path in near if path.is_dir()), None)
+        spec, folder = (beside, "") if beside else (load_recipe("paper").adapter.model, folder)
+        source = ModelSource(spec, "image-encoder", progress)
+    if source.role != "adapter":
+        progress.note(f"adapter: image encoder from {source.spec}/{folder}")
+    files = source.files(folder, *TRANSFORMERS_FILES, *half_names(TRANSFORMERS_FILES))
+    return source.part(
+        files, partial(load_strictly, CLIPVisionModelWithProjection, source, files[1])
     )
 
 
@@ -163,6 +205,12 @@ def random_part(name: str, make: Callable[[], T]) -> FoundModel[T]:
     return FoundModel(f"random-{key_of(name, torch.__version__)}", make)
 
 
+def random_configs() -> DiffusionConfigs:
+    """Return the configs of `random_diffusion`."""
+    scheduler = random_part("scheduler", FULL_SIZE.scheduler)
+    return DiffusionConfigs(FULL_SIZE.unet_config, FULL_SIZE.vae_config, scheduler)
+
+
 def random_diffusion() -> Diffusion:
     """Return Stable Diffusion 1.5's networks with random weights, which need no download."""
 
@@ -174,9 +222,7 @@ def random_diffusion() -> Diffusion:
         unet=random_part("unet", lambda: FULL_SIZE.unet().eval()),
         vae=random_part("vae", lambda: FULL_SIZE.vae().eval()),
         text=random_part("text", text),
-        scheduler=random_part("scheduler", FULL_SIZE.scheduler),
-        unet_config=FULL_SIZE.unet_config,
-        vae_config=FULL_SIZE.vae_config,
+        scheduler=random_configs().scheduler,
     )
 
 
@@ -200,33 +246,6 @@ def random_upscaler(*, compact: bool = False) -> FoundModel[ImageModelDescriptor
     return random_part("compact upscaler" if compact else "upscaler", load)
 
 
-def _json(path: Path) -> Any:
-    return json.loads(path.read_bytes())
-
-
-def _load(kind: Any, files: list[Path]) -> Any:
-    """Load exactly the weights file that was digested, in FP32, whatever lies beside it."""
-    weights = files[1]
-    model, info = kind.from_pretrained(
-        weights.parent,
-        variant="fp16" if ".fp16." in weights.name else None,
-        use_safetensors=weights.suffix == ".safetensors",
-        output_loading_info=True,
-        dtype=torch.float32,
-    )
-    refuse_missing(info["missing_keys"])
-    return model.eval()
-
-
-def _load_scheduler(path: Path) -> DDIMScheduler:
-    """Load DDIM on the checkpoint's noise levels, whichever sampler the checkpoint names."""
-    scheduler = DDIMScheduler.from_config(
-        _json(path),
-        clip_sample=False,
-        thresholding=False,
-        steps_offset=1,
-        timestep_spacing="leading",
-    )
-    if scheduler.config.prediction_type != "epsilon":
-        raise ValueError(f"its UNet predicts {scheduler.config.prediction_type}, and not the noise")
-    return scheduler
+def _find_model(kind: Any, source: ModelSource, folder: str) -> FoundModel[Any]:
+    files = choose_files(source, folder, DIFFUSERS_FILES)
+    return source.part(files, partial(load_strictly, kind, source, files[1]))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,10 +13,12 @@ from onesdaug.bundle.recipe import NONE, Recipe, load_recipe
 from onesdaug.errors import InputError
 from onesdaug.files import key_of
 from onesdaug.models import generator
-from onesdaug.models.adapter import fit_to
+from onesdaug.models.adapter import IpAdapter, fit_to
 from onesdaug.models.architectures import tiny_vae
-from onesdaug.models.encoders import Encoder, find_encoder, random_timm_encoder
-from onesdaug.models.generator import Conditioner, Diffusion
+from onesdaug.models.diffusion import families
+from onesdaug.models.diffusion.configs import DiffusionConfigs
+from onesdaug.models.encoders import Encoder, check_encoder, find_encoder, random_timm_encoder
+from onesdaug.models.generator import Conditioner, Diffusion, GeneratorCheckpoint
 from onesdaug.models.onnx_encoders import OnnxEncoder
 from onesdaug.models.sources import FoundModel
 from onesdaug.progress import Progress
@@ -50,7 +52,9 @@ class Models:
 def find_models(recipe: Recipe, progress: Progress, *, random_weights: bool = False) -> Models:
     """Find every model that a recipe uses, downloading any that is not cached.
 
-    With `random_weights`, each model of `paper`, `fast` or `turbo` is its bare architecture.
+    Every config is checked before any weights are fetched, and the small IP-Adapter and LoRA are
+    checked before the large models. With `random_weights`, each model of `paper`, `fast` or
+    `turbo` is its bare architecture.
     """
     paper, turbo = load_recipe("paper"), load_recipe("turbo")
     used = ["encoder"]
@@ -70,32 +74,85 @@ def find_models(recipe: Recipe, progress: Progress, *, random_weights: bool = Fa
             "this export uses none of them. Leave it out, or use --recipe paper."
         )
 
-    def chosen(role: str) -> bool:
-        progress.update(f"finding the {role}")
-        return role in random
-
-    found = None
-    if recipe.generates:
-        diffusion = _find_diffusion(recipe, chosen)
-        conditioner = (
-            generator.random_conditioner()
-            if chosen("adapter")
-            else generator.find_conditioner(recipe.adapter)
-        )
-        adapter, config = conditioner.adapter, diffusion.unet_config
-        fitted = FoundModel(key_of(adapter.digest, config), lambda: fit_to(adapter.load(), config))
-        upscaler = None
-        if recipe.upscaler_sides:
-            upscaler = (
-                generator.random_upscaler(compact=recipe.upscaler.model == turbo.upscaler.model)
-                if chosen("upscaler")
-                else generator.find_upscaler(recipe.upscaler)
-            )
-        found = GeneratorModels(diffusion, replace(conditioner, adapter=fitted), upscaler)
-    if chosen("encoder"):
+    progress.update("reading the models' configs")
+    if "encoder" not in random:
+        check_encoder(recipe.encoder)
+    found = _find_generator(recipe, random, progress) if recipe.generates else None
+    progress.update("finding the encoder")
+    if "encoder" in random:
         make = partial(random_timm_encoder, recipe.encoder)
         return Models(generator.random_part(recipe.encoder.model, make), found)
-    return Models(find_encoder(recipe.encoder), found)
+    return Models(find_encoder(recipe.encoder, progress), found)
+
+
+def _find_generator(recipe: Recipe, random: Collection[str], progress: Progress) -> GeneratorModels:
+    """Find the models that generate views. Those whose roles are in `random` are stand-ins."""
+    settings, checkpoint = recipe.generator, None
+    if "generator" not in random:
+        checkpoint = GeneratorCheckpoint(settings.model, settings.config, progress)
+    configs = checkpoint.configs if checkpoint else generator.random_configs()
+    _check_configs(recipe, configs, random)
+
+    progress.update("finding the adapter")
+    stand_in = generator.random_conditioner() if "adapter" in random else None
+    adapter = stand_in.adapter if stand_in else generator.find_adapter(recipe.adapter)
+    fitted = _fitted(adapter, configs)
+    if not stand_in:
+        fitted.load()
+    merge = None
+    # A merged LoRA changes no shape, so for timing there is nothing to merge.
+    if recipe.lora.model != NONE and "lora" not in random:
+        progress.update("finding the lora")
+        merge = generator.find_lora(recipe.lora, configs.unet)
+
+    progress.update("finding the generator")
+    diffusion = _find_diffusion(recipe, checkpoint, random, progress)
+    if merge:
+        diffusion = replace(diffusion, unet=merge(diffusion.unet))
+    progress.update("finding the image encoder")
+    clip = (
+        stand_in.image_encoder
+        if stand_in
+        else generator.find_image_encoder(recipe.adapter, progress)
+    )
+    upscaler = None
+    if recipe.upscaler_sides:
+        progress.update("finding the upscaler")
+        compact = recipe.upscaler.model == load_recipe("turbo").upscaler.model
+        upscaler = (
+            generator.random_upscaler(compact=compact)
+            if "upscaler" in random
+            else generator.find_upscaler(recipe.upscaler)
+        )
+    return GeneratorModels(diffusion, Conditioner(fitted, clip), upscaler)
+
+
+def _check_configs(recipe: Recipe, configs: DiffusionConfigs, random: Collection[str]) -> None:
+    """Refuse a recipe whose models cannot work with a generator of these configs."""
+    context = configs.unet.get("cross_attention_dim")
+    if isinstance(context, int) and (family := families.BY_CONTEXT.get(context)) == families.SD2:
+        # Its noise-predicting form runs, but only with an adapter that was trained for it.
+        own = recipe.adapter.model != load_recipe("paper").adapter.model
+        if not own or generator.find_adapter(recipe.adapter).load().context != context:
+            what = f"{family}, which the adapter was not made for"
+            raise families.other_family(recipe.generator.model, what)
+    if recipe.generator.size % configs.size_multiple:
+        raise InputError(
+            f"This generator needs a --size that is a multiple of {configs.size_multiple} "
+            f"(got {recipe.generator.size})."
+        )
+    if recipe.vae.model != NONE:
+        if "vae" not in random:
+            generator.check_tiny_vae(recipe.vae.model, configs.vae)
+        if recipe.generator.tiled_vae:
+            raise InputError(
+                "A tiny VAE needs no tiles. Leave out --tiled-vae, or give --vae none."
+            )
+
+
+def _fitted(adapter: FoundModel[IpAdapter], configs: DiffusionConfigs) -> FoundModel[IpAdapter]:
+    digest = key_of(adapter.digest, configs.unet)
+    return FoundModel(digest, lambda: fit_to(adapter.load(), configs.unet))
 
 
 def _tiled(vae: AutoencoderKL) -> AutoencoderKL:
@@ -103,39 +160,29 @@ def _tiled(vae: AutoencoderKL) -> AutoencoderKL:
     return vae
 
 
-def _find_diffusion(recipe: Recipe, is_random: Callable[[str], bool]) -> Diffusion:
-    tiny = recipe.vae.model != NONE
-    diffusion = (
-        generator.random_diffusion()
-        if is_random("generator")
-        else generator.find_diffusion(recipe.generator.model, vae_weights=not tiny)
-    )
-    if recipe.generator.size % diffusion.size_multiple:
-        raise InputError(
-            f"This generator needs a --size that is a multiple of {diffusion.size_multiple} "
-            f"(got {recipe.generator.size})."
-        )
-    if tiny:
-        vae = (
-            generator.random_part("tiny vae", tiny_vae)
-            if is_random("vae")
-            else generator.find_tiny_vae(recipe.vae.model, diffusion)
-        )
-        diffusion = replace(diffusion, vae=vae)
-    if recipe.generator.tiled_vae:
-        if tiny:
-            raise InputError(
-                "A tiny VAE needs no tiles. Leave out --tiled-vae, or give --vae none."
-            )
+def _find_diffusion(
+    recipe: Recipe,
+    checkpoint: GeneratorCheckpoint | None,
+    random: Collection[str],
+    progress: Progress,
+) -> Diffusion:
+    settings, tiny = recipe.generator, None
+    if "vae" in random:
+        tiny = generator.random_part("tiny vae", tiny_vae)
+    elif recipe.vae.model != NONE:
+        tiny = generator.find_tiny_vae(recipe.vae.model, progress)
+    if checkpoint:
+        diffusion = checkpoint.find(tiny, prompted=bool(settings.prompt + settings.negative_prompt))
+    else:
+        diffusion = generator.random_diffusion()
+        diffusion = replace(diffusion, vae=tiny or diffusion.vae)
+    if settings.tiled_vae:
         whole = diffusion.vae
-        if recipe.generator.size <= (tile := whole.load().tile_sample_min_size):
+        if settings.size <= (tile := whole.load().tile_sample_min_size):
             raise InputError(
                 f"This VAE's tile has {tile} pixels, so --tiled-vae needs a larger --size. Raise "
                 "that, or leave it out."
             )
         tiled = FoundModel(key_of(whole.digest, "tiled"), lambda: _tiled(whole.load()))
         diffusion = replace(diffusion, vae=tiled)
-    # A merged LoRA changes no shape, so for timing there is nothing to merge.
-    if recipe.lora.model != NONE and not is_random("lora"):
-        diffusion = replace(diffusion, unet=generator.with_lora(diffusion.unet, recipe.lora))
     return diffusion

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import json
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,15 +10,22 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, RemoveUnusedNodesPass
 from timm.data import resolve_data_config
 
-from onesdaug.bundle.manifest import Preprocessing
 from onesdaug.bundle.recipe import EncoderRecipe
 from onesdaug.errors import InputError
-from onesdaug.models.pixels import PixelFormat, overridden, processor_pixels, timm_pixels
+from onesdaug.models.pixels import (
+    PixelFormat,
+    find_processor,
+    overridden,
+    processor_pixels,
+    stated_pixels,
+    timm_pixels,
+)
 from onesdaug.models.sources import FoundModel, ModelSource
 
 _OUTPUTS = ("image_embeds", "features", "embedding", "last_hidden_state", "pooler_output")
 """Output names, by preference. A ViT's pooler is often untrained, so its class token is first."""
-_PROCESSOR, _CONFIG = "preprocessor_config.json", "config.json"
+_RESHAPES = frozenset("Cast Flatten Identity Reshape Squeeze Transpose Unsqueeze".split())
+_PROBABILITIES = {"Softmax": "softmax", "LogSoftmax": "log-softmax", "Sigmoid": "sigmoid"}
 
 
 @dataclass(frozen=True)
@@ -40,18 +47,35 @@ def find_onnx_encoder(
     stored = source.part([], lambda: ir.load(path)).load()
     tensors = (value.const_value for value in stored.graph.initializers.values())
     apart = sorted({str(t.location) for t in tensors if isinstance(t, ir.ExternalTensor)})
-    configs = folder.optional(_PROCESSOR, _CONFIG)
-    if given_file and not configs and path.parent.name == "onnx":
-        configs = ModelSource(str(path.parent.parent), "encoder").optional(_PROCESSOR, _CONFIG)
+    processor, config = find_processor(folder), folder.first("config.json")
+    if given_file and not (processor or config) and path.parent.name == "onnx":
+        above = ModelSource(str(path.parent.parent), "encoder")
+        processor, config = find_processor(above), above.first("config.json")
+    with source.explaining():
+        # Here and not on loading, so that an export that is up to date warns too.
+        InlinePass()(stored)
+        if warning := _classifier_warning(_choose_output(stored.graph, recipe)):
+            source.warn(warning)
+
+    def own_pixels(side: int | None) -> PixelFormat:
+        if processor:
+            return processor_pixels(processor.parent)
+        if data := config and source.read_json(config).get("pretrained_cfg"):
+            return timm_pixels(resolve_data_config(pretrained_cfg=data))
+        return stated_pixels(recipe, side)
+
+    configs = [file for file in (processor, config) if file]
     files = [path, *(folder.file(inner + name) for name in apart), *configs]
-    return source.part(files, lambda: _load(path, {file.name: file for file in configs}, recipe))
+    return source.part(files, lambda: _load(path, own_pixels, recipe))
 
 
-def _load(path: Path, configs: dict[str, Path], recipe: EncoderRecipe) -> OnnxEncoder:
+def _load(
+    path: Path, own_pixels: Callable[[int | None], PixelFormat], recipe: EncoderRecipe
+) -> OnnxEncoder:
     model = ir.load(path)
     InlinePass()(model)
     graph = model.graph
-    output = _choose_output({str(value.name): value for value in graph.outputs}, recipe)
+    output = _choose_output(graph, recipe)
     graph.outputs.clear()
     graph.outputs.append(output)
     RemoveUnusedNodesPass()(model)
@@ -67,7 +91,7 @@ def _load(path: Path, configs: dict[str, Path], recipe: EncoderRecipe) -> OnnxEn
     height, width = sizes[1:3] if channels_last else sizes[2:]
     if height != width:
         raise ValueError(f"it must take square images, and takes {used[0].shape}")
-    pixels = overridden(_own_pixels(configs, height, recipe), recipe)
+    pixels = overridden(own_pixels(height), recipe)
     if height not in (None, pixels.preprocessing.crop):
         raise InputError(
             f"{path} takes {height} pixels, and its preprocessing gives "
@@ -76,33 +100,48 @@ def _load(path: Path, configs: dict[str, Path], recipe: EncoderRecipe) -> OnnxEn
     return OnnxEncoder(model, pixels, channels_last)
 
 
-def _choose_output(outputs: dict[str, ir.Value], recipe: EncoderRecipe) -> ir.Value:
-    usual = [*_OUTPUTS, *(outputs if len(outputs) == 1 else ())]
-    name = next((n for n in ([recipe.output] if recipe.output else usual) if n in outputs), None)
-    if name is None:
+def _choose_output(graph: ir.Graph, recipe: EncoderRecipe) -> ir.Value:
+    """Return the value with the features. The recipe may name any that the graph computes."""
+    outputs = {str(value.name): value for value in graph.outputs}
+    values = {str(value.name): value for node in graph for value in node.outputs} | outputs
+    usual = [name for name in _OUTPUTS if name in outputs] + list(outputs) * (len(outputs) == 1)
+    name = recipe.output or next(iter(usual), None)
+    if name not in values:
         raise InputError(
             f"The encoder {recipe.model} has the outputs {', '.join(outputs)}. Name the one with "
             "the features, with --encoder-output."
         )
-    return outputs[name]
+    return values[name]
 
 
-def _own_pixels(configs: dict[str, Path], side: int | None, recipe: EncoderRecipe) -> PixelFormat:
-    """Read the pixel format from the model's configuration files, or else from the recipe.
+def _classifier_warning(output: ir.Value) -> str | None:
+    """Return a warning if the output is a classifier's, naming the value that feeds its head."""
+    last, scores = _last_step(output, _RESHAPES), output
+    before = _last_step(last.inputs[0], _RESHAPES) if last and last.inputs else None
+    ending = _PROBABILITIES.get(last.op_type) if last else None
+    if last and before and (last.op_type, before.op_type) in {("Log", "Softmax"), ("Div", "Exp")}:
+        last, ending = before, "log-softmax" if last.op_type == "Log" else "softmax"
+    if ending and last and last.inputs[0]:
+        cause = f"ends in a {ending}, so it gives a classifier's probabilities"
+        scores = last.inputs[0]
+    elif output.name == "logits":
+        cause = "gives a classifier's logits"
+    else:
+        return None
+    head = _last_step(scores, _RESHAPES | {"Add", "Sub"})
+    if head and head.op_type in ("Gemm", "MatMul", "Conv") and (fed := head.inputs[0]):
+        scores = fed if fed.producer() else scores
+    remedy = "With Optimum, export it again with --task feature-extraction."
+    if scores is not output:
+        cut = f"To cut it before its head, add --encoder-output {scores.name}"
+        remedy = cut if ending else f"{remedy} {cut}"
+    return f"This encoder {cause}, which make poor features. {remedy}"
 
-    A graph does not say how its input was normalised, and a wrong guess would go unnoticed.
-    """
-    config = json.loads(configs[_CONFIG].read_bytes()) if _CONFIG in configs else {}
-    if _PROCESSOR in configs:
-        return processor_pixels(configs[_PROCESSOR].parent)
-    if "pretrained_cfg" in config:
-        return timm_pixels(resolve_data_config(pretrained_cfg=config["pretrained_cfg"]))
-    side = side or recipe.crop
-    if not (recipe.mean and recipe.std and side):
-        raise InputError(
-            f"The encoder {recipe.model} has no {_PROCESSOR} beside it, so its preprocessing is "
-            f"unknown. Give {'' if side else '--crop, '}--mean and --std, for pixels from 0 to 1. "
-            "ImageNet's are: --mean 0.485 0.456 0.406 --std 0.229 0.224 0.225"
-        )
-    how = Preprocessing(resize=side, crop=side, filter="bilinear", odd_margin="round")
-    return PixelFormat(how, recipe.mean, recipe.std)
+
+def _last_step(value: ir.Value | None, skipping: Collection[str]) -> ir.Node | None:
+    """Return the node that computes a value, looking back through the operators in `skipping`."""
+    node = value.producer() if value else None
+    while node and node.op_type in skipping:
+        steps = (step for one in node.inputs if one and (step := one.producer()))
+        node = next((step for step in steps if step.op_type != "Constant"), None)
+    return node

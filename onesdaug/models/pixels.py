@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from PIL import Image
 from timm.data import create_transform
 from torch import Tensor
@@ -16,7 +17,14 @@ from transformers import AutoImageProcessor
 from onesdaug.bundle.manifest import Preprocessing
 from onesdaug.bundle.recipe import EncoderRecipe
 from onesdaug.errors import InputError
+from onesdaug.inputs.decoding import load_image
+from onesdaug.inputs.images import fit
+from onesdaug.inputs.samples import photos
+from onesdaug.models.sources import ModelSource
 from onesdaug.schema import validate
+
+_PROCESSOR, _COMBINED = "preprocessor_config.json", "processor_config.json"
+_TEST_COLOUR = (200, 120, 40)
 
 
 @dataclass(frozen=True)
@@ -35,12 +43,52 @@ class PixelFormat:
         mean, std = (" ".join(f"{v:.4g}" for v in values) for values in (self.mean, self.std))
         return f"{how.filter} resize to {how.resize}, crop {how.crop}, mean {mean}, std {std}"
 
+    def check(self, samples: Sequence[Image.Image]) -> None:
+        """Raise `InputError` if the model's own library preprocesses these images differently."""
+        for sample in samples if self.own_transform else ():
+            theirs = self.own_levels(sample)
+            ours = torch.tensor(fit(sample, self.preprocessing)).permute(2, 0, 1)
+            if theirs.shape != ours.shape or (theirs - ours).abs().mean() > 0.5:
+                raise _beyond_a_bundle("it resizes or crops in another way")
+
+    def own_levels(self, image: Image.Image) -> Tensor:
+        """Run the library's preprocessing and undo the normalisation, giving levels up to 255."""
+        assert self.own_transform is not None
+        mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
+        return 255 * (self.own_transform(image) * std + mean)
+
+
+def _beyond_a_bundle(cause: str) -> InputError:
+    return InputError(
+        "This encoder's preprocessing is more than a resize, a centre crop and a normalisation, "
+        f"which is all that a bundle can carry: {cause}. Give another --encoder."
+    )
+
+
+def _check_kept(own: PixelFormat, recipe: EncoderRecipe) -> None:
+    """Check each part of the library's preprocessing that the recipe does not wholly replace."""
+    if own.own_transform is None:
+        return
+    flat = own.own_levels(Image.new("RGB", (own.preprocessing.resize,) * 2, _TEST_COLOUR))
+    if flat.ndim != 3 or len(flat) != 3:
+        raise _beyond_a_bundle("it does not give one picture of three channels")
+    colour = flat[:, flat.shape[1] // 2, flat.shape[2] // 2]
+    scaled = bool((colour - torch.tensor(_TEST_COLOUR)).abs().max() > 0.5)
+    if colour[0] < colour[2]:
+        raise _beyond_a_bundle("it turns RGB into BGR")
+    if scaled and not (recipe.mean and recipe.std):
+        raise _beyond_a_bundle("it scales the levels in another way")
+    if not scaled and not (recipe.resize and recipe.crop):
+        own.check([load_image(path) for path in photos()])
+
 
 def overridden(own: PixelFormat, recipe: EncoderRecipe) -> PixelFormat:
     """Return a model's own pixel format with the recipe's overrides applied.
 
+    The model's own format is checked first, since an override would hide a step that we lack.
     A new crop with no new resize keeps the whole short side.
     """
+    _check_kept(own, recipe)
     if not (recipe.resize or recipe.crop or recipe.filter or recipe.mean or recipe.std):
         return own
     before = own.preprocessing
@@ -52,6 +100,22 @@ def overridden(own: PixelFormat, recipe: EncoderRecipe) -> PixelFormat:
     return PixelFormat(
         before.model_copy(update=changes), recipe.mean or own.mean, recipe.std or own.std
     )
+
+
+def stated_pixels(recipe: EncoderRecipe, side: int | None = None) -> PixelFormat:
+    """Return the pixel format of a model that records none, which the recipe must then state.
+
+    Weights do not say how their input was normalised, and a wrong guess would go unnoticed.
+    """
+    side = side or recipe.crop
+    if not (recipe.mean and recipe.std and side):
+        raise InputError(
+            f"The encoder {recipe.model} has no {_PROCESSOR} beside it, so its preprocessing is "
+            f"unknown. Give {'' if side else '--crop, '}--mean and --std, for pixels from 0 to 1. "
+            "ImageNet's are: --mean 0.485 0.456 0.406 --std 0.229 0.224 0.225"
+        )
+    how = Preprocessing(resize=side, crop=side, filter="bilinear", odd_margin="round")
+    return PixelFormat(how, recipe.mean, recipe.std)
 
 
 def timm_pixels(data: Mapping[str, Any]) -> PixelFormat:
@@ -72,8 +136,15 @@ def timm_pixels(data: Mapping[str, Any]) -> PixelFormat:
     return PixelFormat(preprocessing, data["mean"], data["std"], create_transform(**data))
 
 
+def find_processor(source: ModelSource) -> Path | None:
+    """Return the file from which transformers reads the image processor, or None if it has none."""
+    alone, combined = source.first(_PROCESSOR), source.first(_COMBINED)
+    nested = source.read_json(combined).get("image_processor") if combined else None
+    return combined if nested and (not alone or nested != source.read_json(alone)) else alone
+
+
 def processor_pixels(folder: Path) -> PixelFormat:
-    """Read the pixel format from the `preprocessor_config.json` of a transformers model."""
+    """Read the pixel format from the image processor in a transformers model's folder."""
     processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
     settings = processor.to_dict()
     normalised = settings.get("do_normalize", False)

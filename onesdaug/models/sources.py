@@ -4,21 +4,34 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from http.client import HTTPException
 from pathlib import Path, PurePosixPath
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 from urllib.parse import urlsplit
 from urllib.request import urlopen
 
-from huggingface_hub import constants, hf_hub_download
-from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError
+from huggingface_hub import constants, file_exists, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RemoteEntryNotFoundError,
+    RepositoryNotFoundError,
+)
 
 from onesdaug.errors import InputError, OnesdaugError
 from onesdaug.files import file_digest, key_of, staged
+from onesdaug.progress import SILENT, Progress
 
 T = TypeVar("T", covariant=True)
+_FILE_ENDINGS = (".pth", ".pt", ".onnx", ".tar", ".safetensors", ".ckpt", ".bin")
+_LONGEST_HEADER = 100 * 2**20
 
 
 @dataclass(frozen=True)
@@ -27,6 +40,10 @@ class FoundModel(Generic[T]):
 
     digest: str
     load: Callable[[], T]
+
+    def read_with(self, *details: object) -> FoundModel[T]:
+        """Return the model with a digest that also covers details of how its files are read."""
+        return FoundModel(key_of(self.digest, *details), self.load)
 
 
 @dataclass(frozen=True)
@@ -37,6 +54,9 @@ class ModelSource:
     """A hub id, a local path, or the URL of one file."""
     role: str
     """What the model is for, such as "encoder". Also the name of the option that sets it."""
+    progress: Progress = SILENT
+    _warned: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
+    _outage: list[Exception] = field(default_factory=list, init=False, repr=False, compare=False)
 
     @property
     def local(self) -> Path | None:
@@ -49,13 +69,18 @@ class ModelSource:
         """Whether the source is an HTTP or HTTPS address."""
         return self.spec.startswith(("https://", "http://"))
 
+    @property
+    def is_one_file(self) -> bool:
+        """Whether the source is a single file, and not a folder or a repository."""
+        if self.local:
+            return self.local.is_file()
+        return self.is_url or self.spec.endswith(_FILE_ENDINGS)
+
     def weights(self, *names: str) -> Path:
         """Return the first of `names` in the source, or the source itself if that is a file."""
         if self.is_url:
             return self._download()
-        if self.local is None and self.spec.endswith(
-            (".pth", ".pt", ".onnx", ".tar", ".safetensors")
-        ):
+        if self.local is None and self.spec.endswith(_FILE_ENDINGS):
             raise self._neither()
         return self.local if self.local and self.local.is_file() else self.file(*names)
 
@@ -69,6 +94,8 @@ class ModelSource:
                 raise self._neither() from error
             except RemoteEntryNotFoundError:
                 continue
+            except RepositoryNotFoundError as error:
+                raise self._not_downloaded(error) from error
             except Exception as error:  # The hub's client passes on its HTTP library's errors.
                 # Offline, a missing file looks the same, and a later name may be in the cache.
                 failure = failure or error
@@ -77,83 +104,168 @@ class ModelSource:
                 f"The {self.role} {self.spec} has no {' or '.join(names)}. Give --{self.role} a "
                 "model in the published layout, which docs/export.md describes."
             )
-        cause = failure.__cause__ or failure  # The client's own message hides the server's.
-        reason = f"{type(cause).__name__}: {cause}".splitlines()[0]
-        raise OnesdaugError(
-            f"Cannot download the {self.role} {self.spec}: {reason}\nCheck the name and the "
-            f"network, or give a local copy with --{self.role} PATH. To try onesdaug with no "
-            "download, use --recipe pocket."
-        ) from failure
+        raise self._not_downloaded(failure) from failure
 
     def files(self, folder: str, *names: str) -> list[Path]:
         """Return a model's `config.json`, then the first of `names`, then any shards."""
         found = [self.file(f"{folder}config.json"), self.file(*(folder + name for name in names))]
         if found[1].suffix == ".json":
-            shards = json.loads(found[1].read_bytes())["weight_map"].values()
+            with self.explaining():
+                shards = self.read_json(found[1])["weight_map"].values()
             found += [self.file(folder + shard) for shard in sorted(set(shards))]
         return found
 
-    def optional(self, *names: str) -> list[Path]:
-        """Return those of the named files that can be fetched, skipping the rest."""
-        found = []
-        for name in names:
+    def first(self, *names: str) -> Path | None:
+        """Return the first of `names` that the source has, or None. Offline, the cache decides."""
+        for name in () if self.is_one_file else names:
             try:
-                found.append(self.file(name))
-            except OnesdaugError:
+                return self._fetch(name)
+            except HFValidationError as error:
+                raise self._neither() from error
+            except (EntryNotFoundError, FileNotFoundError):
                 continue
-        return found
+            except Exception as error:  # A download that breaks off does not show an absence.
+                raise self._not_downloaded(error) from error
+        return None
+
+    def optional(self, *names: str) -> list[Path]:
+        """Return those of the named files that the source has, skipping the rest."""
+        return [file for name in names if (file := self.first(name))]
+
+    def has(self, *names: str) -> bool:
+        """Return whether the source has any of the named files, without downloading one."""
+        if self.local:
+            return any((self.local / name).is_file() for name in names)
+        if any(isinstance(try_to_load_from_cache(self.spec, name), str) for name in names):
+            return True
+        try:
+            return any(file_exists(self.spec, name) for name in names)
+        except Exception:  # What cannot be asked about cannot be downloaded either.
+            return False
+
+    def read_json(self, file: Path) -> dict[str, Any]:
+        """Read one of the source's configuration files."""
+        with self.explaining():
+            return dict(json.loads(file.read_bytes()))
+
+    def remote_header(self) -> dict[str, Any] | None:
+        """Return the header of a safetensors file that is still to be downloaded from a URL."""
+        if not self.is_url or self._cached.suffix != ".safetensors" or self._cached.is_file():
+            return None
+        with self._opened() as reply:
+            length = int.from_bytes(reply.read(8), "little")
+            if length > _LONGEST_HEADER:
+                raise ValueError("the address leads to something else than a safetensors file")
+            return dict(json.loads(reply.read(length)))
+
+    def name_of(self, file: Path) -> str:
+        """Return a file's name for a message, with its folder if that is inside the source."""
+        if self.local and self.local in file.parents:
+            return file.relative_to(self.local).as_posix()
+        snapshot = next((up for up in file.parents if up.parent.name == "snapshots"), file.parent)
+        return file.relative_to(snapshot).as_posix()
+
+    def warn(self, message: str) -> None:
+        """Show a warning once, however many times the model is loaded."""
+        if message not in self._warned:
+            self._warned.add(message)
+            self.progress.warn(message)
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Turn any failure to read the source's files into an `InputError` that names it."""
+        try:
+            yield
+        except (OnesdaugError, MemoryError):
+            raise
+        except Exception as error:  # Each loader has its own ways to reject a file.
+            raise InputError(
+                f"Cannot load the {self.role} {self.spec}: {type(error).__name__}: {error}\n"
+                f"Check that its files are whole, or give another --{self.role}."
+            ) from error
 
     def part(self, files: Iterable[Path], load: Callable[[], T]) -> FoundModel[T]:
         """Return a `FoundModel` with the digest of `files`, whose load errors name this source."""
+        return FoundModel(key_of([file_digest(file) for file in files]), self.explaining()(load))
 
-        def explained() -> T:
-            try:
-                return load()
-            except (OnesdaugError, MemoryError):
-                raise
-            except Exception as error:  # Each loader has its own ways to reject a file.
-                raise InputError(
-                    f"Cannot load the {self.role} {self.spec}: {type(error).__name__}: {error}\n"
-                    f"Check that its files are whole, or give another --{self.role}."
-                ) from error
-
-        return FoundModel(key_of([file_digest(file) for file in files]), explained)
+    @property
+    def _cached(self) -> Path:
+        """Where the file at a URL is kept, which is beside the hub's cache."""
+        name = PurePosixPath(urlsplit(self.spec).path).name
+        return Path(constants.HF_HUB_CACHE).parent / "onesdaug" / key_of(self.spec) / name
 
     def _download(self) -> Path:
-        """Download the file at a URL, unless it is cached. It is kept beside the hub's cache."""
-        name = PurePosixPath(urlsplit(self.spec).path).name
-        path = Path(constants.HF_HUB_CACHE).parent / "onesdaug" / key_of(self.spec) / name
-        if path.is_file():
-            return path
+        """Download the file at a URL, unless it is cached."""
+        if not self._cached.is_file():
+            with self._opened() as reply, staged(self._cached) as scratch:
+                with scratch.open("wb") as file:
+                    shutil.copyfileobj(reply, file)
+                if reply.length:
+                    raise OSError(f"the connection closed with {reply.length:,} bytes to come")
+        return self._cached
+
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        # The address of a file's page on the hub differs from the file's own in this one word.
+        on_hub = self.spec.startswith(f"{constants.ENDPOINT}/")
+        address = self.spec.replace("/blob/", "/resolve/", 1) if on_hub else self.spec
         try:
             if constants.HF_HUB_OFFLINE:
                 raise OSError("HF_HUB_OFFLINE is set")
-            with staged(path) as scratch, urlopen(self.spec, timeout=30) as reply:
-                scratch.write_bytes(reply.read())  # Only a whole read detects truncation.
+            with urlopen(address, timeout=30) as reply:
+                yield reply
         except (OSError, ValueError, HTTPException) as error:
+            locked = getattr(error, "code", None) in (401, 403)
+            remedy = "Accept its terms, log in, and" if locked else "Check the network, or"
             raise OnesdaugError(
-                f"Cannot download the {self.role} {self.spec}: {error}\nCheck the network, or give "
-                f"a local copy with --{self.role} PATH."
+                f"Cannot download the {self.role} {self.spec}: {error}\n{remedy} give a local "
+                f"copy with --{self.role} PATH."
             ) from error
-        return path
+
+    def _not_downloaded(self, failure: Exception) -> OnesdaugError:
+        cause = failure.__cause__ or failure  # The client's own message hides the server's.
+        reason = f"{type(cause).__name__}: {cause}".splitlines()[0]
+        log_in = "log in with `hf auth login` or set HF_TOKEN"
+        # A token that may not read gated models is refused with an error of no class of its own.
+        if isinstance(failure, GatedRepoError) or "gated repo" in str(cause):
+            reason, remedy = (
+                "it is gated.",
+                f"Accept the terms on its page of the hub, and {log_in}",
+            )
+        elif isinstance(failure, RepositoryNotFoundError):
+            reason = "the hub has no such model, or it is private."
+            remedy = f"Check the name. For a private model, {log_in}"
+        else:
+            remedy = "Check the name and the network"
+        return OnesdaugError(
+            f"Cannot download the {self.role} {self.spec}: {reason}\n{remedy}. Or give a local "
+            f"copy with --{self.role} PATH. To try onesdaug with no download, use --recipe pocket."
+        )
 
     def _fetch(self, name: str) -> Path:
         if self.local is None:
             if self.spec.startswith((".", "/", "~")):
                 raise HFValidationError(self.spec)
-            return Path(hf_hub_download(self.spec, name))
+            return self._from_hub(name)
         if not (self.local / name).is_file():
             raise FileNotFoundError(name)
         return self.local / name
+
+    def _from_hub(self, name: str) -> Path:
+        if self._outage:
+            # The client retries for long, so the hub is not asked again for each optional file.
+            if isinstance(cached := try_to_load_from_cache(self.spec, name), str):
+                return Path(cached)
+            raise self._outage[0]
+        try:
+            return Path(hf_hub_download(self.spec, name))
+        except LocalEntryNotFoundError as error:
+            if error.__cause__ and not isinstance(error.__cause__, HfHubHTTPError):
+                self._outage.append(error)
+            raise
 
     def _neither(self) -> InputError:
         return InputError(
             f"The {self.role} {self.spec} is neither an existing path nor a hub id such as "
             f"owner/name. Correct --{self.role}."
         )
-
-
-def refuse_missing(missing: Iterable[str]) -> None:
-    """Raise if any weights are missing. Loaders fill them with random ones and only warn."""
-    if names := sorted(missing):
-        raise ValueError(f"the checkpoint lacks {len(names)} weights, such as {names[0]}")

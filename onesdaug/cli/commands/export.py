@@ -42,11 +42,20 @@ def export(
     ] = "paper",
     bundle: options.BundleFolder = options.DEFAULT_BUNDLE,
     encoder: Annotated[str | None, _model("A hub id, a folder, a checkpoint or ONNX.")] = None,
-    generator: Annotated[str | None, _model("A diffusers hub id or folder, or `none`.")] = None,
-    adapter: Annotated[str | None, _model("IP-Adapter's hub id or folder.")] = None,
+    generator: Annotated[
+        str | None, _model("A diffusers hub id or folder, a single file, or `none`.")
+    ] = None,
+    generator_config: Annotated[
+        str | None, _model("For a single file: a diffusers hub id or folder with its configs.")
+    ] = None,
+    adapter: Annotated[str | None, _model("IP-Adapter's hub id, folder or single file.")] = None,
     adapter_weights: Annotated[
         str | None,
         Option(metavar="FILE", help="Within the adapter: light or plus.", rich_help_panel=_RECIPE),
+    ] = None,
+    image_encoder: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="The adapter's CLIP, if not its own.", rich_help_panel=_RECIPE),
     ] = None,
     upscaler: Annotated[str | None, _model("A hub id, folder, file or URL, or `none`.")] = None,
     vae: Annotated[str | None, _model("A tiny VAE, or `none` for the generator's own.")] = None,
@@ -117,6 +126,7 @@ def export(
         },
         generator={
             "model": generator,
+            "config": generator_config,
             "size": size,
             "prompt": prompt,
             "attention": attention,
@@ -124,7 +134,11 @@ def export(
             "feature_reuse": feature_reuse,
             "tiled_vae": tiled_vae,
         },
-        adapter={"model": adapter, "weights": adapter_weights},
+        adapter={
+            "model": adapter,
+            "weights": adapter_weights,
+            "image_encoder": str(image_encoder.expanduser().absolute()) if image_encoder else None,
+        },
         upscaler={"model": upscaler},
         vae={"model": vae},
         lora={"model": lora},

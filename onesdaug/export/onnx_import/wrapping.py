@@ -51,11 +51,6 @@ def _write(encoder: OnnxEncoder, images: np.ndarray, request: ExportRequest) -> 
     pooling = _pooling(answers, name)
     features = _pooled(answers.astype(np.float32), pooling)
     refuse_damaged(request.name, {"features": features})
-    if name == "logits":
-        request.progress.warn(
-            "This encoder gives a classifier's logits, which make poor features. With Optimum, "
-            "export it again with --task feature-extraction."
-        )
 
     request.progress.update("encode: writing ONNX")
     if model.opset_imports[""] < OPSET:
