@@ -1,5 +1,17 @@
-"""Runs the command line for `python -m onesdaug`."""
+"""Starts the command line, for `onesdaug` and for `python -m onesdaug`."""
 
-from onesdaug.cli.main import main
+import sys
 
-main()
+
+def start() -> None:
+    """Run the command line. Ctrl-C gives status 130, even while its modules are loading."""
+    try:
+        from onesdaug.cli.main import main
+
+        main()
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    start()

@@ -34,6 +34,10 @@ class InputError(OnesdaugError, ValueError):
     """Something that the user supplied is wrong. The command line reports it with status 2."""
 
 
+class InputWarning(UserWarning):
+    """Something that the user supplied was read, but perhaps not as it was meant."""
+
+
 class BackendError(OnesdaugError, RuntimeError):
     """A backend is missing, or failed to build, load or run a graph."""
 

@@ -14,6 +14,8 @@ from onesdaug.errors import InputError
 from onesdaug.files import open_limited
 
 _ESCAPE = re.compile(r"\\.", re.DOTALL)
+# Control codes, line separators, marks that reorder a line, and bytes that are not Unicode.
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _STRING = re.compile(r'"[^"]*"')
 
 
@@ -86,4 +88,4 @@ def class_name(name: str) -> str:
 
 def printable(text: str) -> str:
     """Escape control characters, so that a name cannot send commands to a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)

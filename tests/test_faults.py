@@ -168,3 +168,24 @@ def test_hard_linked_weights_are_refused_with_a_remedy(cpu_bundle, copy_of, epis
     export = ("export", "--target", "cpu", "--recipe", "pocket", "--precision", "int8")
     for line in (infer, (*export, "--samples", samples)):
         run(*line, "--bundle", folder).failed(2, "hard-linked", "plain copy")
+
+
+def test_an_edited_default_is_refused(cpu_bundle, copy_of, episode):
+    path = copy_of(cpu_bundle).folder / "manifest.json"
+    manifest = json.loads(path.read_bytes())
+    path.write_text(json.dumps(manifest, sort_keys=True))  # Its layout does not matter.
+    Bundle.open(path.parent)
+    manifest["recipe"]["defaults"]["metric"] = "cosine"
+    path.write_text(json.dumps(manifest))
+    run("infer", episode, "--bundle", path.parent).failed(2, "has been altered")
+
+
+def test_weights_changed_under_their_old_time_stamp_are_refused(cpu_bundle, copy_of, episode):
+    bundle = copy_of(cpu_bundle)
+    infer = ("infer", episode, "--bundle", bundle.folder, "--views", 0)
+    run(*infer).succeeded()
+    path = bundle.path(bundle.manifest.graphs["encode"].weights)
+    before = path.stat()
+    path.write_bytes(bytes(before.st_size))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    run(*infer).failed(2, "has changed since it was written")

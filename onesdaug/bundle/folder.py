@@ -200,10 +200,9 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
 
 
 def _checksum(data: dict[str, Any]) -> str:
-    """Hash the manifest's fields that no file digest covers, and that shape the results.
-
-    An edit to one of them would otherwise go unnoticed.
-    """
+    """Hash the manifest. Version 1 covered only its models and the graphs' interfaces."""
+    if data.get("format_version", 1) > 1:
+        return key_of(data)
     shaping = ("inputs", "outputs", "max_batch", "tolerance", "preprocessing", "classes")
     graphs = {name: [one.get(key) for key in shaping] for name, one in data["graphs"].items()}
     models = [data["recipe"][part] for part in ("encoder", "generator", "upscaler")]

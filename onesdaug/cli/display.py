@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 import sys
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich import progress as bars
@@ -16,7 +17,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 from typing_extensions import override
 
-from onesdaug.errors import InputError, require
+from onesdaug.errors import InputError, InputWarning, require
 from onesdaug.progress import Progress
 from onesdaug.reports.pages import Table, markdown
 from onesdaug.text import printable
@@ -61,6 +62,26 @@ def show_warning(message: str | None) -> None:
     """Print a warning on standard error, if there is one."""
     if message:
         _console(stderr=True).print(f"WARNING: {_lines(message)}", style="bold yellow")
+
+
+@contextmanager
+def showing_warnings() -> Iterator[None]:
+    """Show the first `InputWarning` as our own. A folder of like images would give one for each."""
+    with warnings.catch_warnings():
+        usual, shown = warnings.showwarning, list[str]()
+
+        def show_once(message: Warning | str, category: type[Warning], *rest: Any) -> None:
+            if not issubclass(category, InputWarning):
+                usual(message, category, *rest)
+            elif not shown:
+                shown.append(str(message))
+                show_warning(shown[0])
+
+        warnings.filterwarnings("always", category=InputWarning)
+        # Pillow warns of damaged metadata, which we ignore, and of sizes, which we limit.
+        warnings.filterwarnings("ignore", module=r"PIL\.")
+        warnings.showwarning = show_once  # type: ignore[assignment]
+        yield
 
 
 def show_error(message: str) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import os
 import sys
-import warnings
 from typing import Annotated
 
 import typer
@@ -27,7 +26,7 @@ from onesdaug.cli.commands import (
     train,
     tune,
 )
-from onesdaug.cli.display import show_error
+from onesdaug.cli.display import show_error, showing_warnings
 from onesdaug.cli.options import SpacedLists
 from onesdaug.errors import InputError, explain
 
@@ -66,12 +65,17 @@ def _root(
 
 def main(arguments: list[str] | None = None) -> None:
     """Run the command line. An error is explained, with status 2 for bad input and otherwise 1."""
-    warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # We have limits of our own.
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # It was closed, as by `>&-`.
+            setattr(sys, name, open(os.devnull, "w", encoding="utf-8"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):  # Escape what the terminal cannot show.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(arguments, prog_name="onesdaug")
+        with showing_warnings():
+            app(arguments, prog_name="onesdaug")
     except Exception as error:
+        if isinstance(error.__cause__ or error.__context__, KeyboardInterrupt):
+            sys.exit(130)  # A compiled library that is interrupted as it loads raises ImportError.
         if os.environ.get("ONESDAUG_DEBUG"):
             raise
         show_error(explain(error))

@@ -13,6 +13,7 @@ from onesdaug.engines.cards import RTX_CARDS
 from onesdaug.engines.table import BACKENDS, PRECISIONS
 
 DEFAULT_BUNDLE = Path("onesdaug-bundle")
+_PATTERNS = ("--include", "--exclude")
 _SEVERAL = "Several GPUs, on Ray"
 
 if TYPE_CHECKING:
@@ -64,6 +65,8 @@ Threshold = Annotated[
     float | None,
     Option(min=0, max=2, help="Answer `unknown` past this distance from every class."),
 ]
+BIT_DEPTH_HELP = "How many bits of a 16- or 32-bit image's pixels the camera fills."
+BitDepth = Annotated[int | None, Option(min=8, max=32, metavar="N", help=BIT_DEPTH_HELP)]
 SkipUnreadable = Annotated[
     bool, Option("--skip-unreadable", help="Go on past a bad image, and list it at the end.")
 ]
@@ -81,22 +84,31 @@ def _is_number(word: str) -> bool:
 
 
 class SpacedLists(TyperCommand):
-    """Reads `--noise 0.25 0.5` as `--noise 0.25 --noise 0.5`, for every option that is a list."""
+    """Reads `--noise 0.25 0.5` as `--noise 0.25 --noise 0.5`, for options that are lists."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Repeat a list option's flag before each of its values, then parse as usual."""
-        lists = {name for option in self.params if option.multiple for name in option.opts}
-        spread: list[str] = []
-        current = None
-        for word in args:
-            if word.startswith("--"):
-                name = word.partition("=")[0]
-                current = name if name in lists else None
-            elif current and spread[-1] != current:
-                # In `--views 0 1 DATASET`, the last word is the command's argument.
-                if _is_number(spread[-1]) and not _is_number(word) and os.path.exists(word):
-                    current = None
-                else:
-                    spread.append(current)
-            spread.append(word)
-        return super().parse_args(ctx, spread)
+        named = {name: one for one in self.params for name in one.opts if name.startswith("--")}
+        flags: dict[int, str] = {}  # For each word that goes on with a list, that list's flag.
+        current, awaited, has_argument = None, False, False
+        for place, word in enumerate(args):
+            if awaited:
+                awaited = False
+            elif word.startswith("--"):
+                name, equals, _ = word.partition("=")
+                one = named.get(name)
+                # A pattern is never spaced, so that a shell's expansion of one is an error.
+                current = name if one and one.multiple and name not in _PATTERNS else None
+                awaited = bool(one and not (equals or getattr(one, "is_flag", False)))
+            elif current:
+                flags[place] = current
+            else:
+                has_argument = True
+        if not has_argument and any(one.param_type_name == "argument" for one in self.params):
+            # In `--bundle A B DATASET`, the last word that can be a path is the argument.
+            paths = [place for place in flags if not _is_number(args[place])]
+            existing = [place for place in flags if os.path.exists(args[place])]
+            for place in ([p for p in paths if p in existing] or paths or existing)[-1:]:
+                del flags[place]
+        spread = [[flags[n], word] if n in flags else [word] for n, word in enumerate(args)]
+        return super().parse_args(ctx, [word for words in spread for word in words])

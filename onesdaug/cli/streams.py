@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import io
 import json
 import sys
 from abc import ABC, abstractmethod
@@ -86,6 +87,9 @@ class _JsonLines(Stream):
 class _Csv(Stream):
     @override
     def _start(self) -> None:
+        # A program will read the names, so they must not depend on the system's code page.
+        if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+            sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
         scores = (f"score:{name}" for name in self._classes)
         self._line(["image", "label", "distance", "views", "backend", *scores])
 

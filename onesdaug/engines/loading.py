@@ -78,7 +78,9 @@ def load_engine(
     backend, graph = device.backend, bundle.manifest.graphs[name]
     files, precision = backend.files(graph), backend.precision(graph)
     batch = min(batch, graph.max_batch, 2)
-    stats = [(file.sha256, bundle.path(file).stat().st_mtime_ns) for file in files]
+    # A copy can keep a file's modification time, but on POSIX not the time of its last change.
+    found = [(file.sha256, bundle.path(file).stat()) for file in files]
+    stats = [(digest, one.st_mtime_ns, one.st_ctime_ns) for digest, one in found]
     stamp = key_of(stats, backend.name, backend.version, backend.device, batch, precision)
     item = Path(files[0].path).parts[1].partition(".")[0]
     stamps = bundle.cache / f"{item}.checked"

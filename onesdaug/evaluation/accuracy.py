@@ -143,7 +143,7 @@ def evaluate(
     used, in_episode = _images_used(plan)
     rows = np.cumsum(used) - 1
     paths = [path for path, wanted in zip(plan.dataset.paths, used, strict=True) if wanted]
-    features = DatasetFeatures(workers, cache, paths, progress)
+    features = DatasetFeatures(workers, cache, paths, progress, plan.dataset.bit_depth)
     if copies := _copies(features.digests):
         progress.warn(
             f"{len(copies)} images are copies of others, such as {paths[copies[0][1]]} of "

@@ -79,13 +79,14 @@ class Comparison:
         """
         drawn = islice(draw_episodes(self.dataset, self.shape, [self.seed]), self.episodes)
         episodes = [[[self.dataset.paths[i] for i in row] for row in e[..., 0]] for e in drawn]
-        check_images({path for one in episodes for row in one for path in row}, progress)
+        depth = tuner.bit_depth
+        check_images({path for one in episodes for row in one for path in row}, depth, progress)
         progress.update("reading the pool")
         common = key_of(key, TRAINING_VERSION, __version__, torch.__version__, self.shape.shot)
-        pool, table, computed = _digests(tuner.pool.paths), [], 0
+        pool, table, computed = _digests(tuner.pool.paths, depth), [], 0
         for number, paths in enumerate(episodes):
             episode = _Episode(tuner, paths, self.shape.shot, f"{number + 1}/{self.episodes}")
-            images, scores = [_digests(row) for row in paths], list[EpisodeScore]()
+            images, scores = [_digests(row, depth) for row in paths], list[EpisodeScore]()
             for shaping, work in self._parts(episode, number, pool):
                 path = folder / f"{key_of(common, images, shaping)}.json"
                 saved = read_record(_Saved, path)
@@ -123,7 +124,7 @@ class _Episode:
 
     def _read(self, generator: LoadedGenerator | None) -> list[np.ndarray]:
         how = self._tuner.encoder.pixels.preprocessing
-        return [pictures_of(side, how, generator) for side in self._paths]
+        return [pictures_of(side, how, generator, self._tuner.bit_depth) for side in self._paths]
 
     def frozen(self, generator: LoadedGenerator | None, strength: float) -> Iterator[EpisodeScore]:
         support, queries = map(self._tuner.features, self._pictures(generator))
@@ -158,8 +159,8 @@ def _weight(generator: LoadedGenerator | None) -> float:
     return generator.settings.original_weight if generator else 1.0
 
 
-def _digests(paths: Sequence[Path]) -> str:
-    return key_of([ImageFile.at(path).digest.hex() for path in paths])
+def _digests(paths: Sequence[Path], bit_depth: int | None) -> str:
+    return key_of([ImageFile.at(path, bit_depth).digest.hex() for path in paths])
 
 
 def _rows(table: list[list[EpisodeScore]]) -> list[ComparisonRow]:

@@ -66,7 +66,12 @@ class DatasetFeatures:
     """
 
     def __init__(
-        self, workers: Workers, cache: FeatureCache, paths: Sequence[Path], progress: Progress
+        self,
+        workers: Workers,
+        cache: FeatureCache,
+        paths: Sequence[Path],
+        progress: Progress,
+        bit_depth: int | None = None,
     ) -> None:
         self._workers = workers
         self._bundle = workers.bundle
@@ -75,7 +80,7 @@ class DatasetFeatures:
         self._files = []
         for done, path in enumerate(paths):
             progress.update("reading the images", done, len(paths))
-            self._files.append(ImageFile.at(path))
+            self._files.append(ImageFile.at(path, bit_depth))
         self.digests = [file.digest for file in self._files]
         self.computed = 0
         """The number of vectors that were not in the cache."""

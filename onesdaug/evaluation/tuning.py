@@ -50,6 +50,17 @@ class SearchGrid:
         """Return the numbers of views to try, in order and without 0."""
         return sorted(set(self.views or (1, 2, base.views)) - {0})
 
+    def nearest(self, base: Settings) -> Settings:
+        """Return `base`, with each value that the grid leaves out moved to the nearest in it."""
+        # Steps of 0 leave the number to the noise level, so the most that are listed are nearest.
+        wanted = base.model_dump() | {"steps": base.steps or max(self.steps, default=0)}
+        moved = {
+            name: min(values, key=lambda value: abs(value - wanted[name]))
+            for name, values in vars(self).items()
+            if values and getattr(base, name) not in values
+        }
+        return base.replace(**moved)
+
     def generators(self, base: Settings) -> Iterator[Settings]:
         """Yield `base` with each combination of noise level, steps and guidance."""
         for noise, steps, guidance in product(
@@ -87,6 +98,7 @@ class Tuning(Schema):
     """The most accurate of the searched candidates that are within the budget."""
     plain: Candidate
     default: Candidate
+    """The recipe's settings, as nearly as the grid has them."""
     gain: float
     """The gain of `best` over `plain`, in points. The intervals cover the choice of images."""
     gain_ci95: float
@@ -108,8 +120,8 @@ def split(
         cut = min(size, len(paths) // 2)
         search[name], held[name] = shuffled[:cut], shuffled[cut : 5 * cut]
     queries = min(shape.queries, min(map(len, search.values())) - shape.shot)
-    origin = dataset.origin
-    return Dataset(origin, search), Dataset(origin, held), replace(shape, queries=queries)
+    shape = replace(shape, queries=queries)
+    return replace(dataset, classes=search), replace(dataset, classes=held), shape
 
 
 def tune(
@@ -141,10 +153,11 @@ def tune(
         )
     chosen = max(affordable, key=lambda one: (one.accuracy, -one.ms))
     bundle, base = next(pair for pair in bases if str(pair[0].folder) == chosen.bundle)
+    usual = grid.nearest(base) if bundle.manifest.recipe.generates else base
     with opened(bundle) as (chain, cache):
         judge = _Judge(chain, cache, held, shape, progress)
         (without, best), gain = judge.compare(base.replace(views=0), chosen.settings)
-        (default, _), on_default = judge.compare(base, chosen.settings)
+        (default, _), on_default = judge.compare(usual, chosen.settings)
         device = chain.device.backend.device
     assert gain.gain_images_ci95 is not None
     assert on_default.gain_images_ci95 is not None
@@ -197,10 +210,11 @@ class _Judge:
     ) -> None:
         self._chain, self._cache, self._progress = chain, cache, progress
         self._data, self._shape = data, shape
-        self._images = cycle([load_image(paths[0]) for paths in list(data.classes.values())[:5]])
+        timed = [paths[0] for paths in data.classes.values()][:5]
+        self._images = cycle([load_image(path, data.bit_depth) for path in timed])
         self._times: dict[Settings, float] = {}
         few = [path for paths in data.classes.values() for path in paths[:2]][:_DRIFT_IMAGES]
-        self._few = DatasetFeatures(chain, cache, few, SILENT)
+        self._few = DatasetFeatures(chain, cache, few, SILENT, data.bit_depth)
 
     def search(self, base: Settings, grid: SearchGrid) -> list[Candidate]:
         found = self._scored([plain(base.replace(views=0))], _SEARCH_EPISODES)[0]

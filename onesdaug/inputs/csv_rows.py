@@ -1,10 +1,11 @@
-"""Reading the rows of a CSV of file names and labels, as people and spreadsheets save it."""
+"""Cutting a list of images into a header and rows, as people and spreadsheets save it."""
 
 from __future__ import annotations
 
 import csv
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from os.path import splitext
 from pathlib import Path
@@ -14,46 +15,65 @@ from onesdaug.errors import InputError
 from onesdaug.inputs.folders import SUFFIXES
 from onesdaug.text import read_text
 
-_NAME_COLUMNS = ("filename", "file", "file_name", "file name", "image", "path")
-_LABEL_COLUMNS = ("label", "class")
+FILE_HEADINGS = ("filename", "file", "file_name", "file name", "image", "path")
+LABEL_HEADINGS = ("label", "class")
 _TOP = 20
-"""The number of rows at the top in which a header is sought."""
-_Row = tuple[int, list[str]]
+"""The number of rows at the top in which the header and the first image are sought."""
+Row = tuple[int, list[str]]
+"""A line number, and the stripped cells of that line up to the last that is not empty."""
+IsFile = Callable[[str, Sequence[str]], bool]
+"""Says whether a cell names a file that exists, given the whole of its row."""
 
 
-def read_rows(path: Path) -> list[tuple[int, str, str]]:
-    """Return each row's line number, file name and label.
+@dataclass(frozen=True)
+class ImageList:
+    """The cells of a CSV, or of a list that is separated by spaces."""
 
-    Other columns, as CUB has, are ignored.
-    """
+    path: Path
+    header: list[str]
+    """Empty if there is none."""
+    rows: list[Row]
+    file_columns: list[int]
+    """The columns that name images, counted from 0."""
+    spaced: bool
+
+
+def read_list(path: Path, is_file: IsFile) -> ImageList:
+    """Read a list's rows, and find its separator, its header and the columns that name images."""
     text = read_text(path, "Give a CSV file, or a folder per class.")
     if text.count("\n") > limits.ROWS:
         raise InputError(f"{path} has over {limits.ROWS:,} lines. Split it.")
-    tops = {mark: list(islice(_rows(text[:65536], mark, path), _TOP)) for mark in ",;\t"}
-    mark = max(tops, key=lambda mark: sum(len(row) > 1 and _is_table(row) for _, row in tops[mark]))
-    start, name, label = _layout([row for _, row in tops[mark]])
-    found = []
-    for line, row in islice(_rows(text, mark, path), start, None):
-        if len(row) <= max(name, label) or not (row[name] and row[label]):
-            raise InputError(
-                f"{path}, line {line}: a row needs a file name and a label. The columns are "
-                "filename,label."
-            )
-        if len(row[label]) > limits.NAME_LENGTH or "\n" in row[label]:
-            raise InputError(
-                f"{path}, line {line}: a label is one line of at most {limits.NAME_LENGTH} "
-                "characters. Look for a quotation mark that is not closed."
-            )
-        found.append((line, row[name], row[label]))
-    return found
+    tops = {mark: list(islice(_rows(text[:65536], mark, path), _TOP)) for mark in ",;\t| "}
+
+    def score(mark: str, names_image: IsFile) -> int:
+        return sum(
+            len(row) > 1 and any(names_image(cell, row) for cell in row) for _, row in tops[mark]
+        )
+
+    # Names with no extension can only be told from other cells by looking for their files.
+    names_image = _has_suffix if any(score(mark, _has_suffix) for mark in tops) else is_file
+    mark = max(",;\t|", key=lambda mark: (score(mark, names_image), score(mark, _any_cell)))
+    if not score(mark, names_image) and score(" ", names_image):
+        mark = " "
+    top = [row for _, row in tops[mark]]
+    columns = sorted({n for row in top for n, cell in enumerate(row) if names_image(cell, row)})
+    header, start = _header(top, [any(names_image(cell, row) for cell in row) for row in top])
+    rows = list(islice(_rows(text, mark, path), start, None))
+    if mark == " " and columns[0] == 0:
+        rows, columns = _rejoined(rows, header), [0]
+    return ImageList(path, header, rows, columns, mark == " ")
 
 
-def _rows(text: str, mark: str, path: Path) -> Iterator[_Row]:
-    """Yield the line number and stripped cells of each row that is not empty."""
-    reader = csv.reader(io.StringIO(text), delimiter=mark, skipinitialspace=True)
+def _rows(text: str, mark: str, path: Path) -> Iterator[Row]:
+    """Yield each row that is not empty."""
+    lines = io.StringIO(text.replace("\t", " ") if mark == " " else text)
+    reader = csv.reader(lines, delimiter=mark, skipinitialspace=True)
     try:
         for row in reader:
-            if any(cells := [cell.strip() for cell in row]):
+            cells = [cell.strip() for cell in row]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
                 yield reader.line_num, cells
     except csv.Error as error:
         raise InputError(
@@ -61,27 +81,42 @@ def _rows(text: str, mark: str, path: Path) -> Iterator[_Row]:
         ) from error
 
 
-def _names_an_image(row: list[str]) -> bool:
-    return any(splitext(cell)[1].lower() in SUFFIXES for cell in row)
+def _has_suffix(cell: str, row: Sequence[str] = ()) -> bool:
+    return splitext(cell)[1].lower() in SUFFIXES
 
 
-def _is_header(row: list[str]) -> bool:
-    known = {cell.lower() for cell in row} & {*_NAME_COLUMNS, *_LABEL_COLUMNS}
-    return bool(known) and sum(map(bool, row)) > 1 and not _names_an_image(row)
+def _any_cell(cell: str, row: Sequence[str]) -> bool:
+    return True
 
 
-def _is_table(row: list[str]) -> bool:
-    return _names_an_image(row) or _is_header(row)
+def _header(top: list[list[str]], names_an_image: list[bool]) -> tuple[list[str], int]:
+    """Return the header, if there is one, and the index of the first row of data."""
+    first = names_an_image.index(True) if any(names_an_image) else len(top)
+    above = [number for number in range(first) if sum(map(bool, top[number])) > 1]
+    for number in above:
+        if {cell.lower() for cell in top[number]} & {*FILE_HEADINGS, *LABEL_HEADINGS}:
+            return top[number], number + 1
+    if first == len(top) or not above:
+        return [], above[0] if above else first % max(len(top), 1)
+    # A row that shares a cell with the data is an example whose file is missing, and no header.
+    cells = {pair for row in top[first:] for pair in enumerate(row) if pair[1]}
+    for number in above:
+        numbered = top[number] == [str(n) for n in range(len(top[number]))]  # As pandas writes.
+        if not numbered and cells.intersection(enumerate(top[number])):
+            return [], number
+    return top[above[-1]], above[-1] + 1
 
 
-def _layout(top: list[list[str]]) -> tuple[int, int, int]:
-    """Return the index of the first data row, and the columns of the file name and the label."""
-    first = next((number for number, row in enumerate(top) if _is_table(row)), len(top))
-    if first < len(top) and _is_header(top[first]):
-        header = [cell.lower() for cell in top[first]]
-        name = next((header.index(n) for n in _NAME_COLUMNS if n in header), None)
-        label = next((header.index(n) for n in _LABEL_COLUMNS if n in header), int(name == 0))
-        return first + 1, int(label == 0) if name is None else name, label
-    # Skip any title rows, and at most one more, which is taken for a header with unknown names.
-    titles = next((n for n, row in enumerate(top) if sum(map(bool, row)) > 1), len(top))
-    return min(first, titles + 1), 0, 1
+def _rejoined(rows: list[Row], header: list[str]) -> list[Row]:
+    """Put back the spaces inside the file names of a spaced list, and inside its labels.
+
+    The words after a name are columns if every row has as many, or if they are all numbers.
+    """
+    named = []
+    for line, words in rows:
+        end = next((number + 1 for number, word in enumerate(words) if _has_suffix(word)), 1)
+        named.append((line, [" ".join(words[:end]), *words[end:]]))
+    ragged = len({len(row) for _, row in named}) > 1 and len(header) <= 2
+    if not ragged or all(word.isdigit() for _, row in named for word in row[1:]):
+        return named
+    return [(line, [row[0], " ".join(row[1:])]) for line, row in named]

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-import os
-import unicodedata
-from collections import defaultdict
-from dataclasses import dataclass
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from onesdaug.errors import InputError
-from onesdaug.inputs.csv_rows import read_rows
-from onesdaug.inputs.folders import images_in, subfolders
+from onesdaug.inputs.class_folders import Classes, read_class_folders
+from onesdaug.inputs.csv_files import read_csv
+from onesdaug.inputs.folders import is_image
+from onesdaug.inputs.options import DEFAULTS, ReadOptions
+from onesdaug.inputs.passed_over import PassedOver
+from onesdaug.progress import SILENT, Progress
 from onesdaug.text import class_name
 
-Classes = dict[str, list[Path]]
+_MASK_ENDING = re.compile(r"[-_. ](mask|seg|segmentation|gt)$", re.IGNORECASE)
+_SPELLING = re.compile(r"[\s_-]+(?!\d)|^0+(?=\d)|\.0+$")
+_SHOWN_CLASSES = 5
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Dataset:
 
     origin: Path
     classes: Classes
+    bit_depth: int | None = None
 
     @cached_property
     def paths(self) -> list[Path]:
@@ -44,14 +49,41 @@ class Dataset:
 
     def first(self, per_class: int | None) -> Dataset:
         """Return a copy with the first `per_class` images of each class, or all if it is None."""
-        return Dataset(self.origin, {n: paths[:per_class] for n, paths in self.classes.items()})
+        return replace(self, classes={n: paths[:per_class] for n, paths in self.classes.items()})
 
 
-def load_dataset(path: Path, images: Path | None = None) -> Dataset:
-    """List the images of a folder per class, or of a CSV file, without decoding them.
+def load_dataset(
+    path: Path, images: Path | None = None, how: ReadOptions = DEFAULTS, progress: Progress = SILENT
+) -> Dataset:
+    """List the images of a folder per class or of a CSV file, and say what was understood.
 
-    `images` is the folder of a CSV's files, where it is not in one of the usual places.
+    `images` is the folder of a CSV's files, where it is not in one of the usual places. No image is
+    decoded.
     """
+    _check_options(path, images, how)
+    passed = PassedOver()
+    if path.is_dir():
+        classes = read_class_folders(path, how, passed)
+        source = "their folders" if how.label is None else "--label"
+    elif how.label is not None:
+        classes, source = {class_name(how.label): [path]}, "--label"
+    else:
+        classes, source = read_csv(path, images, how, passed, progress)
+    by_name = {
+        name: sorted(classes[name], key=lambda file: (file.name, str(file)))
+        for name in sorted(classes)
+    }
+    dataset = Dataset(path, by_name, how.bit_depth)
+    if not dataset.paths:
+        raise InputError(f"There are no images in {path}{how.among}. Give another folder.")
+    progress.note("\n".join([_summary(dataset, source), *passed.sentences()]))
+    for doubt in _doubts(dataset):
+        progress.warn(doubt)
+    return dataset
+
+
+def _check_options(path: Path, images: Path | None, how: ReadOptions) -> None:
+    """Refuse a path that is no dataset, and an option that does not apply to its form."""
     if not path.exists():
         raise InputError(f"{path} does not exist. Give a folder per class, or a CSV file.")
     if images and (path.is_dir() or not images.is_dir()):
@@ -59,78 +91,60 @@ def load_dataset(path: Path, images: Path | None = None) -> Dataset:
             f"--images names the folder of a CSV file's images, and got {images} for {path}. "
             "Correct it or leave it out."
         )
-    classes = _read_folders(path) if path.is_dir() else _read_csv(path, images)
-    by_name = {
-        name: sorted(classes[name], key=lambda file: (file.name, str(file)))
-        for name in sorted(classes)
-    }
-    return Dataset(path, by_name)
-
-
-def find_split(folder: Path, *names: str) -> Path | None:
-    """Return the folder or CSV of the first named split, such as `train`, that `folder` holds."""
-    for name in names:
-        if (folder / name).is_dir() and not images_in(folder / name):  # Else it is a class.
-            return folder / name
-        for table in (folder / f"{name}.csv", folder / "split" / f"{name}.csv"):
-            if table.is_file():
-                return table
-    return None
-
-
-def _read_folders(folder: Path) -> Classes:
-    if split := find_split(folder, "test", "val", "train"):
-        raise InputError(f"{folder} holds splits, and not classes. Name one, such as {split}.")
-    folders = {class_name(entry.name): entry for entry in subfolders(folder)}
-    if len(folders) < len(subfolders(folder)):
+    is_list = not path.is_dir() and not is_image(path)
+    if not (is_list or path.is_dir()) and how.label is None:
         raise InputError(
-            f"Two folders in {folder} have the same name, with its accents encoded in two ways. "
-            "Merge them."
+            f"{path} is one image, and has no class. Give a folder per class or a CSV file. For "
+            "`enroll`, --label CLASS names its class."
         )
-    classes = {name: images_in(entry) for name, entry in folders.items()}
-    if not classes:
+    if is_list and (how.label is not None or how.label_from):
         raise InputError(
-            f"{folder} has no subfolders. Put each class's images in a folder of its own, or give "
-            "a CSV file with the columns filename,label."
+            f"--label and --label-from are for images and folders, and not for {path}."
         )
-    for name, paths in classes.items():
-        if nested := [inner for inner in subfolders(folders[name]) if images_in(inner)]:
-            raise InputError(
-                f"{nested[0]} holds images, but only those directly in a class's folder are read. "
-                "Move them up, or name the folder that holds the classes."
-            )
-        if not paths:
-            raise InputError(f"The class {folders[name]} has no images. Add some, or remove it.")
-    return classes
+    if not is_list and (how.label_column or how.file_column):
+        raise InputError(f"--label-column and --file-column are for a CSV, and {path} is not one.")
+    if how.label is not None and (how.label_from or not how.label.strip()):
+        raise InputError("--label needs the name of a class, and takes the place of --label-from.")
 
 
-def _read_csv(path: Path, images: Path | None) -> Classes:
-    rows = read_rows(path)
-    if not rows:
-        raise InputError(f"{path} lists no images. Give it a row of filename,label for each.")
-    beside = path.parent
-    usual = [beside / "images", beside / ".." / "images", beside / path.stem, beside]
-    roots = [images] if images else [root for root in usual if os.path.isdir(root)]
+def _summary(dataset: Dataset, source: str) -> str:
+    classes, images = len(dataset.classes), len(dataset.paths)
+    shown = [f"{name} ({len(paths):,})" for name, paths in dataset.classes.items()]
+    rest = classes - _SHOWN_CLASSES
+    spread = f" and {rest:,} more, of {dataset.counts.min():,} to {dataset.counts.max():,} images"
+    return (
+        f"{dataset.origin} has {images:,} image{'s' * (images != 1)} in {classes:,} "
+        f"class{'es' * (classes != 1)}, named by {source}: {', '.join(shown[:_SHOWN_CLASSES])}"
+        f"{spread * (rest > 0)}."
+    )
 
-    def find(root: Path, name: str, label: str) -> Path | None:
-        typed = name.replace("\\", "/")
-        accents = (root / unicodedata.normalize(form, typed) for form in ("NFC", "NFD"))
-        places = chain((root / name, root / label / name), accents)
-        return next(filter(os.path.isfile, places), None)
 
-    # All files come from one folder: that of the first one that is found.
-    root = next((r for _, *row in rows[:100] for r in roots if find(r, *row)), None)
-    classes: Classes = defaultdict(list)
-    lines: dict[Path, int] = {}
-    for line, name, label in rows:
-        file = root and find(root, name, label)
-        if file is None:
-            places = " or ".join(map(str, [root] if root else roots))
-            raise InputError(
-                f"{path}, line {line}: {name!r} is not in {places}. Correct the name, or give "
-                "the images' folder with --images."
-            )
-        if lines.setdefault(file, line) != line:
-            raise InputError(f"{path} names {name!r} on lines {lines[file]} and {line}. Keep one.")
-        classes[class_name(label)].append(file)
-    return classes
+def _doubts(dataset: Dataset) -> Iterator[str]:
+    """Yield a warning for classes that may be one, and for files that may be masks or copies."""
+    spellings: dict[str, str] = {}
+    twins = [
+        f"{first!r} and {name!r}"
+        for name in dataset.classes
+        if (first := spellings.setdefault(_SPELLING.sub("", name.casefold()), name)) != name
+    ]
+    if twins:
+        yield (
+            "These are kept as separate classes, though their names differ only in spelling: "
+            f"{', '.join(twins[:_SHOWN_CLASSES])}. If they are one class, spell them alike."
+        )
+    stems: dict[str, Path] = {}
+    pairs = [
+        (other, path)
+        for path in dataset.paths
+        if (other := stems.setdefault(_stem(path), path)) is not path
+    ]
+    if pairs:
+        yield (
+            f"Some files share a stem, such as {pairs[0][0]} and {pairs[0][1].name} "
+            f"({len(pairs):,} in all), and each is read as a photo. If they are masks or copies, "
+            "leave them out, as with --exclude '*.png'."
+        )
+
+
+def _stem(path: Path) -> str:
+    return _MASK_ENDING.sub("", str(path).removesuffix(path.suffix))

@@ -5,30 +5,30 @@ from __future__ import annotations
 import io
 import os
 import struct
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
-from importlib import import_module
-from importlib.util import find_spec
+from functools import partial
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 import xxhash
-from PIL import Image, ImageCms, ImageOps, JpegImagePlugin, UnidentifiedImageError
+from PIL import Image, ImageCms, UnidentifiedImageError
+from PIL.ImageFile import ImageFile as StoredImage
 
 from onesdaug import limits
-from onesdaug.errors import InputError, install_command
+from onesdaug.errors import InputError, InputWarning
 from onesdaug.files import open_limited
+from onesdaug.inputs import bit_depth as deep
+from onesdaug.inputs.opening import load_pixels, open_image, turn_to_upright
+from onesdaug.inputs.options import check_bit_depth
 from onesdaug.progress import Progress
 
 ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
 LEAST_SIDE = 1024
 """A large image is halved, up to three times, while its short side stays at least this."""
-# The formats accepted besides JPEG. Pillow reads many more, some by starting other programs.
-_FORMATS = ("PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM", "HEIF")
-_HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftypmif1", b"ftypmsf1")
 
 
 @dataclass(frozen=True)
@@ -37,18 +37,24 @@ class ImageFile:
 
     path: Path
     digest: bytes
+    """A hash of the file and of the bit depth, which together decide the pixels."""
+    bit_depth: int | None = None
 
     @classmethod
-    def at(cls, path: Path) -> ImageFile:
+    def at(cls, path: Path, bit_depth: int | None = None) -> ImageFile:
         """Read a file, and record its absolute path and its digest."""
-        return cls(path.absolute(), xxhash.xxh3_128_digest(_read(path)))
+        return cls(path.absolute(), _digest(_read(path), bit_depth), bit_depth)
 
     def load(self) -> Image.Image:
         """Decode the image, or raise `InputError` if the file has changed since it was listed."""
         data = _read(self.path)
-        if xxhash.xxh3_128_digest(data) != self.digest:
+        if _digest(data, self.bit_depth) != self.digest:
             raise InputError(f"{self.path} has changed since this run began. Run it again.")
-        return decode(io.BytesIO(data), self.path)
+        return decode(io.BytesIO(data), self.path, self.bit_depth)
+
+
+def _digest(data: bytes, bit_depth: int | None) -> bytes:
+    return xxhash.xxh3_128_digest(data, seed=bit_depth or 0)
 
 
 def _read(path: Path) -> bytes:
@@ -56,58 +62,83 @@ def _read(path: Path) -> bytes:
         return file.read()
 
 
-def load_image(path: Path) -> Image.Image:
+def load_image(path: Path, bit_depth: int | None = None) -> Image.Image:
     """Read an image file as upright sRGB, or raise `InputError` with the reason."""
     with _explained(path), open_limited(path, limits.IMAGE_BYTES) as file:
-        return decode(file, path)
+        return decode(file, path, bit_depth)
 
 
-def decode(file: IO[bytes], name: object) -> Image.Image:
-    """Decode an open file to upright sRGB, reducing a large image. `name` is for errors.
+def decode(file: IO[bytes], name: object, bit_depth: int | None = None) -> Image.Image:
+    """Decode an open file to upright sRGB, reducing a large image. `name` is for messages.
 
     The content decides the format. An animation or a multi-page file gives its first picture.
+    `bit_depth` says how many bits of a 16- or 32-bit image are used. Without it, pixels that use
+    few give an `InputWarning`.
     """
-    with _explained(name), _open(file, name) as stored:
-        most = limits.JPEG_PIXELS if stored.format == "JPEG" else limits.PIXELS
-        if stored.width * stored.height > most:
-            raise ValueError(f"it is {stored.width} x {stored.height}, over {most:,} pixels")
-        short, factor = min(stored.size), _reduction(stored)
-        if factor > 1 and stored.format == "JPEG":
-            stored.draft(None, (stored.width // factor, stored.height // factor))
-            factor //= round(short / min(stored.size))
-        stored.load()
-        ImageOps.exif_transpose(stored, in_place=True)
-        return _finished(stored, factor)
+    with _explained(name):
+        stored = open_image(file, name)
+        factor, bit_depth = _draft(stored), deep.stated_depth(stored) or bit_depth
+        if deep.is_deep_colour(stored):
+            loaded = deep.from_deep_colour(partial(open_image, file, name), bit_depth)
+        else:
+            loaded = load_pixels(stored, file)
+        image = _finished(loaded, factor, bit_depth)
+    return _warned(image, name)
 
 
-def as_image(source: ImageLike) -> Image.Image:
-    """Convert a path, a Pillow image or an array to upright sRGB.
+def decoded_pixels(file: IO[bytes], name: object) -> int:
+    """Return how many pixels `decode` would hold in memory, from the file's header alone."""
+    with _explained(name):
+        stored = open_image(file, name)
+        _draft(stored)
+    file.seek(0)
+    return stored.width * stored.height
+
+
+def as_image(source: ImageLike, bit_depth: int | None = None) -> Image.Image:
+    """Convert a path, a Pillow image or an array to upright sRGB, as `decode` does.
 
     The same pixels give the same picture, however they arrive.
     """
+    check_bit_depth(bit_depth)
     if isinstance(source, str | os.PathLike):
-        return load_image(Path(source))
-    with _explained("that was passed"):
-        image = source if isinstance(source, Image.Image) else _from_array(source)
+        return load_image(Path(source), bit_depth)
+    name = "that was passed"
+    if isinstance(source, StoredImage) and deep.is_deep_colour(source) and not source.tell():
+        assert source.fp is not None
+        return decode(source.fp, name, bit_depth)  # Loading it would lose its low bytes.
+    with _explained(name):
+        image = source if isinstance(source, Image.Image) else _from_array(source, bit_depth)
         if not image.width * image.height:
             raise ValueError("it has no pixels")
-        return _finished(ImageOps.exif_transpose(image), _reduction(image))
+        bit_depth = deep.stated_depth(image) or bit_depth
+        image.load()
+        image = _finished(image, _reduction(image), bit_depth)
+    return _warned(image, name)
 
 
-def check_images(paths: Iterable[Path], progress: Progress, remedy: str = "") -> int:
+def uncertain_range(image: Image.Image) -> str | None:
+    """Return the warning that decoding gave about the range of this image's pixels, if any."""
+    warning: str | None = image.info.get(deep.UNCERTAIN)
+    return warning
+
+
+def check_images(
+    paths: Iterable[Path], bit_depth: int | None, progress: Progress, remedy: str = ""
+) -> int:
     """Decode each image, so that a bad one is named before any model loads. Return their number."""
     count = 0
     for count, path in enumerate(paths, 1):
         progress.update("checking the images", count)
         try:
-            load_image(path)
+            load_image(path, bit_depth)
         except InputError as error:
             raise InputError(f"{error} {remedy}".strip()) from error
     return count
 
 
 def readable(
-    paths: Iterable[Path], skipped: Callable[[Path, str], None] | None
+    paths: Iterable[Path], bit_depth: int | None, skipped: Callable[[Path, str], None] | None
 ) -> Iterator[tuple[Path, Image.Image]]:
     """Yield each path with its decoded image.
 
@@ -115,7 +146,7 @@ def readable(
     """
     for path in paths:
         try:
-            yield path, load_image(path)
+            yield path, load_image(path, bit_depth)
         except InputError as error:
             if skipped is None:
                 raise
@@ -142,34 +173,19 @@ def _explained(name: object) -> Iterator[None]:
         ) from error
 
 
-@cache
-def _formats() -> list[str]:
-    if find_spec("pillow_heif"):
-        import_module("pillow_heif").register_heif_opener()
-    Image.init()
-    return [name for name in _FORMATS if name in Image.OPEN]
-
-
-def _open(file: IO[bytes], name: object) -> Image.Image:
-    start = file.read(12)
-    file.seek(0)
-    if start.startswith(b"\xff\xd8\xff"):  # `Image.open` would refuse a 200-megapixel photo.
-        return JpegImagePlugin.JpegImageFile(file)
-    if start[4:] in _HEIC_BRANDS and "HEIF" not in _formats():
-        raise InputError(f"{name} is HEIC. Convert it to JPEG, or run: {install_command('heic')}")
-    return Image.open(file, formats=_formats())
-
-
-def _from_array(source: object) -> Image.Image:
+def _from_array(source: object, bit_depth: int | None) -> Image.Image:
     if not hasattr(source, "__array__"):
         raise ValueError(f"it is a {type(source).__name__}, not a path, a Pillow image or an array")
     array = np.asarray(source)
     array = array[..., 0] if array.ndim == 3 and array.shape[2] == 1 else array
     if array.ndim != 2 and (array.ndim != 3 or array.shape[2] not in (3, 4)):
         raise ValueError(f"its shape is {array.shape}, not (height, width) or (height, width, 3)")
-    if array.dtype == np.uint16:
-        array = array >> 8
-    elif array.dtype.kind in "fb" and ((array >= 0) & (array <= 1)).all():
+    if not array.size:
+        raise ValueError("it has no pixels")
+    wide_integers = array.dtype.kind in "iu" and array.itemsize > 1
+    if array.dtype.name == "uint16" or (wide_integers and bit_depth):
+        return deep.from_integers(array, bit_depth)
+    if array.dtype.kind in "fb" and ((array >= 0) & (array <= 1)).all():
         array = np.rint(array * 255.0)
     elif array.dtype != np.uint8:
         raise ValueError(f"its pixels are {array.dtype}, not uint8, uint16 or floats from 0 to 1")
@@ -180,29 +196,40 @@ def _reduction(image: Image.Image) -> int:
     return next(n for n in (8, 4, 2, 1) if n == 1 or min(image.size) >= n * LEAST_SIDE)
 
 
-def _finished(image: Image.Image, factor: int) -> Image.Image:
-    profile = image.info.get("icc_profile")
+def _draft(stored: StoredImage) -> int:
+    """Have a large JPEG decoded at a smaller size. Return the factor that is left to reduce by."""
+    short, factor = min(stored.size), _reduction(stored)
+    if factor > 1 and stored.format == "JPEG":
+        stored.draft(None, (stored.width // factor, stored.height // factor))
+        factor //= round(short / min(stored.size))
+    return factor
+
+
+def _finished(image: Image.Image, factor: int, bit_depth: int | None) -> Image.Image:
+    """Return a loaded image as a new one: upright, in 8-bit sRGB, on white and reduced."""
+    profile, turn = image.info.get("icc_profile"), turn_to_upright(image)
     if image.mode == "F":
         raise ValueError("its pixels are floating-point numbers of unknown range")
     if image.mode.startswith("I"):
-        image = _eight_bits(image)
+        image = deep.from_deep_grey(image, bit_depth)
+    uncertain = deep.UNCERTAIN in image.info
     alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
     image = _in_srgb(image, profile)
     if alpha:
         image = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
+    if turn is not None:
+        image = image.transpose(turn)
     image = image.reduce(factor) if factor > 1 else image.copy()
-    image.info = {}  # Or the orientation and the profile might be applied again.
+    # The rest is dropped, or the orientation and the profile might be applied again.
+    image.info = {deep.UNCERTAIN: True} if uncertain else {}
     return image
 
 
-def _eight_bits(image: Image.Image) -> Image.Image:
-    """Scale 16-bit grey to 8 bits. Pillow would clip it at 255."""
-    values = np.asarray(image)
-    if values.min() < 0 or values.max() > 65535:
-        raise ValueError("its pixels have more than 16 bits")
-    grey = (values >> 8).astype(np.uint8)
-    grey[values == image.info.get("transparency", -1)] = 255
-    return Image.fromarray(grey)
+def _warned(image: Image.Image, name: object) -> Image.Image:
+    if deep.UNCERTAIN in image.info:
+        image.info[deep.UNCERTAIN] = warning = deep.range_warning(name)
+        warnings.warn(warning, InputWarning, stacklevel=2)
+    return image
 
 
 def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
@@ -211,14 +238,14 @@ def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     As in a browser, a profile that is damaged or is for other channels is ignored.
     """
     if image.mode not in ("RGB", "CMYK", "LAB"):
-        image.info.pop("transparency", None)
         image = image.convert("L" if image.mode in ("1", "L", "LA") else "RGBA")
+        image.info.pop("transparency", None)
         image = image.convert("RGB") if image.mode == "RGBA" else image
     try:
         stored = ImageCms.ImageCmsProfile(io.BytesIO(profile)) if profile else None
         if stored and "sRGB" not in ImageCms.getProfileDescription(stored):
             target = ImageCms.createProfile("sRGB")
             image = ImageCms.profileToProfile(image, stored, target, outputMode="RGB") or image
-    except (OSError, struct.error, ImageCms.PyCMSError):
+    except (OSError, TypeError, ValueError, struct.error, ImageCms.PyCMSError):
         pass
     return image if image.mode == "RGB" else image.convert("RGB")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import unicodedata
@@ -19,6 +20,7 @@ from onesdaug.errors import InputError
 from onesdaug.inputs.datasets import Dataset
 from onesdaug.inputs.decoding import check_images
 from onesdaug.inputs.folders import images_in
+from onesdaug.inputs.options import DEFAULTS, ReadOptions
 from onesdaug.progress import SILENT, Progress
 from onesdaug.schema import Schema, refuse_newer, validate
 from onesdaug.text import class_name, parse_json, read_text
@@ -46,6 +48,7 @@ class Episode:
     classes: list[str]
     support: list[EpisodeImage]
     queries: list[EpisodeImage]
+    bit_depth: int | None = None
 
 
 def _as_list(value: object) -> object:
@@ -97,16 +100,32 @@ class _Listed(Schema):
     query: _Items = Field(default_factory=list)
 
 
-def load_episode(path: Path, progress: Progress = SILENT, *, needs_queries: bool = True) -> Episode:
+def is_episode(path: Path) -> bool:
+    """Return whether a path that may also be a dataset is meant as an episode file."""
+    if path.suffix.lower() == ".json" or not path.is_file():
+        return path.suffix.lower() == ".json" and not path.is_dir()
+    with path.open("rb") as file:
+        start = file.read(4096)
+    return start.decode(json.detect_encoding(start), "ignore").lstrip().startswith("{")
+
+
+def load_episode(
+    path: Path,
+    progress: Progress = SILENT,
+    how: ReadOptions = DEFAULTS,
+    *,
+    needs_queries: bool = True,
+) -> Episode:
     """Read an episode file, and decode each image so that a bad one is named before models load."""
-    episode = list_episode(path, needs_queries=needs_queries)
-    check_images(dict.fromkeys(one.path for one in episode.support + episode.queries), progress)
+    episode = list_episode(path, how, needs_queries=needs_queries)
+    paths = dict.fromkeys(one.path for one in episode.support + episode.queries)
+    check_images(paths, how.bit_depth, progress)
     return episode
 
 
-def list_episode(path: Path, *, needs_queries: bool = True) -> Episode:
+def list_episode(path: Path, how: ReadOptions = DEFAULTS, *, needs_queries: bool = True) -> Episode:
     """Read an episode file and find its images, without opening them."""
-    parsed, finder = _parse(path), _Finder(path)
+    parsed, finder = _parse(path), _Finder(path, how)
     entries = list(_support(parsed, path))
     classes = dict.fromkeys(label for _, _, label in entries)
     limits.check_size(len(classes), len(entries) + len(parsed.query), path)
@@ -124,18 +143,18 @@ def list_episode(path: Path, *, needs_queries: bool = True) -> Episode:
                 "leave it out."
             )
         queries += finder.examples(f"query.{index}", query.image, query.label)
-    return Episode(list(classes), support, queries)
+    return Episode(list(classes), support, queries, how.bit_depth)
 
 
 def of_dataset(dataset: Dataset, progress: Progress = SILENT) -> Episode:
     """Make an episode with all of a dataset's images as the support, and no queries."""
     limits.check_size(len(dataset.classes), len(dataset.paths), dataset.origin)
     _check_choice(len(dataset.classes), dataset.origin)
-    check_images(dataset.paths, progress)
+    check_images(dataset.paths, dataset.bit_depth, progress)
     support = [
         EpisodeImage(str(p), p, name) for name, paths in dataset.classes.items() for p in paths
     ]
-    return Episode(list(dataset.classes), support, [])
+    return Episode(list(dataset.classes), support, [], dataset.bit_depth)
 
 
 def _check_choice(classes: int, origin: object) -> None:
@@ -183,9 +202,9 @@ def _support(parsed: _ByClass | _Listed, path: Path) -> Iterator[tuple[str, str,
 
 
 class _Finder:
-    def __init__(self, file: Path) -> None:
-        self._file = file
-        self._images_in = cache(images_in)
+    def __init__(self, file: Path, how: ReadOptions) -> None:
+        self._file, self._how = file, how
+        self._images_in = cache(lambda folder: [p for p in images_in(folder) if how.takes(p.name)])
         self._count = 0
 
     def examples(self, place: str, entry: str, label: str | None) -> list[EpisodeImage]:
@@ -201,8 +220,8 @@ class _Finder:
         found = self._images_in(path) if path.is_dir() else None
         if found == []:
             raise InputError(
-                f"{file}: {place} names the folder {path}, which has no images directly in it. Add "
-                "some, or name its subfolders."
+                f"{file}: {place} names the folder {path}, which has no images directly in it"
+                f"{self._how.among}. Add some, or name its subfolders."
             )
         self._count += len(found or [path])
         limits.check_size(0, self._count, file)

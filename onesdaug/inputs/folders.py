@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from onesdaug.errors import InputError
+from onesdaug.inputs.options import DEFAULTS, ReadOptions
 
 SUFFIXES = frozenset(
     ".avif .bmp .gif .heic .heif .jfif .jpe .jpeg .jpg .pgm .png .ppm .tif .tiff .webp".split()
@@ -18,6 +19,8 @@ _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System 
 _SIGNATURE = re.compile(
     rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP|....ftyp(avif|heic|heix|mif1)", re.DOTALL
 )
+OnUnreadable = Callable[[Path, str], None]
+"""Is given a path that cannot be read, and the reason."""
 
 
 def _entries(folder: Path) -> list[tuple[str, bool]]:
@@ -35,7 +38,7 @@ def _entries(folder: Path) -> list[tuple[str, bool]]:
         ) from error
 
 
-def _is_image(path: Path) -> bool:
+def is_image(path: Path) -> bool:
     """Recognise an image by its extension, or else its first bytes. `a.jpg.bak` does not count."""
     if path.suffix.lower() in SUFFIXES:
         return True
@@ -57,34 +60,60 @@ def _leads_back(folder: Path, within: Path) -> bool:
 def images_in(folder: Path) -> list[Path]:
     """Return the image files directly in a folder, sorted by name."""
     files = (folder / name for name, is_folder in _entries(folder) if not is_folder)
-    return list(filter(_is_image, files))
+    return list(filter(is_image, files))
 
 
-def subfolders(folder: Path) -> list[Path]:
-    """Return a folder's subfolders, sorted by name, less links that lead back up the tree."""
-    found = (folder / name for name, is_folder in _entries(folder) if is_folder)
-    return [path for path in found if not _leads_back(path, folder)]
+def tree(
+    root: Path, skips: Callable[[Path], bool], unreadable: OnUnreadable | None = None
+) -> Iterator[tuple[Path, list[Path]]]:
+    """Yield each folder with its files, depth first and by name, less the subfolders to skip.
+
+    A folder that cannot be listed raises an error, unless there is an `unreadable` to call.
+    """
+    pending = [(root, frozenset[Path]())]
+    while pending:
+        folder, above = pending.pop()
+        if (real := folder.resolve()) in above:  # Links can also make a loop between them.
+            continue
+        try:
+            entries = [(folder / name, is_folder) for name, is_folder in _entries(folder)]
+        except InputError as error:
+            if unreadable is None:
+                raise
+            unreadable(folder, str(error))
+            continue
+        yield folder, [path for path, is_folder in entries if not is_folder]
+        inner = [path for path, is_folder in entries if is_folder and not _leads_back(path, folder)]
+        pending += reversed([(path, above | {real}) for path in inner if not skips(path)])
 
 
-def walk(path: Path, without: Path | None = None) -> Iterator[Path]:
-    """Yield a file itself, or a folder's images and then its subfolders', skipping `without`."""
-    if not os.path.lexists(path):
+def walk(
+    path: Path,
+    how: ReadOptions = DEFAULTS,
+    without: Path | None = None,
+    unreadable: OnUnreadable | None = None,
+) -> Iterator[Path]:
+    """Yield a file itself, or the images that `how` keeps under a folder, skipping `without`."""
+    if not os.path.lexists(path) and unreadable is None:
         raise InputError(f"{path} does not exist. Give an image, or a folder of them.")
     if not os.path.isdir(path):
         yield path
         return
-    pending = [(path, frozenset([without.resolve()] if without else []))]
-    while pending:
-        folder, closed = pending.pop()
-        if (real := folder.resolve()) in closed:  # Links can also make a loop between them.
-            continue
-        for name, is_folder in _entries(folder):
-            if not is_folder and _is_image(folder / name):
-                yield folder / name
-        pending += [(inner, closed | {real}) for inner in reversed(subfolders(folder))]
+    closed = without and without.resolve()
+
+    def skips(folder: Path) -> bool:
+        return folder.resolve() == closed or how.excludes(folder.relative_to(path))
+
+    for _, files in tree(path, skips, unreadable):
+        yield from (file for file in files if how.takes(file.relative_to(path)) and is_image(file))
 
 
-def images_under(paths: Sequence[Path], without: Path | None = None) -> Iterable[Path]:
+def images_under(
+    paths: Sequence[Path],
+    how: ReadOptions = DEFAULTS,
+    without: Path | None = None,
+    unreadable: OnUnreadable | None = None,
+) -> Iterable[Path]:
     """Return the images of several files and folders, listed anew and lazily on each iteration.
 
     A path that has none is refused at once.
@@ -92,9 +121,11 @@ def images_under(paths: Sequence[Path], without: Path | None = None) -> Iterable
 
     class Listing:
         def __iter__(self) -> Iterator[Path]:
-            return (image for path in paths for image in walk(path, without))
+            return (image for path in paths for image in walk(path, how, without, unreadable))
 
     for path in paths:
-        if next(walk(path, without), None) is None:
-            raise InputError(f"There are no images in {path}. Give another folder.")
+        # The listing itself reports what is unreadable.
+        quietly = (lambda *_: None) if unreadable and os.path.lexists(path) else None
+        if next(walk(path, how, without, quietly), None) is None:
+            raise InputError(f"There are no images in {path}{how.among}. Give another folder.")
     return Listing()

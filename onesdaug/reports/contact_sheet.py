@@ -14,7 +14,7 @@ _TILE, _GAP, _CAPTION = 160, 4, 16
 
 
 def draw_contact_sheet(
-    headings: Sequence[str], rows: Sequence[tuple[str, list[Path]]]
+    headings: Sequence[str], rows: Sequence[tuple[str, list[Path]]], bit_depth: int | None
 ) -> Image.Image:
     """Draw a grid of thumbnails under `headings`. Each row is a caption and its image files."""
     across, down = _TILE + _GAP, _TILE + _CAPTION + _GAP
@@ -25,7 +25,7 @@ def draw_contact_sheet(
     for row, (name, paths) in enumerate(rows):
         top = _CAPTION + row * down
         for column, path in enumerate(paths):
-            tile = ImageOps.pad(load_image(path), (_TILE, _TILE), color="white")
+            tile = ImageOps.pad(load_image(path, bit_depth), (_TILE, _TILE), color="white")
             sheet.paste(tile, (_GAP + column * across, top))
         pen.text((_GAP, top + _TILE + 1), ascii(name)[1:-1], "black")  # The font has only Latin.
     return sheet

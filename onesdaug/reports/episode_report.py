@@ -74,6 +74,7 @@ class EpisodeReport:
         write_page(
             path,
             "episode.html",
+            result.episode.bit_depth,
             result=result,
             summary=summary(result),
             caveat=caveat,

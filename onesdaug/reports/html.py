@@ -43,9 +43,9 @@ class Thumbnail:
         )
 
 
-def write_page(path: Path, template: str, **values: object) -> None:
+def write_page(path: Path, template: str, bit_depth: int | None, **values: object) -> None:
     """Fill in a file of `templates/`, which can call `thumbnail(path)`, and write the result."""
     page = _TEMPLATES.get_template(template).render(
-        values, thumbnail=lambda file: Thumbnail.of(load_image(file))
+        values, thumbnail=lambda file: Thumbnail.of(load_image(file, bit_depth))
     )
     write_atomically(path, page.encode(errors="backslashreplace"))

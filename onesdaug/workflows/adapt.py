@@ -15,7 +15,8 @@ from onesdaug.bundle.recipe import EncoderRecipe, load_recipe
 from onesdaug.engines.build import Builder, Flavour, find_builder
 from onesdaug.errors import InputError, OnesdaugError, explain, require
 from onesdaug.inputs.datasets import load_dataset
-from onesdaug.inputs.episodes import Episode, load_episode, of_dataset
+from onesdaug.inputs.episodes import Episode, is_episode, load_episode, of_dataset
+from onesdaug.inputs.options import DEFAULTS, ReadOptions
 from onesdaug.progress import SILENT, Progress
 from onesdaug.reports.html import write_page
 from onesdaug.train.adapt.inputs import LoadedGenerator, pictures_of
@@ -88,6 +89,7 @@ def adapt_and_export(
     encoder: str | None,
     bundle_folder: Path,
     changes: Mapping[str, object],
+    how: ReadOptions = DEFAULTS,
     target: Target | None = None,
     device: str = "auto",
     backend: Target | None = None,
@@ -110,8 +112,8 @@ def adapt_and_export(
     require("export", "Adapting")
     require("logistic", "Adapting")
     require("cpu", "Checking the exported graph")
-    episode = _load(examples, progress)
-    others = load_pool(pool, plan) if pool and plan.pool_count else Pool([])
+    episode = _load(examples, how, progress)
+    others = load_pool(pool, plan, how, progress) if pool and plan.pool_count else Pool([])
     prefer_huge_pages()
     start_torch(progress)
     from onesdaug.train.adapt import findings
@@ -125,7 +127,7 @@ def adapt_and_export(
     else:
         assert source is not None
         start = encoder_of(source)
-    tuner = FineTuner(start, others, place, progress)
+    tuner = FineTuner(start, others, place, progress, how.bit_depth)
     numbers = {name: number for number, name in enumerate(episode.classes)}
     with workspace.editing(out):
         with ExitStack() as stack:  # The generator leaves the GPU before training needs it.
@@ -135,7 +137,7 @@ def adapt_and_export(
                 generator = LoadedGenerator(chain, settings)
             progress.update("preparing the support")
             paths = [example.path for example in episode.support]
-            pictures = pictures_of(paths, start.pixels.preprocessing, generator)
+            pictures = pictures_of(paths, start.pixels.preprocessing, generator, how.bit_depth)
         labels = np.array([numbers[str(example.label)] for example in episode.support])
         support = Support(pictures, labels, settings.original_weight if settings else 1.0)
         tuned = tuner.adapt(support, plan)
@@ -183,10 +185,10 @@ def _open_source(
     return Bundle.open(folder) if changes.get("views") or not encoder else None
 
 
-def _load(path: Path, progress: Progress) -> Episode:
-    if path.is_dir() or path.suffix.lower() in (".csv", ".tsv"):
-        return of_dataset(load_dataset(path), progress)
-    return load_episode(path, progress, needs_queries=False)
+def _load(path: Path, how: ReadOptions, progress: Progress) -> Episode:
+    if is_episode(path):
+        return load_episode(path, progress, how, needs_queries=False)
+    return of_dataset(load_dataset(path, None, how, progress), progress)
 
 
 def _write_report(result: AdaptationResult) -> None:
@@ -194,7 +196,7 @@ def _write_report(result: AdaptationResult) -> None:
     for example in result.episode.support:
         examples[str(example.label)].append(example.path)
     page = {"summary": result.summary(), "examples": examples, "highest": result.highest}
-    write_page(result.out / workspace.REPORT, "adaptation.html", **page)
+    write_page(result.out / workspace.REPORT, "adaptation.html", result.episode.bit_depth, **page)
 
 
 def _export(out: Path, target: Target, builder: Builder | None, progress: Progress) -> None:

@@ -15,6 +15,7 @@ from onesdaug.fewshot.heads import head_of
 from onesdaug.fewshot.predictor import Predictor, describe
 from onesdaug.inputs.decoding import load_image, readable
 from onesdaug.inputs.folders import images_under
+from onesdaug.inputs.options import DEFAULTS, ReadOptions
 from onesdaug.inputs.reading import read_beforehand
 from onesdaug.inputs.skipping import SKIP_HINT, SkippedFiles
 from onesdaug.progress import SILENT, Progress
@@ -43,6 +44,7 @@ def classify_files(
     changes: Mapping[str, object],
     run: RunOptions,
     *,
+    how: ReadOptions = DEFAULTS,
     threshold: float | None = None,
     skip_unreadable: bool = False,
     progress: Progress = SILENT,
@@ -51,13 +53,16 @@ def classify_files(
     bundle, enrolment = open_classes(file, bundle_folder)
     settings = enrolment.settings_for(bundle, file, changes, progress)
     predictor = Predictor.of(head_of(bundle, settings), settings, enrolment)
+    threshold = enrolment.header.threshold if threshold is None else threshold
+    bit_depth = how.bit_depth or enrolment.header.bit_depth
     predictor.check_threshold(threshold)
-    found, skipped, waiting = images_under(paths), SkippedFiles(), deque[Path]()
+    skipped, waiting = SkippedFiles(), deque[Path]()
+    found = images_under(paths, how, unreadable=skipped.add if skip_unreadable else None)
     named: Iterator[tuple[Path, Image.Image | PreparedImage]]
     total: int | None = None
 
     def read(path: Path) -> tuple[Path, PreparedImage]:
-        return path, prepare(bundle, load_image(path), settings)
+        return path, prepare(bundle, load_image(path, bit_depth), settings)
 
     def images() -> Iterator[Image.Image | PreparedImage]:
         for path, image in named:
@@ -74,7 +79,7 @@ def classify_files(
 
     with ExitStack() as stack:
         if skip_unreadable:
-            named = readable(found, skipped.add)
+            named = readable(found, bit_depth, skipped.add)
         else:
             total, named = stack.enter_context(read_beforehand(found, read, progress, SKIP_HINT))
         chain = stack.enter_context(run.open_chain(bundle, progress))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import zipfile
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,8 +17,10 @@ from onesdaug.bundle.tuned import tuned_settings
 from onesdaug.errors import InputError
 from onesdaug.fewshot.enrolment import EnrolledExample, Enrolment, lock_enrolment
 from onesdaug.fewshot.heads import head_of
+from onesdaug.files import open_limited
 from onesdaug.inputs.datasets import Dataset
 from onesdaug.inputs.decoding import load_image, readable
+from onesdaug.inputs.folders import SUFFIXES
 from onesdaug.inputs.reading import read_beforehand
 from onesdaug.inputs.skipping import SKIP_HINT, SkippedFiles
 from onesdaug.progress import SILENT, Progress
@@ -60,7 +64,7 @@ def update_enrolment(
         return EnrolmentUpdate(Enrolment.load(path), None, skipped)
     bundle = Bundle.open(bundle_folder) if data else None
     with lock_enrolment(path):
-        earlier = Enrolment.load(path) if path.exists() or not data else None
+        earlier = _earlier(path, progress, replace=replace) if data else Enrolment.load(path)
         if earlier and not replace:
             enrolment = _removed(earlier, remove, remove_examples).rescored(changes, path)
         else:
@@ -70,6 +74,7 @@ def update_enrolment(
             enrolment = _removed(empty, remove, remove_examples)
         if data and bundle:
             enrolment.check(bundle, path, adding=True)
+            enrolment = enrolment.changed(bit_depth=data.bit_depth or enrolment.header.bit_depth)
             _check_classes(enrolment, data, bundle, progress)
             skipping = skipped if skip_unreadable else None
             with (
@@ -82,6 +87,38 @@ def update_enrolment(
             _review(enrolment, data, progress)
         enrolment.save(path)
     return EnrolmentUpdate(enrolment, bundle, skipped)
+
+
+def _earlier(path: Path, progress: Progress, *, replace: bool) -> Enrolment | None:
+    """Read the file that is there, if any. A damaged enrolment may be replaced."""
+    if not path.exists():
+        return None
+    try:
+        return Enrolment.load(path)
+    except InputError as error:
+        if not replace:
+            raise
+        if not _is_damaged(path):
+            raise InputError(f"{error} To replace it all the same, delete it first.") from error
+    progress.warn(f"{path} is damaged, so none of its features are reused.")
+    return None
+
+
+def _is_damaged(path: Path) -> bool:
+    """Return whether a file that fails to load is an enrolment cut short, emptied or garbled.
+
+    A whole one is from a newer onesdaug, and any other file may have been named by mistake.
+    """
+    with open_limited(path, limits.ENROLMENT_BYTES) as file:
+        start = file.read(44).rstrip(b"\0")
+    signature, first_name = start[:4], start[30:]  # Of a zip's first member.
+    if not (b"PK\3\4".startswith(signature) and b"enrolment.json".startswith(first_name)):
+        return False
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is not None
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError):
+        return True
 
 
 def _check_classes(enrolment: Enrolment, data: Dataset, bundle: Bundle, progress: Progress) -> None:
@@ -108,14 +145,17 @@ def _examples(
 
     def read(example: tuple[str, Path]) -> tuple[EnrolledExample, PreparedImage]:
         label, path = example
-        image = load_image(path)
+        image = load_image(path, enrolment.header.bit_depth)
         return EnrolledExample.of(label, path.name, image), prepare(
             bundle, image, enrolment.header.settings
         )
 
     labelled = [(label, path) for label, paths in data.classes.items() for path in paths]
     if skipped:
-        found = ((label, *one) for label, path in labelled for one in readable([path], skipped.add))
+        depth = enrolment.header.bit_depth
+        found = (
+            (label, *one) for label, p in labelled for one in readable([p], depth, skipped.add)
+        )
         yield ((EnrolledExample.of(label, path.name, image), image) for label, path, image in found)
     else:
         with read_beforehand(labelled, read, progress, SKIP_HINT) as (_, examples):
@@ -145,7 +185,7 @@ def _review(enrolment: Enrolment, data: Dataset, progress: Progress) -> None:
         if entry.label in data.classes and (entry.label, entry.name) not in unseen:
             stale.append(f"{entry.label}/{entry.name}")
         unseen.discard((entry.label, entry.name))
-    if stale:
+    if stale and data.origin.suffix.lower() not in SUFFIXES:  # One photo is plainly an addition.
         progress.note(
             f"Kept {len(stale)} earlier examples of these classes that {data.origin} does not "
             f"have, such as {stale[-1]}. --replace drops all that it does not have."

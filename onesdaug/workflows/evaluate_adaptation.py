@@ -12,6 +12,7 @@ from onesdaug.bundle import Bundle
 from onesdaug.bundle.settings import Settings
 from onesdaug.errors import InputError, require
 from onesdaug.inputs.datasets import Dataset
+from onesdaug.inputs.options import ReadOptions
 from onesdaug.inputs.sampling import EpisodeShape
 from onesdaug.progress import Progress
 from onesdaug.train.adapt.plan import Method, Pool, load_pool, make_plan
@@ -33,6 +34,7 @@ def evaluate_adaptation(
     training: dict[str, Any],
     device: str,
     cache: Path,
+    how: ReadOptions,
     run: RunOptions,
     progress: Progress,
 ) -> dict[str, Any]:
@@ -43,7 +45,7 @@ def evaluate_adaptation(
     if pool is None and any(plan.pool_count for plan in plans):
         raise InputError("Adaptation needs other images to learn from. Give --pool DIR.")
     shape.check(dataset)
-    others = load_pool(pool, plans[0]) if pool else Pool([])
+    others = load_pool(pool, plans[0], how, progress) if pool else Pool([])
     if shared := set(map(os.path.realpath, others.paths)) & set(
         map(os.path.realpath, dataset.paths)
     ):
@@ -58,7 +60,7 @@ def evaluate_adaptation(
     from onesdaug.train.pretraining.loop import choose_device
 
     place = choose_device(device, progress)
-    adapter = FineTuner(encoder_of(bundle), others, place, progress)
+    adapter = FineTuner(encoder_of(bundle), others, place, progress, how.bit_depth)
     with ExitStack() as stack:
         generator = None
         if settings.views:

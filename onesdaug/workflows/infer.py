@@ -16,6 +16,7 @@ from onesdaug.fewshot.predictor import Predictor, describe
 from onesdaug.fewshot.results import EpisodeResult
 from onesdaug.inputs.decoding import load_image
 from onesdaug.inputs.episodes import Episode, EpisodeImage, list_episode
+from onesdaug.inputs.options import DEFAULTS, ReadOptions
 from onesdaug.inputs.reading import read_beforehand
 from onesdaug.progress import SILENT, Progress
 from onesdaug.runtime.chain import Chain, PreparedImage, prepare
@@ -32,12 +33,13 @@ def infer(
     run: RunOptions,
     progress: Progress = SILENT,
     on_views: OnViews | None = None,
+    how: ReadOptions = DEFAULTS,
 ) -> EpisodeResult:
     """Fit a head to the support of the episode at `path`, and classify its queries."""
-    episode = list_episode(path)
+    episode = list_episode(path, how)
 
     def read(image: EpisodeImage) -> PreparedImage:
-        return prepare(bundle, load_image(image.path), settings)
+        return prepare(bundle, load_image(image.path, how.bit_depth), settings)
 
     with (
         read_beforehand(episode.support + episode.queries, read, progress) as (_, images),

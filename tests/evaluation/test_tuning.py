@@ -63,7 +63,8 @@ def test_the_best_within_the_budget_is_checked_saved_and_used(tune, episode, mon
     assert searched["accuracy"] == max(one["accuracy"] for one in within)
     assert found["best"]["accuracy"] != searched["accuracy"]
     assert found["gain"] == pytest.approx(found["best"]["accuracy"] - found["plain"]["accuracy"])
-    assert found["default"]["ms"] == 401
+    assert found["default"]["ms"] == 21  # The recipe's 2 views of 20 steps were not asked for.
+    assert found["default"]["settings"]["guidance"] == 3
     assert (tune.folder / "tuned.png").read_bytes().startswith(b"\x89PNG")
 
     infer = ("infer", episode, "--bundle", tune.folder, "--json")

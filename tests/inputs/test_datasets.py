@@ -36,7 +36,12 @@ def test_a_folder_per_class_is_read_in_the_order_of_names(tmp_path):
     [
         (["a.jpg"], "no subfolders"),
         (["cat/a.jpg", "dog/notes.txt"], "dog has no images"),
-        (["cat/a.jpg", "cat/more/b.jpg"], "more holds images"),
+        (["cat/a.jpg", "cat/more/b.jpg"], "more holds images.*--label-from"),
+        (["x/cat/a.jpg", "x/dog/a.jpg", "y/cat/a.jpg"], "`folder` gives 2.*`path` gives 3"),
+        (["train/a.jpg", "Val/b.jpg", "test/c.jpg"], r"splits \(Val, test, train\).*Choose one"),
+        (["all/seg_train/cat/a.jpg", "all/seg_test/dog/b.jpg"], "all holds splits"),
+        (["cat/train/a.jpg", "cat/test/a.jpg", "dog/train/b.jpg"], "cat holds splits"),
+        (["train/cat/a.jpg", "train/dog/a.jpg", "unlabelled/a.jpg"], "holds splits"),
         (["train/cat/a.jpg", "test/dog/b.jpg"], "holds splits.*test"),
         (["images/a.jpg", "split/test.csv"], "holds splits.*test.csv"),
     ],

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image, ImageCms
 
 from onesdaug.errors import InputError
-from onesdaug.inputs import decoding
+from onesdaug.inputs import decoding, opening
 from onesdaug.inputs.decoding import as_image, decode, load_image
 from tests.support.commands import run
 from tests.support.pictures import photo, png
@@ -115,10 +115,11 @@ def test_a_50_megapixel_jpeg_is_decoded_at_a_quarter_of_its_side(monkeypatch):
     large, exif = photo((2040, 1530)).resize((8160, 6120), Image.Resampling.NEAREST), Image.Exif()
     exif[0x0112] = 6
     data, sizes, finish = saved(large, "JPEG", quality=95, exif=exif), [], decoding._finished
-    monkeypatch.setattr(decoding, "_finished", lambda i, f: sizes.append(i.size) or finish(i, f))
+    monkeypatch.setattr(decoding, "_finished", lambda i, *a: sizes.append(i.size) or finish(i, *a))
     twin = photo((2040, 1530)).transpose(TURN.ROTATE_270)
     assert np.abs(decoded(data) - np.asarray(twin)).mean() < 3
-    assert sizes == [(1530, 2040)]
+    assert sizes == [(2040, 1530)]
+    assert decoding.decoded_pixels(io.BytesIO(data), "it") == 2040 * 1530
 
 
 def test_forms_and_names_do_not_change_a_result(cpu_bundle, enrolled, tmp_path):
@@ -155,7 +156,7 @@ def test_a_truncated_file_is_named_and_a_damaged_one_raises_nothing_else(format)
 
 
 def test_heic_without_its_extra_gives_the_command(monkeypatch):
-    monkeypatch.setattr(decoding, "_formats", lambda: ["PNG"])
+    monkeypatch.setattr(opening, "_formats", lambda: ["PNG"])
     with pytest.raises(InputError, match=r'pip install ".\[heic\]"'):
         decoded(saved(RGB, "HEIF"))
 

@@ -52,8 +52,9 @@ def test_links_are_followed_and_a_loop_between_folders_ends(folder):
     ]
 
 
-def test_one_name_in_two_spellings_is_not_merged_silently(folder):
+def test_one_name_in_two_spellings_is_not_merged_silently(tmp_path):
     for name in ("\u00e9", "e\u0301"):
-        (folder / name).mkdir()
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "a.png").touch()
     with pytest.raises(InputError, match="two ways"):
-        load_dataset(folder)
+        load_dataset(tmp_path)

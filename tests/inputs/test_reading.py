@@ -9,7 +9,7 @@ from tests.support.commands import run
 @pytest.fixture
 def decoded(monkeypatch):
     names, decode = [], decoding.decode
-    monkeypatch.setattr(decoding, "decode", lambda f, name: names.append(name) or decode(f, name))
+    monkeypatch.setattr(decoding, "decode", lambda f, *a: names.append(a[0]) or decode(f, *a))
     return names
 
 

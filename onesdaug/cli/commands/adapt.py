@@ -14,11 +14,14 @@ from onesdaug.cli.display import (
     show_caveat,
     show_json,
 )
+from onesdaug.cli.read_options import DATASETS, read_options
 from onesdaug.cli.settings import Changes, grouped_options, settings_options
+from onesdaug.inputs.options import ReadOptions
 
 
 @settings_options("views", "noise", "guidance", "original_weight", default="no views")
 @grouped_options("training", adapt_options.OPTIONS, adapt_options.PANEL)
+@read_options(*DATASETS)
 def adapt(
     episode: Annotated[Path, Argument(help="An episode file, a folder per class, or a CSV.")],
     out: Annotated[Path, Option(metavar="DIR", help="The new bundle's folder.")],
@@ -43,6 +46,7 @@ def adapt(
     *,
     training: Changes,
     changes: Changes,
+    reading: Changes,
     as_json: options.AsJson = False,
 ) -> None:
     """Fine-tune an encoder for one set of classes, and export it with its head."""
@@ -60,6 +64,7 @@ def adapt(
             encoder=encoder,
             bundle_folder=bundle,
             changes=changes,
+            how=ReadOptions(**reading),
             target=target,
             device=device,
             backend=backend,

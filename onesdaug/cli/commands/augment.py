@@ -15,11 +15,14 @@ from onesdaug.cli.display import (
     show_json,
     show_warning,
 )
+from onesdaug.cli.read_options import IMAGES, read_options
 from onesdaug.cli.settings import Changes, settings_options
+from onesdaug.inputs.options import ReadOptions
 from onesdaug.settings import SCORING
 
 
 @settings_options(without=SCORING)
+@read_options(*IMAGES)
 def augment(
     path: Annotated[Path, Argument(help="An image, or a folder to search for them.")],
     out: Annotated[Path, Option(metavar="DIR", help="Where the tree is mirrored.")],
@@ -42,6 +45,7 @@ def augment(
     workers: options.Workers = None,
     *,
     changes: Changes,
+    reading: Changes,
     as_json: options.AsJson = False,
 ) -> None:
     """Write generated views of images. Run it again to go on where it stopped."""
@@ -59,6 +63,7 @@ def augment(
             opened,
             ViewRequest(opened.generating(**changes), format, warps),
             RunOptions(backend, batch_size, compile, ray, workers),
+            how=ReadOptions(**reading),
             contact_sheet=contact_sheet,
             overwrite=overwrite,
             skip_unreadable=skip_unreadable,

@@ -13,12 +13,15 @@ from onesdaug.cli.display import (
     show_caveat,
     show_warning,
 )
+from onesdaug.cli.read_options import IMAGES, read_options
 from onesdaug.cli.settings import Changes, settings_options
 from onesdaug.cli.streams import STREAMS, Format
 from onesdaug.errors import InputError
+from onesdaug.inputs.options import ReadOptions
 
 
 @settings_options(default="the file's")
+@read_options(*IMAGES)
 def classify(
     file: Annotated[Path, Argument(help="What `enroll` wrote, or the bundle from `adapt`.")],
     paths: Annotated[list[Path], Argument(help="Images, and folders to search for them.")],
@@ -31,6 +34,7 @@ def classify(
     batch_size: options.BatchSize = None,
     *,
     changes: Changes,
+    reading: Changes,
     as_json: options.AsJson = False,
 ) -> None:
     """Classify images among enrolled classes, printing each answer as it is ready."""
@@ -47,6 +51,7 @@ def classify(
             bundle,
             changes,
             RunOptions(backend, batch_size, compile),
+            how=ReadOptions(**reading),
             threshold=threshold,
             skip_unreadable=skip_unreadable,
             progress=progress,

@@ -16,7 +16,10 @@ from onesdaug.cli.display import (
     show_table,
     show_warning,
 )
+from onesdaug.cli.read_options import DATASETS, read_options
 from onesdaug.cli.settings import Changes, settings_options
+from onesdaug.errors import InputError, option
+from onesdaug.inputs.options import ReadOptions
 
 if TYPE_CHECKING:
     from onesdaug.fewshot.enrolment import Enrolment
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
 
 
 @settings_options(default="the file's, else the recipe's")
+@read_options(*DATASETS, "label")
 def enroll(
     out: Annotated[
         Path, Option(metavar="FILE", help="The enrolment. One that exists is added to.")
@@ -50,6 +54,7 @@ def enroll(
     tuned: options.Tuned = True,
     *,
     changes: Changes,
+    reading: Changes,
     as_json: options.AsJson = False,
 ) -> None:
     """Augment labelled examples once, and save them for `classify` and `serve`."""
@@ -57,10 +62,15 @@ def enroll(
     from onesdaug.workflows.enroll import update_enrolment
     from onesdaug.workflows.running import RunOptions
 
+    if reading and not support:
+        raise InputError(
+            f"{option(next(iter(reading)))} needs examples to enrol. Give a folder or a CSV."
+        )
     with progress_display() as progress:
+        data = load_dataset(support, images, ReadOptions(**reading), progress) if support else None
         found = update_enrolment(
             out,
-            load_dataset(support, images).first(per_class) if support else None,
+            data.first(per_class) if data else None,
             bundle,
             changes,
             RunOptions(backend, batch_size, compile),

@@ -15,8 +15,10 @@ from onesdaug.cli.display import (
     show_json,
     show_page,
 )
+from onesdaug.cli.read_options import DATASETS, read_options
 from onesdaug.cli.settings import Changes, grouped_options, settings_options
 from onesdaug.errors import InputError
+from onesdaug.inputs.options import ReadOptions
 
 _TABLES = "Tables"
 
@@ -27,6 +29,7 @@ def _flag(name: str, help: str) -> object:
 
 @settings_options(without=("views", "temperature"))
 @grouped_options("training", adapt_options.OPTIONS, adapt_options.PANEL, "adapt_")
+@read_options(*DATASETS)
 def evaluate(
     dataset: Annotated[Path, Argument(help="A folder per class, or a CSV of filename,label.")],
     bundle: options.BundleFolder = options.DEFAULT_BUNDLE,
@@ -75,6 +78,7 @@ def evaluate(
     *,
     training: Changes,
     changes: Changes,
+    reading: Changes,
     plot: options.Plot = None,
     as_markdown: options.AsMarkdown = False,
     as_json: options.AsJson = False,
@@ -95,6 +99,7 @@ def evaluate(
         RunOptions(backend, batch_size, compile, ray, workers),
         opened.settings(**changes),
     )
+    how = ReadOptions(**reading)
     table = TableRequest(views or (), grid, ablations, gate_curve, split_gain, views_from)
     for count in table.views:
         settings.replace(views=count)
@@ -110,7 +115,7 @@ def evaluate(
             document = evaluate_adaptation(
                 opened,
                 opened.settings(changes, views=max(table.views, default=0)),
-                load_dataset(dataset, images).first(per_class),
+                load_dataset(dataset, images, how, progress).first(per_class),
                 shape,
                 episodes=episodes or EPISODES,
                 pool=pool,
@@ -118,17 +123,18 @@ def evaluate(
                 training=training,
                 device=device,
                 cache=cache or opened.cache,
+                how=how,
                 run=run,
                 progress=progress,
             )
         page = eval_page.adaptation_page(document)
     else:
-        layout, data = table.layout(), load_dataset(dataset, images).first(per_class)
+        layout = table.layout()
         with progress_display() as progress:
             found = evaluate_views(
                 opened,
                 settings,
-                data,
+                load_dataset(dataset, images, how, progress).first(per_class),
                 shape,
                 table,
                 episodes=episodes,

@@ -15,11 +15,14 @@ from onesdaug.cli.display import (
     show_json,
     show_table,
 )
+from onesdaug.cli.read_options import IMAGES, read_options
 from onesdaug.cli.settings import Changes, settings_options
 from onesdaug.errors import InputError
+from onesdaug.inputs.options import ReadOptions
 
 
 @settings_options()
+@read_options(*IMAGES)
 def infer(
     episode: Annotated[Path, Argument(help="A JSON file of support images and queries.")],
     bundle: options.BundleFolder = options.DEFAULT_BUNDLE,
@@ -32,6 +35,7 @@ def infer(
     tuned: options.Tuned = True,
     *,
     changes: Changes,
+    reading: Changes,
     as_json: options.AsJson = False,
 ) -> None:
     """Classify the queries of an episode."""
@@ -52,7 +56,8 @@ def infer(
     with progress_display() as progress:
         settings = opened.settings(tuned_settings(opened, progress) if tuned else {}, **changes)
         on_views = page.add_views if report else None
-        result = classify_episode(episode, opened, settings, run, progress, on_views)
+        how = ReadOptions(**reading)
+        result = classify_episode(episode, opened, settings, run, progress, on_views, how)
 
     if as_json:
         show_json(result.document())

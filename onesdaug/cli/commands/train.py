@@ -13,7 +13,10 @@ from onesdaug.cli.display import (
     show,
     show_json,
 )
+from onesdaug.cli.read_options import DATASETS, read_options
+from onesdaug.cli.settings import Changes
 from onesdaug.errors import InputError, require
+from onesdaug.inputs.options import ReadOptions
 from onesdaug.workflows.torch_setup import prefer_huge_pages
 
 
@@ -29,6 +32,7 @@ def _second(help: str) -> object:
     return Option(help=help, rich_help_panel="Episodes")
 
 
+@read_options(*DATASETS)
 def train(
     dataset: Annotated[
         Path, Argument(help="A folder per class, a CSV, or a folder of `train` and `val` splits.")
@@ -73,6 +77,8 @@ def train(
     temperature: Annotated[float | None, _second("Default: 1, or 64 for feat.")] = None,
     auxiliary_temperature: Annotated[float | None, _second("Of FEAT's second loss.")] = None,
     auxiliary_weight: Annotated[float | None, _second("Of FEAT's second loss.")] = None,
+    *,
+    reading: Changes,
     as_json: options.AsJson = False,
 ) -> None:
     """Train an encoder on your base classes. Run it again to resume."""
@@ -108,10 +114,11 @@ def train(
         auxiliary_temperature=auxiliary_temperature,
         auxiliary_weight=auxiliary_weight,
     )
-    base, held = load_splits(dataset, validation, images, plan, per_class)
-    require("export", "Training")
-    prefer_huge_pages()
     with progress_display() as progress:
+        how = ReadOptions(**reading)
+        base, held = load_splits(dataset, validation, images, plan, per_class, how, progress)
+        require("export", "Training")
+        prefer_huge_pages()
         progress.update("starting torch")
         from onesdaug.train.pretraining import loop
 

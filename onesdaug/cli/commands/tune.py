@@ -19,8 +19,10 @@ from onesdaug.cli.display import (
     show_json,
     show_page,
 )
+from onesdaug.cli.read_options import DATASETS, read_options
 from onesdaug.cli.settings import Changes, settings_options
 from onesdaug.errors import InputError, install_command
+from onesdaug.inputs.options import ReadOptions
 
 
 def _tried(help: str) -> object:
@@ -28,6 +30,7 @@ def _tried(help: str) -> object:
 
 
 @settings_options("sampler", "head", "metric", "seed")
+@read_options(*DATASETS)
 def tune(
     dataset: Annotated[Path, Argument(help="Labelled validation images: a folder or a CSV.")],
     budget_ms: Annotated[float, Option(min=0, max=1e9, help="The most for a query, on average.")],
@@ -45,6 +48,7 @@ def tune(
     views: Annotated[list[int] | None, _tried("Default: 1 2, and the recipe's.")] = None,
     *,
     changes: Changes,
+    reading: Changes,
     cache: options.Cache = None,
     backend: options.Backend = None,
     compile: options.Compile = False,
@@ -69,9 +73,9 @@ def tune(
     opened = {str(folder): Bundle.open(folder) for folder in bundles or [options.DEFAULT_BUNDLE]}
     seed = next(iter(opened.values())).settings(**changes).seed  # All get the same episodes.
     bases = [(one, one.settings(changes, seed=seed)) for one in opened.values()]
-    data = load_dataset(dataset, images).first(per_class)
     grid = tuning.SearchGrid(noise or (), steps or (), guidance or (), views or ())
     with progress_display() as progress:
+        data = load_dataset(dataset, images, ReadOptions(**reading), progress).first(per_class)
 
         @contextmanager
         def running(bundle: Bundle) -> Iterator[tuple[Chain, FeatureCache]]:

@@ -73,8 +73,14 @@ class FineTuner:
     """Fine-tunes copies of an encoder. The pool is encoded once, however many episodes follow."""
 
     def __init__(
-        self, encoder: Encoder, pool: Pool, device: torch.device, progress: Progress
+        self,
+        encoder: Encoder,
+        pool: Pool,
+        device: torch.device,
+        progress: Progress,
+        bit_depth: int | None = None,
     ) -> None:
+        self.bit_depth = bit_depth
         self.encoder = encoder
         self.pool = pool
         self._device = device
@@ -91,7 +97,7 @@ class FineTuner:
         self, paths: Sequence[Path], activity: str, network: nn.Module | None = None
     ) -> Iterator[tuple[slice, np.ndarray]]:
         """Yield each batch's slice of `paths` and features, by `network` or the frozen encoder."""
-        files = FileBatches(paths, self.encoder.pixels.preprocessing, _AT_ONCE)
+        files = FileBatches(paths, self.encoder.pixels.preprocessing, _AT_ONCE, self.bit_depth)
         batches = prefetched(files, range(math.ceil(len(paths) / _AT_ONCE)), self._device)
         for number, (pictures,) in enumerate(batches):
             self._progress.update(activity, number * _AT_ONCE, len(paths))
@@ -123,7 +129,8 @@ class FineTuner:
         features = self.features(support.pictures).astype(np.float64)
         teacher = head.fit_merged(head.merge_support(features), support.labels)
         frozen = self.pool_features if plan.pool_count else np.zeros((0, features.shape[-1]))
-        steps = StepBatches(support, self.pool.paths, self.encoder.pixels.preprocessing, plan)
+        how = self.encoder.pixels.preprocessing
+        steps = StepBatches(support, self.pool.paths, how, plan, self.bit_depth)
         torch.manual_seed(plan.seed)
         kept = len(self.pool.classes) * plan.keep_pool
         student = Student(self.encoder.network, teacher.rows, plan, kept).to(self._device).train()

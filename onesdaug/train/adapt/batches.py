@@ -40,11 +40,13 @@ class FileBatches(data.Dataset):
     paths: Sequence[Path]
     how: Preprocessing
     size: int
+    bit_depth: int | None = None
 
     def __getitem__(self, index: int) -> list[Tensor] | InputError:
         try:
             paths = self.paths[index * self.size : (index + 1) * self.size]
-            return [torch.from_numpy(np.stack([fit(load_image(p), self.how) for p in paths]))]
+            pictures = [fit(load_image(path, self.bit_depth), self.how) for path in paths]
+            return [torch.from_numpy(np.stack(pictures))]
         except InputError as error:
             return error
 
@@ -61,6 +63,7 @@ class StepBatches(data.Dataset):
     pool: Sequence[Path]
     how: Preprocessing
     plan: AdaptationPlan
+    bit_depth: int | None = None
 
     def __getitem__(self, step: int) -> list[Tensor] | InputError:
         plan, support = self.plan, self.support
@@ -72,7 +75,7 @@ class StepBatches(data.Dataset):
             1 + views, len(shots), p=weights
         )
         try:
-            others = [fit(load_image(self.pool[row]), self.how) for row in rows]
+            others = [fit(load_image(self.pool[row], self.bit_depth), self.how) for row in rows]
         except InputError as error:
             return error
         harsh = [

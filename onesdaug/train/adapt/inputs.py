@@ -25,12 +25,16 @@ class LoadedGenerator:
 
 
 def pictures_of(
-    paths: Sequence[Path], how: Preprocessing, generator: LoadedGenerator | None = None
+    paths: Sequence[Path],
+    how: Preprocessing,
+    generator: LoadedGenerator | None = None,
+    bit_depth: int | None = None,
 ) -> np.ndarray:
     """Load images and any generated views, as (images, 1 + views, side, side, 3) bytes."""
-    rows = [[fit(load_image(path), how)] for path in paths]
+    rows = [[fit(load_image(path, bit_depth), how)] for path in paths]
     if generator:
-        generated = generator.chain.generate(map(load_image, paths), generator.settings)
+        images = (load_image(path, bit_depth) for path in paths)
+        generated = generator.chain.generate(images, generator.settings)
         for row, views in zip(rows, generated, strict=True):
             row += [fit(Image.fromarray(picture), how) for picture in views.pictures]
     return np.array(rows)

@@ -12,6 +12,8 @@ from pydantic import Field
 from onesdaug.errors import InputError
 from onesdaug.inputs.datasets import load_dataset
 from onesdaug.inputs.folders import walk
+from onesdaug.inputs.options import DEFAULTS, ReadOptions
+from onesdaug.progress import SILENT, Progress
 from onesdaug.schema import Schema, validate
 
 Method = Literal["hallucinate", "features", "finetune"]
@@ -81,13 +83,16 @@ class Pool:
     """Each image's class number. This and `classes` are set only if the pool's classes are kept."""
 
 
-def load_pool(path: Path, plan: AdaptationPlan) -> Pool:
+def load_pool(
+    path: Path, plan: AdaptationPlan, how: ReadOptions = DEFAULTS, progress: Progress = SILENT
+) -> Pool:
     """List the pool's images from any folder tree or a CSV, thinned to the plan's `pool_size`.
 
-    Keeping its classes needs a folder per class, or a CSV.
+    Keeping its classes needs a folder per class, or a CSV. Of `how`, only `exclude` applies.
     """
+    how = ReadOptions(exclude=how.exclude)
     if plan.keep_pool or path.is_file():
-        data = load_dataset(path)
+        data = load_dataset(path, None, how, progress)
         if plan.pool_size:
             data = data.first(max(1, plan.pool_size // len(data.classes)))
         if not plan.keep_pool:
@@ -95,8 +100,8 @@ def load_pool(path: Path, plan: AdaptationPlan) -> Pool:
         if len(data.classes) < 2:
             raise InputError(f"--keep-pool needs two classes or more, and {path} has one.")
         return Pool(data.paths, tuple(data.classes), data.labels)
-    paths = list(walk(path))
+    paths = list(walk(path, how))
     if not paths:
-        raise InputError(f"There are no images in {path}. Give another --pool.")
+        raise InputError(f"There are no images in {path}{how.among}. Give another --pool.")
     kept = np.sort(np.random.default_rng(0).permutation(len(paths))[: plan.pool_size])
     return Pool([paths[row] for row in kept])

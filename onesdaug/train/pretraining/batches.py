@@ -54,7 +54,8 @@ class Batches(data.Dataset):
         An error is returned, since the loader would put a traceback into a raised one.
         """
         try:
-            images = [load_image(self.dataset.paths[number]) for number in self.groups[index]]
+            paths = [self.dataset.paths[number] for number in self.groups[index]]
+            images = [load_image(path, self.dataset.bit_depth) for path in paths]
         except InputError as error:
             return error
         if self.augment:

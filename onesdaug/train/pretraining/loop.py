@@ -75,7 +75,7 @@ def train(
             f"validated on {len(validation.classes)} other classes."
         )
         if not run.positions:
-            check_images(base.paths + validation.paths, progress)
+            check_images(base.paths + validation.paths, base.bit_depth, progress)
             run.save()
         trainer = _Trainer(run, validation, place, progress)
         torch.manual_seed(plan.seed)
@@ -109,7 +109,8 @@ def choose_device(device: str, progress: Progress = SILENT) -> torch.device:
 
 def _fingerprint(dataset: Dataset) -> str:
     names = {name: [path.name for path in paths] for name, paths in dataset.classes.items()}
-    return f"{len(dataset.paths)} images ({key_of(names)})"
+    depth = f" of {dataset.bit_depth} bits" if dataset.bit_depth else ""
+    return f"{len(dataset.paths)} images{depth} ({key_of(names)})"
 
 
 @dataclass(frozen=True)

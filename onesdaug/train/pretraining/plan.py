@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,8 +10,11 @@ import numpy as np
 from pydantic import Field
 
 from onesdaug.errors import InputError
-from onesdaug.inputs.datasets import Dataset, find_split, load_dataset
+from onesdaug.inputs.class_folders import find_split
+from onesdaug.inputs.datasets import Dataset, load_dataset
+from onesdaug.inputs.options import DEFAULTS, ReadOptions
 from onesdaug.inputs.sampling import EpisodeShape
+from onesdaug.progress import SILENT, Progress
 from onesdaug.schema import Schema, validate
 
 _VALIDATION_IMAGES = 100
@@ -100,6 +104,8 @@ def load_splits(
     images: Path | None,
     plan: TrainingPlan,
     per_class: int | None,
+    how: ReadOptions = DEFAULTS,
+    progress: Progress = SILENT,
 ) -> tuple[Dataset, Dataset]:
     """Return the base classes and the validation classes.
 
@@ -107,9 +113,9 @@ def load_splits(
     """
     if path.is_dir() and (split := find_split(path, "train")):
         path, validation = split, validation or find_split(path, "val", "validation", "valid")
-    base = load_dataset(path, images).first(per_class)
+    base = load_dataset(path, images, how, progress).first(per_class)
     if validation:
-        held = load_dataset(validation, None if validation.is_dir() else images)
+        held = load_dataset(validation, None if validation.is_dir() else images, how, progress)
         if shared := sorted(base.classes.keys() & held.classes.keys()):
             raise InputError(
                 f"{len(shared)} classes, such as {shared[0]}, are in both {path} and {validation}. "
@@ -126,7 +132,7 @@ def load_splits(
             )
         chosen = set(np.random.default_rng(0).choice(names, count, replace=False))
         held, base = (
-            Dataset(path, {n: files for n, files in base.classes.items() if (n in chosen) == side})
+            replace(base, classes={n: p for n, p in base.classes.items() if (n in chosen) == side})
             for side in (True, False)
         )
     held = held.first(max(_VALIDATION_IMAGES, plan.shape.per_class))

@@ -12,6 +12,7 @@ from onesdaug.errors import InputError
 from onesdaug.files import write_atomically
 from onesdaug.inputs.decoding import ImageFile, check_images
 from onesdaug.inputs.folders import images_under
+from onesdaug.inputs.options import DEFAULTS, ReadOptions
 from onesdaug.inputs.skipping import SKIP_HINT, SkippedFiles
 from onesdaug.progress import SILENT, Progress
 from onesdaug.reports.contact_sheet import ROWS, draw_contact_sheet
@@ -44,6 +45,7 @@ def augment_tree(
     request: ViewRequest,
     run: RunOptions,
     *,
+    how: ReadOptions = DEFAULTS,
     contact_sheet: bool = False,
     overwrite: bool = False,
     skip_unreadable: bool = False,
@@ -55,12 +57,12 @@ def augment_tree(
             f"--out {out} holds the input, so views would become inputs. Give another."
         )
     skipped, records = SkippedFiles(), []
-    tasks = _tasks(path, out, skipped if skip_unreadable else None, progress)
+    tasks = _tasks(path, out, how, skipped if skip_unreadable else None, progress)
     with open_outputs(out, bundle, request) as outputs:
         outputs.check(tasks, overwrite=overwrite, sheet=contact_sheet)
         todo = [task for task in tasks if not outputs.has(task)]
         if not skip_unreadable:
-            check_images((task.file.path for task in todo), progress, SKIP_HINT)
+            check_images((task.file.path for task in todo), how.bit_depth, progress, SKIP_HINT)
         if todo:
             with run.open_workers(bundle, progress) as workers:
                 for done, one in enumerate(workers.map(partial(render, request), todo), 1):
@@ -88,13 +90,14 @@ def augment_tree(
 
 
 def _tasks(
-    path: Path, out: Path, skipped: SkippedFiles | None, progress: Progress
+    path: Path, out: Path, how: ReadOptions, skipped: SkippedFiles | None, progress: Progress
 ) -> list[ImageTask]:
     root, tasks = path if path.is_dir() else path.parent, list[ImageTask]()
-    for image in images_under([path], out):
+    for image in images_under([path], how, out, skipped.add if skipped else None):
         progress.update("reading the images", len(tasks))
         try:
-            tasks.append(ImageTask(image.relative_to(root).as_posix(), ImageFile.at(image)))
+            file = ImageFile.at(image, how.bit_depth)
+            tasks.append(ImageTask(image.relative_to(root).as_posix(), file))
         except InputError as error:
             if skipped is None:
                 raise InputError(f"{error} {SKIP_HINT}") from error
@@ -116,5 +119,6 @@ def _draw(
         shown = [shown[row * len(shown) // ROWS] for row in range(ROWS)]
     headings = ["original", *(ending.split(".")[1] for ending in request.endings)]
     rows = [(task.name, [task.file.path, *outputs.paths(task)]) for task in shown]
-    write_atomically(outputs.folder / SHEET, encoded(draw_contact_sheet(headings, rows), "png"))
+    sheet = draw_contact_sheet(headings, rows, tasks[0].file.bit_depth if tasks else None)
+    write_atomically(outputs.folder / SHEET, encoded(sheet, "png"))
     return outputs.folder / SHEET

@@ -1,0 +1,174 @@
+"""Telling which folders of a tree are its classes."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from onesdaug.errors import InputError
+from onesdaug.inputs.folders import images_in, is_image, tree
+from onesdaug.inputs.options import ReadOptions
+from onesdaug.inputs.passed_over import PassedOver
+from onesdaug.text import class_name
+
+Classes = dict[str, list[Path]]
+_Place = tuple[str, ...]
+"""A folder, as the names that lead to it from the dataset's own."""
+_WRAPPERS = ("image", "images", "img", "imgs", "jpegimages", "photos", "pictures", "data")
+_SPLIT = re.compile(
+    r"(?<![a-z])(train(?:ing)?|test(?:ing)?|val(?:id(?:ation)?)?)(?:set)?(?![a-z])", re.IGNORECASE
+)
+_NAMINGS: dict[str, Callable[[_Place], str]] = {
+    "folder": lambda place: place[-1],
+    "top": lambda place: place[0],
+    "path": "/".join,
+}
+
+
+def is_split_name(name: str) -> bool:
+    """Return whether a name is that of a split, such as `train` or `Validation`."""
+    return bool(_SPLIT.fullmatch(name))
+
+
+def find_split(folder: Path, *names: str) -> Path | None:
+    """Return the folder or CSV of the first named split, such as `train`, that `folder` holds."""
+    for name in names:
+        if (folder / name).is_dir() and not images_in(folder / name):  # Else it is a class.
+            return folder / name
+        for table in (folder / f"{name}.csv", folder / "split" / f"{name}.csv"):
+            if table.is_file():
+                return table
+    return None
+
+
+def read_class_folders(root: Path, how: ReadOptions, passed: PassedOver) -> Classes:
+    """Return the images under `root` by class, or refuse a tree that has several readings.
+
+    A class is a folder that holds images, at any depth.
+    """
+    held = _holders(root, how, passed)
+    if how.label is not None:
+        return {class_name(how.label): [path for paths in held.values() for path in paths]}
+    if not how.label_from:
+        _refuse_splits(root, [place for place in held if place], how)
+    for loose in held.pop((), []):
+        passed.add("images in no class's folder", loose)
+    if not held:
+        raise InputError(
+            f"{root} has no subfolders with images{how.among}. Put each class's images in a folder "
+            "of its own, or give a CSV file with the columns filename,label. For `enroll`, --label "
+            "gives them all one class."
+        )
+    places = _unwrapped(list(held))
+    if not how.label_from:
+        _refuse_ambiguous(root, places)
+    classes: Classes = defaultdict(list)
+    for place, paths in zip(places, held.values(), strict=True):
+        classes[class_name(_NAMINGS[how.label_from or "folder"](place))] += paths
+    return classes
+
+
+def _holders(root: Path, how: ReadOptions, passed: PassedOver) -> dict[_Place, list[Path]]:
+    """Return the chosen images of each folder that has any, and refuse a class that is empty."""
+    held: dict[_Place, list[Path]] = defaultdict(list)
+    seen, reached = [], set[_Place]()
+
+    def skips(folder: Path) -> bool:
+        if excluded := how.excludes(folder.relative_to(root)):
+            passed.add("folders left out by --exclude", folder)
+            reached.update(_lineage(folder.relative_to(root).parts))
+        return excluded
+
+    for folder, files in tree(root, skips):
+        place = folder.relative_to(root).parts
+        seen.append(place)
+        images = []
+        for file in files:
+            if is_image(file):
+                images.append(file)
+            else:
+                passed.add("files that are not images", file)
+        for image in images:
+            if how.takes("/".join((*place, image.name))):
+                held[place].append(image)
+            else:
+                passed.add("images left out by --include or --exclude", image)
+        reached.update(_lineage(place) if images else ())
+    for place in seen:
+        if not place or place in reached or place[:-1] not in reached:
+            continue
+        if len(place) == 1 and not (how.include or how.label or find_split(root, "test", "train")):
+            raise InputError(
+                f"The class {root / place[0]} has no images. Add some, or leave it out with "
+                "--exclude."
+            )
+        passed.add("folders with no images", root.joinpath(*place))
+    return held
+
+
+def _lineage(place: _Place) -> list[_Place]:
+    """Return a folder and those above it."""
+    return [place[:depth] for depth in range(len(place) + 1)]
+
+
+def _refuse_splits(root: Path, places: Collection[_Place], how: ReadOptions) -> None:
+    """Refuse a tree with folders such as `train` and `test` side by side, at any depth."""
+    siblings: dict[tuple[_Place, str], list[str]] = defaultdict(list)
+    for folder in sorted({above for place in places for above in _lineage(place)[1:]}):
+        if _SPLIT.search(folder[-1]):  # `seg_train` pairs with `seg_test`, and not `test_tube`.
+            siblings[folder[:-1], _SPLIT.sub("", folder[-1]).lower()].append(folder[-1])
+    for (parent, _), names in siblings.items():
+        if len(names) > 1:
+            raise InputError(
+                f"{root.joinpath(*parent)} holds splits ({', '.join(names)}), and not classes. "
+                f"Choose one: name its folder or its CSV, or add --include {names[-1]}. If they "
+                "are classes, give --label-from folder."
+            )
+    split = None if how.include else find_split(root, "test", "val", "train")
+    if split and split.is_dir():  # With one class in it, it is a class with a wrapper.
+        inside = sum(place[0] == split.name for place in places)
+        split = split if 1 < inside < len(places) else None
+    if split:
+        raise InputError(f"{root} holds splits, and not classes. Choose one, such as {split}.")
+
+
+def _unwrapped(places: list[_Place]) -> list[_Place]:
+    """Replace a wrapper, such as `Imgs` in `banana/Imgs`, with the folder that it is alone in."""
+    while True:
+        within = Counter(above for place in places for above in _lineage(place))
+        alone = {place for place in places if len(place) > 1 and within[place[:-1]] == 1}
+        same = len({place[-1].lower() for place in alone}) == 1 and len(alone) == len(places) > 1
+        wrappers = {place for place in alone if same or place[-1].lower() in _WRAPPERS}
+        if not wrappers:
+            return places
+        places = [place[:-1] if place in wrappers else place for place in places]
+
+
+def _refuse_ambiguous(root: Path, places: list[_Place]) -> None:
+    """Refuse two folders that would give one class, and a class inside another."""
+    first: dict[str, _Place] = {}
+    everyone = set(places)
+    for place in places:
+        twin, path = first.setdefault(class_name(place[-1]), place), root.joinpath(*place)
+        outer = next((above for above in _lineage(place)[:-1] if above in everyone), None)
+        if twin != place and twin[:-1] == place[:-1]:
+            raise InputError(
+                f"Two folders in {path.parent} have the same name, with its accents encoded in two "
+                "ways. Merge them."
+            )
+        if twin != place:
+            fault = f"{root.joinpath(*twin)} and {path} both hold images, under one name"
+        elif outer:
+            fault = f"{path} holds images, and so does {root.joinpath(*outer)} above it"
+        else:
+            continue
+        readings = ", ".join(
+            f"`{choice}` gives {len(set(map(name, places)))} classes such as {name(place)!r}"
+            for choice, name in _NAMINGS.items()
+        )
+        raise InputError(
+            f"{fault}, so the classes are unclear. Choose with --label-from: {readings}. Or leave "
+            "some folders out with --exclude."
+        )
