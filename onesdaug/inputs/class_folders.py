@@ -55,9 +55,11 @@ def read_class_folders(root: Path, how: ReadOptions, passed: PassedOver) -> Clas
         _refuse_splits(root, [place for place in held if place], how)
     for loose in held.pop((), []):
         passed.add("images in no class's folder", loose)
-    if not held:
+    # A lone `images` folder is no class: its labels are in a list beside it.
+    flat = len(held) == 1 and not how.label_from and "/".join(*held).lower() in _WRAPPERS
+    if flat or not held:
         raise InputError(
-            f"{root} has no subfolders with images{how.among}. Put each class's images in a folder "
+            f"{root} has no subfolders of classes with images{how.among}. Put each class's images in a folder "
             "of its own, or give a CSV file with the columns filename,label. For `enroll`, --label "
             "gives them all one class."
         )

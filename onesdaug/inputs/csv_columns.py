@@ -36,7 +36,7 @@ class LabelledList:
         """Words that say where the labels came from."""
         if len(self._labels) > 1:
             return f"{len(self._labels)} one-hot columns"
-        return f"the column {self._name(self._labels[0])}"
+        return f"column {self._name(self._labels[0])}"
 
     def unused(self) -> list[str]:
         """Return the names of the other columns."""

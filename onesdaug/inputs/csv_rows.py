@@ -96,13 +96,15 @@ def _header(top: list[list[str]], names_an_image: list[bool]) -> tuple[list[str]
     for number in above:
         if {cell.lower() for cell in top[number]} & {*FILE_HEADINGS, *LABEL_HEADINGS}:
             return top[number], number + 1
-    if first == len(top) or not above:
-        return [], above[0] if above else first % max(len(top), 1)
+    if first == len(top):  # No image is in sight, so the first row's error will name its file.
+        return [], above[0] if above else 0
+    if not above:
+        return [], first
     # A row that shares a cell with the data is an example whose file is missing, and no header.
-    cells = {pair for row in top[first:] for pair in enumerate(row) if pair[1]}
+    cells = {(n, cell.lower()) for row in top[first:] for n, cell in enumerate(row) if cell}
     for number in above:
         numbered = top[number] == [str(n) for n in range(len(top[number]))]  # As pandas writes.
-        if not numbered and cells.intersection(enumerate(top[number])):
+        if not numbered and cells.intersection(enumerate(map(str.lower, top[number]))):
             return [], number
     return top[above[-1]], above[-1] + 1
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,7 +21,7 @@ from onesdaug.progress import SILENT, Progress
 from onesdaug.text import class_name
 
 _MASK_ENDING = re.compile(r"[-_. ](mask|seg|segmentation|gt)$", re.IGNORECASE)
-_SPELLING = re.compile(r"[\s_-]+(?!\d)|^0+(?=\d)|\.0+$")
+_SPELLING = re.compile(r"[\s\0_-]+(?!\d)|^0+(?=\d)|\.0*$")
 _SHOWN_CLASSES = 5
 
 
@@ -111,7 +112,8 @@ def _summary(dataset: Dataset, source: str) -> str:
     classes, images = len(dataset.classes), len(dataset.paths)
     shown = [f"{name} ({len(paths):,})" for name, paths in dataset.classes.items()]
     rest = classes - _SHOWN_CLASSES
-    spread = f" and {rest:,} more, of {dataset.counts.min():,} to {dataset.counts.max():,} images"
+    sizes = " to ".join(f"{n:,}" for n in sorted({dataset.counts.min(), dataset.counts.max()}))
+    spread = f" and {rest:,} more, with {sizes} each"
     return (
         f"{dataset.origin} has {images:,} image{'s' * (images != 1)} in {classes:,} "
         f"class{'es' * (classes != 1)}, named by {source}: {', '.join(shown[:_SHOWN_CLASSES])}"
@@ -125,7 +127,7 @@ def _doubts(dataset: Dataset) -> Iterator[str]:
     twins = [
         f"{first!r} and {name!r}"
         for name in dataset.classes
-        if (first := spellings.setdefault(_SPELLING.sub("", name.casefold()), name)) != name
+        if (first := spellings.setdefault(_plain(name), name)) != name
     ]
     if twins:
         yield (
@@ -144,6 +146,11 @@ def _doubts(dataset: Dataset) -> Iterator[str]:
             f"({len(pairs):,} in all), and each is read as a photo. If they are masks or copies, "
             "leave them out, as with --exclude '*.png'."
         )
+
+
+def _plain(name: str) -> str:
+    """Return a class's name without its case, its spacing or a number's padding."""
+    return _SPELLING.sub("", unicodedata.normalize("NFKC", name).casefold())
 
 
 def _stem(path: Path) -> str:

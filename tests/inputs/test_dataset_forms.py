@@ -113,7 +113,7 @@ def test_a_list_with_several_readings_is_refused_with_the_candidates(read, text,
 def test_options_choose_the_columns_and_the_rest_are_reported(read):
     text = listed("mask,photo,shop,kind", "{stem}.png,{name},x,{label}")
     assert read(text, file_column="Photo", label_column="4") == EXPECTED
-    assert "4 images in 3 classes, named by the column 'kind': banana (2)," in read.told.notes
+    assert "4 images in 3 classes, named by column 'kind': banana (2)," in read.told.notes
     assert "Passed over columns: 'mask' and 1 more." in read.told.notes
     with pytest.raises(InputError, match=r"no single column 'knid'.*'kind'"):
         read(text, file_column="photo", label_column="knid")
@@ -142,6 +142,8 @@ def test_classes_that_differ_only_in_spelling_are_named(read):
     assert len(read("a.jpg,banana\nb.jpg,BANANA\nc.jpg,1\nd.jpg,1.0")) == 4
     assert "'BANANA' and 'banana'" in read.told.warnings
     assert "'1' and '1.0'" in read.told.warnings
+    read("a.jpg,lime\nb.jpg,lime.\nc.jpg,leek\nd.jpg,\uff4c\uff45\uff45\uff4b")
+    assert read.told.warnings.count(" and ") == 2
     read("a.jpg,1-11\nb.jpg,11-1\nc.jpg,-1\nd.jpg,1")
     assert not read.told.warnings
 

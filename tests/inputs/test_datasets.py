@@ -35,6 +35,7 @@ def test_a_folder_per_class_is_read_in_the_order_of_names(tmp_path):
     ("files", "message"),
     [
         (["a.jpg"], "no subfolders"),
+        (["images/a.jpg", "labels.csv"], "no subfolders of classes"),
         (["cat/a.jpg", "dog/notes.txt"], "dog has no images"),
         (["cat/a.jpg", "cat/more/b.jpg"], "more holds images.*--label-from"),
         (["x/cat/a.jpg", "x/dog/a.jpg", "y/cat/a.jpg"], "`folder` gives 2.*`path` gives 3"),
