@@ -239,22 +239,23 @@ class Enrolment:
             for one in additions
             for entry, features in zip(one.header.examples, one.features, strict=True)
         }
-        ids = {entry.id for entry in new}
-        for entry in self.header.examples:
-            if entry.id in ids:  # Comparing ids is far quicker than hashing every example.
+        if shared := {entry.id for entry in new if entry.id in self._rows}:
+            for entry in (entry for entry in self.header.examples if entry.id in shared):
                 new.pop(entry, None)
         if not new:
             return self
-        grown = replace(
-            self.changed(examples=[*self.header.examples, *new]),
-            features=np.concatenate([self.features, np.array(list(new.values()))]),
-        )
-        labels = self.counts.keys() | {entry.label for entry in new}
-        limits.check_size(len(labels), len(grown.features), "The enrolment")
-        return grown.changed(
-            integer_labels=self.header.integer_labels and all(map(_INTEGER.fullmatch, labels)),
+        first, counts = len(self.features), Counter(self.counts) + Counter(e.label for e in new)
+        limits.check_size(len(counts), first + len(new), "The enrolment")
+        header = self.changed(
+            examples=[*self.header.examples, *new],
+            integer_labels=self.header.integer_labels and all(map(_INTEGER.fullmatch, counts)),
             precision=_all_precisions([self, *additions]),
-        )
+        ).header
+        grown = Enrolment(header, np.concatenate([self.features, np.array(list(new.values()))]))
+        # Fill in the cached properties, which would otherwise visit every example again.
+        vars(grown)["counts"] = dict(sorted(counts.items()))
+        vars(grown)["_rows"] = self._rows | {e.id: row for row, e in enumerate(new, first)}
+        return grown
 
     def without(self, label: str, examples: Collection[str] = ()) -> Enrolment:
         """Return a copy without a class, or without only its `examples`, given by name or id."""
@@ -279,11 +280,11 @@ class Enrolment:
             self._write(file)
 
     def _write(self, file: IO[bytes]) -> None:
-        # The server writes all of this at each change, so it compresses lightly and copies nothing.
+        # The server writes all of this at each change, so nothing is compressed or copied.
         header = self.header.model_copy(update={"version": FORMAT_VERSION}).model_dump_json()
         features = np.ascontiguousarray(self.features, "<f4").reshape(-1).view(np.uint8)
         with zipfile.ZipFile(file, "w") as archive:
-            archive.writestr(zipfile.ZipInfo(_HEADER), header, zipfile.ZIP_DEFLATED, 1)
+            archive.writestr(zipfile.ZipInfo(_HEADER), header)
             archive.writestr(zipfile.ZipInfo(_FEATURES), features.data)
 
     @classmethod

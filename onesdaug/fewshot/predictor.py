@@ -59,12 +59,20 @@ class Predictor:
     """Classifies images with a head and its examples. It is immutable, so threads may share it."""
 
     def __init__(
-        self, head: Head, settings: Settings, support: np.ndarray, labels: Sequence[str]
+        self,
+        head: Head,
+        settings: Settings,
+        support: np.ndarray,
+        labels: Sequence[str],
+        order: Iterable[str] | None = None,
     ) -> None:
-        """Fit the head to `support`, of (images, 1 + views, width), with a label for each image."""
+        """Fit the head to `support`, of (images, 1 + views, width), with a label for each image.
+
+        The classes are in the given `order`, or else in that of their first labels.
+        """
         head.check_installed()
         self.settings = settings
-        self.classes = head.classes_for(labels)
+        self.classes = head.classes_for(order or labels)
         if len(self.classes) < 2:
             raise InputError(
                 f"Classifying needs two classes to choose between, and there "
@@ -81,8 +89,7 @@ class Predictor:
     def of(cls, head: Head, settings: Settings, enrolment: Enrolment) -> Predictor:
         """Fit the head to an enrolment's examples, with the classes in the order of their names."""
         labels = [entry.label for entry in enrolment.header.examples]
-        order = sorted(range(len(labels)), key=labels.__getitem__)
-        return cls(head, settings, enrolment.features[order], [labels[row] for row in order])
+        return cls(head, settings, enrolment.features, labels, enrolment.counts)
 
     @classmethod
     def if_ready(cls, head: Head, settings: Settings, enrolment: Enrolment) -> Predictor | None:
