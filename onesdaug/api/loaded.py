@@ -46,6 +46,7 @@ class LoadedBundle:
         self._lock = threading.Lock()
         self._refusal: str | None = None
         """Why it can run no more images, once that is so."""
+        self._close: weakref.finalize[[], LoadedBundle]
         self._open()
         _LOADED.add(self)
 

@@ -7,44 +7,43 @@ import os
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import IO, TypeVar
+from typing import TypeVar
 
 from fastapi import HTTPException
 from PIL import Image
-from PIL.JpegImagePlugin import JpegImageFile
 
-from onesdaug.inputs.bit_depth import is_deep_colour
-from onesdaug.inputs.decoding import decode, decoded_pixels, uncertain_range
-from onesdaug.inputs.opening import open_image
+from onesdaug.inputs.decoding import decode, uncertain_range
 from onesdaug.server.guard import RequestRules
 from onesdaug.server.lanes import Lane, Rank
+from onesdaug.server.pixel_count import memory_in_pixels
 from onesdaug.server.places import Place
-from onesdaug.server.uploads import Uploads
+from onesdaug.server.uploads import UploadedImage, Uploads
 
 T = TypeVar("T")
-_SMALL, _PHOTO = 1_000_000, 13_000_000
-"""The most pixels of a job in the first two lanes. The third takes the rest, one at a time."""
-_LEAST_COST = 30_000
+_PHOTO = 4_000_000
+"""The most pixels of an image that is decoded beside others. A phone's JPEG decodes to fewer."""
+_TURN = 1_000_000
+"""Small images share a turn until they have this many pixels."""
+_LEAST_COST = 100_000
 """Opening and resizing any image takes about as long as decoding this many pixels."""
 
 
 class DecodingLanes:
-    """Threads for small images, for photos and for larger ones. Their number bounds the memory."""
+    """The threads that decode, whose number bounds the memory. Small requests have their own."""
 
     def __init__(self) -> None:
-        self._lanes = [
-            Lane("small images", min(4, os.cpu_count() or 1)),
-            Lane("photos", 2),
-            Lane("large images"),
-        ]
+        cores = os.cpu_count() or 1
+        self._small = Lane("small requests", min(3, cores)), Lane("small requests, large images")
+        self._large = Lane("large requests", max(1, min(3, cores - 1))), Lane("largest images")
 
-    def call(self, cost: int, rank: Rank, work: Callable[[], T]) -> asyncio.Future[T]:
+    def call(self, place: Place, cost: int, rank: Rank, work: Callable[[], T]) -> asyncio.Future[T]:
         """Queue work in the lane for its cost, which is in pixels or, if they are more, bytes."""
-        return asyncio.wrap_future(self._lanes[(cost > _SMALL) + (cost > _PHOTO)].call(rank, work))
+        lanes = self._large if place.is_large else self._small
+        return asyncio.wrap_future(lanes[cost > _PHOTO].call(rank, work))
 
     def close(self) -> None:
         """Drop the waiting work, and wait for that which has started."""
-        for lane in self._lanes:
+        for lane in (*self._small, *self._large):
             lane.close()
 
 
@@ -54,6 +53,7 @@ class MeasuredUploads:
 
     lanes: DecodingLanes
     uploads: Uploads
+    place: Place
     costs: list[int]
     rank: Rank
     bit_depth: int | None
@@ -64,10 +64,19 @@ class MeasuredUploads:
         cls, lanes: DecodingLanes, uploads: Uploads, rules: RequestRules, place: Place
     ) -> MeasuredUploads:
         """Read each image's header, and raise a 413 if there are too many pixels."""
-        size = sum(image.size for image in uploads.images)
-        costs = await lanes.call(size, Rank(size, place.arrival), partial(_costs, uploads, rules))
-        place.weigh(pixels=sum(costs))
-        return cls(lanes, uploads, costs, Rank(sum(costs), place.arrival), rules.bit_depth)
+
+        def count(rows: list[int]) -> list[int]:
+            return [_counted_pixels(uploads, uploads.images[row], rules) for row in rows]
+
+        sizes, pixels = [max(image.size, _LEAST_COST) for image in uploads.images], list[int]()
+        rank = Rank(sum(sizes), place.arrival)
+        for cost, rows in _turns(sizes, range(len(sizes))):
+            pixels += await lanes.call(place, cost, rank, partial(count, rows))
+            if sum(pixels) > rules.request_pixels:
+                raise _too_many("These images count", rules.request_pixels, "fewer or smaller")
+            place.weigh(pixels=sum(pixels))
+        costs = [max(pair) for pair in zip(pixels, sizes, strict=True)]
+        return cls(lanes, uploads, place, costs, Rank(sum(costs), place.arrival), rules.bit_depth)
 
     @property
     def by_count(self) -> Rank:
@@ -86,8 +95,8 @@ class MeasuredUploads:
         """Decode `size` images at a time, and yield what `keep` makes of each name and image."""
         for start in range(0, len(self.costs), size):
             turns = [
-                self.lanes.call(cost, self.rank, partial(self._decode, rows, keep))
-                for cost, rows in self._turns(range(len(self.costs))[start : start + size])
+                self.lanes.call(self.place, cost, self.rank, partial(self._decode, rows, keep))
+                for cost, rows in _turns(self.costs, range(len(self.costs))[start : start + size])
             ]
             try:
                 group = [one for turn in turns for one in await turn]
@@ -95,17 +104,6 @@ class MeasuredUploads:
                 for turn in turns:
                     turn.cancel()
             yield group
-
-    def _turns(self, rows: range) -> Iterator[tuple[int, list[int]]]:
-        """Yield each turn's cost and images: one image, or several that are small together."""
-        cost, together = 0, list[int]()
-        for row in rows:
-            if together and cost + self.costs[row] > _SMALL:
-                yield cost, together
-                cost, together = 0, []
-            cost += self.costs[row]
-            together.append(row)
-        yield cost, together
 
     def _decode(self, rows: list[int], keep: Callable[[str, Image.Image], T]) -> list[T]:
         kept = []
@@ -118,43 +116,28 @@ class MeasuredUploads:
         return kept
 
 
-def _costs(uploads: Uploads, rules: RequestRules) -> list[int]:
-    """Return the cost of decoding each image, or raise at the first that passes a limit."""
-
-    def refuse(what: str, most: int, remedy: str) -> HTTPException:
-        return HTTPException(
-            413,
-            f"{what} as more than the limit of {most / 1e6:g} megapixels. Send {remedy} images, or "
-            "raise the server's --max-megapixels.",
-        )
-
-    costs, total = [], 0
-    for image in uploads.images:
-        pixels = _counted_pixels(uploads.open(image), image.name)
-        total += pixels
-        if pixels > rules.image_pixels:
-            raise refuse(f"{image.name} counts", rules.image_pixels, "smaller")
-        if total > rules.request_pixels:
-            raise refuse("These images count", rules.request_pixels, "fewer or smaller")
-        costs.append(max(pixels, image.size, _LEAST_COST))
-    return costs
+def _turns(costs: list[int], rows: range) -> Iterator[tuple[int, list[int]]]:
+    """Yield each turn's cost and images: one image, or several that are small together."""
+    cost, together = 0, list[int]()
+    for row in rows:
+        if together and cost + costs[row] > _TURN:
+            yield cost, together
+            cost, together = 0, []
+        cost += costs[row]
+        together.append(row)
+    yield cost, together
 
 
-def _counted_pixels(file: IO[bytes], name: str) -> int:
-    """Return the memory that decoding takes, as a number of opaque pixels of up to 14 bytes."""
-    pixels, stored = decoded_pixels(file, name), open_image(file, name)
-    if isinstance(stored, JpegImageFile):
-        if stored.info.get("progressive") or not _scan_has_every_band(stored, file):
-            # All its values are held at full size, in two bytes each, until the last scan.
-            pixels += stored.width * stored.height * len(stored.getbands()) // 7
-        return pixels
-    pixels += 2 * max(stored.height - stored.width, 0)  # A strip's rows cost more than its pixels.
-    plain = stored.format not in ("WEBP", "AVIF") and stored.mode in ("1", "L", "P", "RGB")
-    has_copies = stored.has_transparency_data or is_deep_colour(stored) or not plain
-    return 2 * pixels if has_copies else pixels
+def _counted_pixels(uploads: Uploads, image: UploadedImage, rules: RequestRules) -> int:
+    pixels = memory_in_pixels(uploads.open(image), image.name)
+    if pixels > rules.image_pixels:
+        raise _too_many(f"{image.name} counts", rules.image_pixels, "smaller")
+    return pixels
 
 
-def _scan_has_every_band(stored: JpegImageFile, file: IO[bytes]) -> bool:
-    """Tell from the length of the first scan's header, which is where opening stopped reading."""
-    file.seek(max(0, file.tell() - 8 - 2 * len(stored.getbands())))
-    return file.read(2) == b"\xff\xda"
+def _too_many(what: str, most: int, remedy: str) -> HTTPException:
+    return HTTPException(
+        413,
+        f"{what} as more than the limit of {most / 1e6:g} megapixels. Send {remedy} images, or "
+        "raise the server's --max-megapixels.",
+    )

@@ -63,6 +63,9 @@ def answer(listener: socket.socket, service: Service, rules: RequestRules, patie
         timeout_graceful_shutdown=patience,
     )
     warnings.simplefilter("ignore", InputWarning)  # They go to the client, in its reply.
+    # The event loop gives up Python's lock at each system call. While a thread reads headers, it
+    # would wait the default 5 ms to have it back, hundreds of times for one request.
+    sys.setswitchinterval(0.0005)
     # uvicorn raises the signal again when it has finished. Exiting lets the kernel cache be saved.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     _Server(config).run([listener])

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
 
 from starlette.exceptions import HTTPException
@@ -10,7 +12,7 @@ from starlette.types import Scope
 
 SCOPE_KEY = "onesdaug.place"
 _SMALL_IMAGES, _SMALL_BYTES, _SMALL_PIXELS = 16, 8 << 20, 16_000_000
-"""A request with more than one of these is large."""
+"""A request that passes any of these is large."""
 
 
 @dataclass
@@ -20,6 +22,7 @@ class Places:
     most: int
     held: set[Place] = field(default_factory=set)
     large: set[Place] = field(default_factory=set)
+    large_uploads: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
 
 
 @dataclass(eq=False)
@@ -28,6 +31,11 @@ class Place:
 
     places: Places
     arrival: float = field(default_factory=time.monotonic)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether the request has been found to be large."""
+        return self in self.places.large
 
     def take(self) -> None:
         """Join the queue, or raise a 503 if it is full."""
@@ -38,6 +46,10 @@ class Place:
         if images > _SMALL_IMAGES or size > _SMALL_BYTES or pixels > _SMALL_PIXELS:
             most = self.places.most - self.places.most // 4
             _join(self.places.large, self, most, "The queue is full for requests this large.")
+
+    def turn(self) -> AbstractAsyncContextManager[None]:
+        """Wait to store a piece of the body. Large uploads take turns, to leave the loop free."""
+        return self.places.large_uploads if self.is_large else nullcontext()
 
     def leave(self) -> None:
         """Give the place up, if it was taken."""

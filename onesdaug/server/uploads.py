@@ -72,7 +72,8 @@ class Uploads:
                 if received <= _IN_MEMORY_BYTES:
                     parser.write(chunk)
                 else:
-                    await asyncio.to_thread(parser.write, chunk)
+                    async with place.turn():
+                        await asyncio.to_thread(parser.write, chunk)
                 place.weigh(images=len(self.images), size=received)
         except (KeyError, ValueError) as error:
             cause = error if isinstance(error, ParseError) else "its boundary is missing or invalid"

@@ -49,6 +49,7 @@ def device(monkeypatch):
     return hold
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("path", ["/classify", "/classes/new"])
 def test_a_request_with_too_many_pixels_is_refused_from_its_headers(start, path):
     client = start(plain=True)
