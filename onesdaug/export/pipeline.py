@@ -42,6 +42,7 @@ from onesdaug.files import key_of
 from onesdaug.inputs.decoding import load_image
 from onesdaug.inputs.folders import images_in
 from onesdaug.inputs.images import identity
+from onesdaug.inputs.options import DEFAULTS, ReadOptions
 from onesdaug.inputs.samples import photos
 from onesdaug.models.lookup import GeneratorModels, find_models
 from onesdaug.models.onnx_encoders import OnnxEncoder
@@ -66,6 +67,7 @@ def export(
     max_batch: int | None = None,
     random_weights: bool = False,
     sample_folder: Path | None = None,
+    how: ReadOptions = DEFAULTS,
     progress: Progress = SILENT,
 ) -> Bundle:
     """Export the recipe's models as a bundle in `folder`, reusing graphs that are up to date.
@@ -87,11 +89,14 @@ def export(
     range_samples = None
     if precision in EIGHT_BITS:
         large = recipe.generates and recipe.generator.size > _SMALL_SIDE
-        range_samples = find_samples(sample_folder, large=large, random_weights=random_weights)
+        range_samples = find_samples(sample_folder, how, large=large, random_weights=random_weights)
     # The graphs are traced in FP32 or FP16, and any other precision is made from those.
     default = backend_info(target).precisions[0]
     traced: Precision = "fp16" if (default if range_samples else precision) == "fp16" else "fp32"
-    samples = _overflow_samples(range_samples, traced) if range_samples else _samples(sample_folder)
+    if range_samples:
+        samples = _overflow_samples(range_samples, traced)
+    else:
+        samples = _samples(sample_folder, how)
     models = find_models(recipe, progress, random_weights=random_weights)
     libraries = {name: version(name) for name in _LIBRARIES}
     key = key_of(libraries, traced, [identity(sample) for sample in samples])
@@ -162,17 +167,19 @@ def _overflow_samples(samples: Samples, traced: Precision) -> list[Image.Image]:
     return [sample.load() for sample in samples.for_ranges[:shipped] + own]
 
 
-def _samples(folder: Path | None) -> list[Image.Image]:
+def _samples(folder: Path | None, how: ReadOptions) -> list[Image.Image]:
     paths = photos()
     if folder is not None:
-        own = images_in(folder) if folder.is_dir() else []
+        own = (
+            [path for path in images_in(folder) if how.takes(path.name)] if folder.is_dir() else []
+        )
         if not 1 <= len(own) <= _MOST_SAMPLES:
             raise InputError(
                 f"--samples needs a folder with 1 to {_MOST_SAMPLES} images directly in it, and "
                 f"{folder} has {len(own)}."
             )
         paths += own
-    return [load_image(path) for path in paths]
+    return [load_image(path, how.bit_depth) for path in paths]
 
 
 def _generator_graphs(

@@ -11,6 +11,7 @@ from onesdaug.bundle.recipe import Recipe
 from onesdaug.engines.build import Flavour, build_engines, find_builder
 from onesdaug.engines.table import backend_info, choose_precision
 from onesdaug.errors import InputError, require
+from onesdaug.inputs.options import DEFAULTS, ReadOptions
 from onesdaug.progress import SILENT, Progress
 from onesdaug.workflows.torch_setup import start_torch
 
@@ -25,6 +26,7 @@ def export_bundle(
     precision: Precision | None = None,
     keep_fp32: Collection[str] = (),
     samples: Path | None = None,
+    how: ReadOptions = DEFAULTS,
     max_batch: int | None = None,
     random_weights: bool = False,
     tensorrt: Flavour = "auto",
@@ -35,6 +37,11 @@ def export_bundle(
     for name in keep_fp32:
         if name not in _GRAPHS:
             raise InputError(f"--keep-fp32 takes {', '.join(_GRAPHS)} (got {name!r}).")
+    if how != DEFAULTS and not samples:
+        raise InputError(
+            "For export, --bit-depth, --include and --exclude say how to read --samples. Give that "
+            "folder, or leave them out."
+        )
     precision = choose_precision(target, precision)
     if gpu and target != "trt":
         raise InputError(f"--gpu is for TensorRT's engines. Leave it out for --target {target}.")
@@ -56,6 +63,7 @@ def export_bundle(
         max_batch=max_batch,
         random_weights=random_weights,
         sample_folder=samples,
+        how=how,
         progress=progress,
     )
 

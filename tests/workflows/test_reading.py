@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from onesdaug.export.precision.samples import find_samples
 from onesdaug.inputs import folders
+from onesdaug.inputs.options import DEFAULTS, ReadOptions
 from tests.support.commands import QUICK, run
 
 
@@ -66,6 +68,15 @@ def test_infer_eval_and_augment_read_as_they_are_told(cpu_bundle, twins, tmp_pat
         )
     assert results[0] == results[1]
     assert all(results[0])
+
+
+def test_the_samples_of_an_export_are_read_as_it_is_told(twins):
+    plain, deep = (
+        find_samples(folder, how, large=False, random_weights=True).for_ranges
+        for folder, how in zip(twins, [DEFAULTS, ReadOptions(12, exclude=["*.bmp"])], strict=True)
+    )
+    assert [one.identity for one in deep] == [one.identity for one in plain]
+    run("export", "--target", "cpu", "--bit-depth", 12).failed(2, "--samples")
 
 
 def test_one_photo_is_enrolled_under_its_label(cpu_bundle, enrolled, queries, tmp_path):

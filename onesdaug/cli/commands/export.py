@@ -13,7 +13,10 @@ from onesdaug.cli.display import (
     show,
     show_json,
 )
+from onesdaug.cli.read_options import IMAGES, read_options
+from onesdaug.cli.settings import Changes
 from onesdaug.engines.table import BACKENDS
+from onesdaug.inputs.options import ReadOptions
 
 if TYPE_CHECKING:
     from onesdaug.bundle import Bundle
@@ -32,6 +35,7 @@ def _encoder(metavar: str, help: str) -> object:
     return Option(metavar=metavar, help=help, rich_help_panel="The encoder (default: its own)")
 
 
+@read_options(*IMAGES)
 def export(
     target: Annotated[
         options.Target,
@@ -109,6 +113,8 @@ def export(
     ] = False,
     tensorrt: options.TensorRT = "auto",
     gpu: options.Gpu = None,
+    *,
+    reading: Changes,
     as_json: options.AsJson = False,
 ) -> None:
     """Turn a recipe's models into a bundle, checking each graph against its original."""
@@ -152,6 +158,7 @@ def export(
             precision=precision,
             keep_fp32=keep_fp32 or (),
             samples=samples,
+            how=ReadOptions(**reading),
             max_batch=max_batch,
             random_weights=random_weights,
             tensorrt=tensorrt,

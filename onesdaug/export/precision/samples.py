@@ -15,6 +15,7 @@ from onesdaug.errors import InputError
 from onesdaug.inputs.decoding import load_image
 from onesdaug.inputs.folders import walk
 from onesdaug.inputs.images import identity
+from onesdaug.inputs.options import DEFAULTS, ReadOptions
 from onesdaug.inputs.samples import photos
 
 FEWEST, _MOST, _MOST_IF_LARGE = 16, 128, 32
@@ -44,7 +45,9 @@ def spread(items: Sequence[T], most: int) -> list[T]:
     return [items[place] for place in places.round().astype(int)]
 
 
-def find_samples(folder: Path | None, *, large: bool, random_weights: bool) -> Samples:
+def find_samples(
+    folder: Path | None, how: ReadOptions = DEFAULTS, *, large: bool, random_weights: bool
+) -> Samples:
     """Search `folder` to any depth, and hold out every fourth image for the comparison.
 
     A `large` generator takes a minute for each image, so fewer are used.
@@ -53,8 +56,9 @@ def find_samples(folder: Path | None, *, large: bool, random_weights: bool) -> S
     shipped = [_sample(partial(load_image, path)) for path in photos()]
     if folder is None and random_weights:
         return Samples(shipped, [_sample(partial(_mirrored_part, one)) for one in shipped])
-    paths = spread(list(walk(folder)), 2 * most) if folder else []
-    known = {one.identity: one for one in (_sample(partial(load_image, path)) for path in paths)}
+    paths = spread(list(walk(folder, how)), 2 * most) if folder else []
+    found = (_sample(partial(load_image, path, how.bit_depth)) for path in paths)
+    known = {one.identity: one for one in found}
     own = spread(
         [one for one in known.values() if all(one.identity != s.identity for s in shipped)], most
     )
