@@ -59,9 +59,9 @@ def read_class_folders(root: Path, how: ReadOptions, passed: PassedOver) -> Clas
     flat = len(held) == 1 and not how.label_from and "/".join(*held).lower() in _WRAPPERS
     if flat or not held:
         raise InputError(
-            f"{root} has no subfolders of classes with images{how.among}. Put each class's images in a folder "
-            "of its own, or give a CSV file with the columns filename,label. For `enroll`, --label "
-            "gives them all one class."
+            f"{root} has no subfolders of classes with images{how.among}. Put each class's images "
+            "in a folder of its own, or give a CSV file with the columns filename,label. For "
+            "`enroll`, --label gives them all one class."
         )
     places = _unwrapped(list(held))
     if not how.label_from:

@@ -57,8 +57,8 @@ def find_samples(
     if folder is None and random_weights:
         return Samples(shipped, [_sample(partial(_mirrored_part, one)) for one in shipped])
     paths = spread(list(walk(folder, how)), 2 * most) if folder else []
-    found = (_sample(partial(load_image, path, how.bit_depth)) for path in paths)
-    known = {one.identity: one for one in found}
+    read = (_sample(partial(load_image, path, how.bit_depth)) for path in paths)
+    known = {one.identity: one for one in read}
     own = spread(
         [one for one in known.values() if all(one.identity != s.identity for s in shipped)], most
     )
