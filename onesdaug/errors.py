@@ -77,6 +77,11 @@ def is_out_of_memory(error: Exception) -> bool:
     )
 
 
+def is_disk_full(error: Exception) -> bool:
+    """Return whether an error is a write that a full disk or a quota refused."""
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
 def explain(error: Exception) -> str:
     """Return a message for the user that gives the cause of any error, and a remedy."""
     if isinstance(error, OnesdaugError):
@@ -84,8 +89,8 @@ def explain(error: Exception) -> str:
     if is_out_of_memory(error):
         return "Out of memory. Close other programs, or lower --batch-size or --size."
     if isinstance(error, OSError) and error.errno is not None:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        return f"{error}. {'Free some space' if full else 'Check that path'}, then run it again."
+        remedy = "Free some space" if is_disk_full(error) else "Check that path"
+        return f"{error}. {remedy}, then run it again."
     return (
         f"Unexpected {type(error).__name__}: {error}\nRun it again with ONESDAUG_DEBUG=1 for a "
         "traceback, and report that as a bug."

@@ -12,7 +12,7 @@ import shutil
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from tempfile import SpooledTemporaryFile, gettempdir
 from typing import TypeVar
@@ -42,14 +42,26 @@ def read_beforehand(
         try:
             for count, result in enumerate(_in_threads(read, items), 1):
                 progress.update("checking the images", count)
-                if spool.tell() < room:
-                    pickle.dump(result, spool, pickle.HIGHEST_PROTOCOL)
-                    kept += 1
+                if not spool.closed and spool.tell() < room:
+                    kept = kept + 1 if _keep(result, spool) else 0
         except InputError as error:
             raise InputError(f"{error} {remedy}".strip()) from error
-        spool.seek(0)
+        if kept:
+            spool.seek(0)
         stored = (pickle.load(spool) for _ in range(kept))
         yield count, chain(stored, map(read, islice(items, kept, count)) if kept < count else ())
+
+
+def _keep(result: object, spool: SpooledTemporaryFile[bytes]) -> bool:
+    """Append `result` to the spool. If the disk refuses, close the spool and return False."""
+    try:
+        pickle.dump(result, spool, pickle.HIGHEST_PROTOCOL)
+        spool.flush()
+    except OSError:  # A quota, or a disk that filled meanwhile. The images are decoded again.
+        with suppress(OSError):
+            spool.close()
+        return False
+    return True
 
 
 def _room() -> int:

@@ -25,7 +25,7 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
 )
 
-from onesdaug.errors import InputError, OnesdaugError
+from onesdaug.errors import InputError, OnesdaugError, is_disk_full
 from onesdaug.files import file_digest, key_of, staged
 from onesdaug.progress import SILENT, Progress
 
@@ -179,6 +179,8 @@ class ModelSource:
         except (OnesdaugError, MemoryError):
             raise
         except Exception as error:  # Each loader has its own ways to reject a file.
+            if is_disk_full(error):
+                raise
             raise InputError(
                 f"Cannot load the {self.role} {self.spec}: {type(error).__name__}: {error}\n"
                 f"Check that its files are whole, or give another --{self.role}."

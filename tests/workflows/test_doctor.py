@@ -35,9 +35,9 @@ def test_a_machine_without_a_gpu_is_told_what_to_do(trt_bundle, cuda):
 
 def test_engines_from_another_tensorrt_need_a_build(trt_bundle, copy_of, cuda):
     bundle = copy_of(trt_bundle)
-    manifest = json.loads((bundle.folder / "manifest.json").read_text())
-    manifest["engines"]["encode"]["version"] = "0.9"
-    (bundle.folder / "manifest.json").write_text(json.dumps(manifest))
+    engines = bundle.manifest.engines
+    engines["encode"] = engines["encode"].model_copy(update={"version": "0.9"})
+    bundle.save()
     found = examined(bundle)
     assert found["GPU"].startswith("ok: Fake RTX (compute capability 8.6), 1.00 GiB free")
     assert "0.9" in found["backend"]
