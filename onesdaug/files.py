@@ -14,8 +14,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from filelock import FileLock, Timeout
-
 from onesdaug.errors import InputError
 
 DATA = Path(__file__).parent / "data"
@@ -89,6 +87,8 @@ def locked(lock: Path, busy: str, *, abandoned: str = ".*") -> Iterator[None]:
     The lock is released when its holder dies. `abandoned` matches the scratch files beside the lock
     that a killed holder may have left, which are deleted.
     """
+    from filelock import FileLock, Timeout  # Imported late, to keep `--help` quick.
+
     lock.parent.mkdir(parents=True, exist_ok=True)
     try:
         held = FileLock(lock).acquire(timeout=0)
