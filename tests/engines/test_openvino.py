@@ -8,7 +8,7 @@ import pytest
 
 from onesdaug.bundle import Bundle
 from onesdaug.engines import loading
-from onesdaug.engines.openvino import linear_layers
+from onesdaug.engines.openvino import linear_layers, ov
 from onesdaug.engines.openvino.backend import OpenVinoBackend
 from onesdaug.runtime.chain import Chain
 from tests.support.commands import QUICK, run
@@ -110,6 +110,17 @@ def test_int8_linear_layers_as_convolutions_give_the_same_features(int8_bundle, 
             found.append(chain._load("condition").run_once(inputs)["image_kv"])
         assert bool(replaced) == slow
     assert relative(*found) < 0.02
+
+
+def test_int8_linear_weights_are_stored_in_the_order_of_the_kernels(int8_bundle):
+    """Otherwise a transposed copy of them stays in memory beside the kernels' own."""
+    graph = int8_bundle.manifest.graphs["denoise"]
+    model = ov.Core().read_model(int8_bundle.path(graph.onnx))
+    model.reshape({name: list(spec.full_shape(1, 2)) for name, spec in graph.inputs.items()})
+    products = [node for node in model.get_ops() if node.get_type_name() == "MatMul"]
+    linear = [node for node in products if linear_layers._int8_weight(node.input_value(1))]
+    assert linear
+    assert all(node.get_attributes()["transpose_b"] for node in linear)
 
 
 def test_importing_and_running_openvino_sends_no_telemetry(int8_bundle, episode, tmp_path):

@@ -48,9 +48,11 @@ def _int8_weight(value: Any) -> tuple[Any, Any] | None:
 
 
 def _replace(product: Any, integers: Any, scales: Any) -> None:
-    inputs, outputs = integers.get_output_shape(0)
+    if not product.get_attributes()["transpose_b"]:  # As the `cpu` target stores it.
+        integers = ops.transpose(integers, [1, 0])
+    outputs, inputs = integers.get_output_shape(0)
     by_channel = [outputs, 1, 1, 1]
-    kernel = ops.reshape(ops.transpose(integers, [1, 0]), [outputs, inputs, 1, 1], False)
+    kernel = ops.reshape(integers, [outputs, inputs, 1, 1], False)
     weight = ops.multiply(ops.convert(kernel, np.float32), ops.reshape(scales, by_channel, False))
     # Tokens become the pixels of one row. With channels last in memory, nothing has to move.
     row = ops.reshape(product.input_value(0), [1, 1, -1, inputs], False)

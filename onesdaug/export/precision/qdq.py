@@ -43,6 +43,28 @@ def add_twins(graph: ir.Graph, site: Site, ranges: Ranges, scheme: Scheme) -> fl
     return smoothing.noise / max(sum(float(one.variance.sum()) for one in results), 1e-30)
 
 
+def _store_outputs_first(graph: ir.Graph, product: ir.Node) -> None:
+    """Store a linear layer's integer weights transposed, and put a `Transpose` after them."""
+    weight = product.inputs[1]
+    assert weight is not None
+    dequantise = weight.producer()
+    assert dequantise is not None
+    integers = dequantise.inputs[0]
+    assert integers is not None
+    assert integers.const_value is not None
+    stored = np.ascontiguousarray(integers.const_value.numpy().T)
+    integers.const_value = ir.tensor(stored, name=integers.name)
+    integers.shape = weight.shape = ir.Shape(stored.shape)
+    dequantise.attributes["axis"] = ir.AttrInt64("axis", 0)
+    name = f"{weight.name}.transposed"
+    restored = ir.val(name, weight.dtype)
+    perm = [ir.AttrInt64s("perm", [1, 0])]
+    graph.insert_before(
+        product, ir.Node("", "Transpose", [weight], perm, outputs=[restored], name=name)
+    )
+    product.replace_input_with(1, restored)
+
+
 class _Twins:
     """A small model of one site's layers, with what the quantiser must know about it."""
 
@@ -109,6 +131,9 @@ class _Twins:
         """Quantise the model, and move its nodes into `graph` on the site's activation."""
         quantised = ir.from_proto(self._quantised()).graph
         quantised.sort()
+        if self._scheme.outputs_first:
+            for product in [node for node in quantised if node.op_type == "MatMul"]:
+                _store_outputs_first(quantised, product)
         quantised.inputs[0].replace_all_uses_with(self._site.source)
         nodes, constants = list(quantised), list(quantised.initializers.values())
         quantised.outputs.clear()

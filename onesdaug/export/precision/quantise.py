@@ -26,7 +26,7 @@ from onesdaug.export.precision.schemes import Scheme
 from onesdaug.export.to_onnx import marked_path, quiet, save_forms
 from onesdaug.progress import Progress
 
-VERSION = 1
+VERSION = 2
 """Raise it when a change to this package changes the 8-bit graphs, so that they are made again."""
 _PROBE_LIMIT = 0.4
 """The largest error allowed on the probe, which is looser than that on the held-out images.

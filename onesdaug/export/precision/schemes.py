@@ -33,6 +33,14 @@ class Scheme:
         """Whether convolutions output 8 bits too. ONNX Runtime has a fast kernel only for those."""
         return self.int8_form == "requantised"
 
+    @property
+    def outputs_first(self) -> bool:
+        """Whether a linear layer's weights are stored as (outputs, inputs), unlike ONNX's own.
+
+        OpenVINO's kernels take that order. Given the other, it may hold a transposed copy as well.
+        """
+        return self.int8_form == "unsigned"
+
 
 _FP8 = QuantType.QFLOAT8E4M3FN
 # Without VNNI, x86 adds each pair of byte products in 16 bits, where 2 x 255 x 127 saturates and
