@@ -5,6 +5,7 @@ import onnx_ir as ir
 import onnxruntime
 import pytest
 
+from onesdaug.engines.openvino import linear_layers, ov
 from onesdaug.export.precision import qdq, smoothing
 from onesdaug.export.precision.guard import harm_of, keep_within_tolerance
 from onesdaug.export.precision.layers import find_layers
@@ -65,6 +66,18 @@ def test_the_ranges_are_numpys(tmp_path):
 def test_a_layer_is_near_its_float_product(tmp_path, target, precision, limit):
     found = quantised(tmp_path, NOISE, target=target, precision=precision)
     assert limit / 4 < relative(found, NOISE[-1] @ WEIGHT) < limit
+
+
+@pytest.mark.parametrize("target", ["cpu", "openvino"])
+def test_either_order_of_the_weights_runs_as_a_convolution_on_openvino(tmp_path, target):
+    expected = quantised(tmp_path, NOISE, target=target)
+    assert relative(expected, NOISE[-1] @ WEIGHT) < 0.02
+    model = ov.Core().read_model(tmp_path / "mixed.onnx")
+    model.reshape([100, 64])
+    linear_layers.use_convolutions(model)
+    assert "MatMul" not in {node.get_type_name() for node in model.get_ops()}
+    compiled = ov.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    assert relative(compiled(NOISE[-1, :100])[0], expected[:100]) < 1e-3
 
 
 def test_smoothquant_saves_a_layer_with_outlier_channels(tmp_path, monkeypatch):
