@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -29,6 +30,13 @@ WORKER = os.environ.get("PYTEST_XDIST_WORKER")
 
 def pytest_addoption(parser):
     parser.addoption("--full-size", action="store_true", help="run the full-size tests too")
+
+
+def pytest_collection_finish():
+    # The model libraries are loaded by now. Export collects garbage after every graph, and would
+    # walk their millions of objects each time.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

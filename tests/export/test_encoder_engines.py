@@ -1,4 +1,4 @@
-"""Each encoder of the method at its real size: FP16 graphs, half arithmetic and real engines."""
+"""Each encoder of the method: FP16 graphs, half arithmetic and real engines."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from onesdaug.bundle import Bundle
 from onesdaug.engines.build import find_builder
 from onesdaug.errors import BackendError
 from tests.support.commands import run
-from tests.support.encoders import write_encoder
+from tests.support.encoders import SHALLOW, write_encoder
 from tests.support.pictures import features, garment, photo, relative
 
 WIDTHS = {"convnet": 64, "resnet12": 640, "vit-small": 384, "swin-tiny": 768, "optimum": 32}
@@ -15,9 +15,13 @@ IMAGES = [photo((101, 60)), garment(), photo((84, 84))]
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", WIDTHS)
-def test_an_encoder_exports_in_fp16_and_builds_as_an_engine(tmp_path, kind):
-    path, embed = write_encoder(kind, tmp_path / "model")
+@pytest.mark.parametrize(
+    ("kind", "shallow"),
+    [(kind, kind in SHALLOW) for kind in WIDTHS]
+    + [pytest.param(kind, False, marks=pytest.mark.full_size) for kind in SHALLOW],
+)
+def test_an_encoder_exports_in_fp16_and_builds_as_an_engine(tmp_path, kind, shallow):
+    path, embed = write_encoder(kind, tmp_path / "model", shallow=shallow)
     folder = ("--bundle", tmp_path / "bundle")
     run(
         "export", "--target", "torch", "--generator", "none", "--encoder", path, *folder

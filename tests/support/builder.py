@@ -62,7 +62,8 @@ def operations(bundle, name):
     weights = {tensor.name: list(tensor.dims) for tensor in inferred.initializer}
     found = {}
     for node in inferred.node:
-        if node.op_type in ("QuantizeLinear", "DequantizeLinear") and node.input[0] in weights:
+        passes_on = node.op_type in ("QuantizeLinear", "DequantizeLinear", "Transpose")
+        if passes_on and node.input[0] in weights:
             weights[node.output[0]] = weights[node.input[0]]
         elif (
             node.op_type in ("Conv", "ConvTranspose", "MatMul", "Gemm") and node.input[1] in weights

@@ -11,6 +11,8 @@ TIMM = {
     "vit-small": "vit_small_patch16_224.augreg_in1k",
     "swin-tiny": "swin_tiny_patch4_window7_224.ms_in1k",
 }
+# Each kind of block once, at its real width. Tracing takes several seconds a block.
+SHALLOW = {"vit-small": {"depth": 2}, "swin-tiny": {"depths": [1, 1, 2, 1]}}
 
 
 def write_onnx(path, model, example, outputs, *, opset=14, dynamic=True):
@@ -52,7 +54,7 @@ def optimum_folder(folder):
     return lambda images: network.model(**processor(images, return_tensors="pt")).pooler_output
 
 
-def write_encoder(kind, folder):
+def write_encoder(kind, folder, *, shallow=False):
     """Returns the path for `--encoder`, and the features by its own library, if it has one."""
     if kind == "optimum":
         return folder, optimum_folder(folder)
@@ -61,9 +63,10 @@ def write_encoder(kind, folder):
         torch.save(feat_model(kind), folder / "max_acc.pth")
         return folder / "max_acc.pth", None
     torch.manual_seed(0)
-    model = timm.create_model(TIMM[kind]).half().float().eval()
+    arguments = SHALLOW[kind] if shallow else {}
+    model = timm.create_model(TIMM[kind], **arguments).half().float().eval()
     config = {"architecture": TIMM[kind].split(".")[0], "pretrained_cfg": model.pretrained_cfg}
-    write_timm_encoder(folder, model, config)
+    write_timm_encoder(folder, model, config | {"model_args": arguments})
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
 
     def embed(images):
