@@ -16,9 +16,12 @@ VIEWS = 64
 CLASSES = 10_000
 IMAGES = 250_000
 """The most images in an episode or an enrolment."""
+UNLABELLED = 4000
+"""The most unlabelled images that are used. A larger pool is sampled, and not refused."""
 ENROLMENT_BYTES = 4 << 30
 NAME_LENGTH = 255
 """The most characters in a class's name."""
+DESCRIPTION_LENGTH = 2000
 
 
 def check_size(classes: int, images: int, origin: object) -> None:

@@ -3,9 +3,16 @@
 from __future__ import annotations
 
 from difflib import get_close_matches
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    model_serializer,
+    model_validator,
+)
 
 from onesdaug.errors import InputError
 
@@ -30,6 +37,19 @@ class Schema(BaseModel):
             if name.endswith("version") and isinstance(data[name], bool):  # True equals 1.
                 raise ValueError(f"{name} must be a number")
         return data
+
+
+class ExtendedSchema(Schema):
+    """A schema whose `extensions` are written only where they are used.
+
+    Cache keys are hashes of what is written, so a field that is added later changes no old key.
+    """
+
+    extensions: ClassVar[tuple[str, ...]]
+
+    @model_serializer(mode="wrap")
+    def _without_unused(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {name: v for name, v in dump(self).items() if v or name not in self.extensions}
 
 
 def _short(text: str) -> str:

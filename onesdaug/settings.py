@@ -74,17 +74,34 @@ class ClassifierSettings(ViewSettings[Unset]):
         ge=0,
         le=1,
     )
-    head: Literal["prototype", "logistic", "adapted", "pool"] | Unset = _setting(
-        "The classifier on the features. `adapted` and `pool` need a bundle from `adapt`.",
-        "prototype",
-        scoring=True,
+    head: Literal["auto", "prototype", "logistic", "ridge", "lda", "adapted", "pool"] | Unset = (
+        _setting(
+            "The classifier on the features. `adapted` and `pool` need a bundle from `adapt`.",
+            "prototype",
+            scoring=True,
+        )
+    )
+    logistic_c: float | Unset = _setting(
+        "The logistic head's C. More fits the examples closer.", 1.0, scoring=True, ge=1e-6, le=1e6
+    )
+    ridge_penalty: float | Unset = _setting(
+        "The ridge head's penalty. Less fits the examples closer.", 0.1, scoring=True, ge=1e-6
+    )
+    lda_shrinkage: float | Unset = _setting(
+        "How far the lda head shrinks its covariance to a sphere.", 0.5, scoring=True, ge=1e-3, le=1
+    )
+    names: bool | Unset = _setting(
+        "Let auto and ridge use class names, if the bundle has a text tower.", True, scoring=True
+    )
+    calibrate: bool | Unset = _setting(
+        "Fit the confidence of prototype and logistic, as the other heads do.", False, scoring=True
     )
     metric: Literal["euclidean", "cosine"] | Unset = _setting(
         "How a query is compared with a class.", scoring=True
     )
     # Where a recipe leaves it out, export takes the one that the encoder was trained with.
     temperature: float | Unset = _setting(
-        "Divides the logits before the softmax.", 1.0, scoring=True, ge=1e-6
+        "Divides the logits, unless their confidence is fitted.", 1.0, scoring=True, ge=1e-6
     )
 
 

@@ -24,6 +24,7 @@ from tests.support.datasets import GARMENTS, write_garments, write_samples
 from tests.support.fake_cuda import FakeCuda
 from tests.support.levers import write_levers
 from tests.support.pictures import garment
+from tests.support.text_models import write_edge_recipe
 
 WORKER = os.environ.get("PYTEST_XDIST_WORKER")
 
@@ -52,7 +53,7 @@ def pytest_runtest_setup(item):
 def exported(factory, target, start=None, recipe=None, precision=None):
     """Exported as a user would, to the default folder: once, for all of pytest's workers."""
     base = factory.getbasetemp()
-    name = f"exported-{target}-{precision}{'-own' * bool(recipe)}"
+    name = f"exported-{target}-{precision}{f'-{recipe.__name__}' if recipe else ''}"
     shared = (base.parent if WORKER else base) / name
     shared.mkdir(exist_ok=True)
     with FileLock(shared / "lock"), pytest.MonkeyPatch.context() as patch:
@@ -86,6 +87,12 @@ def cpu_bundle(tmp_path_factory):
 def lever_bundle(tmp_path_factory, cpu_bundle):
     """In FP32: pruned, with a LoRA, a tiny VAE and feature reuse."""
     return exported(tmp_path_factory, "cpu", cpu_bundle, write_levers)
+
+
+@pytest.fixture(scope="session")
+def edge_bundle(tmp_path_factory):
+    """The edge recipe with a tiny, random SigLIP."""
+    return exported(tmp_path_factory, "cpu", recipe=write_edge_recipe)
 
 
 @pytest.fixture(scope="session")

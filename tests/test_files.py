@@ -7,7 +7,8 @@ import stat
 import pytest
 
 from onesdaug.errors import InputError
-from onesdaug.fewshot.enrolment import Enrolment, lock_enrolment
+from onesdaug.fewshot.enrolment import Enrolment
+from onesdaug.fewshot.enrolment_file import lock_enrolment
 from onesdaug.files import staged, write_atomically
 from tests.support.commands import run
 

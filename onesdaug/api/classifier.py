@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+from PIL import Image
 
 from onesdaug.api import release1
 from onesdaug.api.images import Images, is_grey_stack, several
@@ -20,16 +21,20 @@ from onesdaug.bundle import Bundle
 from onesdaug.bundle.settings import Settings
 from onesdaug.bundle.tuned import tuned_settings
 from onesdaug.errors import InputError, InputWarning, naming_arguments
-from onesdaug.fewshot.enrolment import EnrolledExample, Enrolment, lock_enrolment
+from onesdaug.fewshot import knowledge
+from onesdaug.fewshot.enrolment import Enrolment
+from onesdaug.fewshot.enrolment_file import EnrolledExample, lock_enrolment
 from onesdaug.fewshot.heads import head_of
-from onesdaug.fewshot.predictor import UNKNOWN, Prediction, Predictor
+from onesdaug.fewshot.prediction import UNKNOWN, Prediction
+from onesdaug.fewshot.predictor import Predictor
+from onesdaug.fewshot.unlabelled import sample_pool
 from onesdaug.inputs.decoding import ImageLike, as_image
 from onesdaug.schema import refuse_newer, validate
 from onesdaug.settings import ClassifierSettings
 from onesdaug.text import class_name
 
 Label = str | int
-_PICKLE_VERSION = 2
+_PICKLE_VERSION = 3
 
 
 class NotFittedError(InputError, AttributeError):
@@ -56,6 +61,11 @@ class _Fitted:
             raise NotFittedError("Classifying needs two classes. Call partial_fit with another.")
         return self.predictor
 
+    def stored(self) -> Enrolment:
+        """Return the enrolment as it is to be saved: with the settings in effect, and its fit."""
+        enrolment = self.enrolment.queried_with(self.settings)
+        return self.predictor.stored_in(enrolment) if self.predictor else enrolment
+
     def typed(self, names: Iterable[str]) -> np.ndarray:
         return np.array(list(names), int if self.enrolment.header.integer_labels else str)
 
@@ -77,7 +87,8 @@ class Classifier(Parameters, ClassifierSettings[None]):
     Args:
         bundle: What `load_bundle` returned.
         threshold: `predict` answers "unknown", or -1 among integers, for an image whose `distance`
-            is greater than this.
+            is greater than this. "auto" fits a threshold on a better score.
+        accept: The share of known images that the threshold "auto" accepts. The default is 0.95.
         bit_depth: How many bits of a 16- or 32-bit image's pixels the camera fills, from 8 to 32.
         **settings: `views`, `noise`, `head` and the other settings of `onesdaug infer`, with
             underscores. They take effect at `fit`. Those that are left out are the tuned ones,
@@ -86,7 +97,8 @@ class Classifier(Parameters, ClassifierSettings[None]):
 
     bundle: LoadedBundle
     _: KW_ONLY
-    threshold: float | None = None
+    threshold: float | Literal["auto"] | None = None
+    accept: float | None = None
     bit_depth: int | None = None
 
     @property
@@ -96,12 +108,24 @@ class Classifier(Parameters, ClassifierSettings[None]):
         return self._state().classes
 
     @naming_arguments()
-    def fit(self, X: Images, y: Iterable[Label]) -> Classifier:
+    def fit(
+        self,
+        X: Images,
+        y: Iterable[Label],
+        *,
+        descriptions: Mapping[Any, str] | None = None,
+        unlabelled: Images | None = None,
+        validation: tuple[Images, Iterable[Label]] | None = None,
+    ) -> Classifier:
         """Augment and encode labelled examples, in the place of any earlier ones.
 
         Args:
             X: The images.
             y: A label for each, of two classes or more.
+            descriptions: By class, words to use in the place of its name. A class that is described
+                needs no image. The bundle must have a text tower.
+            unlabelled: Images of these classes that have no labels. Up to 4,000 are used.
+            validation: Other images and their labels, to fit the confidence and the threshold on.
 
         Returns:
             This classifier.
@@ -110,16 +134,28 @@ class Classifier(Parameters, ClassifierSettings[None]):
             InputError: An image cannot be read, or a label or a setting is invalid. The classifier
                 is then unchanged.
         """
-        return self._add(X, y, fresh=True)
+        return self._add(X, y, descriptions or {}, unlabelled, validation, fresh=True)
 
     @naming_arguments()
-    def partial_fit(self, X: Images, y: Iterable[Label], classes: object = None) -> Classifier:
+    def partial_fit(
+        self,
+        X: Images,
+        y: Iterable[Label],
+        classes: object = None,
+        *,
+        descriptions: Mapping[Any, str] | None = None,
+        unlabelled: Images | None = None,
+        validation: tuple[Images, Iterable[Label]] | None = None,
+    ) -> Classifier:
         """Add labelled examples to the earlier ones, which are not encoded again.
 
         Args:
             X: The images.
             y: A label for each, of a new class or a known one.
             classes: Accepted for scikit-learn, and unused.
+            descriptions: As for `fit`. They are added to the earlier ones.
+            unlabelled: As for `fit`. They replace the earlier ones.
+            validation: As for `fit`. They replace the earlier ones.
 
         Returns:
             This classifier.
@@ -127,7 +163,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
         Raises:
             InputError: As for `fit`, or the labels are of another type than the earlier ones.
         """
-        return self._add(X, y, fresh=False)
+        return self._add(X, y, descriptions or {}, unlabelled, validation, fresh=False)
 
     @naming_arguments()
     def remove(self, label: Label) -> Classifier:
@@ -162,7 +198,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
                 `threshold` is not from 0 to 2.
             OnesdaugError: The backend failed, or a graph gave NaN or infinity.
         """
-        state, threshold = self._state(), self.threshold
+        state, threshold = self._thresholded(), None if self.threshold == "auto" else self.threshold
         unknown = "-1" if state.enrolment.header.integer_labels else UNKNOWN
         state.ready().check_threshold(threshold, unknown)
         found = self._predictions(state, X)
@@ -170,7 +206,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
 
     @naming_arguments()
     def predict_proba(self, X: Images) -> np.ndarray:
-        """Score each image for each class, by a softmax with no confidence calibration.
+        """Score each image for each class, as `onesdaug classify` does.
 
         Args:
             X: The images.
@@ -233,9 +269,9 @@ class Classifier(Parameters, ClassifierSettings[None]):
             InputError: Nothing has been fitted, `threshold` or `bit_depth` is invalid, or another
                 process is changing or serving the file.
         """
-        state = self._state()
-        enrolment = state.enrolment.queried_with(state.settings).with_defaults(
-            threshold=self.threshold, bit_depth=self.bit_depth
+        state = self._thresholded()
+        enrolment = state.stored().with_defaults(
+            threshold=self.threshold, accept=self.accept, bit_depth=self.bit_depth
         )
         for name, value in self._changes().items():
             if value != (in_effect := getattr(state.settings, name)):
@@ -265,7 +301,8 @@ class Classifier(Parameters, ClassifierSettings[None]):
             InputError: The file is missing or damaged, or was made with another encoder.
         """
         enrolment = Enrolment.load(Path(path))
-        saved = {"threshold": enrolment.header.threshold, "bit_depth": enrolment.header.bit_depth}
+        saved = enrolment.header.model_dump(include={"threshold", "accept", "bit_depth"})
+        saved |= {"threshold": "auto"} if saved["accept"] else {}
         self = cls(bundle).set_params(**saved | params)
         stored = loaded(bundle)._chain.bundle
         settings = enrolment.settings_for(stored, path, self._changes(), PythonWarnings())
@@ -318,16 +355,50 @@ class Classifier(Parameters, ClassifierSettings[None]):
         return _Fitted(stored, Enrolment.empty(stored, settings), settings)
 
     def _keep(self, enrolment: Enrolment, settings: Settings) -> None:
-        fitted = _Fitted(self.bundle._chain.bundle, enrolment, settings)
+        fitted = _Fitted(self.bundle._chain.bundle, self._accepting(enrolment), settings)
         _ = fitted.predictor  # Fit the head now, so that a failure leaves the earlier state.
         self._fitted = fitted
 
-    def _add(self, images: Images, y: Iterable[Label], *, fresh: bool) -> Classifier:
-        labels, integers = _names(y)
+    def _accepting(self, enrolment: Enrolment) -> Enrolment:
+        """Return the enrolment with a fitted threshold if `threshold` is "auto", else with none."""
+        auto = self.threshold == "auto"
+        if not (auto or enrolment.header.accept):
+            return enrolment
+        return enrolment.with_defaults(
+            threshold="auto" if auto else None, accept=self.accept, bit_depth=None
+        )
+
+    def _thresholded(self) -> _Fitted:
+        """Return the state, fitted again if `threshold` or `accept` has been set since."""
+        state = self._state()
+        if self._accepting(state.enrolment).header.accept != state.enrolment.header.accept:
+            with loaded(self.bundle)._turn():
+                state = self._state()
+                self._keep(state.enrolment, state.settings)
+        return self._state()
+
+    def _add(
+        self,
+        images: Images,
+        y: Iterable[Label],
+        descriptions: Mapping[Any, str],
+        unlabelled: Images | None,
+        validation: tuple[Images, Iterable[Label]] | None,
+        *,
+        fresh: bool,
+    ) -> Classifier:
+        (labels, integers), (described, numbered) = _names(y), _names(descriptions)
+        if labels and described and integers != numbered:
+            raise InputError("The keys of descriptions must be of the same type as the labels.")
+        integers = integers or numbered
         sources = _labelled(images, labels)
-        _same_length(len(sources), len(labels))
-        if fresh and len(set(labels)) < 2:
+        texts = dict(zip(described, map(str, descriptions.values()), strict=True))
+        if sources or labels or not (texts or unlabelled is not None or validation):
+            _same_length(len(sources), len(labels))
+        if fresh and len({*labels, *texts}) < 2:
             raise InputError("fit needs examples of two classes or more, and was given one.")
+        if not isinstance(validation, tuple | list | None) or len(validation or "Xy") != 2:
+            raise InputError("validation must be a pair of images and their labels: (X, y).")
         with loaded(self.bundle)._turn() as chain:
             if fresh or "_fitted" not in vars(self):
                 start = tuned_settings(chain.bundle, PythonWarnings())
@@ -342,16 +413,31 @@ class Classifier(Parameters, ClassifierSettings[None]):
                 "encoder, give head='prototype'."
             )
             before.check(chain.bundle, "This classifier", adding=True)
-            if integers != before.header.integer_labels:
+            if (labels or texts) and integers != before.header.integer_labels:
                 raise InputError("Labels must be all strings or all integers, as the earlier are.")
-            first = len(before.header.examples)
-            decoded = (as_image(source, self.bit_depth) for source in sources)
-            examples = (
-                (EnrolledExample.of(labels[row], _name(sources[row], first + row), image), image)
-                for row, image in enumerate(decoded)
-            )
-            self._keep(before.adding(chain, examples), settings)
+            after = knowledge.described(before, chain.bundle, texts)
+            after = after.adding(chain, self._examples(sources, labels, len(before.features)))
+            if validation:
+                truth = _names(validation[1])[0]
+                others = _labelled(validation[0], truth)
+                _same_length(len(others), len(truth))
+                checks = self._examples(others, truth, 0)
+                after = knowledge.with_validation(
+                    after, chain, checks, len(truth), PythonWarnings()
+                )
+            if unlabelled is not None:
+                pool, _ = sample_pool(several(unlabelled, stacked_greys=after.header.stacked_greys))
+                decoded = (as_image(source, self.bit_depth) for source in pool)
+                after = knowledge.with_unlabelled(after, chain, decoded, len(pool))
+            self._keep(knowledge.named(after, chain), settings)
         return self
+
+    def _examples(
+        self, sources: list[ImageLike], labels: list[str], first: int
+    ) -> Iterator[tuple[EnrolledExample, Image.Image]]:
+        for number, (source, label) in enumerate(zip(sources, labels, strict=True), first):
+            image = as_image(source, self.bit_depth)
+            yield EnrolledExample.of(label, _name(source, number), image), image
 
     def _predictions(self, state: _Fitted, images: Images) -> list[Prediction]:
         predictor = state.ready()

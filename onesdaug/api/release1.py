@@ -11,7 +11,8 @@ from types import ModuleType
 from typing import Any
 
 from onesdaug.bundle.settings import Settings
-from onesdaug.fewshot.enrolment import Enrolment, EnrolmentHeader
+from onesdaug.fewshot.enrolment import Enrolment
+from onesdaug.fewshot.enrolment_file import EnrolmentHeader
 
 _PICKLED_CLASSES = {
     "onesdaug.recipe": ("Settings",),

@@ -15,6 +15,7 @@ from onesdaug.bundle.manifest import (
     FORMAT_VERSION,
     MANIFEST,
     SHALLOW,
+    TEXT,
     Graph,
     Manifest,
     Preprocessing,
@@ -67,7 +68,7 @@ class Bundle:
 
     @property
     def preprocessing(self) -> Preprocessing:
-        """How an image is resized and cropped for the encoder."""
+        """How an image is made a square for the encoder."""
         preprocessing = self.manifest.graphs["encode"].preprocessing
         assert preprocessing is not None  # The manifest's validator saw to it.
         return preprocessing
@@ -76,6 +77,11 @@ class Bundle:
     def width(self) -> int:
         """The length of a feature vector."""
         return self.manifest.graphs["encode"].outputs["features"].shape[0]
+
+    @property
+    def reads_names(self) -> bool:
+        """Whether it has a text tower, which turns class names into vectors."""
+        return TEXT in self.manifest.graphs
 
     @property
     def encoder_key(self) -> str:
@@ -88,6 +94,7 @@ class Bundle:
         return key_of(
             self.manifest.weight_digests.get("encoder"),
             [how.resize, how.crop, how.squash, how.filter, recipe.mean, recipe.std, recipe.output],
+            *["pad"] * how.pad,
         )
 
     @property
@@ -100,6 +107,7 @@ class Bundle:
             {n: digest for n, digest in self.manifest.weight_digests.items() if n != "encoder"},
             [one.size, one.prompt, one.negative_prompt, one.attention, one.tiled_vae],
             recipe.upscaler_sides,
+            *recipe.view_fit_key,
         )
 
     @property

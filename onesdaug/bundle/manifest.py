@@ -9,17 +9,19 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import Field, field_validator, model_validator
 
-from onesdaug.bundle.recipe import Filter, Recipe
+from onesdaug.bundle.recipe import Filter, Fit, Recipe
 from onesdaug.files import file_digest
-from onesdaug.schema import Schema
+from onesdaug.schema import ExtendedSchema, Schema
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 LARGE_BATCH = 4
 HEALTH = "health"
 """An output of every graph: one number an image, which is finite only if that image's result is."""
 SHALLOW = "denoise-shallow"
 """The graph of a step that reuses deep features."""
+TEXT = "text"
+"""The optional graph that turns class names into vectors. Only enrolling loads it."""
 
 Target = str
 """The name of a row of `engines.table.BACKENDS`."""
@@ -56,7 +58,7 @@ class StoredFile(Schema):
 class TensorSpec(Schema):
     """The type and shape of one input or output of a graph."""
 
-    dtype: Literal["uint8", "float16", "float32"]
+    dtype: Literal["uint8", "int32", "float16", "float32"]
     shape: tuple[int, ...]
     """The shape without the batch axis, which comes first if `batched`."""
     batched: bool
@@ -69,16 +71,37 @@ class TensorSpec(Schema):
         return (batch, *shape) if self.batched else shape
 
 
-class Preprocessing(Schema):
-    """How an image is resized and cropped for the encoder. Its graph does the normalising."""
+class Preprocessing(ExtendedSchema):
+    """How an image is made a square for the encoder. Its graph does the normalising."""
 
+    extensions = ("pad",)
     resize: int
-    """The short side after resizing, or both sides if `squash`."""
+    """The short side after resizing, or both sides if `squash`, or the long side if `pad`."""
     crop: int
     squash: bool = False
+    pad: bool = False
     filter: Filter = "bicubic"
     odd_margin: Literal["floor", "round"] = "floor"
     """How an odd margin is halved: transformers floors it and torchvision rounds it."""
+
+    def fitted(self, fit: Fit) -> Preprocessing:
+        """Return a copy that makes images square by `fit`. Only a crop keeps a margin to cut."""
+        resize = self.resize if fit == "crop" else self.crop
+        changes = {"resize": resize, "squash": fit == "squash", "pad": fit == "pad"}
+        return self.model_copy(update=changes)
+
+    def discarded(self, size: tuple[int, int]) -> float:
+        """Return the share of an image of this width and height that is cut off."""
+        whole = self.squash or self.pad
+        return 1 - (self.crop / self.resize) ** 2 * (1 if whole else min(size) / max(size))
+
+    def __str__(self) -> str:
+        side, cut = self.resize, f", crop {self.crop}"
+        if self.pad:
+            return f"{self.filter} resize of the whole image, padded to {side} x {side}"
+        if self.squash:
+            return f"{self.filter} squash to {side} x {side}{cut * (self.crop < side)}"
+        return f"{self.filter} resize to {side}{cut}"
 
     def offset(self, side: int) -> int:
         """Return where the centre crop starts, along a resized side of this many pixels."""
@@ -103,9 +126,10 @@ class Quantisation(Schema):
     """Whether it met the tolerance with its other layers in BF16, so that they may run in it."""
 
 
-class Graph(Schema):
+class Graph(ExtendedSchema):
     """One exported ONNX graph: its tensors, its files and what export measured of it."""
 
+    extensions = ("tokenizer",)
     name: GraphName
     precision: Precision
     max_batch: int = Field(ge=1)
@@ -129,6 +153,8 @@ class Graph(Schema):
     """The arithmetic for one image, in TFLOP."""
     tflop_unguided: float | None = None
     quantisation: Quantisation | None = None
+    tokenizer: StoredFile | None = None
+    """For the text graph: a file of the `tokenizers` library, set to pad to the graph's length."""
     # The rest are for the encoder.
     preprocessing: Preprocessing | None = None
     head: StoredFile | None = None
@@ -162,7 +188,7 @@ class Graph(Schema):
     @property
     def files(self) -> list[StoredFile]:
         """Every stored file that belongs to this graph."""
-        optional = [file for file in (self.marked, self.head) if file]
+        optional = [file for file in (self.marked, self.head, self.tokenizer) if file]
         return [self.onnx, *self.fused.values(), self.weights, self.probe, *optional]
 
     @property
@@ -190,7 +216,7 @@ class EngineRecord(Schema):
 class Manifest(Schema):
     """The contents of `manifest.json`: a bundle's recipe, graphs, engines and weight digests."""
 
-    format_version: Literal[1, 2] = 2
+    format_version: Literal[1, 2, 3] = 3
     target: Annotated[Target, Field(pattern=r"^[a-z]{1,20}$")]
     weights: Literal["trained", "random"]
     recipe: Recipe
@@ -216,6 +242,8 @@ class Manifest(Schema):
             missing.append("tables")
         if "encode" in self.graphs and self.graphs["encode"].preprocessing is None:
             missing.append("preprocessing")
+        if TEXT in self.graphs and self.graphs[TEXT].tokenizer is None:
+            missing.append("tokenizer")
         if missing:
             raise ValueError(f"it lacks {', '.join(missing)}")
         for file in self.files:
@@ -232,7 +260,7 @@ class Manifest(Schema):
 
 
 def graph_names(recipe: Recipe) -> list[str]:
-    """Return the names of the graphs that a bundle of this recipe has."""
+    """Return the names of the graphs that images go through in a bundle of this recipe."""
     names = ["encode", *map(upscale_graph, recipe.upscaler_sides)]
     if recipe.generates:
         names += ["condition", "perturb", "denoise", "decode"]

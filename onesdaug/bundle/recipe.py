@@ -9,12 +9,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
+from pydantic import Field
 
 from onesdaug import limits
 from onesdaug.bundle.settings import Settings
 from onesdaug.errors import InputError
-from onesdaug.schema import Schema, validate
+from onesdaug.schema import ExtendedSchema, Schema, validate
 from onesdaug.text import read_text
 
 if sys.version_info >= (3, 11):
@@ -33,16 +33,21 @@ NONE = "none"
 
 ModelName = Annotated[str, Field(min_length=1)]
 Filter = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
+Fit = Literal["crop", "squash", "pad"]
+"""How an image is made square: by a centre crop, by stretching it, or by adding grey borders."""
 # A mean and a standard deviation, for pixels from 0 to 1. The upper limits catch figures meant for
 # pixels up to 255.
 _Level = Annotated[float, Field(ge=0, le=1)]
 _Spread = Annotated[float, Field(gt=0, le=1)]
 
 
-class EncoderRecipe(Schema):
+class EncoderRecipe(ExtendedSchema):
     """The model that turns images into features, and any changes to its preprocessing."""
 
+    extensions = ("fit", "text_tower")
     model: ModelName
+    text_tower: bool = False
+    """Whether to export the text tower of CLIP or SigLIP too, so that class names can be used."""
     # Each of these is the model's own unless it is given.
     resize: int | None = Field(default=None, ge=16, le=4096)
     crop: int | None = Field(default=None, ge=16, le=4096)
@@ -50,11 +55,19 @@ class EncoderRecipe(Schema):
     mean: tuple[_Level, _Level, _Level] | None = None
     std: tuple[_Spread, _Spread, _Spread] | None = None
     output: str | None = None
+    fit: Fit | None = None
+    """It applies to the generator too. Where it is not given, the generator crops."""
+
+    @property
+    def of_images(self) -> dict[str, Any]:
+        """The fields that, with the model's weights, decide an image's features."""
+        return self.model_dump(exclude={"model", "text_tower"})
 
 
-class GeneratorRecipe(Schema):
+class GeneratorRecipe(ExtendedSchema):
     """The diffusion model that generates views, with its image size, prompts and graph options."""
 
+    extensions = ("config",)
     model: ModelName
     # A multiple of 16 also keeps each image of a batch on the 256-byte boundary TensorRT needs.
     size: int = Field(ge=16, le=1024, multiple_of=16)
@@ -66,11 +79,6 @@ class GeneratorRecipe(Schema):
     tiled_vae: bool = False
     config: ModelName | None = None
     """For a single-file checkpoint: the diffusers folder or hub id that has its configs."""
-
-    @model_serializer(mode="wrap")
-    def _without_unset_config(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Leave the field out where it is not used, so that older versions read the bundle."""
-        return {name: v for name, v in dump(self).items() if (name, v) != ("config", None)}
 
 
 class VaeRecipe(Schema):
@@ -122,6 +130,16 @@ class Recipe(Schema):
     def generates(self) -> bool:
         """Whether it has a generator, and so can make views."""
         return self.generator.model != NONE
+
+    @property
+    def view_fit(self) -> Fit:
+        """How an image is made square before views are made of it."""
+        return self.encoder.fit or "crop"
+
+    @property
+    def view_fit_key(self) -> list[Fit]:
+        """`view_fit` as a part of a hash. A crop adds nothing, so keys stored before it hold."""
+        return [] if self.view_fit == "crop" else [self.view_fit]
 
     @property
     def small_side(self) -> int:

@@ -32,6 +32,10 @@ class Settings(_Fields):
         """The settings that decide what a generated view looks like, by name."""
         return self.model_dump(exclude={"views", *SCORING})
 
+    def scores_like(self, other: Settings) -> bool:
+        """Return whether the same features get the same scores under `other`."""
+        return all(getattr(self, n) == getattr(other, n) for n in SCORING if n != "gate")
+
     def replace(self, **changes: object) -> Settings:
         """Return a validated copy with these changes. A value of None changes nothing."""
         given = {name: value for name, value in changes.items() if value is not None}

@@ -12,13 +12,13 @@ from onesdaug.schema import Schema, refuse_newer, validate
 from onesdaug.text import read_json
 
 FILE = "tuned.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class TunedSettings(Schema):
     """The contents of `tuned.json`: the chosen settings, and what they were tuned for."""
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     models: str
     """A key of the weights and the recipe that were tuned."""
     dataset: str

@@ -146,6 +146,12 @@ def check_output(plot: Path | None, *, as_json: bool, as_markdown: bool) -> None
         require("plot", "--plot")
 
 
+def check_report(report: Path | None) -> None:
+    """Refuse a bad name for an HTML page before the work."""
+    if report and (report.suffix.lower() not in (".html", ".htm") or report.is_dir()):
+        raise InputError(f"--report needs a file name that ends in .html (got {report}).")
+
+
 def show_page(page: Iterable[str | Table], *, as_markdown: bool) -> None:
     """Print a report's text and tables, for the terminal or as Markdown."""
     for block in [markdown(page)] if as_markdown else page:

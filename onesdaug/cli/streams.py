@@ -17,6 +17,7 @@ from onesdaug.text import printable
 
 Format = Literal["table", "json", "jsonl", "csv"]
 Row = Mapping[str, Any]
+_WIDEST_EXAMPLE = 60
 
 
 class Stream(ABC):
@@ -25,7 +26,11 @@ class Stream(ABC):
     Nothing is printed before the first prediction, so a run that cannot start prints nothing.
     """
 
-    def __init__(self, about: Row, classes: Sequence[str]) -> None:
+    def __init__(
+        self, about: Row, classes: Sequence[str], examples: Sequence[str], top: int | None
+    ) -> None:
+        self._examples = examples
+        self._top = top and min(top, len(classes))
         self._about = about
         self._classes = classes
         self.count = 0
@@ -51,17 +56,34 @@ class Stream(ABC):
 class _Table(Stream):
     @override
     def _start(self) -> None:
-        self._width = max(cell_len(printable(name)) for name in [*self._classes, "unknown"])
-        self._line("label", "score", "distance", "image")
+        self._width = _widest([*self._classes, "unknown"])
+        self._nearest_width = min(_widest([*self._examples, "nearest"]), _WIDEST_EXAMPLE)
+        self._line("label", "score", "distance", "nearest", "image")
 
     @override
     def _write(self, row: Row) -> None:
         score = "" if row["unknown"] else f"{row['scores'][row['label']]:.2f}"
-        self._line(printable(row["label"]), score, f"{row['distance']:.3f}", row["image"])
+        self._line(row["label"], score, f"{row['distance']:.3f}", _nearest(row), row["image"])
+        for label, other in list(row["scores"].items())[not row["unknown"] : self._top or 0]:
+            print(f"  {_padded(label, self._width)}{other:5.2f}")
 
-    def _line(self, label: str, score: str, distance: str, image: str) -> None:
-        padding = " " * (self._width - cell_len(label))
-        print(f"{label}{padding}  {score:>5}  {distance:>8}  {printable(image)}")
+    def _line(self, label: str, score: str, distance: str, nearest: str, image: str) -> None:
+        example = f"{_padded(nearest, self._nearest_width)}  " if self._examples else ""
+        print(
+            f"{_padded(label, self._width)}  {score:>5}  {distance:>8}  {example}{printable(image)}"
+        )
+
+
+def _widest(texts: Iterable[str]) -> int:
+    return max(cell_len(printable(text)) for text in texts)
+
+
+def _padded(text: str, width: int) -> str:
+    return printable(text) + " " * (width - cell_len(printable(text)))
+
+
+def _nearest(row: Row) -> str:
+    return "{label}/{name}".format(**row["nearest"]) if row["nearest"] else ""
 
 
 class _Json(Stream):
@@ -90,13 +112,19 @@ class _Csv(Stream):
         # A program will read the names, so they must not depend on the system's code page.
         if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
             sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-        scores = (f"score:{name}" for name in self._classes)
+        scores = [f"score:{name}" for name in self._classes]
+        if self._top:  # Without it, the columns are those that released programs count on.
+            ranks = range(1, self._top + 1)
+            scores = ["nearest", *(f"{kind}_{n}" for n in ranks for kind in ("label", "score"))]
         self._line(["image", "label", "distance", "views", "backend", *scores])
 
     @override
     def _write(self, row: Row) -> None:
         cells = [row[name] for name in ("image", "label", "distance", "views")]
-        self._line([*cells, self._about["backend"], *row["scores"].values()])
+        scores = row["scores"].values()
+        if self._top:
+            scores = [_nearest(row), *(cell for pair in row["scores"].items() for cell in pair)]
+        self._line([*cells, self._about["backend"], *scores])
 
     def _line(self, cells: Iterable[object]) -> None:
         csv.writer(sys.stdout, lineterminator="\n").writerow(map(_as_text, cells))

@@ -7,12 +7,13 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 
 from onesdaug.bundle.settings import Settings
 from onesdaug.evaluation.cache import FeatureCache
-from onesdaug.evaluation.features import DatasetFeatures
+from onesdaug.evaluation.features import DatasetFeatures, name_vectors
 from onesdaug.evaluation.intervals import EpisodeTally, ImageTally
 from onesdaug.evaluation.scoring import EpisodeScorer, view_source
 from onesdaug.evaluation.variants import Origin, Variant
@@ -27,6 +28,8 @@ from onesdaug.schema import Schema
 QUERIES = 15_000
 """The total number of queries to score, unless the number of episodes is given."""
 _IMAGES_AT_ONCE = 800
+_UNLABELLED_EPISODES = 100
+"""The most episodes by default with unlabelled images, which take up to a second in each."""
 
 
 class AccuracyRow(Schema):
@@ -74,6 +77,10 @@ class Accuracy(Schema):
     queries: int
     episodes: int
     head: str
+    chosen: dict[str, int]
+    """For the auto head: in how many episodes it chose each head and strength."""
+    unlabelled: int
+    """The number of unlabelled images."""
     backend: str
     device: str
     precision: str
@@ -97,6 +104,7 @@ class EvaluationPlan:
     """The kind of views whose gain is to be split into accuracy gap and diversity, if any."""
     over_images: bool = True
     """Whether to find each gain's interval over images too, which takes a little longer."""
+    unlabelled: Sequence[Path] = ()
 
     def __post_init__(self) -> None:
         self.shape.check(self.dataset, self.spares)
@@ -109,7 +117,8 @@ class EvaluationPlan:
     @property
     def count(self) -> int:
         """The number of episodes: as given, or enough to make `QUERIES` queries."""
-        return self.episodes or math.ceil(QUERIES / (self.shape.way * self.shape.queries))
+        usual = math.ceil(QUERIES / (self.shape.way * self.shape.queries))
+        return self.episodes or (min(usual, _UNLABELLED_EPISODES) if self.unlabelled else usual)
 
     @property
     def scored(self) -> list[Variant]:
@@ -151,7 +160,10 @@ def evaluate(
         )
     originals = features.originals()  # First, so that a bad image is found before the long work.
     views = _views(plan.scored, features, rows[in_episode].tolist())
-    scorer = EpisodeScorer(head, originals, views, shape.shot)
+    pool = _pool(plan, features, workers, cache, progress) if plan.unlabelled else None
+    scorer, names = EpisodeScorer(head, originals, views, shape.shot, pool), None
+    if head.uses_names and plan.settings.names and workers.bundle.reads_names:
+        names = name_vectors(workers, cache, list(plan.dataset.classes), progress)
 
     tallies: dict[tuple[str, int], EpisodeTally] = defaultdict(EpisodeTally)
     truth, done, scored = np.arange(shape.way)[:, None], 0, plan.scored
@@ -159,7 +171,8 @@ def evaluate(
     by_image = [ImageTally(len(paths)) for _ in plan.variants[1:] if plan.over_images]
     for chunk in plan.chunks():
         progress.update("scoring", done, plan.count)
-        answered = scorer.answers(scored, rows[chunk])
+        classes = plan.dataset.labels[chunk[:, :, 0, 0]]
+        answered = scorer.answers(scored, rows[chunk], None if names is None else names[classes])
         answers = [one.classes for one in answered]
         augmented += [one.augmented for one in answered]
         for found, tally in zip(answers[1:], by_image, strict=False):
@@ -206,6 +219,8 @@ def evaluate(
         **vars(shape),
         episodes=plan.count,
         head=head.name,
+        chosen=dict(scorer.chosen.most_common()),
+        unlabelled=0 if pool is None else len(pool),
         backend=workers.run_info.backend,
         device=workers.run_info.device,
         precision=workers.run_info.precision(
@@ -217,6 +232,23 @@ def evaluate(
         rows=table,
         split=split,
     )
+
+
+def _pool(
+    plan: EvaluationPlan,
+    labelled: DatasetFeatures,
+    workers: Workers,
+    cache: FeatureCache,
+    progress: Progress,
+) -> np.ndarray:
+    """Return the unlabelled images' features, each once, as an enrolment would hold them."""
+    pool = DatasetFeatures(workers, cache, plan.unlabelled, progress, plan.dataset.bit_depth)
+    if shared := set(pool.digests) & set(labelled.digests):
+        progress.warn(
+            f"{len(shared):,} unlabelled images are in the episodes too. A query is then in its "
+            "own pool, which inflates the gain. Give other images as --unlabelled."
+        )
+    return np.unique(pool.originals()[:, 0], axis=0)
 
 
 def _images_used(plan: EvaluationPlan) -> tuple[np.ndarray, np.ndarray]:

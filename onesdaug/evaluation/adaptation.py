@@ -24,6 +24,7 @@ from onesdaug.inputs.decoding import ImageFile, check_images
 from onesdaug.inputs.sampling import EpisodeShape, draw_episodes
 from onesdaug.progress import Progress
 from onesdaug.schema import Schema
+from onesdaug.settings import SCORING
 from onesdaug.train.adapt.adaptation import FineTuner
 from onesdaug.train.adapt.batches import Support
 from onesdaug.train.adapt.inputs import LoadedGenerator, pictures_of
@@ -104,7 +105,7 @@ class Comparison:
         for generator in [None, *([self.generator] if self.generator else [])]:
             views = generator and [
                 generator.chain.bundle.generator_key,
-                generator.settings.model_dump(exclude={"gate", "head", "metric", "temperature"}),
+                generator.settings.model_dump(exclude=set(SCORING) - {"original_weight"}),
             ]
             strength = self.plans[0].teacher_strength(self.shape.way * self.shape.shot)
             yield [views, strength], partial(episode.frozen, generator, strength)

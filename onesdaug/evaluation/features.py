@@ -11,8 +11,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from onesdaug.bundle.manifest import TEXT
 from onesdaug.bundle.settings import Settings
 from onesdaug.evaluation.cache import FeatureCache
+from onesdaug.fewshot.names import encode_names
 from onesdaug.files import key_of
 from onesdaug.inputs.decoding import ImageFile
 from onesdaug.progress import Progress
@@ -42,7 +44,8 @@ def _classical(
     run: Chain, pictures: Iterator[Image.Image], settings: Settings, first: int
 ) -> Iterator[np.ndarray]:
     side, wanted = run.bundle.preprocessing.resize, range(first, settings.views)
-    views = (classical.classical_view(p, side, settings.seed, v) for p in pictures for v in wanted)
+    seed, fit = settings.seed, run.bundle.manifest.recipe.view_fit
+    views = (classical.classical_view(p, side, seed, v, fit) for p in pictures for v in wanted)
     embeddings = run.embed(views, settings.replace(views=0))
     while group := list(islice(embeddings, len(wanted))):
         yield np.concatenate([embedding.features for embedding in group])
@@ -57,6 +60,28 @@ def _job(
 ) -> Iterator[tuple[int, np.ndarray]]:
     found = compute(run, (file.load() for _, file in items), settings, first)
     return zip((row for row, _ in items), found, strict=True)
+
+
+def _names_job(run: Chain, items: Sequence[tuple[int, str]]) -> Iterator[tuple[int, np.ndarray]]:
+    vectors = encode_names(run, [text for _, text in items])
+    return zip((row for row, _ in items), vectors, strict=True)
+
+
+def name_vectors(
+    workers: Workers, cache: FeatureCache, names: Sequence[str], progress: Progress
+) -> np.ndarray:
+    """Return (names, width): each class name's vector, from the cache or computed into it."""
+    info, graph = workers.run_info, workers.bundle.manifest.graphs[TEXT]
+    files = [file.sha256 for file in graph.files]
+    key = key_of("names", FEATURES_VERSION, info.backend, info.version, info.device, files)
+    found = [cache.get(key, name.encode(), 1) for name in names]
+    missing = [(row, name) for row, name in enumerate(names) if not found[row]]
+    if missing:
+        progress.update("reading the class names")
+    for row, vector in workers.map(_names_job, missing):
+        found[row] = [vector]
+        cache.put(key, names[row].encode(), 0, vector[None])
+    return np.concatenate(found)
 
 
 class DatasetFeatures:
@@ -94,14 +119,14 @@ class DatasetFeatures:
         """Return the features of the generated views of the `wanted` images."""
         tables = self._bundle.manifest.tables
         assert tables is not None
-        run_info = self._workers.run_info
-        key = self._key(run_info.files, run_info.precisions, tables.sha256, settings.of_views)
+        run_info, fit = self._workers.run_info, self._bundle.manifest.recipe.view_fit_key
+        key = self._key(run_info.files, run_info.precisions, tables.sha256, settings.of_views, *fit)
         activity = f"generating views at noise {settings.noise:g}"
         return self._collect(activity, key, wanted, settings, _generated)
 
     def classical(self, wanted: Sequence[int], settings: Settings) -> np.ndarray:
         """Return the features of the classical views (warp and jitter) of the `wanted` images."""
-        key = self._key("classical", settings.seed)
+        key = self._key("classical", settings.seed, *self._bundle.manifest.recipe.view_fit_key)
         return self._collect("making classical views", key, wanted, settings, _classical)
 
     def _key(self, *parts: object) -> str:

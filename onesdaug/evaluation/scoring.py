@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -10,7 +11,11 @@ from typing import Any
 import numpy as np
 
 from onesdaug.evaluation.variants import Variant
-from onesdaug.fewshot.heads.base import FittedHead, Head
+from onesdaug.fewshot.heads.auto import AutoHead
+from onesdaug.fewshot.heads.base import FittedEpisodes, FittedHead, Head
+from onesdaug.fewshot.heads.lda import LdaHead
+from onesdaug.fewshot.heads.ridge import RidgeHead
+from onesdaug.fewshot.unlabelled import class_shifts, shifted
 from onesdaug.fewshot.vectors import gated
 
 _Merge = Callable[[Any, np.ndarray], np.ndarray]
@@ -29,6 +34,7 @@ class _Side:
     views: int
     original_weight: float
     oracle: bool
+    unlabelled: bool = False
 
     @classmethod
     def of(cls, variant: Variant, views: int) -> _Side:
@@ -51,27 +57,64 @@ class Answers:
     """How many of those queries got views."""
 
 
+def _described(head: Head) -> str:
+    if isinstance(head, RidgeHead):
+        return f"ridge {head.penalty:g}{' with names' * bool(head.name_weight)}"
+    assert isinstance(head, LdaHead)
+    return f"lda {head.shrinkage:g}"
+
+
 class EpisodeScorer:
     """Classifies the queries of many episodes from precomputed features."""
 
     def __init__(
-        self, head: Head, originals: np.ndarray, views: Mapping[Hashable, np.ndarray], shot: int
+        self,
+        head: Head,
+        originals: np.ndarray,
+        views: Mapping[Hashable, np.ndarray],
+        shot: int,
+        pool: np.ndarray | None = None,
     ) -> None:
-        """Take features of (images, vectors, width). The keys of `views` are from `view_source`."""
+        """Take features of (images, vectors, width). The keys of `views` are from `view_source`.
+
+        `pool` is the unlabelled images' features, of (images, width).
+        """
+        self.chosen = Counter[str]()
+        """How often the auto head chose each head, in the episodes without views."""
+        self._pool = pool
         self._head = head
         self._originals = originals
         self._views = views
         self._shot = shot
         self._tables: dict[tuple[_Side, _Merge], np.ndarray] = {}
 
-    def answers(self, variants: Sequence[Variant], episodes: np.ndarray) -> list[Answers]:
-        """Return each variant's predictions for a stack of episodes from `draw_episodes`."""
+    def answers(
+        self, variants: Sequence[Variant], episodes: np.ndarray, names: np.ndarray | None = None
+    ) -> list[Answers]:
+        """Return each variant's predictions for a stack of episodes from `draw_episodes`.
+
+        `names` is the vectors of their classes' names, of (episodes, way, width).
+        """
         support, queries = np.split(episodes, [self._shot], 2)
         kind = type(self._head)
 
         @cache
         def fitted(side: _Side) -> FittedHead:
-            return self._head.fit_episodes(self._merged(side, kind.merge_support, support))
+            if side.unlabelled:
+                return self._corrected(
+                    side, support, fitted(replace(side, unlabelled=False)), shifts()
+                )
+            found = self._head.fit_episodes(self._merged(side, kind.merge_support, support), names)
+            if side == _ORIGINALS and kind is AutoHead and isinstance(found, FittedEpisodes):
+                self.chosen.update(_described(one.head) for one in found.episodes)
+            return found
+
+        @cache
+        def shifts() -> np.ndarray:
+            assert self._pool is not None
+            examples = self._originals[support[..., 0].reshape(len(support), -1), 0]
+            labels = np.arange(support.shape[1]).repeat(self._shot)
+            return np.array([class_shifts(one, labels, self._pool) for one in examples])
 
         @cache
         def merged(side: _Side) -> np.ndarray:
@@ -87,7 +130,8 @@ class EpisodeScorer:
             return fitted(side).margins(merged(_ORIGINALS)).reshape(queries.shape[:3])
 
         def answer(one: Variant) -> Answers:
-            side, gate = _Side.of(one, one.support_views), one.settings.gate
+            side = replace(_Side.of(one, one.support_views), unlabelled=one.unlabelled)
+            gate = one.settings.gate
             found = classes(side, _Side.of(one, one.query_views))
             if gate >= 1 or not one.query_views:
                 return Answers(found, found.size * bool(one.query_views))
@@ -95,6 +139,24 @@ class EpisodeScorer:
             return Answers(np.where(chosen, found, classes(side, _ORIGINALS)), int(chosen.sum()))
 
         return [answer(one) for one in variants]
+
+    def _corrected(
+        self, side: _Side, support: np.ndarray, before: FittedHead, shifts: np.ndarray
+    ) -> FittedHead:
+        """Fit the heads that were chosen `before` to supports that are moved by `shifts`."""
+        features = self._originals[support[..., : 1 + side.views * side.oracle], 0]
+        if side.views and not side.oracle:
+            views = self._views[side.source][support[..., 0], : side.views]
+            features = np.concatenate([features, views], -2)
+        count, way, shot = support.shape[:3]
+        labels, fitted = np.arange(way).repeat(shot), []
+        for number in range(count):
+            head = (
+                before.episodes[number].head if isinstance(before, FittedEpisodes) else self._head
+            )
+            moved = shifted(np.concatenate(features[number]), shifts[number][labels])
+            fitted.append(replace(head, original_weight=side.original_weight).fit(moved, labels))
+        return FittedEpisodes(self._head, fitted)
 
     def _merged(self, side: _Side, merge: _Merge, images: np.ndarray) -> np.ndarray:
         head = replace(self._head, original_weight=side.original_weight)

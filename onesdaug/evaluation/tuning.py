@@ -84,6 +84,29 @@ class Candidate(Schema):
     """The mean cosine distance of a view's features from those that the recipe's settings give."""
 
 
+class EncoderFigures(Schema):
+    """One bundle without views, on the images of the search."""
+
+    bundle: str
+    encoder: str
+    accuracy: float
+    ms: float
+    size_mib: float
+    """The files that classifying without views loads."""
+
+
+class NothingFitsError(InputError):
+    """Every bundle is slower than the budget, even without views."""
+
+    def __init__(self, encoders: list[EncoderFigures], budget_ms: float) -> None:
+        super().__init__(
+            f"No settings fit {budget_ms:g} ms: with no views a query takes "
+            f"{min(one.ms for one in encoders):.3g} ms. Raise --budget-ms, or export a smaller "
+            "--encoder."
+        )
+        self.encoders = encoders
+
+
 class Tuning(Schema):
     """The result of tuning: every candidate searched, and the best one's held-out check."""
 
@@ -92,6 +115,7 @@ class Tuning(Schema):
     budget_ms: float
     search_images: int
     held_out_images: int
+    encoders: list[EncoderFigures]
     searched: list[Candidate]
     # The rest are on the held-out images.
     best: Candidate
@@ -141,16 +165,22 @@ def tune(
         _ = [*grid.generators(base), *(base.replace(views=n) for n in grid.view_counts(base))]
     search, held, shape = split(dataset, shape, bases[0][1].seed)
     searched: list[Candidate] = []
+    encoders = []
     for bundle, base in bases:
         with opened(bundle) as (chain, cache):
-            searched += _Judge(chain, cache, search, shape, progress).search(base, grid)
+            found = _Judge(chain, cache, search, shape, progress).search(base, grid, budget_ms)
+            files = chain.device.backend.files(bundle.manifest.graphs["encode"])
+        searched += found
+        encoders.append(
+            EncoderFigures(
+                **found[0].model_dump(include={"bundle", "accuracy", "ms"}),
+                encoder=bundle.manifest.recipe.encoder.model,
+                size_mib=sum(file.size for file in files) / 2**20,
+            )
+        )
     affordable = [one for one in searched if one.ms <= budget_ms]
     if not affordable:
-        raise InputError(
-            f"No settings fit {budget_ms:g} ms: with no views a query takes "
-            f"{min(one.ms for one in searched):.3g} ms. Raise --budget-ms, or export a smaller "
-            "--encoder."
-        )
+        raise NothingFitsError(encoders, budget_ms)
     chosen = max(affordable, key=lambda one: (one.accuracy, -one.ms))
     bundle, base = next(pair for pair in bases if str(pair[0].folder) == chosen.bundle)
     usual = grid.nearest(base) if bundle.manifest.recipe.generates else base
@@ -168,6 +198,7 @@ def tune(
         budget_ms=budget_ms,
         search_images=len(search.paths),
         held_out_images=len(held.paths),
+        encoders=encoders,
         searched=searched,
         best=best,
         plain=without,
@@ -216,9 +247,10 @@ class _Judge:
         few = [path for paths in data.classes.values() for path in paths[:2]][:_DRIFT_IMAGES]
         self._few = DatasetFeatures(chain, cache, few, SILENT, data.bit_depth)
 
-    def search(self, base: Settings, grid: SearchGrid) -> list[Candidate]:
+    def search(self, base: Settings, grid: SearchGrid, budget_ms: float) -> list[Candidate]:
+        """Return the candidate without views, and then any with them, if the first leaves time."""
         found = self._scored([plain(base.replace(views=0))], _SEARCH_EPISODES)[0]
-        if not self._chain.bundle.manifest.recipe.generates:
+        if not self._chain.bundle.manifest.recipe.generates or found[0].ms > budget_ms:
             return found
         schedule = self._chain.view_generator.schedule
         distinct = {(schedule.plan(one), one.guidance): one for one in grid.generators(base)}

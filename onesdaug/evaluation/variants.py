@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from onesdaug.bundle.settings import Settings
@@ -31,6 +31,8 @@ class Variant:
     settings: Settings
     support_views: int
     query_views: int
+    unlabelled: bool = False
+    """Whether the unlabelled images correct its supports."""
 
     @property
     def views(self) -> int:
@@ -83,6 +85,7 @@ class TableRequest:
     gate_curve: bool = False
     split_gain: bool = False
     views_from: Origin = "generator"
+    unlabelled: bool = False
 
     def layout(self) -> Layout:
         """Return the kind of table. Options that do not go together are refused."""
@@ -100,6 +103,8 @@ class TableRequest:
             )
         if self.ablations and self.views_from != "generator":
             raise InputError("--ablations has rows for the other views. Leave out --views-from.")
+        if self.unlabelled and layouts:
+            raise InputError("--unlabelled adds rows to the plain table only. Run it on its own.")
         return layouts[0] if layouts else "views"
 
     def variants(self, settings: Settings, *, generates: bool) -> list[Variant]:
@@ -111,4 +116,6 @@ class TableRequest:
             return by_gate(settings, max(self.views, default=settings.views or 1), self.views_from)
         usual = max(settings.views, int(self.split_gain or self.views_from != "generator"))
         counts = self.views or ([1, 2, 3] if self.grid else [usual])
-        return by_views(settings, counts, self.views_from, grid=self.grid)
+        rows = by_views(settings, counts, self.views_from, grid=self.grid)
+        pooled = [replace(row, name=f"{row.name} + unlabelled", unlabelled=True) for row in rows]
+        return rows + pooled * self.unlabelled

@@ -41,7 +41,7 @@ class EightBitExport:
             [quantise.VERSION, VERSIONS, onnxruntime.__version__, store.common_key],
             [target, precision, sorted(store.keep_fp32)],
             [[one.identity for one in group] for group in (samples.for_ranges, samples.held_out)],
-            [models.digests(), recipe.encoder.model_dump(exclude={"model"}), recipe.upscaler_sides],
+            [models.digests(), recipe.encoder.of_images, recipe.upscaler_sides],
             [recipe.generator.model_dump(exclude={"model"}), recipe.defaults.of_views],
         )
         found = {name: graph for name in self._names if (graph := store.find(name, self._key))}

@@ -101,6 +101,7 @@ class MaskWatch(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is functional.scaled_dot_product_attention:
             self.masked |= (args[3] if len(args) > 3 else kwargs.get("attn_mask")) is not None
+            self.masked |= bool(kwargs.get("is_causal"))
         return func(*args, **kwargs)
 
 

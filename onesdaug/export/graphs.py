@@ -25,6 +25,7 @@ from onesdaug.bundle.manifest import Preprocessing
 from onesdaug.export.tiling import Tiling
 from onesdaug.models.adapter import IpAdapter
 from onesdaug.models.encoders import Encoder
+from onesdaug.models.text_towers import TextTower
 
 
 class GraphModule(nn.Module):
@@ -223,4 +224,32 @@ class Encode(GraphModule):
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
         """Map (batch, side, side, 3) bytes to features of (batch, width), and health."""
         features = self.network(self._normalised(_levels(image))).float()
+        return features, health(features)
+
+
+class EncodeText(GraphModule):
+    """The graph that turns a sentence's tokens into a vector in the space of image features."""
+
+    outputs = ("features",)
+
+    def __init__(self, tower: TextTower, length: int) -> None:
+        super().__init__()
+        self.embeddings = tower.transformer.get_submodule("embeddings")
+        self.encoder = tower.transformer.get_submodule("encoder")
+        self.norm = tower.transformer.get_submodule("final_layer_norm")
+        self.projection = tower.projection
+        self.end_token = tower.end_token
+        # transformers builds its causal mask from operators that some runtimes lack.
+        self.register_buffer("mask", torch.full((1, 1, length, length), -1e4).triu(1))
+
+    def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Map (batch, length) token numbers to features of (batch, width), and health."""
+        mask = None if self.end_token is None else self.get_buffer("mask").to(self.compute)
+        embedded = self.embeddings(input_ids=tokens)
+        hidden = self.encoder(inputs_embeds=embedded, attention_mask=mask).last_hidden_state
+        if self.end_token is None:
+            read = hidden[:, -1]
+        else:
+            read = (hidden * (tokens == self.end_token)[..., None].to(hidden.dtype)).sum(1)
+        features = self.projection(self.norm(read)).float()
         return features, health(features)

@@ -18,6 +18,7 @@ from onesdaug.bundle.manifest import (
     EIGHT_BITS,
     LARGE_BATCH,
     SHALLOW,
+    TEXT,
     Graph,
     Manifest,
     Precision,
@@ -46,6 +47,8 @@ from onesdaug.inputs.options import DEFAULTS, ReadOptions
 from onesdaug.inputs.samples import photos
 from onesdaug.models.lookup import GeneratorModels, find_models
 from onesdaug.models.onnx_encoders import OnnxEncoder
+from onesdaug.models.sources import FoundModel
+from onesdaug.models.text_towers import TextTower
 from onesdaug.progress import SILENT, Progress
 
 _LIBRARIES = ("torch", "onnxscript", "diffusers", "transformers", "timm", "spandrel")
@@ -114,7 +117,7 @@ def export(
         if range_samples:
             eight_bits = EightBitExport(store, target, precision, range_samples, recipe, models)
             store = replace(store, finished=eight_bits.finished)
-        encoder_key = [models.encoder.digest, recipe.encoder.model_dump(exclude={"model"})]
+        encoder_key = [models.encoder.digest, recipe.encoder.of_images]
         encode = store.graph("encode", encoder_key, _MOST_IMAGES, write_encode)
         if "temperature" not in recipe.defaults.model_fields_set:
             recipe = recipe.replace(defaults={"temperature": encode.temperature})
@@ -124,6 +127,8 @@ def export(
         if models.generator:
             more, tables = _generator_graphs(store, recipe, models.generator, samples, encode)
             graphs += more
+        if tower := models.text_tower:
+            graphs.append(store.graph(TEXT, tower.digest, 1, partial(_write_text, tower)))
         manifest = Manifest(
             target=target,
             weights="random" if random_weights else "trained",
@@ -154,6 +159,10 @@ def export(
                 check_operators(bundle.path(graph.fused["gpu"]))
         workspace.commit(bundle)
     return bundle
+
+
+def _write_text(tower: FoundModel[TextTower], request: ExportRequest) -> WrittenGraph:
+    return write_case(reference_cases.encode_text(tower.load()), request)
 
 
 def _overflow_samples(samples: Samples, traced: Precision) -> list[Image.Image]:

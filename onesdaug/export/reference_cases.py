@@ -25,13 +25,16 @@ from onesdaug.inputs.images import fit, square
 from onesdaug.models.encoders import Encoder
 from onesdaug.models.generator import Conditioner, Diffusion
 from onesdaug.models.pixels import PixelFormat
+from onesdaug.models.text_towers import TextTower
 from onesdaug.runtime.draws import draw_view
+from onesdaug.runtime.text import tokenize
 
 Arrays = dict[str, np.ndarray]
 Samples = Sequence[Image.Image]
 
 _LOW_TIME = 51
 """A timestep that adds so little noise after the VAE that a wrong VAE still shows."""
+_SENTENCES = ("a photo of a cat.", "a white cup of black coffee, on a saucer with a spoon.", "7")
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class ReferenceCase:
     fields: dict[str, object] = field(default_factory=dict)
     """Extra fields for the graph's `bundle.Graph` record."""
     head: Mapping[str, np.ndarray] | None = None
+    tokenizer: str | None = None
     fp32_parts: tuple[str, ...] = ()
     """The modules that must stay in FP32, if known beforehand. Otherwise they are measured."""
 
@@ -88,6 +92,17 @@ def encode(encoder: Encoder, samples: Samples) -> ReferenceCase:
             "usage": f"{encoder.pixels}{f'; with a {head} head' if encoder.head else ''}",
         },
         head=encoder.head,
+    )
+
+
+def encode_text(tower: TextTower) -> ReferenceCase:
+    """Build the reference case of the text graph, which turns class names into vectors."""
+    tokens = tokenize(tower.tokenizer, _SENTENCES)
+    return ReferenceCase(
+        graphs.EncodeText(tower, tokens.shape[1]),
+        {"tokens": tokens},
+        lambda i: {"features": tower.original(torch.tensor(tokens[i, None]).long())},
+        tokenizer=tower.tokenizer,
     )
 
 

@@ -36,7 +36,8 @@ VERSIONS = {
     "perturb": 1,
     "denoise": 2,
     "decode": 1,
-    "encode": 2,
+    "encode": 3,
+    "text": 1,
 }
 """Raise an item's number when a change to `export` or `models` changes what is stored for it."""
 _RECORD = "record.json"
@@ -147,6 +148,9 @@ class GraphStore:
         if written.head:
             files["head"] = "head.npz"
             np.savez(scratch / files["head"], allow_pickle=False, **written.head)
+        if written.tokenizer:
+            files["tokenizer"] = "tokenizer.json"
+            (scratch / files["tokenizer"]).write_text(written.tokenizer, "utf-8")
         files["marked"] = marked_path(path).name
         fields = dict(written.fields)
         fields |= {role: StoredFile.of(scratch / file, file) for role, file in files.items()}

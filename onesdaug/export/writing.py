@@ -44,6 +44,7 @@ class WrittenGraph:
     fields: dict[str, Any]
     """The fields of `bundle.Graph` that the writer knows."""
     head: Mapping[str, np.ndarray] | None = None
+    tokenizer: str | None = None
 
 
 def refuse_damaged(name: str, answers: Arrays) -> None:
@@ -86,4 +87,5 @@ def write_case(
         "largest_activation": ranges.largest,
         "fp32_parts": fp32_parts,
     }
-    return WrittenGraph(fused, case.inputs | expected, fields | case.fields, case.head)
+    probe = case.inputs | expected
+    return WrittenGraph(fused, probe, fields | case.fields, case.head, case.tokenizer)

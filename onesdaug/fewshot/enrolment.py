@@ -4,82 +4,37 @@ from __future__ import annotations
 
 import io
 import re
-import zipfile
-import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import cached_property
-from glob import escape as glob_escape
 from pathlib import Path
-from typing import IO, Annotated, Literal
 
 import numpy as np
 from PIL import Image
-from pydantic import Field
 
 from onesdaug import limits
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.settings import Settings
 from onesdaug.errors import InputError, option
-from onesdaug.files import link_target, locked, open_limited, staged
-from onesdaug.inputs.images import identity
+from onesdaug.fewshot.enrolment_file import (
+    REMEDY,
+    EnrolledExample,
+    EnrolmentHeader,
+    read_enrolment,
+    write_enrolment,
+)
+from onesdaug.files import open_limited, staged
 from onesdaug.progress import SILENT, Progress
 from onesdaug.runtime.chain import Chain, PreparedImage
-from onesdaug.schema import Schema, refuse_newer, validate
+from onesdaug.schema import validate
 from onesdaug.settings import SCORING
-from onesdaug.text import class_name, parse_json, storable
+from onesdaug.text import class_name, storable
 
-FORMAT_VERSION = 2
-_HEADER, _FEATURES = "enrolment.json", "features.f32"
-_REMEDY = "Give a file that `onesdaug enroll` wrote, or copy it again."
+ACCEPT = 0.95
+"""The share of known images that a fitted threshold accepts, unless another is given."""
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
-
-
-class EnrolledExample(Schema):
-    """The label, name and id of one enrolled image."""
-
-    label: Annotated[str, Field(min_length=1, max_length=limits.NAME_LENGTH)]
-    name: str
-    """The name of its file, if it had one."""
-    id: str
-    """A hash of its pixels."""
-
-    @classmethod
-    def of(cls, label: str, name: str, image: Image.Image) -> EnrolledExample:
-        """Describe an image, with its label normalised and validated."""
-        fields = {"label": class_name(label), "name": storable(name)}
-        return validate(cls, fields | {"id": f"{identity(image):032x}"[:16]}, "Invalid class")
-
-
-class EnrolmentHeader(Schema):
-    """The JSON part of an enrolment file: its examples, and how their features were made."""
-
-    version: Literal[1, 2] = 2
-    encoder: str
-    """The `encoder_key` of the bundle that made the features."""
-    generator: str | None
-    """That bundle's `generator_key`, or None if there are no views."""
-    encoder_name: str
-    """The encoder's name, for messages."""
-    settings: Settings
-    """The settings that made the examples' features, and that score the queries."""
-    query_settings: Settings | None = None
-    """The settings for queries, if those are to get other views than the examples did."""
-    width: int = Field(ge=1)
-    integer_labels: bool = False
-    """Whether the labels were given to the Python API as integers."""
-    stacked_greys: bool = False
-    """Whether the images were given to the Python API as one array of (images, height, width)."""
-    precision: Annotated[str, Field(pattern=r"^[a-z0-9+, ]{1,100}$")] | None = None
-    """The precisions that the graphs ran in, joined by commas. Version 1 did not record it."""
-    threshold: float | None = Field(default=None, ge=0, le=2)
-    """The distance past which the answer is `unknown`, for a run that gives none."""
-    bit_depth: int | None = Field(default=None, ge=8, le=32)
-    """The bits that the camera filled in 16- and 32-bit images, for a run that gives none."""
-    examples: list[EnrolledExample]
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,6 +44,8 @@ class Enrolment:
     header: EnrolmentHeader
     features: np.ndarray
     """(examples, 1 + views, width), in the order of the header's examples."""
+    arrays: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """The other arrays that `EnrolmentHeader.shapes` names."""
 
     @classmethod
     def empty(cls, bundle: Bundle, settings: Settings) -> Enrolment:
@@ -105,8 +62,26 @@ class Enrolment:
 
     @cached_property
     def counts(self) -> dict[str, int]:
-        """The number of examples of each class, in the order of the classes' names."""
-        return dict(sorted(Counter(entry.label for entry in self.header.examples).items()))
+        """The number of examples of each class, in order of name. A described class may have 0."""
+        counts = Counter(entry.label for entry in self.header.examples)
+        return {name: counts[name] for name in sorted({*counts, *self.header.descriptions})}
+
+    @property
+    def name_vectors(self) -> dict[str, np.ndarray]:
+        """The vector of each class's name or description, for the classes that have one."""
+        return dict(zip(self.header.named, self.arrays.get("names", ()), strict=False))
+
+    def with_names(self, vectors: Mapping[str, np.ndarray]) -> Enrolment:
+        """Return a copy with these vectors of names too, and with none for a class that is gone."""
+        known = {**self.name_vectors, **vectors}
+        if not known:
+            return self
+        named = [name for name in self.counts if name in known]
+        return self.with_array("names", np.array([known[name] for name in named]), named=named)
+
+    def with_array(self, name: str, array: np.ndarray, **fields: object) -> Enrolment:
+        """Return a copy with one of `arrays` replaced, and the header fields that size it."""
+        return replace(self.changed(**fields), arrays={**self.arrays, name: array})
 
     def check(self, bundle: Bundle, origin: object, *, adding: bool = False) -> None:
         """Refuse a bundle with another encoder or, if `adding`, another generator.
@@ -139,6 +114,8 @@ class Enrolment:
                 f"The views in {origin} came from another generator than that of {bundle.folder}, "
                 f"which can cost accuracy. Enrol again, or give {option('views', 0)}."
             )
+        if settings.names and not stored.names and self.counts.keys() - set(self.header.named):
+            progress.warn(f"{origin} was enrolled without names. Enrol with {option('names')}.")
         return settings
 
     def note_precision(self, chain: Chain, origin: object, progress: Progress) -> None:
@@ -167,10 +144,24 @@ class Enrolment:
         own = self.header.settings.replace(**settings.model_dump(include=set(SCORING)))
         return self.changed(settings=own, query_settings=None if own == settings else settings)
 
-    def with_defaults(self, *, threshold: float | None, bit_depth: int | None) -> Enrolment:
-        """Return a copy that stores this threshold and bit depth, or raise if one is invalid."""
-        fields = dict(self.header) | {"threshold": threshold, "bit_depth": bit_depth}
-        return replace(self, header=validate(EnrolmentHeader, fields, "Invalid setting"))
+    def with_defaults(
+        self, *, threshold: float | str | None, bit_depth: int | None, accept: float | None = None
+    ) -> Enrolment:
+        """Return a copy that stores this threshold and bit depth, or raise if one is invalid.
+
+        The threshold `auto` is fitted, to accept the share `accept` of known images.
+        """
+        auto = threshold == "auto"
+        share = (ACCEPT if accept is None else accept) if auto else None
+        changed = self if share == self.header.accept else self.changed()
+        return changed.validated(
+            threshold=None if auto else threshold, accept=share, bit_depth=bit_depth
+        )
+
+    def validated(self, **fields: object) -> Enrolment:
+        """Return a copy with these fields of the header replaced, or raise if one is invalid."""
+        header = validate(EnrolmentHeader, dict(self.header) | fields, "Invalid setting")
+        return replace(self, header=header)
 
     def listing(self) -> dict[str, list[dict[str, str]]]:
         """Return the name and id of each example, by class."""
@@ -180,8 +171,8 @@ class Enrolment:
         return classes
 
     def changed(self, **fields: object) -> Enrolment:
-        """Return a copy with these fields of the header replaced, without validating them."""
-        return replace(self, header=self.header.model_copy(update=fields))
+        """Return a copy with no fit, and with these fields of the header, which are not checked."""
+        return replace(self, header=self.header.model_copy(update={"fit": None} | fields))
 
     def adding(
         self,
@@ -244,14 +235,16 @@ class Enrolment:
                 new.pop(entry, None)
         if not new:
             return self
-        first, counts = len(self.features), Counter(self.counts) + Counter(e.label for e in new)
+        first, counts = len(self.features), Counter(self.counts)
+        counts.update(entry.label for entry in new)
         limits.check_size(len(counts), first + len(new), "The enrolment")
         header = self.changed(
             examples=[*self.header.examples, *new],
             integer_labels=self.header.integer_labels and all(map(_INTEGER.fullmatch, counts)),
             precision=_all_precisions([self, *additions]),
         ).header
-        grown = Enrolment(header, np.concatenate([self.features, np.array(list(new.values()))]))
+        features = np.concatenate([self.features, np.array(list(new.values()))])
+        grown = Enrolment(header, features, self.arrays)
         # Fill in the cached properties, which would otherwise visit every example again.
         vars(grown)["counts"] = dict(sorted(counts.items()))
         vars(grown)["_rows"] = self._rows | {e.id: row for row, e in enumerate(new, first)}
@@ -264,28 +257,23 @@ class Enrolment:
         members = [entry for entry in self.header.examples if entry.label == label]
         for example in examples:
             _expect(example, [n for e in members for n in (e.name, e.id)], f"example of {label!r}")
-        return self._where(
+        described = {n: t for n, t in self.header.descriptions.items() if examples or n != label}
+        rest = self.changed(descriptions=described)._where(
             lambda e: e.label != label or bool(examples and {e.name, e.id}.isdisjoint(examples))
         )
+        folders = {name: one for name, one in self.header.folders.items() if rest.counts.get(name)}
+        return rest.with_names({}).changed(folders=folders)
 
     def to_bytes(self) -> bytes:
-        """Return the content of its file: a zip of the header and the features."""
+        """Return the content of its file: a zip of the header and the arrays."""
         file = io.BytesIO()
-        self._write(file)
+        write_enrolment(file, self.header, {**self.arrays, "features": self.features})
         return file.getvalue()
 
     def save(self, path: Path) -> None:
         """Write its file, whole or not at all."""
         with staged(path) as scratch, scratch.open("wb") as file:
-            self._write(file)
-
-    def _write(self, file: IO[bytes]) -> None:
-        # The server writes all of this at each change, so nothing is compressed or copied.
-        header = self.header.model_copy(update={"version": FORMAT_VERSION}).model_dump_json()
-        features = np.ascontiguousarray(self.features, "<f4").reshape(-1).view(np.uint8)
-        with zipfile.ZipFile(file, "w") as archive:
-            archive.writestr(zipfile.ZipInfo(_HEADER), header)
-            archive.writestr(zipfile.ZipInfo(_FEATURES), features.data)
+            write_enrolment(file, self.header, {**self.arrays, "features": self.features})
 
     @classmethod
     def load(cls, path: Path) -> Enrolment:
@@ -294,40 +282,14 @@ class Enrolment:
             with open_limited(path, limits.ENROLMENT_BYTES) as file:
                 data = file.read()
         except OSError as error:
-            raise InputError(f"Cannot read {path}: {error.strerror or error}. {_REMEDY}") from error
+            raise InputError(f"Cannot read {path}: {error.strerror or error}. {REMEDY}") from error
         return cls.from_bytes(data, path)
 
     @classmethod
     def from_bytes(cls, data: bytes, origin: object) -> Enrolment:
         """Parse what `to_bytes` returned. `origin` names the data in an error."""
-        try:
-            return cls._read(zipfile.ZipFile(io.BytesIO(data)), origin)
-        except InputError:
-            raise
-        except (
-            zipfile.BadZipFile, zlib.error, KeyError, ValueError, EOFError, OSError, RuntimeError
-        ) as error:  # fmt: skip
-            raise InputError(
-                f"{origin} is damaged, or is not an enrolment ({error}). {_REMEDY}"
-            ) from error
-
-    @classmethod
-    def _read(cls, archive: zipfile.ZipFile, origin: object) -> Enrolment:
-        def member(name: str, most: int) -> bytes:
-            if archive.getinfo(name).file_size > most:
-                raise ValueError(f"its {name} is too large")
-            with archive.open(name) as stored:
-                return stored.read(most + 1)
-
-        data = parse_json(member(_HEADER, 4 * limits.TEXT_BYTES).decode(), origin, _REMEDY)
-        refuse_newer(origin, data, FORMAT_VERSION)
-        header = validate(EnrolmentHeader, data, f"{origin} is damaged; copy it again")
-        shape = (len(header.examples), 1 + header.settings.views, header.width)
-        most = min(4 * shape[0] * shape[1] * shape[2], limits.ENROLMENT_BYTES)
-        features = np.frombuffer(member(_FEATURES, most), "<f4").reshape(shape)
-        if not np.isfinite(features).all():
-            raise ValueError("it holds NaN or infinity")
-        return cls(header, features)
+        header, arrays = read_enrolment(data, origin)
+        return cls(header, arrays.pop("features"), arrays)
 
     def _precision_of(self, chain: Chain) -> str:
         return chain.run_info.precision(views=self.header.settings.views > 0)
@@ -366,17 +328,3 @@ def _expect(name: str, names: Sequence[str], kind: str) -> None:
         close = get_close_matches(name, names, 1)
         hint = f"Did you mean {close[0]!r}?" if close else "List them, and check the name."
         raise NotEnrolledError(f"There is no {kind} named {name!r}. {hint}")
-
-
-@contextmanager
-def lock_enrolment(path: Path) -> Iterator[None]:
-    """Lock the enrolment file, so that two writers cannot overwrite each other's changes."""
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Give a file's name, such as classes.zip.")
-    file = link_target(path)  # Every link to one file must take the same lock.
-    with locked(
-        file.with_name(f".{file.name}.lock"),
-        f"Another onesdaug is changing or serving {path}. Stop it, or enrol through the server.",
-        abandoned=f".{glob_escape(file.name)}.????????",
-    ):
-        yield

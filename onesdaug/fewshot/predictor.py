@@ -3,93 +3,63 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
+from numbers import Real
 
 import numpy as np
 from PIL import Image
 
 from onesdaug.bundle.settings import Settings
-from onesdaug.errors import InputError
+from onesdaug.errors import InputError, for_caller
 from onesdaug.fewshot.enrolment import Enrolment
+from onesdaug.fewshot.fitting import FittedModel, fit_model
+from onesdaug.fewshot.head_fit import HeadFit
 from onesdaug.fewshot.heads.base import Head
-from onesdaug.fewshot.vectors import gated, softmax, unit
+from onesdaug.fewshot.names import NamesAlone
+from onesdaug.fewshot.prediction import UNKNOWN, NearestExample, Prediction
+from onesdaug.fewshot.support import NamedExamples
+from onesdaug.fewshot.vectors import gated, softmax, spread_out, unit
 from onesdaug.runtime.chain import Chain, Embedding, PreparedImage
 
-UNKNOWN = "unknown"
 _GROUP = 64
 """The most images to collect before applying the gate, so that those it picks fill batches."""
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """The answer for one image: its class, each class's probability, and how clear it was."""
-
-    label: str
-    scores: dict[str, float]
-    plain_label: str
-    """The answer without augmentation."""
-    views: int
-    margin: float
-    """How clearly the original image belongs to its best class. The gate is a threshold on it."""
-    distance: float
-    """Cosine distance to the nearest class mean, from 0 to 2. Other classes do not affect it."""
-    pictures: Sequence[np.ndarray] = ()
-
-    def is_unknown(self, threshold: float | None) -> bool:
-        """Return whether the image is farther than `threshold` from every class."""
-        return threshold is not None and self.distance > threshold
-
-    def document(self, image: str, threshold: float | None = None) -> dict[str, object]:
-        """Return the prediction as JSON values, with the label `unknown` past `threshold`."""
-        unknown = self.is_unknown(threshold)
-        return {
-            "image": image,
-            "label": UNKNOWN if unknown else self.label,
-            "scores": self.scores,
-            "views": self.views,
-            "margin": self.margin,
-            "distance": self.distance,
-            "unknown": unknown,
-            "plain_label": self.plain_label,
-        }
 
 
 class Predictor:
     """Classifies images with a head and its examples. It is immutable, so threads may share it."""
 
-    def __init__(
-        self,
-        head: Head,
-        settings: Settings,
-        support: np.ndarray,
-        labels: Sequence[str],
-        order: Iterable[str] | None = None,
-    ) -> None:
-        """Fit the head to `support`, of (images, 1 + views, width), with a label for each image.
-
-        The classes are in the given `order`, or else in that of their first labels.
-        """
+    def __init__(self, head: Head, settings: Settings, support: NamedExamples) -> None:
         head.check_installed()
         self.settings = settings
-        self.classes = head.classes_for(order or labels)
+        self.classes = head.classes_for(support.classes or support.labels)
         if len(self.classes) < 2:
             raise InputError(
                 f"Classifying needs two classes to choose between, and there "
                 f"{'is one' if self.classes else 'are none'}. Enrol more."
             )
-        numbers = {name: number for number, name in enumerate(self.classes)}
-        support, numbered = head.condense(support, np.array([numbers[label] for label in labels]))
-        self._head = head
-        self._fitted = head.fit(support, numbered)
-        self._without_views = head.fit(support[:, :1], numbered)
-        self._directions = head.class_directions(support, numbered)
+        self._head, self._support = head, support
+        taught = {*support.labels, *head.own_classes}
+        self._with_photos = [name for name in self.classes if name in taught]
+        examples = support.numbered(self._with_photos, names=settings.names)
+        self._names_alone = self._classes_without_photos()
+        self._model: FittedModel | None = None
+        if len(self._with_photos) > 1:
+            stored = support.fit, support.shifts
+            self._model = fit_model(head, settings, examples, support.accept, *stored)
+        nameless = {"without_photos": len(self.classes) - len(self._with_photos)}
+        self.fit = (self._model.fit if self._model else HeadFit()).model_copy(update=nameless)
+        """What was chosen and measured in fitting."""
+        directions = [support.names[name] for name in self.classes if name not in taught]
+        if taught:
+            condensed = head.condense(examples.features, examples.labels)
+            directions += list(head.class_directions(*condensed))
+        self._directions = np.array(directions)
 
     @classmethod
     def of(cls, head: Head, settings: Settings, enrolment: Enrolment) -> Predictor:
         """Fit the head to an enrolment's examples, with the classes in the order of their names."""
-        labels = [entry.label for entry in enrolment.header.examples]
-        return cls(head, settings, enrolment.features, labels, enrolment.counts)
+        return cls(head, settings, NamedExamples.of(enrolment, settings))
 
     @classmethod
     def if_ready(cls, head: Head, settings: Settings, enrolment: Enrolment) -> Predictor | None:
@@ -97,15 +67,32 @@ class Predictor:
         ready = len(head.classes_for(enrolment.counts)) > 1
         return cls.of(head, settings, enrolment) if ready else None
 
-    def check_threshold(self, threshold: float | None, answer: str = UNKNOWN) -> None:
-        """Refuse a threshold outside 0 to 2, or one whose `answer` is also a class's name."""
-        if threshold is not None and not 0 <= threshold <= 2:
+    @property
+    def measures_novelty(self) -> bool:
+        """Whether its predictions have a `novelty`."""
+        return bool(self._model and self._model.detector)
+
+    def stored_in(self, enrolment: Enrolment) -> Enrolment:
+        """Return the enrolment that this was made of with its fit, if that is for its settings."""
+        if not self.settings.scores_like(enrolment.header.settings):
+            return enrolment
+        if self._model and self._model.shifts is not None:
+            return enrolment.with_array("shifts", self._model.shifts, fit=self.fit)
+        return enrolment.changed(fit=self.fit)
+
+    def check_threshold(self, threshold: object, answer: str = UNKNOWN) -> None:
+        """Refuse a bad distance, or any threshold whose `answer` is also a class's name."""
+        if threshold is not None and not (
+            isinstance(threshold, Real) and 0 <= float(threshold) <= 2
+        ):
             raise InputError(f"The threshold is a distance from 0 to 2 (got {threshold}).")
-        if threshold is not None and answer in self.classes:
+        if (threshold is not None or self._support.accept) and answer in self.classes:
             raise InputError(
                 f"A class is named {answer!r}, which is also the threshold's answer. Rename the "
                 "class, or leave out the threshold."
             )
+        if threshold is not None and self._names_alone:
+            raise self._needs_photos("A threshold")
 
     def predict(
         self,
@@ -119,7 +106,7 @@ class Predictor:
         if settings.gate >= 1 or not settings.views:
             embeddings = chain.embed(images, settings, keep_pictures=keep_pictures)
             while batch := list(islice(embeddings, chain.batch_size)):
-                yield from self._answers(batch)
+                yield from self.answers(batch)
             return
         prepared = (chain.prepare(image, settings) for image in images)
         while group := list(islice(prepared, min(_GROUP, 8 * chain.batch_size))):
@@ -130,29 +117,82 @@ class Predictor:
             more = chain.embed(doubtful, settings, keep_pictures=keep_pictures, skip=1)
             for row, views in zip(rows, more, strict=True):
                 found[row] = Embedding(np.vstack([originals[row], views.features]), views.pictures)
-            yield from self._answers(found)
+            yield from self.answers(found)
 
-    def _margins(self, originals: np.ndarray) -> np.ndarray:
-        return self._fitted.margins(self._head.merge_queries(originals))
-
-    def _answers(self, embeddings: list[Embedding]) -> Iterator[Prediction]:
-        head, originals = self._head, np.stack([one.features[:1] for one in embeddings])
-        plain, margins = self._without_views.logits(originals).argmax(-1), self._margins(originals)
-        for one, plain_class, margin in zip(embeddings, plain, margins, strict=True):
-            (logits,) = self._fitted.logits(one.features[None])
-            cosine = (self._directions @ unit(head.merge(one.features))).max()
+    def answers(self, embeddings: Sequence[Embedding]) -> Iterator[Prediction]:
+        """Yield the prediction for each image's features."""
+        originals = np.stack([one.features[:1] for one in embeddings])
+        merged = unit(np.stack([self._head.merge(one.features) for one in embeddings]))
+        plain, margins = self._logits(originals, plain=True).argmax(-1), self._margins(originals)
+        cosines, nearest = (merged @ self._directions.T).max(-1), self._nearest(merged)
+        detector, limit = self._model and self._model.detector, self.fit.novelty_limit
+        for row, one in enumerate(embeddings):
+            (logits,), novelty = self._logits(one.features[None]), None
+            if detector:
+                novelty = float(detector.novelty(detector.head.merge_queries(one.features)))
             yield Prediction(
                 self.classes[logits.argmax()],
                 dict(zip(self.classes, softmax(logits).tolist(), strict=True)),
-                self.classes[plain_class],
+                self.classes[plain[row]],
                 len(one.features) - 1,
-                float(margin),
-                max(0.0, 1 - float(cosine)),
+                float(margins[row]),
+                max(0.0, 1 - float(cosines[row])),
+                novelty,
+                novelty is not None and limit is not None and novelty > limit,
+                nearest[row],
                 one.pictures,
             )
 
+    def _logits(self, features: np.ndarray, *, plain: bool = False) -> np.ndarray:
+        logits = np.zeros((len(features), len(self._with_photos)))
+        if self._model:
+            fitted = self._model.without_views if plain else self._model.scorer
+            logits = fitted.logits(features) * (self.fit.scale or 1)
+        if self._names_alone:
+            return self._names_alone.logits(self._head.merge(unit(features)), logits)
+        return logits
 
-def describe(chain: Chain, settings: Settings) -> dict[str, object]:
+    def _margins(self, originals: np.ndarray) -> np.ndarray:
+        if self._model and not self._names_alone:
+            return self._model.scorer.margins(self._head.merge_queries(originals))
+        best = np.partition(softmax(self._logits(originals)), -2)
+        return best[:, -1] - best[:, -2]
+
+    def _nearest(self, merged: np.ndarray) -> Sequence[NearestExample | None]:
+        support = self._support
+        if not support.files:
+            return [None] * len(merged)
+        cosines = merged.astype(np.float32) @ self._examples.T
+        return [
+            NearestExample(support.labels[row], support.files[row], max(0.0, 1 - float(best)), row)
+            for row, best in zip(cosines.argmax(-1).tolist(), cosines.max(-1), strict=True)
+        ]
+
+    @cached_property
+    def _examples(self) -> np.ndarray:
+        return unit(self._head.merge(self._support.features))
+
+    def _classes_without_photos(self) -> NamesAlone | None:
+        support, has_photos = self._support, np.isin(self.classes, self._with_photos)
+        if has_photos.all():
+            return None
+        if not (self.settings.names and set(self.classes) <= support.names.keys()):
+            raise self._needs_photos(for_caller("--no-names", "names=False"))
+        if support.accept:
+            raise self._needs_photos("A threshold")
+        names = np.array([support.names[name] for name in self.classes])
+        some = support.features[spread_out(len(support.features), 1000)]
+        return NamesAlone(names, has_photos, self._head.merge(unit(some)))
+
+    def _needs_photos(self, what: str) -> InputError:
+        first = min(set(self.classes) - set(self._with_photos))
+        return InputError(
+            f"{what} needs a photo of every class, and {first!r} has only a name. Enrol a photo "
+            "of it, or remove it."
+        )
+
+
+def describe(chain: Chain, settings: Settings, fit: HeadFit | None = None) -> dict[str, object]:
     """Return how predictions are made, as the first fields of each JSON document of them."""
     return {
         "backend": chain.run_info.backend,
@@ -163,4 +203,5 @@ def describe(chain: Chain, settings: Settings) -> dict[str, object]:
         "steps": chain.steps(settings),
         "seed": settings.seed,
         "settings": settings.model_dump(),
+        "fit": fit and fit.model_dump(),
     }

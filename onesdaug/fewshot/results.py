@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from onesdaug.bundle.settings import Settings
-from onesdaug.fewshot.predictor import Prediction
+from onesdaug.fewshot.head_fit import HeadFit
+from onesdaug.fewshot.prediction import Prediction
 from onesdaug.inputs.episodes import Episode, EpisodeImage
 from onesdaug.runtime.chain import RunInfo
 
@@ -20,6 +21,7 @@ class EpisodeResult:
     settings: Settings
     about: dict[str, object]
     """What `predictor.describe` says of the run."""
+    fit: HeadFit
     answers: list[tuple[EpisodeImage, Prediction]]
 
     @property

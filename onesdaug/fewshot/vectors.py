@@ -28,6 +28,29 @@ def unit(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
 
 
+def spread_out(count: int, most: int) -> np.ndarray:
+    """Return the numbers below `count`, or a sample of `most` of them that is always the same."""
+    if count <= most:
+        return np.arange(count)
+    return np.sort(np.random.default_rng(0).permutation(count)[:most])
+
+
+def ranks_in_class(labels: np.ndarray) -> np.ndarray:
+    """Return how many earlier images have the same label, for each image."""
+    order, ranks = np.argsort(labels, kind="stable"), np.empty(len(labels), int)
+    ranks[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+    return ranks
+
+
+def principal_axes(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the eigenvalues of `rows.T @ rows` that can be above 0, and their vectors as rows."""
+    if len(rows) < rows.shape[1] / 2:
+        _, lengths, axes = np.linalg.svd(rows, full_matrices=False)
+        return lengths**2, axes
+    values, columns = np.linalg.eigh(rows.T @ rows)
+    return np.maximum(values[-len(rows) :], 0), columns.T[-len(rows) :]
+
+
 def class_means(vectors: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Average (images, width) vectors into (classes, width). `labels` number the classes from 0."""
     counts = np.bincount(labels)

@@ -43,7 +43,7 @@ def read_list(path: Path, is_file: IsFile) -> ImageList:
     text = read_text(path, "Give a CSV file, or a folder per class.")
     if text.count("\n") > limits.ROWS:
         raise InputError(f"{path} has over {limits.ROWS:,} lines. Split it.")
-    tops = {mark: list(islice(_rows(text[:65536], mark, path), _TOP)) for mark in ",;\t| "}
+    tops = {mark: list(islice(rows_of(text[:65536], mark, path), _TOP)) for mark in ",;\t| "}
 
     def score(mark: str, names_image: IsFile) -> int:
         return sum(
@@ -58,14 +58,14 @@ def read_list(path: Path, is_file: IsFile) -> ImageList:
     top = [row for _, row in tops[mark]]
     columns = sorted({n for row in top for n, cell in enumerate(row) if names_image(cell, row)})
     header, start = _header(top, [any(names_image(cell, row) for cell in row) for row in top])
-    rows = list(islice(_rows(text, mark, path), start, None))
+    rows = list(islice(rows_of(text, mark, path), start, None))
     if mark == " " and columns[0] == 0:
         rows, columns = _rejoined(rows, header), [0]
     return ImageList(path, header, rows, columns, mark == " ")
 
 
-def _rows(text: str, mark: str, path: Path) -> Iterator[Row]:
-    """Yield each row that is not empty."""
+def rows_of(text: str, mark: str, path: Path) -> Iterator[Row]:
+    """Yield each row that is not empty, of cells that are separated by `mark`."""
     lines = io.StringIO(text.replace("\t", " ") if mark == " " else text)
     reader = csv.reader(lines, delimiter=mark, skipinitialspace=True)
     try:

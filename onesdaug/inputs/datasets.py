@@ -127,7 +127,7 @@ def _doubts(dataset: Dataset) -> Iterator[str]:
     twins = [
         f"{first!r} and {name!r}"
         for name in dataset.classes
-        if (first := spellings.setdefault(_plain(name), name)) != name
+        if (first := spellings.setdefault(plain_name(name), name)) != name
     ]
     if twins:
         yield (
@@ -148,7 +148,7 @@ def _doubts(dataset: Dataset) -> Iterator[str]:
         )
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     """Return a class's name without its case, its spacing or a number's padding."""
     return _SPELLING.sub("", unicodedata.normalize("NFKC", name).casefold())
 

@@ -7,18 +7,27 @@ import xxhash
 from PIL import Image
 
 from onesdaug.bundle.manifest import Preprocessing
+from onesdaug.bundle.recipe import Fit
+
+_BORDER = (128, 128, 128)
 
 
 def fit(image: Image.Image, how: Preprocessing) -> np.ndarray:
-    """Resize and centre-crop to (crop, crop, 3) bytes."""
+    """Resize, and then crop or pad, to (crop, crop, 3) bytes."""
     if image.size == (how.resize, how.resize) and how.crop == how.resize:
         return np.asarray(image)
+    resample = Image.Resampling[how.filter.upper()]
+    if how.pad:  # `ImageOps.pad` fails on a strip so thin that its short side rounds to nothing.
+        width, height = (max(1, round(how.crop * side / max(image.size))) for side in image.size)
+        padded = Image.new("RGB", (how.crop, how.crop), _BORDER)
+        corner = round((how.crop - width) / 2), round((how.crop - height) / 2)
+        padded.paste(image.resize((width, height), resample), corner)
+        return np.asarray(padded)
     short = min(image.size)
     width, height = (
         how.resize if how.squash else how.resize * side // short for side in image.size
     )
     left, top = how.offset(width), how.offset(height)
-    resample = Image.Resampling[how.filter.upper()]
     if width * height <= 16 * how.resize**2:
         resized = image.resize((width, height), resample)
         return np.asarray(resized.crop((left, top, left + how.crop, top + how.crop)))
@@ -29,9 +38,11 @@ def fit(image: Image.Image, how: Preprocessing) -> np.ndarray:
     return np.asarray(image.resize((how.crop, how.crop), resample, box))
 
 
-def square(image: Image.Image, side: int) -> np.ndarray:
-    """Return the largest centred square of an image, resized to (side, side, 3) bytes."""
-    return fit(image, Preprocessing(resize=side, crop=side))
+def square(image: Image.Image, side: int, how: Fit = "crop") -> np.ndarray:
+    """Return (side, side, 3) bytes: the image's largest centred square, or all of it."""
+    return fit(
+        image, Preprocessing(resize=side, crop=side, squash=how == "squash", pad=how == "pad")
+    )
 
 
 def warped(picture: np.ndarray, warp: np.ndarray) -> Image.Image:

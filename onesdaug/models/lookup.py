@@ -21,6 +21,7 @@ from onesdaug.models.encoders import Encoder, check_encoder, find_encoder, rando
 from onesdaug.models.generator import Conditioner, Diffusion, GeneratorCheckpoint
 from onesdaug.models.onnx_encoders import OnnxEncoder
 from onesdaug.models.sources import FoundModel
+from onesdaug.models.text_towers import TextTower, find_text_tower
 from onesdaug.progress import Progress
 
 
@@ -39,6 +40,8 @@ class Models:
 
     encoder: FoundModel[Encoder | OnnxEncoder]
     generator: GeneratorModels | None
+    text_tower: FoundModel[TextTower] | None = None
+    """Its weights are in the encoder's files, so it has no entry in `digests`."""
 
     def digests(self) -> dict[str, str]:
         """Return each model's digest by name, which identifies its weights."""
@@ -82,7 +85,9 @@ def find_models(recipe: Recipe, progress: Progress, *, random_weights: bool = Fa
     if "encoder" in random:
         make = partial(random_timm_encoder, recipe.encoder)
         return Models(generator.random_part(recipe.encoder.model, make), found)
-    return Models(find_encoder(recipe.encoder, progress), found)
+    encoder = find_encoder(recipe.encoder, progress)
+    text_tower = find_text_tower(recipe.encoder, progress) if recipe.encoder.text_tower else None
+    return Models(encoder, found, text_tower)
 
 
 def _find_generator(recipe: Recipe, random: Collection[str], progress: Progress) -> GeneratorModels:

@@ -39,9 +39,8 @@ class PixelFormat:
     """The preprocessing of the model's own library, which export checks ours against."""
 
     def __str__(self) -> str:
-        how = self.preprocessing
         mean, std = (" ".join(f"{v:.4g}" for v in values) for values in (self.mean, self.std))
-        return f"{how.filter} resize to {how.resize}, crop {how.crop}, mean {mean}, std {std}"
+        return f"{self.preprocessing}, mean {mean}, std {std}"
 
     def check(self, samples: Sequence[Image.Image]) -> None:
         """Raise `InputError` if the model's own library preprocesses these images differently."""
@@ -89,17 +88,22 @@ def overridden(own: PixelFormat, recipe: EncoderRecipe) -> PixelFormat:
     A new crop with no new resize keeps the whole short side.
     """
     _check_kept(own, recipe)
-    if not (recipe.resize or recipe.crop or recipe.filter or recipe.mean or recipe.std):
+    if not any((recipe.resize, recipe.crop, recipe.filter, recipe.mean, recipe.std, recipe.fit)):
         return own
     before = own.preprocessing
     crop = recipe.crop or before.crop
     resize = recipe.resize or (before.resize if crop == before.crop else crop)
     if resize < crop:
         raise InputError(f"A crop of {crop} does not fit --resize {resize}. Give a smaller --crop.")
+    if recipe.fit in ("squash", "pad") and recipe.resize not in (None, crop):
+        raise InputError(
+            f"--fit {recipe.fit} keeps the whole image, and --resize {resize} would cut its edges "
+            f"off with a crop of {crop}. Give the side with --crop alone, or add --fit crop."
+        )
     changes = {"resize": resize, "crop": crop, "filter": recipe.filter or before.filter}
-    return PixelFormat(
-        before.model_copy(update=changes), recipe.mean or own.mean, recipe.std or own.std
-    )
+    after = before.model_copy(update=changes)
+    after = after.fitted(recipe.fit) if recipe.fit else after
+    return PixelFormat(after, recipe.mean or own.mean, recipe.std or own.std)
 
 
 def stated_pixels(recipe: EncoderRecipe, side: int | None = None) -> PixelFormat:

@@ -25,6 +25,7 @@ def summary(result: EpisodeResult) -> list[str]:
     )
     run_info, precision = result.run_info, result.run_info.precision(views=settings.views > 0)
     lines = [f"{how}, on {run_info.backend} ({run_info.device}), in {precision}."]
+    lines += result.fit.sentences()
     if settings.head in ("adapted", "pool"):
         lines.append(f"The bundle's {settings.head} head answered, so the support was not used.")
     if settings.views and settings.gate < 1:

@@ -9,7 +9,7 @@ from onesdaug.evaluation.accuracy import Accuracy, AccuracyRow, GainSplit
 from onesdaug.evaluation.variants import Layout
 from onesdaug.reports.pages import Table
 
-_SPELLINGS = {"protonet": "ProtoNet", "feat": "FEAT"}
+_SPELLINGS = {"protonet": "ProtoNet", "feat": "FEAT", "lda": "LDA"}
 
 
 def title(found: Accuracy) -> str:
@@ -63,11 +63,14 @@ def page(found: Accuracy, layout: Layout) -> Iterator[str | Table]:
             "queries augmented": lambda row: f"{row.augmented:.1f}",
             "accuracy": accuracy,
             "gain": gain,
-            "over images": lambda row: f"± {row.gain_images_ci95:.2f}" if row.query_views else "",
+            "over images": lambda row: gain(row) and f"± {row.gain_images_ci95:.2f}",
         }
         if layout != "gate" and found.settings.gate >= 1:
             del columns["queries augmented"]
         yield Table(list(columns), [[cell(row) for cell in columns.values()] for row in found.rows])
+    if found.chosen:
+        counts = ", ".join(f"{name} in {count:,}" for name, count in found.chosen.items())
+        yield f"The auto head's choices, by episodes without views: {counts}."
     if split := found.split:
         yield (
             "A vote of the original and one view, on query-prototype pairs. The plain risk is "

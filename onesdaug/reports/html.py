@@ -32,12 +32,12 @@ class Thumbnail:
     """Whether it has so few pixels that they should be shown sharp."""
 
     @classmethod
-    def of(cls, image: Image.Image) -> Thumbnail:
+    def of(cls, image: Image.Image, quality: int = 88) -> Thumbnail:
         """Shrink `image` in place, and compress it."""
         image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
         tiny = max(image.size) <= 64
         kind, encoded = "png" if tiny else "jpeg", io.BytesIO()
-        image.save(encoded, kind, quality=88)
+        image.save(encoded, kind, quality=quality)
         return cls(
             f"data:image/{kind};base64,{base64.b64encode(encoded.getvalue()).decode()}", tiny
         )

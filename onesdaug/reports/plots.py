@@ -66,8 +66,12 @@ def draw_accuracy(found: Accuracy, layout: Layout) -> Figure:
     figure.suptitle(eval_page.title(found), fontsize=10, parse_math=False)
     panels = figure.add_gridspec(1, 3 if found.split else 2)
     axes = figure.add_subplot(panels[:2])
-    if layout == "ablations":
-        gains = {row.name: (row.gain, row.gain_ci95) for row in found.rows[1:]}
+    if layout == "ablations" or found.unlabelled:
+        counted = len({row.name for row in found.rows}) < len(found.rows)
+        gains = {
+            row.name + f", {row.query_views} views" * counted: (row.gain, row.gain_ci95)
+            for row in found.rows[1:]
+        }
         _bars(axes, gains, f"points gained on {found.rows[0].accuracy:.2f}% without views")
     elif layout == "grid":
         for count, rows in eval_page.grid_of(found).items():

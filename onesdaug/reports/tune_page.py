@@ -2,10 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from onesdaug.evaluation.tuning import Candidate, Tuning, frontier
+from onesdaug.evaluation.tuning import Candidate, EncoderFigures, Tuning, frontier
 from onesdaug.reports.pages import Table
+
+
+def encoders_page(encoders: Sequence[EncoderFigures], budget_ms: float) -> Iterator[str | Table]:
+    """Lay out each bundle's accuracy, time and size without views."""
+    yield "Each bundle without views, on the same episodes:"
+    over = f"over {budget_ms:g} ms"
+    yield Table(
+        ["bundle", "encoder", "accuracy", "ms a query", "MiB", ""],
+        [
+            [
+                *(one.bundle, one.encoder, f"{one.accuracy:.2f}", f"{one.ms:.3g}"),
+                *(f"{one.size_mib:.1f}", over * (one.ms > budget_ms)),
+            ]
+            for one in encoders
+        ],
+    )
 
 
 def page(found: Tuning, *, several: bool) -> Iterator[str | Table]:
@@ -27,6 +43,17 @@ def page(found: Tuning, *, several: bool) -> Iterator[str | Table]:
         words = [f"--{name.replace('_', '-')} {getattr(one.settings, name):g}" for name in shown]
         return " ".join([f"--bundle {one.bundle}"] * several + words)
 
+    tried_views = any(one.settings.views for one in found.searched)
+    if several or not tried_views:
+        yield from encoders_page(found.encoders, found.budget_ms)
+    if not tried_views:
+        yield (
+            f"{found.best.bundle} is the most accurate within {found.budget_ms:g} ms on "
+            f"{found.device}. On {found.held_out_images} other images of {found.dataset} it scores "
+            f"{found.best.accuracy:.2f}. No views were tried, since no bundle within the budget "
+            "has a generator."
+        )
+        return
     yield (
         f"{len(found.searched)} settings on {found.search_images} images of {found.dataset}, timed "
         f"on {found.device}. The best at each cost follow. They were measured on the images used "
@@ -37,7 +64,9 @@ def page(found: Tuning, *, several: bool) -> Iterator[str | Table]:
     yield f"On {found.held_out_images} images that the search did not see:"
     yield table([("plain", found.plain), ("default", found.default), ("best", found.best)])
     gain = f"{found.gain:+.2f} ± {found.gain_ci95:.2f} points"
-    if found.helps:
+    if not any(one.settings.views for one in found.searched if one.bundle == found.best.bundle):
+        yield f"{found.best.bundle} has no generator, and is the most accurate within the budget."
+    elif found.helps:
         yield (
             f"The best gains {gain} on no views, and {found.gain_on_default:+.2f} ± "
             f"{found.gain_on_default_ci95:.2f} on the default. The 95% intervals cover the choice "

@@ -12,18 +12,21 @@ import numpy as np
 from PIL import Image
 
 from onesdaug.bundle import Bundle
-from onesdaug.bundle.manifest import Target
+from onesdaug.bundle.manifest import TEXT, Target
 from onesdaug.bundle.settings import Settings
 from onesdaug.engines.base import Buffer
 from onesdaug.engines.device import Device, Engine
 from onesdaug.engines.loading import load_engine, open_device
-from onesdaug.errors import InputError, option
+from onesdaug.errors import InputError, for_caller, option
 from onesdaug.inputs.images import fit
 from onesdaug.progress import SILENT, Progress
+from onesdaug.runtime.text import TextEncoder
 from onesdaug.runtime.views import ViewGenerator, ViewSource, source_of
 
 T = TypeVar("T")
 R = TypeVar("R")
+_MUCH_CUT = 0.4
+"""The share of an image that a crop may discard without a warning."""
 
 
 @dataclass(frozen=True)
@@ -35,15 +38,20 @@ class PreparedImage:
 
     for_encoder: np.ndarray | None
     source: ViewSource | None
+    discarded: float = 0.0
+    """The share of the image that the encoder or the generator does not see."""
 
 
 def prepare(
     bundle: Bundle, image: Image.Image, settings: Settings, *, original: bool = True
 ) -> PreparedImage:
     """Resize an image for the graphs. It needs no device, and any thread may call it."""
+    recipe, how = bundle.manifest.recipe, bundle.preprocessing
+    views_crop = settings.views and recipe.view_fit == "crop"
     return PreparedImage(
-        fit(image, bundle.preprocessing) if original else None,
-        source_of(image, bundle.manifest.recipe) if settings.views else None,
+        fit(image, how) if original else None,
+        source_of(image, recipe) if settings.views else None,
+        max(how.discarded(image.size), 1 - min(image.size) / max(image.size) if views_crop else 0),
     )
 
 
@@ -105,6 +113,7 @@ class Chain:
             raise InputError(f"{option('batch_size')} must be at least 1 (got {batch_size}).")
         self.bundle = bundle
         self._progress = progress
+        self._warned_of_crop = False
         graphs = bundle.manifest.graphs
         heaviest = graphs.get("denoise", graphs["encode"])
         limit = bundle.max_batch
@@ -129,9 +138,15 @@ class Chain:
         return ViewGenerator(self.bundle, self.device, self._load, self.batch_size)
 
     @cached_property
+    def text_encoder(self) -> TextEncoder:
+        """The encoder of class names. Its graph loads when this is first read."""
+        return TextEncoder(self.bundle, self._load(TEXT))
+
+    @cached_property
     def run_info(self) -> RunInfo:
-        """The backend, device, files and precisions that this chain runs with."""
-        backend, graphs = self.device.backend, self.bundle.manifest.graphs
+        """The backend, device, files and precisions that this chain runs images with."""
+        backend = self.device.backend
+        graphs = {name: one for name, one in self.bundle.manifest.graphs.items() if name != TEXT}
         files = {name: [f.sha256 for f in backend.files(graph)] for name, graph in graphs.items()}
         precisions = {name: backend.precision(graph) for name, graph in graphs.items()}
         return RunInfo(backend.name, backend.version, backend.device, files, precisions)
@@ -244,6 +259,7 @@ class Chain:
         device, encoder, count = self.device, self._encoder, len(batch)
         originals, features = (self._encoder_buffers[n] for n in ("image", "features"))
         found, pictures = [], []
+        self._warn_of_crop(max(one.discarded for one in batch))
         if not skip:
             device.upload(originals.rows(0, count), np.array([one.for_encoder for one in batch]))
             encoder.run(image=originals.rows(0, count), features=features.rows(0, count))
@@ -263,6 +279,16 @@ class Chain:
             return list(map(Embedding, by_view.swapaxes(0, 1), _by_image(pictures, count)))
 
         return collect
+
+    def _warn_of_crop(self, discarded: float) -> None:
+        if discarded > _MUCH_CUT and not self._warned_of_crop:
+            self._warned_of_crop = True
+            self._progress.warn(
+                f"This bundle's centre crop discards {discarded:.0%} of one of these images, and "
+                "perhaps as much of others. If what tells the classes apart can lie near an edge, "
+                "export a bundle that squashes or pads images, and enrol again"
+                f"{for_caller(': --fit squash or --fit pad', '')}."
+            )
 
     @cached_property
     def _encoder(self) -> Engine:

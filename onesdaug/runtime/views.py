@@ -22,7 +22,7 @@ from onesdaug.runtime.schedule import Schedule
 
 @dataclass(frozen=True)
 class ViewSource:
-    """An image cropped and resized for the generator, on the host while the device is busy."""
+    """An image made square for the generator, on the host while the device is busy."""
 
     identity: int
     pixels: np.ndarray
@@ -30,11 +30,12 @@ class ViewSource:
 
 
 def source_of(image: Image.Image, recipe: Recipe) -> ViewSource:
-    """Crop an image square, at the generator's size or, if it is small, the nearest upscaler's."""
-    short, sides, side = min(image.size), recipe.upscaler_sides, recipe.generator.size
-    if sides and short <= recipe.small_side:
-        side = min(sides, key=lambda side: (abs(side - short), -side))
-    pixels = square(image, side)
+    """Make an image square, at the generator's size or, if it is small, the nearest upscaler's."""
+    own = min(image.size) if recipe.view_fit == "crop" else max(image.size)
+    sides, side = recipe.upscaler_sides, recipe.generator.size
+    if sides and own <= recipe.small_side:
+        side = min(sides, key=lambda side: (abs(side - own), -side))
+    pixels = square(image, side, recipe.view_fit)
     return ViewSource(identity(pixels if image.size == (side, side) else image), pixels)
 
 

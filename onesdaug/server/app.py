@@ -15,9 +15,11 @@ from pydantic_core import to_json
 from onesdaug import __version__
 from onesdaug.bundle.caveats import caveat
 from onesdaug.errors import InputError, OnesdaugError, explain
-from onesdaug.fewshot.enrolment import EnrolledExample, Enrolment, NotEnrolledError
+from onesdaug.fewshot.enrolment import Enrolment, NotEnrolledError
+from onesdaug.fewshot.enrolment_file import EnrolledExample
 from onesdaug.fewshot.heads.adapted import FixedClassesError
-from onesdaug.fewshot.predictor import UNKNOWN, Prediction
+from onesdaug.fewshot.knowledge import check_names
+from onesdaug.fewshot.prediction import UNKNOWN, Prediction
 from onesdaug.runtime.chain import PreparedImage
 from onesdaug.server.decoder import MeasuredUploads
 from onesdaug.server.documenting import add_documentation
@@ -76,6 +78,9 @@ def create_app(service: Service, rules: RequestRules) -> FastAPI:
         threshold: Annotated[
             float | None, Query(description="Answer `unknown` past this distance from every class.")
         ] = None,
+        top: Annotated[
+            int | None, Query(ge=1, description="Give only this many scores, the best first.")
+        ] = None,
     ) -> Any:
         """Classify images among the enrolled classes."""
 
@@ -89,8 +94,12 @@ def create_app(service: Service, rules: RequestRules) -> FastAPI:
         async for group in images.in_groups(chain.batch_size, prepared):
             found += await asyncio.wrap_future(service.classify(images.by_count, predictor, group))
         named = zip(images.uploads.images, found, strict=True)
-        answers = [one.document(upload.name, threshold) for upload, one in named]
-        return service.about | {"predictions": answers} | images.notes
+        answers = [one.document(upload.name, threshold, top) for upload, one in named]
+        return (
+            service.about
+            | {"fit": predictor.fit.model_dump(), "predictions": answers}
+            | images.notes
+        )
 
     @app.get("/classes", response_model=Classes | ClassCounts, dependencies=token)
     async def list_classes(short: _Short = False) -> Response:
@@ -106,16 +115,18 @@ def create_app(service: Service, rules: RequestRules) -> FastAPI:
             return EnrolledExample.of(label, name, image), chain.prepare(image, settings)
 
         label = _class_of(label, service.enrolment)
-        if label == UNKNOWN and rules.threshold is not None:
+        if label == UNKNOWN and (rules.threshold is not None or service.enrolment.header.accept):
             raise InputError(f"{UNKNOWN!r} is the threshold's answer. Give the class another name.")
         service.check_changeable()
         service.enrolment.check(bundle, "The enrolment", adding=True)
+        check_names(service.enrolment, bundle, [class_name(label)])
         images = await measured(request)
         additions = [
             await asyncio.wrap_future(service.encode(images.by_count, group))
             async for group in images.in_groups(chain.batch_size, example)
         ]
-        changed = service.change(lambda enrolment: enrolment.joined(additions))
+        names = await asyncio.wrap_future(service.read_names(images.by_count, class_name(label)))
+        changed = service.change(lambda enrolment: enrolment.joined(additions).with_names(names))
         return await listed(await asyncio.wrap_future(changed), short, images.notes)
 
     @app.delete("/classes/{label:path}", response_model=Classes | ClassCounts, dependencies=token)

@@ -5,6 +5,15 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from onesdaug.bundle.settings import Settings
+from onesdaug.fewshot.head_fit import HeadFit
+
+
+class Nearest(BaseModel):
+    """The example that an image most resembles, and their cosine distance."""
+
+    label: str
+    name: str
+    distance: float
 
 
 class Answer(BaseModel):
@@ -16,8 +25,10 @@ class Answer(BaseModel):
     views: int
     margin: float
     distance: float = Field(description="The cosine distance from the nearest class's mean.")
+    novelty: float | None = Field(description="How unlike every class it is, from 0 to 1.")
     unknown: bool
     plain_label: str = Field(description="The answer without views.")
+    nearest: Nearest | None
 
 
 class _Reply(BaseModel):
@@ -38,6 +49,7 @@ class Classified(_Reply):
     steps: int
     seed: int
     settings: Settings
+    fit: HeadFit
     predictions: list[Answer] = Field(description="In the order of the uploads.")
 
 

@@ -9,11 +9,16 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
+
 from onesdaug.bundle.settings import Settings
 from onesdaug.errors import BackendError, InputError, NumericalError
-from onesdaug.fewshot.enrolment import EnrolledExample, Enrolment
+from onesdaug.fewshot.enrolment import Enrolment
+from onesdaug.fewshot.enrolment_file import EnrolledExample
 from onesdaug.fewshot.heads import head_of
-from onesdaug.fewshot.predictor import Prediction, Predictor, describe
+from onesdaug.fewshot.knowledge import missing_names
+from onesdaug.fewshot.prediction import Prediction
+from onesdaug.fewshot.predictor import Predictor, describe
 from onesdaug.runtime.chain import Chain, PreparedImage
 from onesdaug.server.decoder import DecodingLanes
 from onesdaug.server.lanes import Lane, LaneJob, Rank
@@ -97,6 +102,18 @@ class Service:
 
         return self._jobs.call(rank, encoded)
 
+    def read_names(self, rank: Rank, label: str) -> Future[dict[str, np.ndarray]]:
+        """Return the future of the vectors of names that adding to the class `label` calls for."""
+        enrolment = self.enrolment
+        if not self.chain.bundle.reads_names:  # Do not wait for the device.
+            nothing: Future[dict[str, np.ndarray]] = Future()
+            nothing.set_result({})
+            return nothing
+        classes = [*enrolment.counts, label]
+        return self._jobs.call(
+            rank, lambda: enrolment.name_vectors | missing_names(enrolment, self.chain, classes)
+        )
+
     def check_changeable(self) -> None:
         """Raise `FixedClassesError` if the head does not learn from examples."""
         self._head.check_learns("Adapt again, or start the server with --head prototype.")
@@ -107,6 +124,7 @@ class Service:
         def changed() -> Enrolment:
             enrolment = apply(self.enrolment)
             predictor = Predictor.if_ready(self._head, self.settings, enrolment)
+            enrolment = predictor.stored_in(enrolment) if predictor else enrolment
             enrolment.save(self._path)  # Save it before any reply reports it or uses it.
             self.enrolment, self._predictor = enrolment, predictor
             return enrolment

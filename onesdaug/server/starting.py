@@ -12,7 +12,8 @@ from onesdaug.bundle import Bundle
 from onesdaug.bundle.caveats import caveat
 from onesdaug.bundle.tuned import tuned_settings
 from onesdaug.errors import InputError
-from onesdaug.fewshot.enrolment import Enrolment, lock_enrolment
+from onesdaug.fewshot.enrolment import Enrolment
+from onesdaug.fewshot.enrolment_file import lock_enrolment
 from onesdaug.fewshot.heads import head_of
 from onesdaug.files import link_target
 from onesdaug.progress import Progress

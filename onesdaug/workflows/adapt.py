@@ -21,6 +21,7 @@ from onesdaug.progress import SILENT, Progress
 from onesdaug.reports.html import write_page
 from onesdaug.train.adapt.inputs import LoadedGenerator, pictures_of
 from onesdaug.train.adapt.plan import AdaptationPlan, Pool, load_pool
+from onesdaug.train.adapt.verdict import ENOUGH_QUERIES, Verdict
 from onesdaug.workflows.running import RunOptions
 from onesdaug.workflows.torch_setup import prefer_huge_pages, start_torch
 
@@ -44,10 +45,7 @@ class AdaptationResult:
     losses: list[dict[str, float]]
     highest: dict[str, list[tuple[Path, float]]]
     """By class, the pool images to which the teacher gives it the most probability."""
-    frozen_accuracy: float | None
-    """The frozen encoder's accuracy in percent, or None if no query has a label."""
-    accuracy: float | None
-    """The adapted encoder's accuracy in percent, or None if no query has a label."""
+    verdict: Verdict
 
     def summary(self) -> list[str]:
         """Return the result as a few sentences."""
@@ -55,10 +53,16 @@ class AdaptationResult:
             f"Adapted to {len(self.episode.classes)} classes on {self.device}: {self.plan.method}, "
             f"{self.plan.steps} steps, {self.pool_images:,} pool images, {self.views} views."
         ]
-        if labelled := sum(query.label is not None for query in self.episode.queries):
+        found = self.verdict
+        if found.queries:
             lines.append(
-                f"Accuracy on {labelled} labelled queries: {self.accuracy:.1f}% adapted, "
-                f"{self.frozen_accuracy:.1f}% frozen with a logistic head."
+                f"Accuracy on {found.queries} labelled queries: {found.accuracy:.1f}% adapted, "
+                f"{found.frozen_accuracy:.1f}% frozen with a logistic head."
+            )
+        if found.agreement is not None:
+            lines.append(
+                f"It agrees with the frozen encoder on {found.agreement:.1f}% of the clearer half "
+                f"of {found.held_out_images} pool images that it was not trained on."
             )
         return lines
 
@@ -70,8 +74,11 @@ class AdaptationResult:
             "device": self.device,
             "classes": self.episode.classes,
             "plan": self.plan.model_dump(),
-            "accuracy": self.accuracy,
-            "frozen_accuracy": self.frozen_accuracy,
+            "accuracy": self.verdict.accuracy,
+            "frozen_accuracy": self.verdict.frozen_accuracy,
+            "agreement": self.verdict.agreement,
+            "held_out_images": self.verdict.held_out_images,
+            "warning": self.verdict.warning(self.plan),
             "losses": self.losses,
             "highest": {
                 name: [{"image": str(path), "score": score} for path, score in images]
@@ -114,6 +121,11 @@ def adapt_and_export(
     require("cpu", "Checking the exported graph")
     episode = _load(examples, how, progress)
     others = load_pool(pool, plan, how, progress) if pool and plan.pool_count else Pool([])
+    numbers = {name: number for number, name in enumerate(episode.classes)}
+    known = [(one.path, numbers[one.label]) for one in episode.queries if one.label is not None]
+    held_out: list[Path] = []
+    if len(known) < ENOUGH_QUERIES:
+        others, held_out = others.holding_out()
     prefer_huge_pages()
     start_torch(progress)
     from onesdaug.train.adapt import findings
@@ -128,7 +140,6 @@ def adapt_and_export(
         assert source is not None
         start = encoder_of(source)
     tuner = FineTuner(start, others, place, progress, how.bit_depth)
-    numbers = {name: number for number, name in enumerate(episode.classes)}
     with workspace.editing(out):
         with ExitStack() as stack:  # The generator leaves the GPU before training needs it.
             generator = None
@@ -143,13 +154,7 @@ def adapt_and_export(
         tuned = tuner.adapt(support, plan)
         findings.package(tuner, tuned, support, episode.classes).save(out / workspace.ADAPTED)
         highest = findings.highest(tuner, tuned, _SHOWN) if others.paths else []
-        known = [query for query in episode.queries if query.label is not None]
-        truth = np.array([numbers[str(query.label)] for query in known])
-        before, after = (
-            findings.accuracies(tuner, tuned, [query.path for query in known], truth)
-            if known
-            else (None, None)
-        )
+        verdict = findings.judge(tuner, tuned, support, known, held_out)
         result = AdaptationResult(
             out=out,
             source=source,
@@ -161,8 +166,7 @@ def adapt_and_export(
             views=pictures.shape[1] - 1,
             losses=tuned.losses,
             highest=dict(zip(episode.classes, highest, strict=False)),
-            frozen_accuracy=before,
-            accuracy=after,
+            verdict=verdict,
         )
         _write_report(result)
     _export(out, target, builder, progress)
@@ -195,7 +199,8 @@ def _write_report(result: AdaptationResult) -> None:
     examples: dict[str, list[Path]] = {name: [] for name in result.episode.classes}
     for example in result.episode.support:
         examples[str(example.label)].append(example.path)
-    page = {"summary": result.summary(), "examples": examples, "highest": result.highest}
+    summary = [*result.summary(), *filter(None, [result.verdict.warning(result.plan)])]
+    page = {"summary": summary, "examples": examples, "highest": result.highest}
     write_page(result.out / workspace.REPORT, "adaptation.html", result.episode.bit_depth, **page)
 
 

@@ -31,6 +31,8 @@ class Classification:
     about: dict[str, object]
     """What `predictor.describe` says of the run."""
     classes: list[str]
+    examples: list[str]
+    """Each example as CLASS/FILE."""
     answers: Iterator[dict[str, object]]
     """The JSON document of each image. It is computed as it is asked for."""
     skipped: SkippedFiles
@@ -46,6 +48,7 @@ def classify_files(
     *,
     how: ReadOptions = DEFAULTS,
     threshold: float | None = None,
+    top: int | None = None,
     skip_unreadable: bool = False,
     progress: Progress = SILENT,
 ) -> Iterator[Classification]:
@@ -73,7 +76,7 @@ def classify_files(
         done = 0
         for done, prediction in enumerate(predictor.predict(chain, images()), 1):
             progress.update("classifying", done, total)
-            yield prediction.document(str(waiting.popleft()), threshold)
+            yield prediction.document(str(waiting.popleft()), threshold, top)
         if not done:
             raise skipped.refuse_all(progress)
 
@@ -84,5 +87,6 @@ def classify_files(
             total, named = stack.enter_context(read_beforehand(found, read, progress, SKIP_HINT))
         chain = stack.enter_context(run.open_chain(bundle, progress))
         enrolment.note_precision(chain, file, progress)
-        about = describe(chain, settings)
-        yield Classification(bundle, about, predictor.classes, answers(), skipped)
+        about = describe(chain, settings, predictor.fit)
+        examples = [f"{entry.label}/{entry.name}" for entry in enrolment.header.examples]
+        yield Classification(bundle, about, predictor.classes, examples, answers(), skipped)

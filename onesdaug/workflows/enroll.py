@@ -5,8 +5,8 @@ from __future__ import annotations
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from PIL import Image
@@ -15,8 +15,12 @@ from onesdaug import limits
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.tuned import tuned_settings
 from onesdaug.errors import InputError
-from onesdaug.fewshot.enrolment import EnrolledExample, Enrolment, lock_enrolment
-from onesdaug.fewshot.heads import head_of
+from onesdaug.fewshot import knowledge
+from onesdaug.fewshot.checks import Doubt, check_examples
+from onesdaug.fewshot.enrolment import Enrolment
+from onesdaug.fewshot.enrolment_file import EnrolledExample, lock_enrolment
+from onesdaug.fewshot.heads import SELF_CONTAINED, head_of
+from onesdaug.fewshot.predictor import Predictor
 from onesdaug.files import open_limited
 from onesdaug.inputs.datasets import Dataset
 from onesdaug.inputs.decoding import load_image, readable
@@ -30,63 +34,148 @@ from onesdaug.workflows.running import RunOptions
 
 
 @dataclass(frozen=True)
+class EnrolmentRequest:
+    """What `enroll` is to change. The fields are its options."""
+
+    data: Dataset | None = None
+    changes: Mapping[str, object] = field(default_factory=dict)
+    remove: Sequence[str] = ()
+    remove_examples: Sequence[str] = ()
+    replace: bool = False
+    descriptions: Mapping[str, str] = field(default_factory=dict)
+    unlabelled: Sequence[Path] = ()
+    validation: Dataset | None = None
+    forget: Sequence[str] = ()
+    """Which of `unlabelled`, `validation` and `threshold` to drop."""
+    threshold: float | str | None = None
+    accept: float | None = None
+    bit_depth: int | None = None
+
+    @property
+    def encodes(self) -> bool:
+        """Whether the bundle has to run."""
+        new = self.data or self.descriptions or self.unlabelled or self.validation
+        return bool(new or self.changes.get("names"))
+
+
+@dataclass(frozen=True)
 class EnrolmentUpdate:
     """What an enrolment file holds after `update_enrolment`."""
 
     enrolment: Enrolment
     bundle: Bundle | None
-    """The bundle that encoded the new examples, if there were any."""
+    """The bundle that encoded what is new, if anything is."""
     skipped: SkippedFiles
+    doubts: list[Doubt]
 
 
 def update_enrolment(
     path: Path,
-    data: Dataset | None,
+    asked: EnrolmentRequest,
     bundle_folder: Path,
-    changes: Mapping[str, object],
     run: RunOptions,
     *,
-    remove: Sequence[str] = (),
-    remove_examples: Sequence[str] = (),
-    replace: bool = False,
     tuned: bool = True,
     skip_unreadable: bool = False,
     progress: Progress = SILENT,
 ) -> EnrolmentUpdate:
-    """Apply the removals, add the examples of `data`, and save the file at `path`.
+    """Apply the removals, add what is new, fit the head, and save the file at `path`.
 
-    With nothing to change, the file is only read. The bundle is opened only for new examples.
+    With nothing to change, the file is only read. The bundle is opened only if it is needed.
     """
-    skipped = SkippedFiles()
-    if data is None and replace:
+    skipped, founds = SkippedFiles(), bool(asked.data or asked.descriptions)
+    if asked.replace and not founds:
         raise InputError("--replace needs the examples to enrol. Give a folder per class.")
-    if data is None and not (remove or remove_examples or changes):
-        return EnrolmentUpdate(Enrolment.load(path), None, skipped)
-    bundle = Bundle.open(bundle_folder) if data else None
+    if asked == EnrolmentRequest():
+        enrolment = Enrolment.load(path)
+        return EnrolmentUpdate(enrolment, None, skipped, check_examples(enrolment))
+    bundle = Bundle.open(bundle_folder) if asked.encodes else None
     with lock_enrolment(path):
-        earlier = _earlier(path, progress, replace=replace) if data else Enrolment.load(path)
-        if earlier and not replace:
-            enrolment = _removed(earlier, remove, remove_examples).rescored(changes, path)
+        earlier = (
+            _earlier(path, progress, replace=asked.replace) if founds else Enrolment.load(path)
+        )
+        if earlier and not asked.replace:
+            enrolment = _removed(earlier, asked).rescored(asked.changes, path)
         else:
             assert bundle is not None
             start = tuned_settings(bundle, progress) if tuned else {}
-            empty = Enrolment.empty(bundle, bundle.settings(start, **changes))
-            enrolment = _removed(empty, remove, remove_examples)
-        if data and bundle:
-            enrolment.check(bundle, path, adding=True)
-            enrolment = enrolment.changed(bit_depth=data.bit_depth or enrolment.header.bit_depth)
-            _check_classes(enrolment, data, bundle, progress)
+            empty = Enrolment.empty(bundle, bundle.settings(start, **asked.changes))
+            enrolment = _removed(empty, asked)
+        enrolment = _with_defaults(enrolment, asked)
+        if bundle:
+            enrolment.check(bundle, path, adding=bool(asked.data or asked.validation))
             skipping = skipped if skip_unreadable else None
-            with (
-                _examples(data, bundle, enrolment, skipping, progress) as examples,
-                run.open_chain(bundle, progress) as chain,
-            ):
-                enrolment = enrolment.adding(
-                    chain, examples, progress, total=len(data.paths), earlier=earlier
-                )
-            _review(enrolment, data, progress)
+            enrolment = _encoded(enrolment, earlier, asked, bundle, run, skipping, progress)
+        elif asked.threshold == "auto" and enrolment.header.settings.head not in SELF_CONTAINED:
+            enrolment.check(bundle := Bundle.open(bundle_folder), path)
+        enrolment = _fitted(enrolment, bundle)
         enrolment.save(path)
-    return EnrolmentUpdate(enrolment, bundle, skipped)
+    return EnrolmentUpdate(enrolment, bundle, skipped, check_examples(enrolment))
+
+
+def _with_defaults(enrolment: Enrolment, asked: EnrolmentRequest) -> Enrolment:
+    """Store the threshold and the bit depth that are asked for, or else keep the file's."""
+    header, threshold = enrolment.header, asked.threshold
+    if threshold is None and "threshold" not in asked.forget:
+        threshold = "auto" if header.accept else header.threshold
+    if asked.accept is not None and threshold != "auto":
+        raise InputError("--accept is for a fitted threshold. Add --threshold auto.")
+    return enrolment.with_defaults(
+        threshold=threshold,
+        accept=header.accept if asked.accept is None else asked.accept,
+        bit_depth=asked.bit_depth or header.bit_depth,
+    )
+
+
+def _encoded(
+    enrolment: Enrolment,
+    earlier: Enrolment | None,
+    asked: EnrolmentRequest,
+    bundle: Bundle,
+    run: RunOptions,
+    skipped: SkippedFiles | None,
+    progress: Progress,
+) -> Enrolment:
+    """Add the examples, names, unlabelled images and validation images that are asked for."""
+    data, validation, pool = asked.data, asked.validation, asked.unlabelled
+    enrolment = knowledge.described(enrolment, bundle, asked.descriptions)
+    if data:
+        _check_classes(enrolment, data, bundle, progress)
+    with ExitStack() as stack:  # Every image is read before any model loads.
+        examples, checks = (
+            stack.enter_context(_examples(one, bundle, enrolment, skipped, progress)) if one else ()
+            for one in (data, validation)
+        )
+        unlabelled = stack.enter_context(_unlabelled(pool, bundle, enrolment, skipped, progress))
+        chain = stack.enter_context(run.open_chain(bundle, progress))
+        if data:
+            total = len(data.paths)
+            enrolment = enrolment.adding(chain, examples, progress, total=total, earlier=earlier)
+            enrolment = _reviewed(enrolment, data, progress)
+        if validation:
+            total = len(validation.paths)
+            enrolment = knowledge.with_validation(enrolment, chain, checks, total, progress)
+        if pool:
+            enrolment = knowledge.with_unlabelled(enrolment, chain, unlabelled, len(pool), progress)
+        enrolment = knowledge.named(enrolment, chain, progress)
+    if new := [name for name in asked.descriptions if not enrolment.counts[name]]:
+        progress.note(f"Described with no photo, and known by words alone: {', '.join(new[:10])}.")
+    return enrolment
+
+
+def _fitted(enrolment: Enrolment, bundle: Bundle | None) -> Enrolment:
+    """Store the head's fit. One that needs an unopened bundle is fitted when the file is used."""
+    header, settings = enrolment.header, enrolment.header.settings
+    kind = SELF_CONTAINED.get(settings.head)
+    head = kind.from_settings(settings) if kind else bundle and head_of(bundle, settings)
+    more = header.accept or header.unlabelled or header.validation or header.descriptions
+    if not head or not (head.always_calibrated or settings.calibrate or more):
+        return enrolment
+    predictor = Predictor.if_ready(head, settings, enrolment)
+    if not predictor:
+        return enrolment
+    predictor.check_threshold(header.threshold)
+    return predictor.stored_in(enrolment)
 
 
 def _earlier(path: Path, progress: Progress, *, replace: bool) -> Enrolment | None:
@@ -128,6 +217,7 @@ def _check_classes(enrolment: Enrolment, data: Dataset, bundle: Bundle, progress
     if head.own_classes:
         progress.warn("The adapted head answers, whatever the examples. See --head.")
     limits.check_size(len(data.classes), len(data.paths), data.origin)
+    knowledge.check_names(enrolment, bundle, data.classes)
 
 
 @contextmanager
@@ -162,26 +252,46 @@ def _examples(
             yield examples
 
 
-def _removed(enrolment: Enrolment, classes: Sequence[str], examples: Sequence[str]) -> Enrolment:
-    for example in examples:
+@contextmanager
+def _unlabelled(
+    paths: Sequence[Path],
+    bundle: Bundle,
+    enrolment: Enrolment,
+    skipped: SkippedFiles | None,
+    progress: Progress,
+) -> Iterator[Iterator[Image.Image | PreparedImage]]:
+    """Yield an iterator of the unlabelled images, read as `_examples` reads examples."""
+    depth, plain = enrolment.header.bit_depth, enrolment.header.settings.replace(views=0)
+
+    def read(path: Path) -> PreparedImage:
+        return prepare(bundle, load_image(path, depth), plain)
+
+    if skipped:
+        yield (image for _, image in readable(paths, depth, skipped.add))
+    else:
+        with read_beforehand(paths, read, progress, SKIP_HINT) as (_, images):
+            yield images
+
+
+def _removed(enrolment: Enrolment, asked: EnrolmentRequest) -> Enrolment:
+    for example in asked.remove_examples:
         label, _, name = example.rpartition("/")
         if not (label and name):
             raise InputError(f"--remove-example takes CLASS/FILE (got {example!r}).")
         enrolment = enrolment.without(label, [name])
-    for label in classes:
+    for label in asked.remove:
         enrolment = enrolment.without(label)
-    return enrolment
+    nothing: dict[str, object] = {"unlabelled": 0, "validation": []}
+    return enrolment.changed(**{name: nothing[name] for name in nothing if name in asked.forget})
 
 
-def _review(enrolment: Enrolment, data: Dataset, progress: Progress) -> None:
-    """Refuse a class with no readable image, and report duplicated and left-over examples."""
-    if lost := [label for label in data.classes if label not in enrolment.counts]:
+def _reviewed(enrolment: Enrolment, data: Dataset, progress: Progress) -> Enrolment:
+    """Refuse a class with no readable image, report left-over examples, and record the folders."""
+    if lost := [label for label in data.classes if not enrolment.counts.get(label)]:
         raise InputError(f"No image of the class {lost[0]!r} can be read. Replace or remove it.")
     unseen = {(label, storable(p.name)) for label, paths in data.classes.items() for p in paths}
-    labels, stale = dict[str, str](), []
+    stale = []
     for entry in reversed(enrolment.header.examples):
-        if labels.setdefault(entry.id, entry.label) != entry.label:
-            progress.warn(f"{entry.label}/{entry.name} is also an example of {labels[entry.id]}.")
         if entry.label in data.classes and (entry.label, entry.name) not in unseen:
             stale.append(f"{entry.label}/{entry.name}")
         unseen.discard((entry.label, entry.name))
@@ -190,3 +300,8 @@ def _review(enrolment: Enrolment, data: Dataset, progress: Progress) -> None:
             f"Kept {len(stale)} earlier examples of these classes that {data.origin} does not "
             f"have, such as {stale[-1]}. --replace drops all that it does not have."
         )
+    folders = dict(enrolment.header.folders)
+    for label, paths in data.classes.items():
+        new = {storable(str(folder.absolute())) for folder in {path.parent for path in paths}}
+        folders[label] = sorted({*folders.get(label, ()), *new})
+    return enrolment.changed(folders=folders)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from onesdaug.bundle import Bundle
@@ -24,6 +25,7 @@ def evaluate_views(
     table: TableRequest,
     *,
     episodes: int | None,
+    unlabelled: Sequence[Path] = (),
     cache: Path,
     run: RunOptions,
     progress: Progress,
@@ -32,7 +34,7 @@ def evaluate_views(
     generates = bundle.manifest.recipe.generates
     rows = table.variants(settings, generates=generates)
     split = table.views_from if table.split_gain else None
-    plan = EvaluationPlan(dataset, shape, rows, episodes, split)
+    plan = EvaluationPlan(dataset, shape, rows, episodes, split, unlabelled=unlabelled)
     if not generates and any(row.views and row.origin == "generator" for row in plan.scored):
         raise InputError(
             f"The bundle at {bundle.folder} has no generator, so it cannot make views. Add "

@@ -15,7 +15,7 @@ from onesdaug.inputs.options import DEFAULTS, ReadOptions
 from onesdaug.progress import SILENT, Progress
 from onesdaug.workflows.torch_setup import start_torch
 
-_GRAPHS = ("upscale", "condition", "perturb", "denoise", "decode", "encode")
+_GRAPHS = ("upscale", "condition", "perturb", "denoise", "decode", "encode", "text")
 
 
 def export_bundle(

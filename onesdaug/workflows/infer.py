@@ -12,8 +12,10 @@ import numpy as np
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.settings import Settings
 from onesdaug.fewshot.heads import head_of
+from onesdaug.fewshot.names import encode_names
 from onesdaug.fewshot.predictor import Predictor, describe
 from onesdaug.fewshot.results import EpisodeResult
+from onesdaug.fewshot.support import NamedExamples
 from onesdaug.inputs.decoding import load_image
 from onesdaug.inputs.episodes import Episode, EpisodeImage, list_episode
 from onesdaug.inputs.options import DEFAULTS, ReadOptions
@@ -45,8 +47,8 @@ def infer(
         read_beforehand(episode.support + episode.queries, read, progress) as (_, images),
         run.open_chain(bundle, progress) as chain,
     ):
-        about, answers = describe(chain, settings), []
         predictor = _fit(chain, episode, images, settings, progress, on_views)
+        about, answers = describe(chain, settings, predictor.fit), []
         predictions = predictor.predict(chain, images, keep_pictures=on_views is not None)
         for done, query in enumerate(episode.queries):
             progress.update("classifying the queries", done, len(episode.queries))
@@ -54,7 +56,7 @@ def infer(
             answers.append((query, replace(prediction, pictures=())))
             if on_views and prediction.pictures:
                 on_views(query, prediction.pictures)
-        return EpisodeResult(episode, chain.run_info, settings, about, answers)
+        return EpisodeResult(episode, chain.run_info, settings, about, predictor.fit, answers)
 
 
 def _fit(
@@ -79,4 +81,10 @@ def _fit(
         if on_views and embedding.pictures:
             on_views(example, embedding.pictures)
     features = np.reshape(support, (-1, 1 + settings.views, chain.bundle.width))
-    return Predictor(head, settings, features, [str(one.label) for one in episode.support])
+    names = {}
+    if head.uses_names and settings.names and chain.bundle.reads_names:
+        vectors = encode_names(chain, episode.classes, progress)
+        names = dict(zip(episode.classes, vectors, strict=True))
+    labels, files = [str(one.label) for one in needed], [one.path.name for one in needed]
+    classes = [str(one.label) for one in episode.support]
+    return Predictor(head, settings, NamedExamples(features, labels, files, classes, names))

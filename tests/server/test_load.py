@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from onesdaug.fewshot.enrolment import EnrolledExample, Enrolment
+from onesdaug.fewshot.enrolment import Enrolment
+from onesdaug.fewshot.enrolment_file import EnrolledExample
 from onesdaug.runtime.chain import Chain
 from onesdaug.server import decoder
 from onesdaug.server.lanes import Lane, Rank

@@ -20,12 +20,14 @@ import torch
 from onesdaug import Classifier, load_bundle
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.tuned import TunedSettings, models_key, save_tuned
+from onesdaug.fewshot.enrolment import Enrolment
 from onesdaug.models import layouts
 from onesdaug.models.architectures import POCKET
 from tests.stored.questions import answers
 from tests.support.commands import run
 from tests.support.datasets import write_garments, write_samples, write_stripes
 from tests.support.pictures import garment
+from tests.support.text_models import write_text_model
 
 RECIPE = """version = 1
 extends = "pocket"
@@ -91,6 +93,23 @@ def write_int8_bundle():
     )
     assert Bundle.open(Path("int8")).manifest.graphs["encode"].precision == "int8"
     onesdaug("enroll support --out int8.zip --bundle int8")
+    Enrolment.load(Path("int8.zip")).changed(folders={}).save(Path("int8.zip"))
+
+
+def write_edge_bundle():
+    """With a text tower, and enrolments that hold all that one can."""
+    write_text_model("Siglip", Path("base-siglip"))
+    write_garments(Path("base-photos"), 3)
+    onesdaug("export --target cpu --recipe edge --encoder ./base-siglip --fit pad --bundle edge")
+    onesdaug("enroll base-photos --out named.zip --bundle edge --describe sandal coat=jacket")
+    onesdaug(
+        "enroll base-photos --out edge.zip --bundle edge --unlabelled base-samples --validation "
+        "base-samples --threshold auto --accept 0.5"
+    )
+    for path in (Path("named.zip"), Path("edge.zip")):  # They hold this machine's folders.
+        stored = Enrolment.load(path)
+        folders = {name: [f"support/{name}"] for name in stored.header.folders}
+        stored.changed(folders=folders, fit=stored.header.fit).save(path)
 
 
 def write_classifier():
@@ -122,8 +141,10 @@ def write_all():
     write_bundles()
     write_checkpoint()
     onesdaug("enroll support --out classes.zip --bundle bundle")
+    Enrolment.load(Path("classes.zip")).changed(folders={}).save(Path("classes.zip"))
     write_classifier()
     write_int8_bundle()
+    write_edge_bundle()
     onesdaug("augment queries --out views --bundle bundle")
     Path("answers.json").write_text(json.dumps(answers(), indent=1))
 

@@ -41,4 +41,15 @@ def answers():
         for name, vector in (("int8", computed[0, 0]), ("int8.zip", stored.features[-1, 0])):
             found[name] = (vector / abs(vector).max()).tolist()
         found["int8.zip"].append(float(stored.header.precision.startswith("int8")))
+    if Path("edge").exists():  # Since version 3.
+        for line in (
+            "classify edge.zip queries",
+            "classify named.zip queries",
+            "infer episode.json",
+        ):
+            found[f"{line} --bundle edge"] = [
+                float(number)
+                for one in run(*line.split(), "--bundle", "edge", "--json").json()["predictions"]
+                for number in (*one["scores"].values(), one["novelty"], one["unknown"])
+            ]
     return found

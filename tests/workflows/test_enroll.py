@@ -15,7 +15,7 @@ from scipy.spatial.distance import cdist
 
 from onesdaug.bundle import Bundle
 from onesdaug.cli.main import main
-from onesdaug.fewshot.enrolment import lock_enrolment
+from onesdaug.fewshot.enrolment_file import lock_enrolment
 from onesdaug.runtime.views import ViewGenerator
 from tests.support.commands import QUICK, assert_same_scores, run
 from tests.support.datasets import GARMENTS

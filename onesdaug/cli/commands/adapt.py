@@ -13,6 +13,7 @@ from onesdaug.cli.display import (
     show,
     show_caveat,
     show_json,
+    show_warning,
 )
 from onesdaug.cli.read_options import DATASETS, read_options
 from onesdaug.cli.settings import Changes, grouped_options, settings_options
@@ -76,5 +77,6 @@ def adapt(
     else:
         show("\n".join([*found.summary(), f"Report: {out / REPORT}"]))
         show(f"The {found.target} bundle is in {out}. Run it with: onesdaug classify {out} PATH")
+    show_warning(found.verdict.warning(plan))
     if found.source:
         show_caveat(found.source)

@@ -28,6 +28,9 @@ def classify(
     bundle: options.BundleFolder = options.DEFAULT_BUNDLE,
     format: Annotated[Format | None, Option(help="Default: table.")] = None,
     threshold: options.Threshold = None,
+    top: Annotated[
+        int | None, Option(min=1, metavar="K", help="Give only the K best scores, the best first.")
+    ] = None,
     skip_unreadable: options.SkipUnreadable = False,
     backend: options.Backend = None,
     compile: options.Compile = False,
@@ -53,11 +56,13 @@ def classify(
             RunOptions(backend, batch_size, compile),
             how=ReadOptions(**reading),
             threshold=threshold,
+            top=top,
             skip_unreadable=skip_unreadable,
             progress=progress,
         ) as found,
     ):
-        stream = STREAMS["json" if as_json else format or "table"](found.about, found.classes)
+        kind = STREAMS["json" if as_json else format or "table"]
+        stream = kind(found.about, found.classes, found.examples, top)
         for answer in found.answers:
             stream.write(answer)
     show_warning(found.skipped.warning())

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -22,8 +24,16 @@ from onesdaug.errors import InputError, option
 from onesdaug.inputs.options import ReadOptions
 
 if TYPE_CHECKING:
-    from onesdaug.fewshot.enrolment import Enrolment
-    from onesdaug.inputs.skipping import SkippedFiles
+    from onesdaug.fewshot.checks import Doubt
+    from onesdaug.inputs.datasets import Dataset
+    from onesdaug.workflows.enroll import EnrolmentUpdate
+
+_SHOWN_DOUBTS = 5
+_FORGETTABLE = ("unlabelled", "validation", "threshold")
+
+
+def _more(metavar: str, help: str) -> object:
+    return Option(metavar=metavar, help=help, rich_help_panel="Beside the examples")
 
 
 @settings_options(default="the file's, else the recipe's")
@@ -45,6 +55,29 @@ def enroll(
     replace: Annotated[
         bool, Option("--replace", help="Make the file hold SUPPORT and nothing else.")
     ] = False,
+    describe: Annotated[
+        list[str] | None, _more("CLASS[=TEXT]", "Words for a class, which then needs no photo.")
+    ] = None,
+    descriptions: Annotated[
+        Path | None, _more("FILE", "A CSV with the columns class and description.")
+    ] = None,
+    unlabelled: Annotated[
+        Path | None, _more("DIR", "Images of these classes that have no labels.")
+    ] = None,
+    validation: Annotated[
+        Path | None, _more("DATA", "Other labelled photos, to fit confidence and threshold on.")
+    ] = None,
+    threshold: Annotated[
+        str | None, _more("X|auto", "Answer `unknown` past this distance, or fit a threshold.")
+    ] = None,
+    accept: Annotated[
+        float | None,
+        _more("SHARE", "The share of known images that `auto` accepts. Default: 0.95."),
+    ] = None,
+    forget: Annotated[
+        list[str] | None,
+        _more("WHAT", "Drop the file's `unlabelled`, `validation` or `threshold`."),
+    ] = None,
     images: options.Images = None,
     per_class: options.PerClass = None,
     skip_unreadable: options.SkipUnreadable = False,
@@ -57,43 +90,100 @@ def enroll(
     reading: Changes,
     as_json: options.AsJson = False,
 ) -> None:
-    """Augment labelled examples once, and save them for `classify` and `serve`."""
+    """Learn classes from labelled examples, and save them for `classify` and `serve`."""
     from onesdaug.inputs.datasets import load_dataset
-    from onesdaug.workflows.enroll import update_enrolment
+    from onesdaug.inputs.descriptions import parse_descriptions, read_descriptions
+    from onesdaug.workflows.enroll import EnrolmentRequest, update_enrolment
     from onesdaug.workflows.running import RunOptions
+    from onesdaug.workflows.unlabelled import list_unlabelled
 
-    if reading and not support:
+    if reading and not (support or unlabelled or validation):
         raise InputError(
             f"{option(next(iter(reading)))} needs examples to enrol. Give a folder or a CSV."
         )
+    if odd := set(forget or ()) - set(_FORGETTABLE):
+        raise InputError(f"--forget takes {', '.join(_FORGETTABLE)} (got {min(odd)!r}).")
+    if accept is not None and not 0 < accept < 1:
+        raise InputError(f"--accept is a share between 0 and 1, such as 0.95 (got {accept:g}).")
+    how, texts = ReadOptions(**reading), read_descriptions(descriptions) if descriptions else {}
     with progress_display() as progress:
-        data = load_dataset(support, images, ReadOptions(**reading), progress) if support else None
-        found = update_enrolment(
-            out,
-            data.first(per_class) if data else None,
-            bundle,
-            changes,
-            RunOptions(backend, batch_size, compile),
+
+        def load(path: Path) -> Dataset:
+            # The options for a CSV do not apply to a folder beside it, nor the other way round.
+            alike = not support or path.is_dir() == support.is_dir()
+            own = how if alike else ReadOptions(how.bit_depth, how.include, how.exclude)
+            return load_dataset(path, images if alike else None, own, progress)
+
+        asked = EnrolmentRequest(
+            data=load(support).first(per_class) if support else None,
+            changes=changes,
             remove=remove or (),
             remove_examples=remove_example or (),
             replace=replace,
+            descriptions=texts | parse_descriptions(describe or ()),
+            unlabelled=list_unlabelled(unlabelled, how, progress) if unlabelled else (),
+            validation=load(validation) if validation else None,
+            forget=forget or (),
+            threshold=_threshold(threshold),
+            accept=accept,
+            bit_depth=how.bit_depth,
+        )
+        found = update_enrolment(
+            out,
+            asked,
+            bundle,
+            RunOptions(backend, batch_size, compile),
             tuned=tuned,
             skip_unreadable=skip_unreadable,
             progress=progress,
         )
-    _show(found.enrolment, out, found.skipped, as_json)
+    _show(found, out, as_json)
+    _show_doubts(found.doubts)
     show_warning(found.skipped.warning())
     if found.bundle:
         show_caveat(found.bundle)
 
 
-def _show(enrolment: Enrolment, path: Path, skipped: SkippedFiles, as_json: bool) -> None:
+def _threshold(text: str | None) -> float | str | None:
+    if text in (None, "auto"):
+        return text
+    try:
+        return float(str(text))
+    except ValueError:
+        raise InputError(
+            f"--threshold is `auto`, or a distance from 0 to 2 (got {text})."
+        ) from None
+
+
+def _show(found: EnrolmentUpdate, path: Path, as_json: bool) -> None:
+    enrolment, header = found.enrolment, found.enrolment.header
     if as_json:
-        settings = enrolment.header.settings.model_dump()
-        found = {"settings": settings, "classes": enrolment.listing(), "skipped": skipped.files}
-        show_json({"file": str(path), "precision": enrolment.header.precision, **found})
+        show_json(
+            {
+                "file": str(path),
+                **header.model_dump(include={"precision", "settings", "descriptions", "fit"}),
+                "threshold": "auto" if header.accept else header.threshold,
+                "classes": enrolment.listing(),
+                "checks": [asdict(doubt) for doubt in found.doubts],
+                "skipped": found.skipped.files,
+            }
+        )
         return
     show_table(["class", "examples"], [(name, str(n)) for name, n in enrolment.counts.items()])
-    views = enrolment.header.settings.views
-    made = f", made in {enrolment.header.precision}" if enrolment.header.precision else ""
+    views = header.settings.views
+    made = f", made in {header.precision}" if header.precision else ""
     show(f"\n{path} holds these, with {views} view{'s' * (views != 1)} of each example{made}.")
+    for sentence in header.fit.sentences() if header.fit else ():
+        show(sentence)
+    if header.threshold is not None:
+        show(f"An image is unknown past a distance of {header.threshold:g}.")
+
+
+def _show_doubts(doubts: list[Doubt]) -> None:
+    seen = Counter[str]()
+    for doubt in doubts:
+        seen[doubt.kind] += 1
+        if seen[doubt.kind] <= _SHOWN_DOUBTS:
+            show_warning(doubt.message)
+    if hidden := sum(max(0, count - _SHOWN_DOUBTS) for count in seen.values()):
+        show_warning(f"There are {hidden:,} more such doubts. --json lists them all, as `checks`.")

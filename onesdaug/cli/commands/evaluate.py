@@ -3,24 +3,37 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from onesdaug.cli import adapt_options, options
 from onesdaug.cli.display import (
     check_output,
+    check_report,
     progress_display,
+    show,
     show_caveat,
     show_json,
     show_page,
+    show_warning,
 )
 from onesdaug.cli.read_options import DATASETS, read_options
 from onesdaug.cli.settings import Changes, grouped_options, settings_options
-from onesdaug.errors import InputError
+from onesdaug.errors import InputError, option
 from onesdaug.inputs.options import ReadOptions
+from onesdaug.settings import SCORING
 
 _TABLES = "Tables"
+_FOR_CLASSES = ("report", "examples", "threshold")
+_FOR_EPISODES = (
+    *("way", "shot", "queries", "episodes", "grid", "ablations", "gate_curve", "split_gain"),
+    *("views_from", "unlabelled", "cache", "ray", "workers", "pool", "adapt", "device", "plot"),
+)
+
+
+def _test(metavar: str, help: str, **bounds: Any) -> object:
+    return Option(metavar=metavar, help=help, rich_help_panel="Testing an enrolment", **bounds)
 
 
 def _flag(name: str, help: str) -> object:
@@ -31,8 +44,19 @@ def _flag(name: str, help: str) -> object:
 @grouped_options("training", adapt_options.OPTIONS, adapt_options.PANEL, "adapt_")
 @read_options(*DATASETS)
 def evaluate(
+    context: Context,
     dataset: Annotated[Path, Argument(help="A folder per class, or a CSV of filename,label.")],
     bundle: options.BundleFolder = options.DEFAULT_BUNDLE,
+    classes: Annotated[
+        Path | None, _test("FILE", "Test this enrolment on the whole dataset, with no episodes.")
+    ] = None,
+    report: Annotated[Path | None, _test("FILE.html", "Write a page of its mistakes.")] = None,
+    examples: Annotated[
+        Path | None, _test("DATA", "Where its examples are now, for the page.")
+    ] = None,
+    threshold: Annotated[
+        float | None, _test("X", "A distance, in the place of its threshold.", min=0, max=2)
+    ] = None,
     images: options.Images = None,
     per_class: options.PerClass = None,
     way: options.Way = 5,
@@ -59,6 +83,10 @@ def evaluate(
         Literal["generator", "classical", "oracle"],
         _flag("--views-from", "Or a warp with colour jitter, or other real images of the class."),
     ] = "generator",
+    unlabelled: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Add rows that use these images.", rich_help_panel=_TABLES),
+    ] = None,
     cache: options.Cache = None,
     backend: options.Backend = None,
     compile: options.Compile = False,
@@ -83,7 +111,7 @@ def evaluate(
     as_markdown: options.AsMarkdown = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Accuracy with and without views, on the same episodes of your labelled images."""
+    """Measure accuracy on labelled images: of an enrolment, or of a bundle on random episodes."""
     from onesdaug.bundle import Bundle
     from onesdaug.evaluation.variants import TableRequest
     from onesdaug.inputs.datasets import load_dataset
@@ -92,24 +120,55 @@ def evaluate(
     from onesdaug.workflows.evaluate import evaluate_views
     from onesdaug.workflows.evaluate_adaptation import EPISODES, evaluate_adaptation
     from onesdaug.workflows.running import RunOptions
+    from onesdaug.workflows.unlabelled import list_unlabelled
 
     check_output(plot, as_json=as_json, as_markdown=as_markdown)
+    check_report(report)
+    run, how = RunOptions(backend, batch_size, compile, ray, workers), ReadOptions(**reading)
+    _check_mode(context)
+    if classes:
+        from onesdaug.reports import classes_page
+        from onesdaug.workflows.evaluate_classes import evaluate_classes
+
+        with progress_display() as progress:
+            tested = evaluate_classes(
+                classes,
+                load_dataset(dataset, images, how, progress).first(per_class),
+                bundle,
+                changes | ({"views": views[0]} if views else {}),
+                run,
+                threshold=threshold,
+                report=report,
+                examples=load_dataset(examples) if examples else None,
+                progress=progress,
+            )
+        if as_json:
+            show_json(tested.document())
+        else:
+            show_page(
+                classes_page.page(tested.figures, tested.about, tested.fit), as_markdown=as_markdown
+            )
+            if report:
+                show(f"Report: {report}")
+        for warning in tested.warnings:
+            show_warning(warning)
+        show_caveat(tested.bundle)
+        return
+
     opened, shape = Bundle.open(bundle), EpisodeShape(way, shot, queries)
-    run, settings = (
-        RunOptions(backend, batch_size, compile, ray, workers),
-        opened.settings(**changes),
+    settings = opened.settings(**changes)
+    table = TableRequest(
+        views or (), grid, ablations, gate_curve, split_gain, views_from, bool(unlabelled)
     )
-    how = ReadOptions(**reading)
-    table = TableRequest(views or (), grid, ablations, gate_curve, split_gain, views_from)
     for count in table.views:
         settings.replace(views=count)
     if pool or adapt or training:
-        scoring = changes.keys() & {"gate", "head", "metric"}
+        scoring = changes.keys() & set(SCORING) - {"original_weight"}
         other_table = table != TableRequest(table.views) or len(set(table.views) - {0}) > 1
         if other_table or scoring or plot or ray or workers:
             raise InputError(
                 "Adaptation has one table of its own, with one number of --views. Leave out the "
-                "other tables' options, --gate, --head, --metric, --plot, --ray and --workers."
+                "other tables' options, those of the head, --gate, --plot, --ray and --workers."
             )
         with progress_display() as progress:
             document = evaluate_adaptation(
@@ -138,6 +197,7 @@ def evaluate(
                 shape,
                 table,
                 episodes=episodes,
+                unlabelled=list_unlabelled(unlabelled, how, progress) if unlabelled else (),
                 cache=cache or opened.cache,
                 run=run,
                 progress=progress,
@@ -153,3 +213,19 @@ def evaluate(
 
         save(draw_accuracy(found, layout), plot)
     show_caveat(opened)
+
+
+def _check_mode(context: Context) -> None:
+    """Refuse an option of episodes with --classes, and one of --classes without it."""
+    sources = {name: context.get_parameter_source(name) for name in context.params}
+    given = [name for name, source in sources.items() if source and source.name == "COMMANDLINE"]
+    if "classes" not in given:
+        if odd := [name for name in given if name in _FOR_CLASSES]:
+            raise InputError(f"{option(odd[0])} is for testing an enrolment. Add --classes FILE.")
+    elif odd := [name for name in given if name in _FOR_EPISODES or name.startswith("adapt_")]:
+        raise InputError(
+            f"{option(odd[0])} is for episodes, and --classes tests one enrolment on the whole "
+            "dataset. Leave one of them out."
+        )
+    elif len(context.params["views"] or ()) > 1:
+        raise InputError("--classes takes one number of --views. Run it once for each.")

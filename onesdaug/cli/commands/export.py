@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from onesdaug.bundle import Bundle
 
 _RECIPE = "Changes to the recipe"
+_ENCODER = "The encoder (default: its own)"
 _PRECISION = "Precision"
 _DEFAULTS = ", ".join(f"{info.precisions[0]} for {name}" for name, info in BACKENDS.items())
 _Colour = tuple[float, float, float]
@@ -32,7 +33,7 @@ def _model(help: str) -> object:
 
 
 def _encoder(metavar: str, help: str) -> object:
-    return Option(metavar=metavar, help=help, rich_help_panel="The encoder (default: its own)")
+    return Option(metavar=metavar, help=help, rich_help_panel=_ENCODER)
 
 
 @read_options(*IMAGES)
@@ -42,7 +43,7 @@ def export(
         Option(help="TensorRT engines, ONNX Runtime on CUDA or the CPU, PyTorch, or OpenVINO."),
     ],
     recipe: Annotated[
-        str, Option(help="`paper`, `fast`, `turbo`, `pocket` or a TOML file.")
+        str, Option(help="`edge`, `paper`, `fast`, `turbo`, `pocket` or a TOML file.")
     ] = "paper",
     bundle: options.BundleFolder = options.DEFAULT_BUNDLE,
     encoder: Annotated[str | None, _model("A hub id, a folder, a checkpoint or ONNX.")] = None,
@@ -81,6 +82,16 @@ def export(
     upsampling: Annotated[
         Literal["transposed", "plain"] | None,
         Option(help="Two forms with the same output. Bench both.", rich_help_panel=_RECIPE),
+    ] = None,
+    names: Annotated[
+        bool | None,
+        Option(
+            help="Export CLIP's or SigLIP's text tower, for class names.", rich_help_panel=_RECIPE
+        ),
+    ] = None,
+    fit: Annotated[
+        Literal["crop", "squash", "pad"] | None,
+        Option(help="How images are made square, for views too.", rich_help_panel=_ENCODER),
     ] = None,
     resize: Annotated[int | None, _encoder("N", "The short side, before the crop.")] = None,
     crop: Annotated[int | None, _encoder("N", "The side of the centre crop.")] = None,
@@ -129,6 +140,8 @@ def export(
             "mean": mean,
             "std": std,
             "output": encoder_output,
+            "fit": fit,
+            "text_tower": names,
         },
         generator={
             "model": generator,

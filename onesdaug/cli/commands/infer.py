@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from onesdaug.cli import options
 from onesdaug.cli.display import (
+    check_report,
     progress_display,
     show,
     show_caveat,
@@ -17,7 +18,6 @@ from onesdaug.cli.display import (
 )
 from onesdaug.cli.read_options import IMAGES, read_options
 from onesdaug.cli.settings import Changes, settings_options
-from onesdaug.errors import InputError
 from onesdaug.inputs.options import ReadOptions
 
 
@@ -46,8 +46,7 @@ def infer(
     from onesdaug.workflows.infer import infer as classify_episode
     from onesdaug.workflows.running import RunOptions
 
-    if report and (report.suffix.lower() not in (".html", ".htm") or report.is_dir()):
-        raise InputError(f"--report needs a file name that ends in .html (got {report}).")
+    check_report(report)
     opened, run, page = (
         Bundle.open(bundle),
         RunOptions(backend, batch_size, compile),

@@ -29,7 +29,7 @@ def _tried(help: str) -> object:
     return Option(metavar="X ...", help=help, rich_help_panel="Values to try")
 
 
-@settings_options("sampler", "head", "metric", "seed")
+@settings_options("sampler", "head", "names", "metric", "seed")
 @read_options(*DATASETS)
 def tune(
     dataset: Annotated[Path, Argument(help="Labelled validation images: a folder or a CSV.")],
@@ -85,9 +85,17 @@ def tune(
             ):
                 yield chain, stored
 
-        found = tuning.tune(
-            bases, data, EpisodeShape(way, shot), budget_ms, grid, running, progress
-        )
+        try:
+            found = tuning.tune(
+                bases, data, EpisodeShape(way, shot), budget_ms, grid, running, progress
+            )
+        except tuning.NothingFitsError as error:
+            if len(opened) > 1 and as_json:
+                show_json({"encoders": [one.model_dump() for one in error.encoders]})
+            elif len(opened) > 1:
+                page = tune_page.encoders_page(error.encoders, budget_ms)
+                show_page(page, as_markdown=as_markdown)
+            raise
 
     winner = opened[found.recommended.bundle]
     saved = winner.folder / tuned.FILE if save else None

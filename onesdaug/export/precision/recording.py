@@ -43,7 +43,8 @@ def record_runs(bundle: Bundle, samples: Samples, progress: Progress) -> tuple[R
                 image, done = sample.load(), done + 1
                 list(chain.embed([image], _settings(bundle, noise)))
                 for side in recipe.upscaler_sides:  # Whatever the size of the samples.
-                    small[upscale_graph(side)].append({"image": square(image, side)[None]})
+                    pixels = square(image, side, recipe.view_fit)
+                    small[upscale_graph(side)].append({"image": pixels[None]})
             found.append({**chain.runs, **small})
     return found[0], found[1]
 

@@ -17,7 +17,10 @@ from typing_extensions import override
 
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.settings import Settings
-from onesdaug.fewshot.vectors import class_means, unit, view_weights
+from onesdaug.fewshot.heads.held_out import HeldOut, rows_to_hold_out
+from onesdaug.fewshot.vectors import class_means, ranks_in_class, unit, view_weights
+
+_FOLDS = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,13 +29,25 @@ class Head(ABC):
 
     name: ClassVar[str]
     """The head's name, as `eval` reports it."""
+    always_calibrated: ClassVar[bool] = False
+    """Whether its scores have no scale of their own, so that its confidence is always fitted."""
+    uses_names: ClassVar[bool] = False
     temperature: float = 1.0
     original_weight: float = 0.5
 
     @classmethod
     def from_bundle(cls, bundle: Bundle, settings: Settings) -> Head:
         """Make this head from the settings, and from any weights that the bundle stores for it."""
+        return cls.from_settings(settings)
+
+    @classmethod
+    def from_settings(cls, settings: Settings) -> Head:
+        """Make this head, if it needs nothing from a bundle."""
         return cls(temperature=settings.temperature, original_weight=settings.original_weight)
+
+    def knowing(self, names: np.ndarray | None) -> Head:
+        """Return a copy that may use the vectors of the classes' names, of (classes, width)."""
+        return self
 
     @property
     def own_classes(self) -> tuple[str, ...]:
@@ -74,14 +89,18 @@ class Head(ABC):
         """Fit to features of (images, 1 + views, width). `labels` number the classes from 0."""
         return self.fit_merged(self.merge_support(support.astype(np.float64)), labels)
 
-    def fit_episodes(self, vectors: np.ndarray) -> FittedHead:
+    def fit_episodes(self, vectors: np.ndarray, names: np.ndarray | None = None) -> FittedHead:
         """Fit to each episode of (episodes, classes, shots, width) from `merge_support`.
 
-        The result scores queries of (episodes, queries, width).
+        `names` is (episodes, classes, width). The result scores (episodes, queries, width).
         """
         _, way, shot, width = vectors.shape
         labels = np.arange(way).repeat(shot)
-        return _Stack(self, [self.fit_merged(one.reshape(-1, width), labels) for one in vectors])
+        fitted = [
+            self.knowing(None if names is None else names[number]).fit_merged(one, labels)
+            for number, one in enumerate(vectors.reshape(len(vectors), -1, width))
+        ]
+        return FittedEpisodes(self, fitted)
 
     def class_directions(self, support: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """Return each class's mean at length 1, from which a query's distance is measured."""
@@ -113,13 +132,29 @@ class FittedHead(ABC):
         """Return (queries, classes), from features of (queries, 1 + views, width)."""
         return self.scores(self.head.merge_queries(features.astype(np.float64)))
 
+    def held_out(self, support: np.ndarray, labels: np.ndarray) -> HeldOut:
+        """Score the examples that it was fitted to, each by a fit that leaves it out.
+
+        This is five-fold cross-validation. A head that has a closed form leaves out one at a time.
+        """
+        rows = rows_to_hold_out(self.head.merge(support), labels)
+        folds, scores = (
+            ranks_in_class(labels[rows]) % _FOLDS,
+            np.zeros((len(rows), labels.max() + 1)),
+        )
+        for fold in np.unique(folds):
+            out = rows[folds == fold]
+            rest = self.head.fit(np.delete(support, out, 0), np.delete(labels, out))
+            scores[folds == fold] = rest.logits(support[out])
+        return HeldOut(labels[rows], scores)
+
     def accuracy(self, features: np.ndarray, labels: np.ndarray) -> float:
         """Return the percentage of the queries whose best class is their label."""
         return 100 * float(np.mean(self.logits(features).argmax(-1) == labels))
 
 
 @dataclass(frozen=True, eq=False)
-class _Stack(FittedHead):
+class FittedEpisodes(FittedHead):
     """One fitted head for each episode along the first axis."""
 
     episodes: Sequence[FittedHead]

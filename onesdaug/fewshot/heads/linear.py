@@ -1,4 +1,4 @@
-"""Scoring with one linear layer, which the logistic and adapted heads share."""
+"""Scoring with one linear layer, which several heads share."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import numpy as np
 from typing_extensions import override
 
 from onesdaug.fewshot.heads.base import FittedHead
+from onesdaug.fewshot.heads.held_out import HeldOut
 from onesdaug.fewshot.vectors import softmax
 
 
@@ -27,3 +28,20 @@ class FittedLinear(FittedHead):
         """Return how far the best class leads the second in probability, at temperature 1."""
         best = np.partition(softmax(self.scores(queries) * self.head.temperature), -2)
         return best[..., -1] - best[..., -2]
+
+
+@dataclass(frozen=True, eq=False)
+class FittedInClosedForm(FittedLinear):
+    """A linear layer that knows its leave-one-out scores. Its examples have a `lead` of 1."""
+
+    left_out: HeldOut
+
+    @override
+    def margins(self, queries: np.ndarray) -> np.ndarray:
+        """Return how far the best class leads the second, from 0 to 1."""
+        best = np.partition(self.scores(queries), -2)
+        return np.minimum(best[..., -1] - best[..., -2], 1)
+
+    @override
+    def held_out(self, support: np.ndarray, labels: np.ndarray) -> HeldOut:
+        return self.left_out

@@ -9,6 +9,7 @@ from typing import ClassVar
 import numpy as np
 from typing_extensions import override
 
+from onesdaug.bundle.settings import Settings
 from onesdaug.errors import require
 from onesdaug.fewshot.heads.base import Head
 from onesdaug.fewshot.heads.linear import FittedLinear
@@ -21,6 +22,12 @@ class LogisticHead(Head):
     name: ClassVar[str] = "logistic"
     strength: float = 1.0
     """scikit-learn's C, the inverse of the penalty."""
+
+    @classmethod
+    @override
+    def from_settings(cls, settings: Settings) -> Head:
+        shared = settings.model_dump(include={"temperature", "original_weight"})
+        return cls(strength=settings.logistic_c, **shared)
 
     @override
     def check_installed(self) -> None:

@@ -52,7 +52,7 @@ class PrototypeHead(Head):
         return self.fit_means(class_means(vectors, labels))
 
     @override
-    def fit_episodes(self, vectors: np.ndarray) -> FittedPrototypes:
+    def fit_episodes(self, vectors: np.ndarray, names: np.ndarray | None = None) -> FittedHead:
         return self.fit_means(vectors.mean(-2))
 
     def fit_means(self, means: np.ndarray) -> FittedPrototypes:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,7 @@ from onesdaug.models.adapted import AdaptedEncoder, AdaptedMetadata
 from onesdaug.train.adapt.adaptation import FineTuned, FineTuner
 from onesdaug.train.adapt.batches import Support
 from onesdaug.train.adapt.student import rows_of
+from onesdaug.train.adapt.verdict import Verdict, agreement
 
 _MEAN_OF = 20
 _ROWS = 4096
@@ -61,12 +62,30 @@ def highest(tuner: FineTuner, tuned: FineTuned, count: int) -> list[list[tuple[P
     ]
 
 
-def accuracies(
-    tuner: FineTuner, tuned: FineTuned, paths: Sequence[Path], labels: np.ndarray
-) -> list[float]:
-    """Return the teacher's and the student's accuracy on these queries, in percent."""
-    found = []
-    for network, head in ((None, tuned.teacher), (tuned.student.network, tuned.head)):
-        batches = tuner.encode_files(paths, "classifying the queries", network)
-        found.append(head.accuracy(np.concatenate([part for _, part in batches])[:, None], labels))
-    return found
+def judge(
+    tuner: FineTuner,
+    tuned: FineTuned,
+    support: Support,
+    queries: Sequence[tuple[Path, int]],
+    held_out: Sequence[Path],
+) -> Verdict:
+    """Compare student and teacher on their examples, labelled queries and held-out pool images."""
+    models = ((None, tuned.teacher), (tuned.student.network, tuned.head))
+
+    def logits(paths: Sequence[Path], activity: str) -> Iterator[np.ndarray]:
+        for network, head in models:
+            batches = tuner.encode_files(paths, activity, network)
+            yield head.logits(np.concatenate([part for _, part in batches])[:, None])
+
+    before = after = agreed = None
+    if queries:
+        paths, truth = zip(*queries, strict=True)
+        answers = logits(paths, "classifying the queries")
+        before, after = (100 * float(np.mean(one.argmax(-1) == truth)) for one in answers)
+    if held_out:
+        agreed = agreement(*logits(held_out, "comparing with the teacher"))
+    on_examples = [
+        head.accuracy(tuner.features(support.pictures[:, :1], network), support.labels)
+        for network, head in models
+    ]
+    return Verdict(len(queries), before, after, len(held_out), agreed, *on_examples)

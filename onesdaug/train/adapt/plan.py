@@ -18,6 +18,7 @@ from onesdaug.schema import Schema, validate
 
 Method = Literal["hallucinate", "features", "finetune"]
 _QUICK = {"steps": 50, "rate": 0.1, "pool_size": 300 * 64}
+LEAST_HELD_OUT, _MOST_HELD_OUT = 10, 256
 
 
 class AdaptationPlan(Schema):
@@ -81,6 +82,20 @@ class Pool:
     classes: tuple[str, ...] = ()
     labels: np.ndarray | None = None
     """Each image's class number. This and `classes` are set only if the pool's classes are kept."""
+
+    def holding_out(self) -> tuple[Pool, list[Path]]:
+        """Return the pool to train on, and a fifth of its images, up to a limit, to judge by."""
+        free = np.arange(len(self.paths))
+        if self.labels is not None:  # Each class keeps at least its first image.
+            free = free[1:][np.diff(self.labels) == 0]
+        count = min(len(self.paths) // 5, _MOST_HELD_OUT)
+        held = np.sort(np.random.default_rng(0).permutation(free)[:count])
+        if len(held) < LEAST_HELD_OUT:
+            return self, []
+        kept = np.setdiff1d(np.arange(len(self.paths)), held)
+        labels = None if self.labels is None else self.labels[kept]
+        rest = Pool([self.paths[row] for row in kept], self.classes, labels)
+        return rest, [self.paths[row] for row in held]
 
 
 def load_pool(

@@ -1,0 +1,148 @@
+"""Ridge regression of one-hot labels on features of length 1, around a prior from class names."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import numpy as np
+from typing_extensions import override
+
+from onesdaug.bundle.settings import Settings
+from onesdaug.fewshot.confidence import lead
+from onesdaug.fewshot.heads.base import Head
+from onesdaug.fewshot.heads.held_out import HeldOut, row_limit, rows_to_hold_out
+from onesdaug.fewshot.heads.linear import FittedInClosedForm
+from onesdaug.fewshot.names import name_prior, trust_in_names
+from onesdaug.fewshot.vectors import class_means, principal_axes, spread_out
+
+_BLOCK = 2048
+"""The number of examples whose prior for every class is held in memory at once."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RidgeHead(Head):
+    """Fits what the names leave unexplained of the labels. Every class has the same weight."""
+
+    name: ClassVar[str] = "ridge"
+    always_calibrated: ClassVar[bool] = True
+    uses_names: ClassVar[bool] = True
+    penalty: float = 0.1
+    """As a share of the examples' mean squared distance from their centre."""
+    names: np.ndarray | None = None
+    name_weight: float | None = None
+    """The weight of the names' prior, from 0 to 1. By default, how well they fit the examples."""
+
+    @classmethod
+    @override
+    def from_settings(cls, settings: Settings) -> Head:
+        return cls(penalty=settings.ridge_penalty, original_weight=settings.original_weight)
+
+    @override
+    def knowing(self, names: np.ndarray | None) -> RidgeHead:
+        return replace(self, names=names)
+
+    @override
+    def fit_merged(self, vectors: np.ndarray, labels: np.ndarray) -> FittedRidge:
+        return RidgeSystem(vectors, labels, self.names).solve(self)
+
+
+@dataclass(frozen=True, eq=False)
+class FittedRidge(FittedInClosedForm):
+    """The regression's solution, with what it takes to say how novel a query is."""
+
+    head: RidgeHead
+    examples_lead: float
+    """The `lead` of the regression's predictions, which the scores are divided by."""
+    system: RidgeSystem
+    left_out_novelty: np.ndarray
+
+    @override
+    def scores(self, queries: np.ndarray) -> np.ndarray:
+        scores, head = super().scores(queries), self.head
+        if head.names is None or not head.name_weight:
+            return scores
+        return scores + head.name_weight / self.examples_lead * name_prior(queries, head.names)
+
+    def novelty(self, queries: np.ndarray) -> np.ndarray:
+        """Return how unlike every class each merged query is, from 0 to 1."""
+        variance = self.system.variance(queries, self.head.penalty)
+        return _novelty(self.scores(queries) * self.examples_lead, variance, self.head.penalty)
+
+
+def _novelty(predictions: np.ndarray, variance: np.ndarray, penalty: float) -> np.ndarray:
+    """Compare the best class's prediction with its standard deviation, as a Gaussian process would.
+
+    A sibling of the classes has a low prediction, and an image of something else a high variance.
+    """
+    return 1 / (1 + np.maximum(predictions.max(-1), 0) / np.sqrt(penalty * variance))
+
+
+class RidgeSystem:
+    """The examples' principal axes, from which any penalty and weight of names is quick."""
+
+    def __init__(
+        self,
+        vectors: np.ndarray,
+        labels: np.ndarray,
+        names: np.ndarray | None,
+        most_held_out: int | None = None,
+    ) -> None:
+        vectors, counts = vectors.astype(np.float64, copy=False), np.bincount(labels)
+        self._count, classes = len(labels), len(counts)
+        weights = (self._count / classes / counts)[labels]
+        means = class_means(vectors, labels)
+        self._centre = means.mean(0)
+        weighted = (vectors - self._centre) * np.sqrt(weights)[:, None]
+        self._values, self._axes = principal_axes(weighted)
+        self._spread = max(self._values.sum() / self._count, 1e-12)
+        self._of_labels = self._axes @ (means - self._centre).T * (self._count / classes)
+
+        self.held_rows = rows_to_hold_out(vectors, labels, most_held_out)
+        """The examples that get leave-one-out scores."""
+        sample = spread_out(self._count, row_limit(labels))
+        self._held_weights = weights[self.held_rows]
+        rows = np.concatenate([self.held_rows, sample])
+        self._labels, self._along = labels[rows], (vectors[rows] - self._centre) @ self._axes.T
+        self._prior, self._prior_mean = np.zeros((len(rows), classes)), np.zeros(classes)
+        self._of_prior, self.trust = np.zeros_like(self._of_labels), 0.0
+        if names is not None:
+            self._prior = name_prior(vectors[rows], names)
+            self.trust = trust_in_names(self._prior[len(self.held_rows) :], labels[sample])
+            products = np.zeros((vectors.shape[1], classes))
+            for block in np.array_split(np.arange(self._count), math.ceil(self._count / _BLOCK)):
+                prior = name_prior(vectors[block], names) * weights[block, None]
+                products += (vectors[block] - self._centre).T @ prior
+                self._prior_mean += prior.sum(0) / self._count
+            self._of_prior = self._axes @ products
+
+    def solve(self, head: RidgeHead) -> FittedRidge:
+        """Fit with the head's penalty and weight of names."""
+        weight = self.trust if head.name_weight is None else head.name_weight
+        inverse = 1 / (self._values + head.penalty * self._spread)
+        slopes = inverse[:, None] * (self._of_labels - weight * self._of_prior)
+        intercept = 1 / len(self._prior_mean) - weight * self._prior_mean
+        fitted, held = self._along @ slopes + intercept + weight * self._prior, len(self.held_rows)
+        scale = lead(fitted[held:], self._labels[held:])
+
+        labels, variance = self._labels[:held], 1 / self._count + self._along[:held] ** 2 @ inverse
+        kept = np.maximum(1 - self._held_weights * variance, 1e-12)  # One less the leverage.
+        targets = labels[:, None] == np.arange(len(intercept))
+        left_out = targets + (fitted[:held] - targets) / kept[:, None]
+
+        rows = slopes.T @ self._axes
+        return FittedRidge(
+            replace(head, name_weight=weight),
+            np.column_stack([rows, intercept - rows @ self._centre]) / scale,
+            HeldOut(labels, left_out / scale),
+            scale,
+            self,
+            _novelty(left_out, variance / kept, head.penalty),
+        )
+
+    def variance(self, queries: np.ndarray, penalty: float) -> np.ndarray:
+        """Return the variance of each query's prediction, as a multiple of the labels' noise."""
+        centred, ridge = queries - self._centre, penalty * self._spread
+        explained = (centred @ self._axes.T) ** 2 @ (self._values / (self._values + ridge))
+        return 1 / self._count + np.maximum(np.square(centred).sum(-1) - explained, 0) / ridge

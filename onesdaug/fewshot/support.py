@@ -1,0 +1,73 @@
+"""What a predictor learns from: the examples of an episode or an enrolment, by class name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from onesdaug.bundle.settings import Settings
+from onesdaug.fewshot.enrolment import Enrolment
+from onesdaug.fewshot.fitting import Examples
+from onesdaug.fewshot.head_fit import HeadFit
+
+
+@dataclass(frozen=True, eq=False)
+class NamedExamples:
+    """The examples that a predictor learns from, and whatever else is known of their classes."""
+
+    features: np.ndarray
+    """(images, 1 + views, width)."""
+    labels: Sequence[str]
+    files: Sequence[str] = ()
+    """Each example's name, by which a prediction names its nearest."""
+    classes: Iterable[str] | None = None
+    """Their order, if it is not that of their first labels. It may have classes with no example."""
+    names: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """The vector of each class's name."""
+    unlabelled: np.ndarray | None = None
+    validation: NamedExamples | None = None
+    accept: float | None = None
+    """The share of known images that a fitted threshold is to accept, if there is to be one."""
+    fit: HeadFit | None = None
+    """An earlier fit of all this under the same settings, with its `shifts`."""
+    shifts: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, enrolment: Enrolment, settings: Settings) -> NamedExamples:
+        """Collect what an enrolment holds. Its fit is left out if `settings` score differently."""
+        header, arrays = enrolment.header, enrolment.arrays
+        fit = header.fit if settings.scores_like(header.settings) else None
+        ids = {entry.id for entry in header.examples} if header.validation else ()
+        unseen = [row for row, entry in enumerate(header.validation) if entry.id not in ids]
+        checks = [header.validation[row].label for row in unseen]
+        return cls(
+            enrolment.features,
+            [entry.label for entry in header.examples],
+            [entry.name for entry in header.examples],
+            enrolment.counts,
+            enrolment.name_vectors,
+            arrays["unlabelled"] if header.unlabelled else None,
+            cls(arrays["validation"][unseen], checks) if checks else None,
+            header.accept,
+            fit,
+            arrays["shifts"] if fit and fit.unlabelled else None,
+        )
+
+    def numbered(self, classes: Sequence[str], *, names: bool) -> Examples:
+        """Return all this as arrays, with labels numbered by `classes`, which all have examples."""
+        numbers = {name: number for number, name in enumerate(classes)}
+        validation = None
+        if self.validation:
+            labels = np.array([numbers.get(label, -1) for label in self.validation.labels])
+            if (known := labels >= 0).any():
+                validation = Examples(self.validation.features[known], labels[known])
+        named = names and numbers.keys() <= self.names.keys()
+        return Examples(
+            self.features,
+            np.array([numbers[label] for label in self.labels], int),
+            np.array([self.names[name] for name in classes]) if named else None,
+            self.unlabelled,
+            validation,
+        )

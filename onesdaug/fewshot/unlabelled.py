@@ -1,0 +1,87 @@
+"""Using unlabelled images to correct where each class's few examples put its centre.
+
+Labels spread over a graph of nearest neighbours, as in Zhu and Ghahramani (2002), by a random walk
+that may stop at each step. A class gets only the images that are connected to its examples, so no
+share of the classes is assumed. Images of other things are mostly each other's neighbours, and
+their walks stop before they reach an example.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from random import Random
+from typing import TypeVar
+
+import numpy as np
+
+from onesdaug import limits
+from onesdaug.fewshot.vectors import class_means, ranks_in_class, unit
+
+T = TypeVar("T")
+NEIGHBOURS = 10
+GOING_ON = 0.9
+"""The probability that a walk takes another step."""
+WEIGHT = 2.0
+"""At one shot, how many examples an image counts as if every walk from it reaches one class."""
+_MOST_EXAMPLES, _BLOCK = 2000, 1024
+
+
+def sample_pool(images: Iterable[T]) -> tuple[list[T], int]:
+    """Return a uniform sample of up to `limits.UNLABELLED` images, and how many there were.
+
+    It holds only the sample in memory, and is the same for the same images in the same order.
+    """
+    kept, count, random = list[T](), 0, Random(0)
+    for count, image in enumerate(images, 1):
+        if count <= limits.UNLABELLED:
+            kept.append(image)
+        elif (place := random.randrange(count)) < limits.UNLABELLED:
+            kept[place] = image
+    return kept, count
+
+
+def class_shifts(examples: np.ndarray, labels: np.ndarray, pool: np.ndarray) -> np.ndarray:
+    """Return (classes, width): how far the pool moves each class's mean of features of length 1."""
+    examples, pool, counts = unit(examples), unit(pool), np.bincount(labels)
+    some = ranks_in_class(labels) < max(1, _MOST_EXAMPLES // len(counts))
+    reached = _reached(examples[some], labels[some], pool)
+    purity = reached / np.maximum(reached.sum(1, keepdims=True), 1e-12)
+    # Several examples are reached more often than one, and need less correcting.
+    weights = WEIGHT * reached * purity**2 / counts
+    means, totals = class_means(examples, labels), weights.sum(0)[:, None]
+    return ((weights.T @ pool - totals * means) / (counts[:, None] + totals)).astype(np.float32)
+
+
+def shifted(support: np.ndarray, shifts: np.ndarray) -> np.ndarray:
+    """Turn features of (images, 1 + views, width) by a shift for each image. Lengths are kept."""
+    return unit(unit(support) + shifts[:, None]) * np.linalg.norm(support, axis=-1, keepdims=True)
+
+
+def _reached(examples: np.ndarray, labels: np.ndarray, pool: np.ndarray) -> np.ndarray:
+    """Return (pool, classes): the probability that a walk from each image ends at each class."""
+    size, points = len(pool), np.vstack([pool, examples]).astype(np.float32)
+    nearest = _nearest(unit(points - points.mean(0)))
+    starts, ends = np.indices(nearest.shape)[0].ravel(), nearest.ravel()
+    strengths = np.tile(1 / np.arange(1, nearest.shape[1] + 1, dtype=np.float32), len(points))
+    columns = np.concatenate([np.arange(size), size + labels])  # A class's examples share one.
+    steps = np.zeros((size, columns.max() + 1), np.float32)
+    for here, there in ((starts, ends), (ends, starts)):
+        free = here < size
+        np.add.at(steps, (here[free], columns[there[free]]), strengths[free])
+    steps /= steps.sum(1, keepdims=True)
+    system = steps[:, :size]
+    system *= -GOING_ON
+    system[np.diag_indices(size)] += 1
+    return np.maximum(np.linalg.solve(system, steps[:, size:]), 0)
+
+
+def _nearest(points: np.ndarray) -> np.ndarray:
+    """Return the rows of each point's nearest others, the nearest first."""
+    count, found = min(NEIGHBOURS, len(points) - 1), []
+    for rows in np.array_split(np.arange(len(points)), math.ceil(len(points) / _BLOCK)):
+        away = -points[rows] @ points.T
+        away[np.arange(len(rows)), rows] = np.inf
+        near = np.argpartition(away, count - 1)[:, :count]
+        found.append(np.take_along_axis(near, np.take_along_axis(away, near, 1).argsort(), 1))
+    return np.vstack(found)

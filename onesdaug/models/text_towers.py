@@ -1,0 +1,87 @@
+"""Finding and loading the text tower of a CLIP or SigLIP checkpoint, with its tokenizer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+from torch import Tensor, nn
+from transformers import CLIPTextModelWithProjection, SiglipTextModel
+
+from onesdaug.bundle.recipe import EncoderRecipe
+from onesdaug.errors import InputError
+from onesdaug.models.pretrained.strict import load_and_report
+from onesdaug.models.pretrained.variants import TRANSFORMERS_FILES, half_names
+from onesdaug.models.sources import FoundModel, ModelSource
+from onesdaug.progress import Progress
+
+_TOKENIZER, _SETTINGS = "tokenizer.json", "tokenizer_config.json"
+_WEIGHTS = (*TRANSFORMERS_FILES, *half_names(TRANSFORMERS_FILES))
+
+
+@dataclass(frozen=True)
+class TextTower:
+    """A loaded text transformer, its projection into the images' space, and its tokenizer."""
+
+    transformer: nn.Module
+    projection: nn.Module
+    end_token: int | None
+    """CLIP is causal, and reads its result at this token. SigLIP has none: it reads the last."""
+    tokenizer: str
+    """The JSON of a tokenizer that pads and truncates to the transformer's length."""
+    original: Callable[[Tensor], Tensor]
+    """transformers' own way from token numbers to vectors, which export checks ours against."""
+
+
+def find_text_tower(recipe: EncoderRecipe, progress: Progress) -> FoundModel[TextTower] | None:
+    """Find the encoder's text tower. If it has none, say so and return None."""
+    source = ModelSource(recipe.model, "encoder", progress)
+    file = source.first("config.json")
+    config = source.read_json(file) if file else {}
+    if config.get("model_type") not in ("clip", "siglip") or not source.has(*_WEIGHTS):
+        progress.note(
+            f"{recipe.model} is not a whole CLIP or SigLIP checkpoint. It has no text tower, so "
+            "class names will not be used."
+        )
+        return None
+    needed = source.optional(_TOKENIZER, _SETTINGS)
+    if len(needed) < 2:
+        progress.warn(
+            f"{recipe.model} lacks {_TOKENIZER} or {_SETTINGS}, so class names will not be used. "
+            "Copy both from the model that it was made from, and export again."
+        )
+        return None
+    files = source.files("", *_WEIGHTS)
+    return source.part([*files, *needed], lambda: _load(source, config, files[1], *needed))
+
+
+def _load(
+    source: ModelSource, config: dict[str, Any], weights: Path, vocabulary: Path, settings: Path
+) -> TextTower:
+    clip = config["model_type"] == "clip"
+    width = {key: config[key] for key in ("projection_dim",) if clip and key in config}
+    kind = CLIPTextModelWithProjection if clip else SiglipTextModel
+    model, report = load_and_report(kind, weights, **width)
+    report.check(source, weights)
+    transformer, length = getattr(model, "text_model", model), model.config.max_position_embeddings
+    tokenizer = Tokenizer.from_file(str(vocabulary))
+    tokenizer.no_padding()
+    end = tokenizer.encode("").ids[-1] if clip else None
+    # CLIP reads nothing after its end token, so any other can pad. SigLIP reads its padding.
+    pad = source.read_json(settings)["pad_token"]
+    pad = pad["content"] if isinstance(pad, dict) else pad
+    pad_id = int(end == 0) if clip else tokenizer.token_to_id(pad)
+    if pad_id is None:
+        raise InputError(f"{vocabulary} lacks the token {pad!r}. Copy the tokenizer's files again.")
+    tokenizer.enable_truncation(length)
+    tokenizer.enable_padding(pad_id=pad_id, pad_token=tokenizer.id_to_token(pad_id), length=length)
+    return TextTower(
+        transformer,
+        model.text_projection if clip else transformer.head,
+        end,
+        tokenizer.to_str(),
+        lambda tokens: model(input_ids=tokens)["text_embeds" if clip else "pooler_output"],
+    )

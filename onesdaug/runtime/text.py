@@ -1,0 +1,33 @@
+"""The text tower of CLIP or SigLIP: sentences in, vectors in the space of image features out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from onesdaug.bundle import Bundle
+from onesdaug.engines.device import Engine
+
+
+def tokenize(tokenizer_json: str, sentences: Sequence[str]) -> np.ndarray:
+    """Return (sentences, length) token numbers, from a tokenizer that pads and truncates."""
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_str(tokenizer_json)
+    tokenizer.encode_special_tokens = True  # A class that is named "</s>" is only text.
+    return np.array([tokenizer.encode(sentence).ids for sentence in sentences], np.int32)
+
+
+class TextEncoder:
+    """Runs a bundle's text graph, with the tokenizer that is stored beside it."""
+
+    def __init__(self, bundle: Bundle, engine: Engine) -> None:
+        assert engine.graph.tokenizer is not None  # The manifest's validator saw to it.
+        self._tokenizer = bundle.path(engine.graph.tokenizer, verify=True).read_text("utf-8")
+        self._engine = engine
+
+    def encode(self, sentences: Sequence[str]) -> np.ndarray:
+        """Return (sentences, width). Each runs alone, so no vector depends on its neighbours."""
+        rows = tokenize(self._tokenizer, sentences)
+        return np.vstack([self._engine.run_once({"tokens": r[None]})["features"] for r in rows])
