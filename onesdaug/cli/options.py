@@ -104,12 +104,10 @@ class SpacedLists(TyperCommand):
                 flags[place] = current
             else:
                 has_argument = True
-        arguments = [one for one in self.params if one.param_type_name == "argument"]
-        if arguments and not has_argument:
+        if not has_argument and any(one.param_type_name == "argument" for one in self.params):
             # In `--bundle A B DATASET`, the last word that can be a path is the argument.
             paths = [place for place in flags if not _is_number(args[place])]
             existing = [place for place in flags if os.path.exists(args[place])]
-            paths = paths if arguments[0].required else [p for p in paths if p in existing]
             for place in ([p for p in paths if p in existing] or paths or existing)[-1:]:
                 del flags[place]
         spread = [[flags[n], word] if n in flags else [word] for n, word in enumerate(args)]

@@ -101,7 +101,7 @@ def write_edge_bundle():
     write_text_model("Siglip", Path("base-siglip"))
     write_garments(Path("base-photos"), 3)
     onesdaug("export --target cpu --recipe edge --encoder ./base-siglip --fit pad --bundle edge")
-    onesdaug("enroll base-photos --out named.zip --bundle edge --describe sandal coat=jacket")
+    onesdaug("enroll base-photos --out named.zip --bundle edge --describe hat --describe coat=cape")
     onesdaug(
         "enroll base-photos --out edge.zip --bundle edge --unlabelled base-samples --validation "
         "base-samples --threshold auto --accept 0.5"

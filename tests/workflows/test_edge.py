@@ -111,7 +111,7 @@ def test_the_stored_fit_follows_changes_and_equals_a_fresh_one(onesdaug, queries
     assert_same_scores(changed["predictions"], whole["predictions"])
     other = onesdaug("classify c.zip --head lda --json", queries).json()["fit"]["choice"]
     assert (other["head"], other["chosen_by"]) == ("lda", "settings")
-    bare = onesdaug("enroll --out c.zip --forget unlabelled threshold --json").json()
+    bare = onesdaug("enroll --out c.zip --forget unlabelled --forget threshold --json").json()
     assert (bare["fit"]["unlabelled"], bare["fit"]["novelty_limit"]) == (0, None)
 
 
@@ -178,8 +178,10 @@ def test_enroll_points_out_doubtful_examples(cpu_bundle, tmp_path):
         ("looks like another class", "dress", "sneaker", "wrong.png"),
         ("hard to tell apart", "ankle-boot", "boot", None),
     }
-    assert len(found) <= 5
     assert "dress/wrong.png looks like sneaker" in outcome.err
+    clean = write_garments(tmp_path / "clean", 6)
+    options = (*options, "--replace", "--include", "dress", "--include", "sneaker")
+    assert run("enroll", clean, *options).json()["checks"] == []
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,9 @@ from onesdaug.fewshot.heads.base import Head
 from onesdaug.fewshot.heads.held_out import HeldOut, row_limit, rows_to_hold_out
 from onesdaug.fewshot.heads.linear import FittedInClosedForm
 from onesdaug.fewshot.names import name_prior, trust_in_names
-from onesdaug.fewshot.vectors import class_means, principal_axes, spread_out
+from onesdaug.fewshot.vectors import class_means, principal_axes, spread_out, unit
 
+_NAME_MATCH = 10
 _BLOCK = 2048
 """The number of examples whose prior for every class is held in memory at once."""
 
@@ -67,16 +68,22 @@ class FittedRidge(FittedInClosedForm):
 
     def novelty(self, queries: np.ndarray) -> np.ndarray:
         """Return how unlike every class each merged query is, from 0 to 1."""
-        variance = self.system.variance(queries, self.head.penalty)
-        return _novelty(self.scores(queries) * self.examples_lead, variance, self.head.penalty)
+        system, predictions = self.system, self.scores(queries) * self.examples_lead
+        variance = system.variance(queries, self.head.penalty)
+        return _novelty(self.head, predictions, variance, system.above_examples(queries))
 
 
-def _novelty(predictions: np.ndarray, variance: np.ndarray, penalty: float) -> np.ndarray:
+def _novelty(
+    head: RidgeHead, predictions: np.ndarray, variance: np.ndarray, above: np.ndarray
+) -> np.ndarray:
     """Compare the best class's prediction with its standard deviation, as a Gaussian process would.
 
     A sibling of the classes has a low prediction, and an image of something else a high variance.
+    A sibling also matches the class's name less than its examples do, which `above` measures.
     """
-    return 1 / (1 + np.maximum(predictions.max(-1), 0) / np.sqrt(penalty * variance))
+    match = np.take_along_axis(above, predictions.argmax(-1)[..., None], -1)[..., 0]
+    by_name = np.exp(_NAME_MATCH * (head.name_weight or 0) * match)
+    return 1 / (1 + by_name * np.maximum(predictions.max(-1), 0) / np.sqrt(head.penalty * variance))
 
 
 class RidgeSystem:
@@ -107,7 +114,9 @@ class RidgeSystem:
         self._labels, self._along = labels[rows], (vectors[rows] - self._centre) @ self._axes.T
         self._prior, self._prior_mean = np.zeros((len(rows), classes)), np.zeros(classes)
         self._of_prior, self.trust = np.zeros_like(self._of_labels), 0.0
+        self._names, self._usual_match = names, np.zeros(classes)
         if names is not None:
+            self._usual_match = (class_means(unit(vectors), labels) * names).sum(-1)
             self._prior = name_prior(vectors[rows], names)
             self.trust = trust_in_names(self._prior[len(self.held_rows) :], labels[sample])
             products = np.zeros((vectors.shape[1], classes))
@@ -116,6 +125,14 @@ class RidgeSystem:
                 products += (vectors[block] - self._centre).T @ prior
                 self._prior_mean += prior.sum(0) / self._count
             self._of_prior = self._axes @ products
+        self._held_above, own = self.above_examples(vectors[self.held_rows]), labels[self.held_rows]
+        self._held_above[np.arange(len(own)), own] *= counts[own] / (counts[own] - 1)
+
+    def above_examples(self, queries: np.ndarray) -> np.ndarray:
+        """Return each query's cosine with each class's name, less that of the class's examples."""
+        if self._names is None:
+            return np.zeros((*queries.shape[:-1], len(self._usual_match)))
+        return unit(queries) @ self._names.T - self._usual_match
 
     def solve(self, head: RidgeHead) -> FittedRidge:
         """Fit with the head's penalty and weight of names."""
@@ -138,7 +155,7 @@ class RidgeSystem:
             HeldOut(labels, left_out / scale),
             scale,
             self,
-            _novelty(left_out, variance / kept, head.penalty),
+            _novelty(head, left_out, variance / kept, self._held_above),
         )
 
     def variance(self, queries: np.ndarray, penalty: float) -> np.ndarray:
