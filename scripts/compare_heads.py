@@ -70,7 +70,7 @@ def auto(examples: Examples, queries: Examples, settings: Settings) -> tuple[np.
 
 def heads(episodes: list[Episode], settings: Settings) -> dict[str, str]:
     """Return each head's accuracy, and the auto head's calibration error."""
-    right, scores = defaultdict(list), []
+    right, scores = defaultdict[str, list[bool]](list), []
     for one in episodes:
         examples, queries = one.examples, one.queries
         prototypes = PrototypeHead().fit(examples.features, examples.labels)

@@ -25,10 +25,11 @@ from onesdaug.bench.timing import (
     versions,
 )
 from onesdaug.bundle import Bundle
-from onesdaug.bundle.manifest import LARGE_BATCH, SHALLOW
+from onesdaug.bundle.manifest import LARGE_BATCH
 from onesdaug.engines.cuda import CudaMemory, driver_version
 from onesdaug.progress import Progress
 from onesdaug.runtime.chain import Chain
+from onesdaug.runtime.denoiser import denoising_tflop
 from onesdaug.runtime.views import source_of
 
 RUNTIME, RUNTIME_WITH_ENCODER = "runtime", "runtime with encoder"
@@ -99,10 +100,8 @@ class OurChain(System):
         graphs = self._bundle.manifest.graphs
         total = sum(graphs[name].tflop for name in ("condition", "perturb", "decode"))
         assert self._chain is not None
-        for step in self._chain.view_generator.schedule.plan(level.settings).steps:
-            graph = graphs[SHALLOW if step.shallow else "denoise"]
-            total += graph.tflop if step.guided else graph.tflop_unguided or 0
-        return total
+        plan = self._chain.view_generator.schedule.plan(level.settings)
+        return total + denoising_tflop(graphs, plan)
 
     @override
     def apart(self, repeats: Repeats) -> dict[str, float]:

@@ -37,4 +37,4 @@ def caveat(manifest: Manifest) -> str | None:
         )
     if digests.get("encoder") == _pocket_digest("encoder", "model.safetensors"):
         return "The pocket's encoder knows Fashion-MNIST only. For photos, export with --encoder."
-    return None
+    return manifest.teacher_caveat

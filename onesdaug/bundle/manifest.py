@@ -219,6 +219,8 @@ class Manifest(Schema):
     format_version: Literal[1, 2, 3] = 3
     target: Annotated[Target, Field(pattern=r"^[a-z]{1,20}$")]
     weights: Literal["trained", "random"]
+    teacher_caveat: str | None = None
+    """For an encoder from `distill`: the warning that went with its teacher's weights."""
     recipe: Recipe
     graphs: dict[GraphName, Graph]
     tables: StoredFile | None

@@ -23,6 +23,7 @@ GRAPHS = "graphs"
 ENGINES = "engines"
 ADAPTED, REPORT = "adapted.pt", "report.html"
 """The files that `adapt` writes before its folder becomes a bundle."""
+DISTILLED = "distilled.pt"
 _LOCK = ".lock"
 _ITEM = re.compile(r"[a-z]+(-\d+|-[a-z]+)?-[0-9a-f]{16}(\.[a-z]+)?")
 
@@ -35,7 +36,7 @@ def editing(folder: Path) -> Iterator[None]:
             raise InputError(f"{folder} is a file. Give --bundle a folder.")
         names = {entry.name for entry in folder.iterdir() if not entry.name.startswith(".")}
         names -= {ADAPTED, REPORT} if ADAPTED in names else set()
-        if names - {GRAPHS, ENGINES, "cache"} and not _is_bundle(folder):
+        if names - {GRAPHS, ENGINES, DISTILLED, "cache"} and not _is_bundle(folder):
             raise InputError(
                 f"{folder} holds other files and is not a bundle. Give --bundle a new or empty "
                 "folder."

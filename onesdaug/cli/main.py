@@ -16,6 +16,7 @@ from onesdaug.cli.commands import (
     bench,
     classify,
     demo,
+    distill,
     doctor,
     enroll,
     evaluate,
@@ -45,6 +46,7 @@ app.command("eval", cls=SpacedLists)(evaluate.evaluate)
 app.command(cls=SpacedLists)(tune.tune)
 app.command()(train.train)
 app.command()(adapt.adapt)
+app.command()(distill.distill)
 app.add_typer(pocket.app, name="pocket")
 
 

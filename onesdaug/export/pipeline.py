@@ -129,9 +129,13 @@ def export(
             graphs += more
         if tower := models.text_tower:
             graphs.append(store.graph(TEXT, tower.digest, 1, partial(_write_text, tower)))
+        teacher = models.teacher
         manifest = Manifest(
             target=target,
-            weights="random" if random_weights else "trained",
+            weights="random"
+            if random_weights or (teacher and teacher.random_weights)
+            else "trained",
+            teacher_caveat=teacher.caveat if teacher else None,
             recipe=recipe,
             graphs={graph.name: graph for graph in graphs},
             tables=tables,

@@ -1,4 +1,4 @@
-"""The file that `adapt` writes: an encoder with its linear heads, which needs no other file."""
+"""The file that `adapt` and `distill` write: an encoder with any heads, needing no other file."""
 
 from __future__ import annotations
 
@@ -16,20 +16,36 @@ from onesdaug.models.blueprints import Blueprint
 from onesdaug.models.checkpoints import load_tensors, save_tensors
 from onesdaug.schema import Schema, refuse_newer, validate
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _ABOUT = "onesdaug_adapted"
+
+
+class TeacherRecord(Schema):
+    """What a distilled encoder inherits from the bundle that taught it."""
+
+    key: str
+    """A hash of the teacher, the pool and the options, by which a finished run is known."""
+    random_weights: bool
+    caveat: str | None
+    temperature: float
+    text_model: str | None
+    """The CLIP or SigLIP checkpoint whose text tower reads names into the student's space."""
+    text_digest: str | None
+    start_agreement: float
+    agreement: float
 
 
 class AdaptedMetadata(Schema):
     """What an adapted encoder's file records besides weights: architecture, pixels and classes."""
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     blueprint: Blueprint
     preprocessing: Preprocessing
     mean: tuple[float, ...]
     std: tuple[float, ...]
     classes: dict[str, tuple[str, ...]]
     """The class names of each head, by the head's name."""
+    teacher: TeacherRecord | None = None
 
 
 @dataclass(frozen=True)
@@ -49,15 +65,26 @@ class AdaptedEncoder:
         save_tensors({_ABOUT: about, "weights": weights, "heads": heads}, path)
 
 
-def load_adapted(path: Path) -> AdaptedEncoder | None:
-    """Load a file that `adapt` wrote. Return None for a checkpoint of another kind."""
-    saved = load_tensors(path)
+def teacher_of(path: Path) -> TeacherRecord | None:
+    """Return what a file from `distill` says of its teacher, without reading its weights."""
+    about = _about(load_tensors(path, lazily=True), path) if path.suffix == ".pt" else None
+    return about.teacher if about else None
+
+
+def _about(saved: object, path: Path) -> AdaptedMetadata | None:
     if not (isinstance(saved, Mapping) and _ABOUT in saved):
         return None
     refuse_newer(path, saved[_ABOUT], FORMAT_VERSION)
-    about = validate(AdaptedMetadata, saved[_ABOUT], f"{path} is damaged; copy it again")
+    return validate(AdaptedMetadata, saved[_ABOUT], f"{path} is damaged; copy it again")
+
+
+def load_adapted(path: Path) -> AdaptedEncoder | None:
+    """Load a file that `adapt` or `distill` wrote. Return None for a checkpoint of another kind."""
+    saved = load_tensors(path, lazily=True)
+    if not (about := _about(saved, path)):
+        return None
     network = about.blueprint.build()
     network.load_state_dict(saved["weights"])
     return AdaptedEncoder(
-        about, network.eval(), {name: v.numpy() for name, v in saved["heads"].items()}
+        about, network.eval(), {name: v.numpy().copy() for name, v in saved["heads"].items()}
     )

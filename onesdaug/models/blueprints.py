@@ -14,7 +14,8 @@ from transformers import AutoConfig, AutoModel, CLIPVisionModelWithProjection
 
 from onesdaug.errors import InputError
 from onesdaug.models.fewshot import NETWORKS
-from onesdaug.schema import Schema
+from onesdaug.models.students import Projected, WithConditioner
+from onesdaug.schema import ExtendedSchema
 
 
 def create_timm(config: dict[str, Any], **options: Any) -> nn.Module:
@@ -45,19 +46,29 @@ class Pooled(nn.Module):
         return value[:, 0] if self.output == "last_hidden_state" else value.flatten(1)
 
 
-class Blueprint(Schema):
+class Blueprint(ExtendedSchema):
     """An encoder's architecture as JSON data: its kind, its configuration and its output."""
 
-    kind: Literal["convnet", "resnet12", "timm", "transformers"]
+    extensions = ("parts",)
+    kind: Literal["convnet", "resnet12", "timm", "transformers", "projected", "with conditioner"]
     config: dict[str, Any] = Field(default_factory=dict)
-    """The library's `config.json`."""
+    """The library's `config.json`, or the arguments of a class in `students.py`."""
     output: str = ""
+    parts: tuple[Blueprint, ...] = ()
+    """The networks that such a class wraps."""
+
+    def around(self, *networks: nn.Module) -> nn.Module:
+        """Wrap the networks of `parts`."""
+        kind = Projected if self.kind == "projected" else WithConditioner
+        return kind(*networks, **self.config)  # type: ignore[arg-type]
 
     def build(self) -> nn.Module:
         """Build the network, with untrained weights."""
+        if self.parts:
+            return self.around(*(part.build() for part in self.parts))
         if self.kind == "timm":
             return create_timm(self.config, num_classes=0)
-        if self.kind != "transformers":
+        if self.kind in ("convnet", "resnet12"):
             return NETWORKS[self.kind]()
         config = AutoConfig.for_model(**self.config)
         if self.output == "image_embeds":

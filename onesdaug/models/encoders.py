@@ -101,7 +101,9 @@ def find_encoder(
 def random_timm_encoder(recipe: EncoderRecipe) -> Encoder:
     """Build the recipe's timm architecture with seeded random weights."""
     network = timm.create_model(recipe.model.removeprefix("timm/"), num_classes=0)
-    return _finished(_from_timm(network, {}), recipe)
+    stated = dict(network.pretrained_cfg)
+    config = {"architecture": stated["architecture"], "pretrained_cfg": stated}
+    return _finished(_from_timm(network, config), recipe)
 
 
 def _finished(encoder: Encoder, recipe: EncoderRecipe) -> Encoder:
@@ -115,7 +117,11 @@ def _load_few_shot(path: Path) -> Encoder:
     if adapted := load_adapted(path):
         about = adapted.about
         pixels = PixelFormat(about.preprocessing, about.mean, about.std)
-        return Encoder(adapted.network, pixels, about.blueprint, adapted.heads, 1.0, about.classes)
+        heads, temperature = (
+            adapted.heads or None,
+            about.teacher.temperature if about.teacher else 1,
+        )
+        return Encoder(adapted.network, pixels, about.blueprint, heads, temperature, about.classes)
     checkpoint = load_checkpoint(path)
     usage = checkpoint.usage
     pixels = PixelFormat(usage.preprocessing, usage.mean, usage.std)

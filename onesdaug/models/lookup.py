@@ -9,10 +9,11 @@ from functools import partial
 from diffusers import AutoencoderKL
 from spandrel import ImageModelDescriptor
 
-from onesdaug.bundle.recipe import NONE, Recipe, load_recipe
+from onesdaug.bundle.recipe import NONE, EncoderRecipe, Recipe, load_recipe
 from onesdaug.errors import InputError
 from onesdaug.files import key_of
 from onesdaug.models import generator
+from onesdaug.models.adapted import TeacherRecord, teacher_of
 from onesdaug.models.adapter import IpAdapter, fit_to
 from onesdaug.models.architectures import tiny_vae
 from onesdaug.models.diffusion import families
@@ -20,7 +21,7 @@ from onesdaug.models.diffusion.configs import DiffusionConfigs
 from onesdaug.models.encoders import Encoder, check_encoder, find_encoder, random_timm_encoder
 from onesdaug.models.generator import Conditioner, Diffusion, GeneratorCheckpoint
 from onesdaug.models.onnx_encoders import OnnxEncoder
-from onesdaug.models.sources import FoundModel
+from onesdaug.models.sources import FoundModel, ModelSource
 from onesdaug.models.text_towers import TextTower, find_text_tower
 from onesdaug.progress import Progress
 
@@ -42,6 +43,8 @@ class Models:
     generator: GeneratorModels | None
     text_tower: FoundModel[TextTower] | None = None
     """Its weights are in the encoder's files, so it has no entry in `digests`."""
+    teacher: TeacherRecord | None = None
+    """Of an encoder from `distill`."""
 
     def digests(self) -> dict[str, str]:
         """Return each model's digest by name, which identifies its weights."""
@@ -86,8 +89,19 @@ def find_models(recipe: Recipe, progress: Progress, *, random_weights: bool = Fa
         make = partial(random_timm_encoder, recipe.encoder)
         return Models(generator.random_part(recipe.encoder.model, make), found)
     encoder = find_encoder(recipe.encoder, progress)
-    text_tower = find_text_tower(recipe.encoder, progress) if recipe.encoder.text_tower else None
-    return Models(encoder, found, text_tower)
+    file = ModelSource(recipe.encoder.model, "encoder").local
+    teacher = teacher_of(file) if file and file.is_file() else None
+    if not recipe.encoder.text_tower:
+        return Models(encoder, found, None, teacher)
+    reader = recipe.encoder
+    if teacher and teacher.text_model:
+        reader = EncoderRecipe(model=teacher.text_model)
+        if find_encoder(reader).digest != teacher.text_digest:
+            raise InputError(
+                f"{reader.model} no longer has the weights that taught {file}, so its text tower "
+                "does not fit. Restore them, or export with --no-names."
+            )
+    return Models(encoder, found, find_text_tower(reader, progress), teacher)
 
 
 def _find_generator(recipe: Recipe, random: Collection[str], progress: Progress) -> GeneratorModels:

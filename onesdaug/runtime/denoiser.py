@@ -7,11 +7,17 @@ from itertools import groupby
 
 import numpy as np
 
-from onesdaug.bundle.manifest import SHALLOW
+from onesdaug.bundle.manifest import SHALLOW, Graph
 from onesdaug.bundle.settings import Settings
 from onesdaug.engines.base import Buffer, Buffers
 from onesdaug.engines.device import Device, Engine
 from onesdaug.runtime.schedule import StepPlan
+
+
+def denoising_tflop(graphs: Mapping[str, Graph], plan: StepPlan) -> float:
+    """Return the arithmetic of all the steps of one view."""
+    used = [(graphs[SHALLOW if step.shallow else "denoise"], step) for step in plan.steps]
+    return sum(graph.tflop if step.guided else graph.tflop_unguided or 0 for graph, step in used)
 
 
 class Denoiser:

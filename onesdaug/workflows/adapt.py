@@ -131,7 +131,7 @@ def adapt_and_export(
     from onesdaug.train.adapt import findings
     from onesdaug.train.adapt.adaptation import FineTuner, encoder_of, load_trainable
     from onesdaug.train.adapt.batches import Support
-    from onesdaug.train.pretraining.loop import choose_device
+    from onesdaug.train.loop import choose_device
 
     place = choose_device(device, progress)
     if encoder:

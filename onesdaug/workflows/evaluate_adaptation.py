@@ -57,7 +57,7 @@ def evaluate_adaptation(
     from onesdaug.evaluation.adaptation import Comparison
     from onesdaug.train.adapt.adaptation import FineTuner, encoder_of
     from onesdaug.train.adapt.inputs import LoadedGenerator
-    from onesdaug.train.pretraining.loop import choose_device
+    from onesdaug.train.loop import choose_device
 
     place = choose_device(device, progress)
     adapter = FineTuner(encoder_of(bundle), others, place, progress, how.bit_depth)

@@ -5,7 +5,8 @@ import torch
 from onesdaug.inputs.datasets import load_dataset
 from onesdaug.models.checkpoints import load_checkpoint
 from onesdaug.models.fewshot import ConvNet
-from onesdaug.train.pretraining import loop, phases
+from onesdaug.train import loop
+from onesdaug.train.pretraining import phases
 from onesdaug.train.pretraining.plan import load_splits, make_plan
 from tests.support.checkpoints import feat_model
 from tests.support.commands import run

@@ -120,9 +120,9 @@ def train(
         require("export", "Training")
         prefer_huge_pages()
         progress.update("starting torch")
-        from onesdaug.train.pretraining import loop
+        from onesdaug.train.pretraining.training import train as run_training
 
-        trained = loop.train(plan, base, held, out, init=init, device=device, progress=progress)
+        trained = run_training(plan, base, held, out, init=init, device=device, progress=progress)
     if as_json:
         found = vars(trained) | {"checkpoint": str(trained.checkpoint)}
         show_json(found | {"plan": plan.model_dump(), "validation_classes": list(held.classes)})

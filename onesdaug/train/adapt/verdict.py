@@ -10,7 +10,7 @@ from onesdaug.train.adapt.plan import LEAST_HELD_OUT, AdaptationPlan
 
 ENOUGH_QUERIES = 20
 """With fewer labelled queries than this, some of the pool is held out to judge by."""
-LEAST_AGREEMENT = 80.0
+LEAST_AGREEMENT = 85.0
 
 
 def agreement(teacher: np.ndarray, student: np.ndarray) -> float:
@@ -71,7 +71,7 @@ class Verdict:
             return None
         if self.agreement is not None and self.agreement < LEAST_AGREEMENT:
             return (
-                "Adapting has probably made the classifier worse: it agrees with the frozen "
+                "Adapting may have made the classifier worse: it agrees with the frozen "
                 f"encoder on only {self.agreement:.0f}% of the clearest held-out pool images."
             )
         if self.on_examples < self.frozen_on_examples:

@@ -18,6 +18,7 @@ from onesdaug.inputs.datasets import Dataset
 from onesdaug.inputs.decoding import load_image
 from onesdaug.inputs.images import fit
 from onesdaug.models.checkpoints import Usage
+from onesdaug.models.pixels import PixelFormat
 
 Batch = tuple[Tensor, Tensor]
 """Normalised pixels and class numbers."""
@@ -42,7 +43,7 @@ class Batches(data.Dataset):
     """A fixed sequence of labelled batches from a dataset, with optional seeded augmentation."""
 
     dataset: Dataset
-    usage: Usage
+    usage: Usage | PixelFormat
     groups: Sequence[np.ndarray]
     """The image numbers of each batch."""
     augment: Callable[[Image.Image], Image.Image] | None = None

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+import math
 from copy import deepcopy
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,44 +15,72 @@ from torch.nn import functional
 from typing_extensions import override
 
 from onesdaug.errors import InputError
+from onesdaug.fewshot.heads.feat import FeatHead
+from onesdaug.fewshot.heads.prototype import PrototypeHead
 from onesdaug.inputs.datasets import Dataset
 from onesdaug.inputs.sampling import draw_episodes
 from onesdaug.models.checkpoints import Checkpoint, feat_usage
 from onesdaug.models.fewshot import ConvNet, ResNet12, SetAttention
+from onesdaug.train.loop import Trainable
 from onesdaug.train.pretraining.batches import Batches, augmentation
 from onesdaug.train.pretraining.losses import distillation_loss, rotation_loss, turned
 from onesdaug.train.pretraining.plan import TrainingPlan
+from onesdaug.train.runs import BEST
 
+_VALIDATION_EPISODES = 600
 _WEIGHT_DECAY = 5e-4
 _HEAD_SPEED = 10
 _SKD_TEMPERATURE = 4.0
 _SKD_TURN_WEIGHT = 0.1
 
 
-class Phase(nn.Module, ABC):
-    """One phase of training. Calling it on a batch gives the loss."""
+class Phase(Trainable):
+    """A phase of `train`, which is validated on few-shot episodes of other classes."""
 
-    name: str
-    epochs: int
+    rate_options = "--pretrain-rate or --rate"
+    size_options = "a lower --batch-size or fewer --queries"
     model: Checkpoint
     """The checkpoint that this phase produces. It shares the weights that are being trained."""
+    validation: Dataset
 
     def __init__(self, plan: TrainingPlan, dataset: Dataset, network: ConvNet | ResNet12) -> None:
         super().__init__()
-        self.plan = plan
+        self.plan, self.seed = plan, plan.seed
         self.dataset = dataset
         self.network = network
 
-    @abstractmethod
-    def batches(self, epoch: int) -> Batches:
-        """Return the batches of one epoch, which are the same whenever it is run."""
+    @override
+    def before_step(self, done: int) -> None:
+        if isinstance(self.network, ResNet12):
+            self.network.steps = done
 
-    @abstractmethod
-    def rates(self, epochs_done: float) -> tuple[float, float]:
-        """Return the learning rates of the network and of the layers on top of it."""
+    @override
+    def keep_best(self, folder: Path) -> bool:
+        self.model.save(folder / BEST[self.name])
+        return True
 
+    @override
+    @torch.no_grad()
+    def validate(self, device: torch.device) -> float:
+        """Return the accuracy on the same episodes each time, with the head that a bundle runs."""
+        model, plan = self.model, self.plan
+        count = len(self.validation.paths)
+        groups = np.array_split(np.arange(count), math.ceil(count / plan.batch_size))
+        batches = Batches(self.validation, model.usage, groups).read(device)
+        features = torch.cat([model.network(pixels) for pixels, _ in batches]).cpu().numpy()
+        head = FeatHead(attention=model.head) if model.head else PrototypeHead()
+        truth = np.arange(plan.way)[:, None]
+        support = head.merge_support(features[:, None])
+        drawn = islice(draw_episodes(self.validation, plan.shape, [0]), _VALIDATION_EPISODES)
+        right = [
+            head.fit_means(support[shots].mean(1)).choose(features[queries]) == truth
+            for shots, queries in (np.split(episode[..., 0], [plan.shot], 1) for episode in drawn)
+        ]
+        return 100 * float(np.mean(right))
+
+    @override
     def optimizer(self) -> torch.optim.Optimizer:
-        """Build the plan's optimiser, with one parameter group for each of the two `rates`."""
+        """Build the plan's optimiser, for the network and for the layers on top of it."""
         below = ("network.", "teacher.")
         top = [value for name, value in self.named_parameters() if not name.startswith(below)]
         groups: list[dict[str, Any]] = [{"params": self.network.parameters()}, {"params": top}]
@@ -147,6 +176,7 @@ class EpisodicTraining(Phase):
         self.attention = None
         if plan.head == "feat":
             self.attention = (start and start.attention) or SetAttention(network.width)
+        self.validates_start = self.attention is None  # Episodes do not always improve on it.
         usage = start.usage if start else feat_usage(plan.arch, 1.0, plan.size)
         usage = usage.model_copy(update={"temperature": plan.temperature})
         self.model = Checkpoint(network, self.attention, usage)

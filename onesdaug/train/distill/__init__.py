@@ -1,0 +1,1 @@
+"""Teaching an encoder to give a bundle's merged features, from unlabelled images."""

@@ -1,0 +1,174 @@
+"""Making a student, and fine-tuning it to give its teacher's features."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torchvision import transforms
+from typing_extensions import override
+
+from onesdaug.engines.host import cpu_flags
+from onesdaug.inputs.datasets import Dataset
+from onesdaug.models.blueprints import Blueprint, Pooled
+from onesdaug.models.encoders import Encoder
+from onesdaug.models.students import Projected
+from onesdaug.progress import SILENT
+from onesdaug.train.adapt.adaptation import FineTuner
+from onesdaug.train.adapt.plan import Pool
+from onesdaug.train.distill.plan import DistillationPlan
+from onesdaug.train.distill.regression import episode_agreement
+from onesdaug.train.loop import Trainable
+from onesdaug.train.pretraining.batches import Batches
+
+_WARM_UP, _WEIGHT_DECAY = 0.05, 0.01
+_RATES = {"batch norm": 1e-3, "other": 1e-4}
+"""The default learning rates. A pretrained transformer loses what it knew at a ConvNet's rate."""
+
+
+def with_conditioner(encoder: Encoder, clip: Any) -> Encoder:
+    """Return an encoder whose features are followed by those of the generator's CLIP."""
+    pixels = encoder.pixels
+    own = Blueprint(kind="transformers", config=clip.config.to_dict(), output="image_embeds")
+    config = {"side": pixels.preprocessing.crop, "clip_side": clip.config.image_size}
+    config |= {"mean": list(pixels.mean), "std": list(pixels.std)}
+    both = Blueprint(kind="with conditioner", config=config, parts=(encoder.blueprint, own))
+    network = both.around(encoder.network, Pooled(clip, own.output))
+    return replace(encoder, network=network.eval(), blueprint=both)
+
+
+def projected(encoder: Encoder, weights: np.ndarray, bias: np.ndarray) -> Encoder:
+    """Return the encoder under a linear layer with these weights, of (outputs, inputs)."""
+    config = {"width": weights.shape[1], "teacher_width": len(weights)}
+    blueprint = Blueprint(kind="projected", config=config, parts=(encoder.blueprint,))
+    network = blueprint.around(encoder.network)
+    layer = {"weight": torch.from_numpy(weights), "bias": torch.from_numpy(bias)}
+    network.get_submodule("projection").load_state_dict(layer)
+    return replace(encoder, network=network.eval(), blueprint=blueprint)
+
+
+def features_of(
+    encoder: Encoder, paths: Sequence[Path], device: torch.device, bit_depth: int | None
+) -> np.ndarray:
+    """Return (images, width) in FP32."""
+    return FineTuner(encoder, Pool(list(paths)), device, SILENT, bit_depth).pool_features
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Return whether the device has instructions for BF16."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(cpu_flags())
+
+
+@dataclass(frozen=True)
+class Lessons:
+    """Images, each with the teacher's merged features."""
+
+    paths: list[Path]
+    targets: np.ndarray
+    """(images, width), which may be mapped from a file."""
+    bit_depth: int | None
+
+
+class _NumberedImages(Dataset):
+    """Images whose labels are their own numbers, by which their targets are found."""
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        return np.arange(len(self.paths))
+
+
+class FeatureRegression(Trainable):
+    """Fine-tuning a `projected` encoder by the squared error from its teacher's features."""
+
+    name = "distilling"
+    measure = "agreement"
+    rate_options = "--rate"
+    size_options = "a lower --train-batch-size"
+
+    def __init__(
+        self, student: Encoder, plan: DistillationPlan, lessons: Lessons, held: Lessons, seed: int
+    ) -> None:
+        super().__init__()
+        assert isinstance(student.network, Projected)
+        self.network = student.network
+        self.seed, self.epochs = seed, plan.epochs_for(len(lessons.paths))
+        self._student, self._plan, self._lessons, self._held = student, plan, lessons, held
+        self._images = _NumberedImages(Path(), {"": lessons.paths}, lessons.bit_depth)
+        self._variance = max(float(np.var(lessons.targets[:4096], 0).mean()), 1e-12)
+        normed = any(isinstance(one, nn.BatchNorm2d) for one in self.modules())
+        self._rate = plan.rate or _RATES["batch norm" if normed else "other"]
+
+    @override
+    def batches(self, epoch: int) -> Batches:
+        seed, count, pixels = (self.seed, 3, epoch), len(self._lessons.paths), self._student.pixels
+        groups = np.array_split(
+            np.random.default_rng(seed).permutation(count), self._plan.steps_in_epoch(count)
+        )
+        # There is no flip: it would mirror the writing that often tells products apart.
+        crop = transforms.RandomResizedCrop(pixels.preprocessing.crop, (0.35, 1))
+        changes = transforms.Compose([crop, transforms.ColorJitter(0.4, 0.3, 0.2)])
+        return Batches(self._images, pixels, groups, changes if self._plan.augment else None, seed)
+
+    @override
+    def optimizer(self) -> torch.optim.Optimizer:
+        parts = (self.network.network, self.network.projection)
+        groups = [{"params": part.parameters()} for part in parts]
+        return torch.optim.AdamW(groups, weight_decay=_WEIGHT_DECAY, fused=True)
+
+    @override
+    def rates(self, epochs_done: float) -> tuple[float, float]:
+        steps = self.epochs * self._plan.steps_in_epoch(len(self._lessons.paths))
+        share = epochs_done / self.epochs
+        rate = (
+            self._rate * min(1, (share + 1 / steps) / _WARM_UP) * math.cos(math.pi * share / 2) ** 2
+        )
+        return rate, rate * math.sqrt(self._variance)  # The layer's weights scale with its targets.
+
+    def forward(self, pixels: Tensor, rows: Tensor) -> Tensor:
+        """Return the share of the targets' variance that the student leaves unexplained."""
+        targets = torch.from_numpy(self._lessons.targets[rows.cpu().numpy()]).to(pixels.device)
+        with torch.autocast(pixels.device.type, torch.bfloat16, has_bf16(pixels.device)):
+            features = self.network.network(pixels)
+        return (
+            self.network.projection(features.float()) - targets
+        ).square().mean() / self._variance
+
+    @override
+    def validate(self, device: torch.device) -> float:
+        held = self._held
+        found = features_of(self._student, held.paths, device, held.bit_depth)
+        return episode_agreement(held.targets, found)
+
+
+def seconds_to_train(
+    start: Encoder,
+    plan: DistillationPlan,
+    paths: list[Path],
+    device: torch.device,
+    depth: int | None,
+) -> float:
+    """Time a few steps of a copy of the encoder, and return the time that all should take."""
+    width = features_of(start, paths[:1], device, depth).shape[1]
+    student = projected(
+        replace(start, network=deepcopy(start.network)), np.eye(width), np.zeros(width)
+    )
+    some = paths[: plan.train_batch_size]
+    lessons = Lessons(some, np.zeros((len(some), width), np.float32), depth)
+    phase = FeatureRegression(student, plan, lessons, lessons, 0).to(device).train()
+    for _ in range(2):  # The first step also prepares the kernels.
+        began = time.monotonic()
+        loss = phase(*next(phase.batches(0).read(device)))
+        loss.backward()
+        loss.item()
+    return (time.monotonic() - began) / len(some) * len(paths) * plan.epochs_for(len(paths))

@@ -1,0 +1,147 @@
+"""The training loop of `train` and `distill`. It validates each epoch, and can be resumed."""
+
+from __future__ import annotations
+
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from onesdaug.engines.torch_build import why_torch_misses_gpu
+from onesdaug.errors import BackendError, NumericalError
+from onesdaug.progress import SILENT, Progress
+from onesdaug.train.pretraining.batches import Batches, step_seed
+from onesdaug.train.runs import PhasePosition, TrainingRun
+
+SAVE_SECONDS = 60.0
+
+
+class Trainable(nn.Module, ABC):
+    """One phase of training. Calling it on a batch gives the loss."""
+
+    name: str
+    epochs: int
+    seed: int
+    measure = "validation"
+    """What `validate` returns, for messages."""
+    rate_options: str
+    size_options: str
+    """The options to lower if the loss overflows, and if memory runs out."""
+    validates_start = False
+
+    @abstractmethod
+    def batches(self, epoch: int) -> Batches:
+        """Return the batches of one epoch, which are the same whenever it is run."""
+
+    @abstractmethod
+    def optimizer(self) -> torch.optim.Optimizer:
+        """Build the optimiser, with one parameter group for each of the `rates`."""
+
+    @abstractmethod
+    def rates(self, epochs_done: float) -> Sequence[float]:
+        """Return the learning rate of each parameter group."""
+
+    @abstractmethod
+    def validate(self, device: torch.device) -> float:
+        """Return a percentage that is higher for better weights."""
+
+    def before_step(self, done: int) -> None:
+        """Learn how many steps have been taken, if a layer depends on that."""
+
+    def keep_best(self, folder: Path) -> bool:
+        """Save the weights, which are the best so far, and return whether it keeps such weights."""
+        return False
+
+
+def choose_device(device: str, progress: Progress = SILENT) -> torch.device:
+    """Return the device to train on. With `auto`, warn if there is a GPU that torch cannot use."""
+    if device == "cpu" or torch.cuda.is_available():
+        return torch.device("cpu" if device == "cpu" else "cuda")
+    cause = why_torch_misses_gpu()
+    if device == "cuda":
+        cause = cause or f"torch {torch.__version__} finds no GPU. Check nvidia-smi."
+        raise BackendError(f"{cause} Or use --device cpu.")
+    if cause:
+        progress.warn(f"This runs on the CPU. {cause}")
+    return torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """Runs phases on a device, from where a run left off."""
+
+    run: TrainingRun
+    device: torch.device
+    progress: Progress
+
+    def finish(self, phase: Trainable) -> PhasePosition:
+        """Run the phase's remaining epochs, and return its history."""
+        at = self.run.positions.setdefault(phase.name, PhasePosition())
+        phase.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        optimizer = phase.optimizer()
+        if at.weights:
+            phase.load_state_dict(at.weights)
+            optimizer.load_state_dict(at.optimizer)
+            if at.epoch < phase.epochs:
+                self.progress.note(f"{phase.name}: resuming epoch {at.epoch + 1} at step {at.step}")
+        elif phase.validates_start:
+            self._validate(phase, at, {})
+        while at.epoch < phase.epochs:
+            try:
+                with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+                    self._epoch(phase, optimizer, at)
+            except torch.OutOfMemoryError as error:
+                raise BackendError(
+                    "The GPU ran out of memory. Close other programs that use it, or start a new "
+                    f"run with {phase.size_options}."
+                ) from error
+        return at
+
+    def _epoch(self, phase: Trainable, optimizer: torch.optim.Optimizer, at: PhasePosition) -> None:
+        def save() -> float:
+            at.weights, at.optimizer = phase.state_dict(), optimizer.state_dict()
+            self.run.save()
+            return time.monotonic()
+
+        batches, saved = phase.batches(at.epoch), time.monotonic()
+        steps, activity = len(batches.groups), f"{phase.name}: epoch {at.epoch + 1}/{phase.epochs}"
+        phase.train()
+        for batch in batches.read(self.device, at.step):
+            self.progress.update(activity, at.step, steps)
+            done = at.epoch * steps + at.step
+            torch.manual_seed(step_seed(phase.seed, done))  # For dropout.
+            phase.before_step(done)
+            for group, rate in zip(optimizer.param_groups, phase.rates(done / steps), strict=True):
+                group["lr"] = rate
+            loss = phase(*batch)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            at.step, at.loss = at.step + 1, at.loss + loss.item()
+            if not math.isfinite(at.loss):
+                raise NumericalError(
+                    f"The loss is not finite ({activity}). The saved weights are kept. Start "
+                    f"a new run with a lower {phase.rate_options}."
+                )
+            if time.monotonic() - saved > SAVE_SECONDS:
+                saved = save()
+        mean = at.loss / steps
+        at.epoch, at.step, at.loss = at.epoch + 1, 0, 0.0
+        self._validate(phase, at, {"loss": mean})
+        save()
+
+    def _validate(self, phase: Trainable, at: PhasePosition, found: dict[str, float]) -> None:
+        self.progress.update(f"{phase.name}: validating")
+        accuracy = phase.eval().validate(self.device)
+        at.history.append({"epoch": at.epoch, **found, "accuracy": accuracy})
+        improved = at.best is at.history[-1] and phase.keep_best(self.run.folder)
+        loss = f"loss {found['loss']:.3f}, " if found else ""
+        self.progress.note(
+            f"{phase.name}, epoch {at.epoch}/{phase.epochs}: {loss}{phase.measure} {accuracy:.2f}%"
+            + (" (best, saved)" if improved else "")
+        )

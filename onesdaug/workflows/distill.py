@@ -1,0 +1,198 @@
+"""Teaching an encoder to give a bundle's merged features, and exporting it as a bundle."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from onesdaug.bundle import Bundle, workspace
+from onesdaug.bundle.manifest import EIGHT_BITS, MANIFEST, Precision, Target
+from onesdaug.bundle.recipe import EncoderRecipe
+from onesdaug.bundle.settings import Settings
+from onesdaug.engines.build import Flavour, find_builder
+from onesdaug.engines.table import choose_precision
+from onesdaug.errors import InputError, OnesdaugError, explain, require
+from onesdaug.evaluation.accuracy import EvaluationPlan
+from onesdaug.evaluation.cache import open_cache
+from onesdaug.evaluation.teaching import ComparedRow, RunningBundle, compare, query_tflop
+from onesdaug.evaluation.variants import plain
+from onesdaug.fewshot.heads import head_of
+from onesdaug.inputs.datasets import Dataset
+from onesdaug.inputs.options import DEFAULTS, ReadOptions
+from onesdaug.inputs.sampling import EpisodeShape
+from onesdaug.progress import SILENT, Progress
+from onesdaug.reports.distill_page import DistillationResult
+from onesdaug.train.distill.plan import DistillationPlan, split_pool
+from onesdaug.workflows.export import export_bundle
+from onesdaug.workflows.running import RunOptions
+from onesdaug.workflows.torch_setup import prefer_huge_pages, start_torch
+from onesdaug.workflows.unlabelled import unlabelled_images
+
+
+@dataclass(frozen=True)
+class StudentBundle:
+    """Where and how the student is exported. The fields are options of `export`."""
+
+    folder: Path
+    target: Target | None = None
+    """The teacher's, if it is None."""
+    precision: Precision | None = None
+    samples: Path | None = None
+    tensorrt: Flavour = "auto"
+    gpu: str | None = None
+
+
+def distill(
+    pool: Path,
+    teacher: Bundle,
+    out: StudentBundle,
+    plan: DistillationPlan,
+    changes: Mapping[str, object],
+    run: RunOptions,
+    *,
+    validation: Dataset | None = None,
+    shape: EpisodeShape | None = None,
+    how: ReadOptions = DEFAULTS,
+    cache: Path | None = None,
+    device: str = "auto",
+    progress: Progress = SILENT,
+) -> DistillationResult:
+    """Teach a student on the images of `pool`, export it, and measure it.
+
+    A run that was interrupted resumes, and one that has finished is only exported and measured.
+    """
+    settings = teacher.settings(changes, gate=1.0)
+    plan = _checked(plan, teacher, settings, out.folder)
+    out = _checked_export(out, teacher, pool)
+    episodes = _episodes(validation, shape or EpisodeShape(), settings) if validation else None
+    if episodes:
+        head_of(teacher, settings).check_installed()
+    paths = list(unlabelled_images(pool, how))
+    training, held_out = split_pool(paths, pool)
+    if validation and (
+        shared := {p.resolve() for p in validation.paths} & {p.resolve() for p in training}
+    ):
+        progress.warn(
+            f"{len(shared):,} validation images are in the pool too, which flatters the student. "
+            "Give other images as --validation."
+        )
+    prefer_huge_pages()
+    start_torch(progress)
+    from onesdaug.workflows.teaching import Lesson
+
+    with (
+        workspace.editing(out.folder),
+        run.open_workers(teacher, progress) as workers,
+        open_cache(cache or teacher.cache) as stored,
+    ):
+        running = RunningBundle(workers, settings, stored, how.bit_depth)
+        lesson = Lesson(running, plan, device, progress)
+        entered = [lesson.untaught(episodes.dataset.paths)] if episodes else []
+        record = lesson.teach(training, held_out, out.folder)
+        if episodes and settings.views and plan.encoder:
+            alone = replace(running, settings=settings.replace(views=0))
+            entered.append(alone.contestant("teacher, no views", episodes, progress))
+        if episodes:
+            entered.append(running.contestant("teacher", episodes, progress))
+    del lesson  # Export loads its own copy of the student.
+
+    rows: list[ComparedRow] = []
+    try:
+        student = _export(teacher, settings, out, how, progress)
+        if episodes:
+            here = replace(run, ray=None, workers=None)
+            with here.open_chain(student, progress) as chain, open_cache(student.cache) as stored:
+                running = RunningBundle(chain, student.settings(), stored, how.bit_depth)
+                entered.append(running.contestant("student", episodes, progress))
+            rows = compare(entered, episodes)
+    except (OnesdaugError, OSError, MemoryError) as error:
+        raise OnesdaugError(
+            f"{explain(error)}\nThe student's weights are kept in {out.folder}, so this command "
+            "will not train again, even for another --target or --precision."
+        ) from error
+    return DistillationResult(
+        bundle=str(out.folder),
+        target=student.manifest.target,
+        plan=plan,
+        settings=settings,
+        pool_images=len(training),
+        held_out_images=len(held_out),
+        agreement=record.agreement,
+        start_agreement=record.start_agreement,
+        tflop=query_tflop(student, student.settings()),
+        teacher_tflop=query_tflop(teacher, settings),
+        validation=rows,
+    )
+
+
+def _checked(
+    plan: DistillationPlan, teacher: Bundle, settings: Settings, out: Path
+) -> DistillationPlan:
+    """Refuse a plan that could teach nothing, and fill in whether images are augmented."""
+    head_of(teacher, settings).check_learns("To distil its encoder, add --head prototype.")
+    if not settings.views and (plan.into == "map" or not (plan.encoder or plan.crop)):
+        raise InputError(
+            "This teacher makes no views, so its own encoder has nothing to learn. Give a smaller "
+            "student with --encoder, and no --into map, or give a --bundle that has a generator."
+        )
+    if plan.into == "map" and (odd := plan.model_fields_set - {"into"}):
+        raise InputError(
+            f"--into map trains no encoder, so it takes no --{min(odd).replace('_', '-')}. Leave "
+            "that out, or use --into encoder."
+        )
+    if out.resolve() == teacher.folder.resolve():
+        raise InputError(f"{out} is the teacher's own folder. Give another --out.")
+    if (out / MANIFEST).exists() and not (out / workspace.DISTILLED).exists():
+        raise InputError(f"{out} holds a bundle that `distill` did not make. Give another --out.")
+    # A crop would change what the views add to an image, but hardly what a plain teacher sees.
+    augment = not settings.views if plan.augment is None else plan.augment
+    return plan.model_copy(update={"augment": augment})
+
+
+def _checked_export(out: StudentBundle, teacher: Bundle, pool: Path) -> StudentBundle:
+    """Refuse now what export would refuse after the training."""
+    target = out.target or teacher.manifest.target
+    precision, samples = choose_precision(target, out.precision), out.samples
+    if precision in EIGHT_BITS:
+        samples = samples or pool
+        if not samples.is_dir():
+            raise InputError(f"{precision} needs a folder of images. Give one as --samples.")
+    if target == "trt":
+        find_builder(out.tensorrt, out.gpu).check_takes(precision)
+    elif out.gpu:
+        raise InputError(f"--gpu is for TensorRT's engines. Leave it out for --target {target}.")
+    require("export", "Distilling")
+    require("cpu", "Checking the exported graph")
+    return replace(out, target=target, precision=precision, samples=samples)
+
+
+def _episodes(validation: Dataset, shape: EpisodeShape, settings: Settings) -> EvaluationPlan:
+    """Plan episodes with as many classes and queries as are asked for and the dataset can give."""
+    queries = max(1, min(shape.queries, int(validation.counts.min()) - shape.shot))
+    way = max(2, min(shape.way, len(validation.classes)))
+    return EvaluationPlan(validation, EpisodeShape(way, shape.shot, queries), [plain(settings)])
+
+
+def _export(
+    teacher: Bundle, settings: Settings, out: StudentBundle, how: ReadOptions, progress: Progress
+) -> Bundle:
+    weights = str((out.folder / workspace.DISTILLED).absolute())
+    changes = {
+        "name": "distilled",
+        "encoder": EncoderRecipe(model=weights, text_tower=teacher.reads_names),
+        "defaults": settings.replace(views=0),
+    }
+    recipe = teacher.manifest.recipe.model_copy(update=changes).replace(generator={"model": "none"})
+    assert out.target is not None
+    return export_bundle(
+        recipe,
+        out.target,
+        out.folder,
+        precision=out.precision,
+        samples=out.samples,
+        how=ReadOptions(how.bit_depth, how.include, how.exclude) if out.samples else DEFAULTS,
+        tensorrt=out.tensorrt,
+        gpu=out.gpu,
+        progress=progress,
+    )
