@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 TOO_BIG = re.compile(
     r"--target trt|^build|--ray|--random-weights|--against|facebook/|miniimagenet|fashion"
-    r"|DATASET|--bundle (strong|conditioner|paper)|\.pth|--recipe pocket"
+    r"|DATASET|--bundle (strong|conditioner|paper)|\.pth|--recipe (pocket|edge)|--descri"
 )
 """These need a GPU, a download or a large dataset, or are run by the fixtures."""
 SHORTER = {
@@ -32,6 +32,7 @@ SHORTER = {
     "bench": "--repeats 1 --steps 1",
     "eval": "--episodes 2 --queries 1 --steps 1",
     "tune": "--noise 0.25 --steps 1 --guidance 1 --views 1 --no-save",
+    "distill": "--steps 1 --epochs 1 --per-class 2",
     "adapt": "--steps 2 --batch-size 8",
     "train": "--size 16 --way 2 --queries 1 --pretrain-epochs 1 --distill-epochs 1",
     "--pool": "--adapt-steps 1 --adapt-batch-size 4",
@@ -106,6 +107,7 @@ def test_a_pages_examples_run_in_order(page, readers_folder, enrolled):
                     names["url"] = str(client.base_url)
                 else:
                     keys = [words[0], *["--pool"] * (words[0] == "eval" and "--pool" in words)]
+                    keys = [] if "--classes" in words else keys
                     run(*words, *" ".join(SHORTER.get(k, "") for k in keys).split()).succeeded()
 
 

@@ -10,7 +10,7 @@ from onesdaug.reports.pages import Table
 from onesdaug.schema import Schema
 from onesdaug.train.distill.plan import SMALL_POOL, DistillationPlan
 
-_LEAST_RISE = 2.0
+_LEAST_RISE = 1.0
 """The points of agreement that a student must gain to count as having learnt."""
 
 
@@ -56,9 +56,9 @@ class DistillationResult(Schema):
 def page(found: DistillationResult) -> Iterator[str | Table]:
     """Lay out the agreement, the cost and any accuracies."""
     yield (
-        f"The student learnt from {found.pool_images:,} images. In one-shot episodes of "
-        f"{found.held_out_images:,} others, it gives the teacher's answer {found.agreement:.1f}% "
-        f"of the time, and the plain encoder {found.start_agreement:.1f}%.\nA query costs "
+        f"The student learnt from {found.pool_images:,} images. On {found.held_out_images:,} "
+        f"others, it tells the teacher's clusters apart from one example {found.agreement:.1f}% of "
+        f"the time, and the plain encoder {found.start_agreement:.1f}%.\nA query costs "
         f"{found.tflop:.3g} TFLOP, and with the teacher {found.teacher_tflop:.3g}."
     )
     if not found.validation:

@@ -23,8 +23,9 @@ from onesdaug.progress import SILENT, Progress
 from onesdaug.train.adapt.adaptation import FineTuner, load_trainable
 from onesdaug.train.adapt.plan import Pool
 from onesdaug.train.distill import student
+from onesdaug.train.distill.agreement import TeacherClusters
 from onesdaug.train.distill.plan import DistillationPlan
-from onesdaug.train.distill.regression import episode_agreement, fit_projection
+from onesdaug.train.distill.regression import fit_projection
 from onesdaug.train.loop import Trainer, choose_device
 from onesdaug.train.runs import open_run
 
@@ -96,18 +97,19 @@ class Lesson:
         self._estimate(training, held_out)
         targets = teacher.targets([*training, *held_out], progress)
         lessons = student.Lessons(training, targets[: len(training)], depth)
-        held = student.Lessons(held_out, targets[len(training) :], depth)
+        clusters = TeacherClusters(targets[len(training) :])
 
         def agreement(encoder: Encoder) -> float:
-            found = student.features_of(encoder, held_out, self._device, depth)
-            return episode_agreement(held.targets, found)
+            return clusters.agreement(student.features_of(encoder, held_out, self._device, depth))
 
         before = agreement(self._plain)
         frozen = FineTuner(self._start, Pool(training), self._device, progress, depth).pool_features
         layer = fit_projection(frozen, lessons.targets, same_space=self._own_encoder)
         taught, folder = student.projected(self._start, *layer), out / "cache" / "training" / key
         if plan.into == "encoder":
-            phase = student.FeatureRegression(taught, plan, lessons, held, teacher.settings.seed)
+            phase = student.FeatureRegression(
+                taught, plan, lessons, agreement, teacher.settings.seed
+            )
             with open_run(folder, {"key": key}) as run:
                 run.save()
                 Trainer(run, self._device, progress).finish(phase)

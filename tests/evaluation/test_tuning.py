@@ -77,8 +77,8 @@ def test_the_best_within_the_budget_is_checked_saved_and_used(tune, episode, mon
     stale = run(*infer, "--views", 0)
     assert stale.json()["settings"]["steps"] == 0
     assert "tuned for other models" in stale.err
-    path.write_text(json.dumps(saved | {"version": 2}))
-    run(*infer).failed(2, "format version 2")
+    path.write_text(json.dumps(saved | {"version": 3}))
+    run(*infer).failed(2, "format version 3")
     path.write_text("{")
     run(*infer).failed(2, "tuned.json is not valid JSON")
 
@@ -110,6 +110,20 @@ def test_several_bundles_compete_and_bad_requests_are_refused(tune, cpu_bundle, 
     tune("--budget-ms", 0.5, *options).failed(2, "a query takes 1 ms")
     tune("--budget-ms", 5, "--noise", 2).failed(2, "noise")
     tune("--budget-ms", 5, "--per-class", 3).failed(2, "needs 4 images", "coat has 3")
+
+
+def test_plain_bundles_are_compared_even_if_none_fits(edge_bundle, copy_of, data):
+    line = ("tune", data, "--bundle", edge_bundle.folder, copy_of(edge_bundle).folder, "--no-save")
+    slow = run(*line, "--budget-ms", 1e-6, "--json")
+    assert (slow.status, "No settings fit" in slow.err) == (2, True)
+    first, second = json.loads(slow.out)["encoders"]
+    assert first["accuracy"] == second["accuracy"] > 20
+    assert first["ms"] > 0
+    assert first["size_mib"] >= edge_bundle.manifest.graphs["encode"].weights.size / 2**20
+    shown = run(*line, "--budget-ms", 1000).succeeded().out
+    assert f"{first['accuracy']:.2f}" in shown
+    assert "No views were tried" in shown
+    assert "does not measurably help" not in shown
 
 
 def test_the_search_never_sees_the_held_out_images(data):

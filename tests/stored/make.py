@@ -82,7 +82,6 @@ def write_bundles():
         bundle, TunedSettings(models=models_key(bundle), settings=bundle.settings(seed=5), **about)
     )
     onesdaug("adapt support --pool support --keep-pool --bundle bundle --out adapted --steps 5")
-    shutil.rmtree(models)
 
 
 def write_int8_bundle():
@@ -110,6 +109,12 @@ def write_edge_bundle():
         stored = Enrolment.load(path)
         folders = {name: [f"support/{name}"] for name in stored.header.folders}
         stored.changed(folders=folders, fit=stored.header.fit).save(path)
+
+
+def write_student():
+    """A map has both kinds of network that wrap others."""
+    onesdaug("distill base-photos --bundle bundle --into map --out base-map")
+    shutil.copy("base-map/distilled.pt", "map.pt")
 
 
 def write_classifier():
@@ -145,6 +150,8 @@ def write_all():
     write_classifier()
     write_int8_bundle()
     write_edge_bundle()
+    write_student()
+    shutil.rmtree("models")
     onesdaug("augment queries --out views --bundle bundle")
     Path("answers.json").write_text(json.dumps(answers(), indent=1))
 

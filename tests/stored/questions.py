@@ -28,12 +28,12 @@ def answers():
             for one in run(*line.split(), "--json").json()["predictions"]
             for number in (*one["scores"].values(), one["distance"], one["views"])
         ]
-    for file in ("encoder.pth", "adapted/adapted.pt"):
+    for file in ("encoder.pth", "adapted/adapted.pt", *map(str, Path().glob("map.pt"))):
         encoder = find_encoder(EncoderRecipe(model=file)).load()
         side = encoder.pixels.preprocessing.crop
         with torch.no_grad():
             features = encoder.network(torch.arange(3.0 * side**2).sin().view(1, 3, side, side))
-        heads = [float(abs(weights).mean()) for _, weights in sorted(encoder.head.items())]
+        heads = [float(abs(weights).mean()) for _, weights in sorted((encoder.head or {}).items())]
         found[file] = [*features[0].tolist(), *heads, *encoder.pixels.mean, encoder.temperature]
     if Path("int8").exists():  # Since version 2.
         computed = encode(Bundle.open(Path("int8")), [load_image(Path("queries/coat.png"))], "cpu")

@@ -12,7 +12,7 @@ from onesdaug.inputs.images import fit
 from onesdaug.models.adapted import load_adapted
 from onesdaug.train.adapt import adaptation
 from tests.support.commands import QUICK, assert_same_scores, run
-from tests.support.datasets import GARMENTS, write_stripes
+from tests.support.datasets import GARMENTS, write_garments, write_stripes
 from tests.support.encoders import write_encoder
 from tests.support.pictures import POCKET, garment
 from tests.support.servers import serving, uploads
@@ -56,6 +56,18 @@ def adapt(*arguments):
 
 def table(predictions):
     return np.array([list(one["scores"].values()) for one in predictions])
+
+
+def test_a_run_that_does_harm_warns_and_a_gentle_one_does_not(support, tmp_path, monkeypatch):
+    monkeypatch.setattr("onesdaug.workflows.adapt._export", lambda *_: None)
+    pool = write_garments(tmp_path / "pool", 12)
+    line = ("adapt", support, "--pool", pool, "--encoder", POCKET / "encoder", "--json")
+    line += ("--out", tmp_path / "out", "--steps", 1, "--batch-size", 8)
+    harmful = run(*line)
+    assert (harmful.json()["held_out_images"], harmful.json()["agreement"] < 60) == (12, True)
+    assert "WARNING: Adapting may have made the classifier worse" in harmful.err
+    gentle = run(*line, "--head-start", "teacher", "--batch-norm", "frozen", "--rate", 1e-5).json()
+    assert (gentle["agreement"], gentle["warning"]) == (100, None)
 
 
 def test_the_bundle_predicts_as_the_adapted_model_in_every_command(

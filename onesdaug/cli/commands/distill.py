@@ -28,7 +28,7 @@ _STUDENT: dict[str, tuple[Any, str]] = {
     "encoder": (str, "The student, as for export. Default: the teacher's encoder."),
     "crop": (int, "The side of the student's picture. Default: its encoder's own."),
     "epochs": (int, "Default: as many as make 1,200 steps, and at most 100."),
-    "rate": (float, "The learning rate. Default: 0.001 with batch norm, else 0.0001."),
+    "rate": (float, "The learning rate. Default: 0.001 with batch norm, else 0.00005."),
     "train_batch_size": (int, "Default: 64."),
     "augment": (bool, "Crop and jitter its images. Default: only if the teacher has no views."),
 }

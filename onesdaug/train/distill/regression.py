@@ -1,14 +1,11 @@
-"""The student's linear layer in closed form, and how well a student agrees with its teacher."""
+"""The student's linear layer, in closed form."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from onesdaug.fewshot.vectors import unit
-
 _BLOCK = 4096
 _PENALTIES = np.logspace(-4, 1, 11)
-_WAY, _EPISODES = 5, 2000
 
 
 def fit_projection(
@@ -42,19 +39,3 @@ def fit_projection(
 
     weights = base + axes @ (along / (values + min(_PENALTIES, key=error))[:, None]) / spread
     return weights.T, target_mean - mean @ weights
-
-
-def episode_agreement(teacher: np.ndarray, student: np.ndarray) -> float:
-    """Return how often both give an image the same answer in a one-shot episode, in percent.
-
-    Five random images stand for five classes, and each other image goes to the nearest. This needs
-    no labels, and no common space, so it also measures a student before it is trained.
-    """
-    random, count = np.random.default_rng(0), len(teacher)
-    cosines = [unit(one - one.mean(0)) @ unit(one - one.mean(0)).T for one in (teacher, student)]
-    way, same = min(_WAY, count - 1), 0
-    for _ in range(_EPISODES):
-        examples = random.choice(count, way, replace=False)
-        theirs, ours = (table[examples].argmax(0) for table in cosines)
-        same += np.delete(theirs == ours, examples).sum()
-    return 100 * float(same) / (_EPISODES * (count - way))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -26,12 +26,11 @@ from onesdaug.progress import SILENT
 from onesdaug.train.adapt.adaptation import FineTuner
 from onesdaug.train.adapt.plan import Pool
 from onesdaug.train.distill.plan import DistillationPlan
-from onesdaug.train.distill.regression import episode_agreement
 from onesdaug.train.loop import Trainable
 from onesdaug.train.pretraining.batches import Batches
 
 _WARM_UP, _WEIGHT_DECAY = 0.05, 0.01
-_RATES = {"batch norm": 1e-3, "other": 1e-4}
+_RATES = {"batch norm": 1e-3, "other": 5e-5}
 """The default learning rates. A pretrained transformer loses what it knew at a ConvNet's rate."""
 
 
@@ -97,13 +96,19 @@ class FeatureRegression(Trainable):
     size_options = "a lower --train-batch-size"
 
     def __init__(
-        self, student: Encoder, plan: DistillationPlan, lessons: Lessons, held: Lessons, seed: int
+        self,
+        student: Encoder,
+        plan: DistillationPlan,
+        lessons: Lessons,
+        agreement: Callable[[Encoder], float],
+        seed: int,
     ) -> None:
         super().__init__()
         assert isinstance(student.network, Projected)
         self.network = student.network
         self.seed, self.epochs = seed, plan.epochs_for(len(lessons.paths))
-        self._student, self._plan, self._lessons, self._held = student, plan, lessons, held
+        self._student, self._plan, self._lessons = student, plan, lessons
+        self._agreement = agreement
         self._images = _NumberedImages(Path(), {"": lessons.paths}, lessons.bit_depth)
         self._variance = max(float(np.var(lessons.targets[:4096], 0).mean()), 1e-12)
         normed = any(isinstance(one, nn.BatchNorm2d) for one in self.modules())
@@ -146,9 +151,7 @@ class FeatureRegression(Trainable):
 
     @override
     def validate(self, device: torch.device) -> float:
-        held = self._held
-        found = features_of(self._student, held.paths, device, held.bit_depth)
-        return episode_agreement(held.targets, found)
+        return self._agreement(self._student)
 
 
 def seconds_to_train(
@@ -165,7 +168,7 @@ def seconds_to_train(
     )
     some = paths[: plan.train_batch_size]
     lessons = Lessons(some, np.zeros((len(some), width), np.float32), depth)
-    phase = FeatureRegression(student, plan, lessons, lessons, 0).to(device).train()
+    phase = FeatureRegression(student, plan, lessons, lambda _: 0, 0).to(device).train()
     for _ in range(2):  # The first step also prepares the kernels.
         began = time.monotonic()
         loss = phase(*next(phase.batches(0).read(device)))
