@@ -21,7 +21,7 @@ from tests.support.servers import serving
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 TOO_BIG = re.compile(
-    r"--target trt|^build|--ray|--random-weights|--against|facebook/|miniimagenet|fashion"
+    r"--target trt|^build|--ray|--random-weights|--against|facebook/|miniimagenet|fashion|grocery"
     r"|DATASET|--bundle (strong|conditioner|paper)|\.pth|--recipe (pocket|edge)|--descri"
 )
 """These need a GPU, a download or a large dataset, or are run by the fixtures."""

@@ -313,7 +313,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
         """Pickle the parameters, and the examples as their file, so no internal class is named."""
         state: dict[str, Any] = vars(self) | {"_version": _PICKLE_VERSION}
         if fitted := state.pop("_fitted", None):
-            state["_enrolment"] = fitted.enrolment.to_bytes()
+            state["_enrolment"] = fitted.stored().to_bytes()
             state["_settings"] = fitted.settings.model_dump()
         return state
 

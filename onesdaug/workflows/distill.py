@@ -53,6 +53,7 @@ def distill(
     *,
     validation: Dataset | None = None,
     shape: EpisodeShape | None = None,
+    episode_count: int | None = None,
     how: ReadOptions = DEFAULTS,
     cache: Path | None = None,
     device: str = "auto",
@@ -65,8 +66,10 @@ def distill(
     settings = teacher.settings(changes, gate=1.0)
     plan = _checked(plan, teacher, settings, out.folder)
     out = _checked_export(out, teacher, pool)
-    episodes = _episodes(validation, shape or EpisodeShape(), settings) if validation else None
-    if episodes:
+    episodes = None
+    if validation:
+        shape = _fitting(shape or EpisodeShape(), validation)
+        episodes = EvaluationPlan(validation, shape, [plain(settings)], episode_count)
         head_of(teacher, settings).check_installed()
     paths = list(unlabelled_images(pool, how))
     training, held_out = split_pool(paths, pool)
@@ -167,11 +170,11 @@ def _checked_export(out: StudentBundle, teacher: Bundle, pool: Path) -> StudentB
     return replace(out, target=target, precision=precision, samples=samples)
 
 
-def _episodes(validation: Dataset, shape: EpisodeShape, settings: Settings) -> EvaluationPlan:
-    """Plan episodes with as many classes and queries as are asked for and the dataset can give."""
+def _fitting(shape: EpisodeShape, validation: Dataset) -> EpisodeShape:
+    """Return a shape with no more classes and queries than the dataset can give."""
     queries = max(1, min(shape.queries, int(validation.counts.min()) - shape.shot))
     way = max(2, min(shape.way, len(validation.classes)))
-    return EvaluationPlan(validation, EpisodeShape(way, shape.shot, queries), [plain(settings)])
+    return EpisodeShape(way, shape.shot, queries)
 
 
 def _export(

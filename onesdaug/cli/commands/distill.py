@@ -47,6 +47,9 @@ def distill(
     per_class: options.PerClass = None,
     way: options.Way = 5,
     shot: options.Shot = 1,
+    episodes: Annotated[
+        int | None, Option(min=2, help="Of validation. Default: as many as make 15,000 queries.")
+    ] = None,
     target: Annotated[options.Target | None, Option(help="Default: the teacher's.")] = None,
     precision: Annotated[options.Precision | None, Option(help="Default: the target's.")] = None,
     samples: Annotated[
@@ -88,6 +91,7 @@ def distill(
             RunOptions(backend, batch_size, ray=ray, workers=workers),
             validation=labelled.first(per_class) if labelled else None,
             shape=EpisodeShape(way, shot),
+            episode_count=episodes,
             how=how,
             cache=cache,
             device=device,
