@@ -15,6 +15,7 @@ from PIL import Image
 
 from onesdaug.api import release1
 from onesdaug.api.images import Images, is_grey_stack, several
+from onesdaug.api.labels import Label, check_lengths, example_name, label_names, labelled
 from onesdaug.api.loaded import LoadedBundle, PythonWarnings, loaded
 from onesdaug.api.parameters import Parameters
 from onesdaug.bundle import Bundle
@@ -31,9 +32,7 @@ from onesdaug.fewshot.unlabelled import sample_pool
 from onesdaug.inputs.decoding import ImageLike, as_image
 from onesdaug.schema import refuse_newer, validate
 from onesdaug.settings import ClassifierSettings
-from onesdaug.text import class_name
 
-Label = str | int
 _PICKLE_VERSION = 3
 
 
@@ -250,9 +249,9 @@ class Classifier(Parameters, ClassifierSettings[None]):
         Raises:
             InputError: As for `predict`, or there is not one label for each image.
         """
-        truth, _ = _names(y)
-        answers = self.predict(_labelled(X, truth))
-        _same_length(len(answers), len(truth))
+        truth, _ = label_names(y)
+        answers = self.predict(labelled(X, truth))
+        check_lengths(len(answers), len(truth))
         return float(np.mean(answers.astype(str) == truth))
 
     @naming_arguments()
@@ -387,14 +386,14 @@ class Classifier(Parameters, ClassifierSettings[None]):
         *,
         fresh: bool,
     ) -> Classifier:
-        (labels, integers), (described, numbered) = _names(y), _names(descriptions)
+        (labels, integers), (described, numbered) = label_names(y), label_names(descriptions)
         if labels and described and integers != numbered:
             raise InputError("The keys of descriptions must be of the same type as the labels.")
         integers = integers or numbered
-        sources = _labelled(images, labels)
+        sources = labelled(images, labels)
         texts = dict(zip(described, map(str, descriptions.values()), strict=True))
         if sources or labels or not (texts or unlabelled is not None or validation):
-            _same_length(len(sources), len(labels))
+            check_lengths(len(sources), len(labels))
         if fresh and len({*labels, *texts}) < 2:
             raise InputError("fit needs examples of two classes or more, and was given one.")
         if not isinstance(validation, tuple | list | None) or len(validation or "Xy") != 2:
@@ -418,9 +417,9 @@ class Classifier(Parameters, ClassifierSettings[None]):
             after = knowledge.described(before, chain.bundle, texts)
             after = after.adding(chain, self._examples(sources, labels, len(before.features)))
             if validation:
-                truth = _names(validation[1])[0]
-                others = _labelled(validation[0], truth)
-                _same_length(len(others), len(truth))
+                truth = label_names(validation[1])[0]
+                others = labelled(validation[0], truth)
+                check_lengths(len(others), len(truth))
                 checks = self._examples(others, truth, 0)
                 after = knowledge.with_validation(
                     after, chain, checks, len(truth), PythonWarnings()
@@ -437,7 +436,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
     ) -> Iterator[tuple[EnrolledExample, Image.Image]]:
         for number, (source, label) in enumerate(zip(sources, labels, strict=True), first):
             image = as_image(source, self.bit_depth)
-            yield EnrolledExample.of(label, _name(source, number), image), image
+            yield EnrolledExample.of(label, example_name(source, number), image), image
 
     def _predictions(self, state: _Fitted, images: Images) -> list[Prediction]:
         predictor = state.ready()
@@ -447,27 +446,3 @@ class Classifier(Parameters, ClassifierSettings[None]):
             return list(
                 predictor.predict(chain, (as_image(one, self.bit_depth) for one in sources))
             )
-
-
-def _labelled(images: Images, labels: list[str]) -> list[ImageLike]:
-    """Return the images as a list. Their number of labels settles what a 3-D array holds."""
-    return list(several(images, stacked_greys=len(labels) > 1))
-
-
-def _name(source: ImageLike, number: int) -> str:
-    return Path(source).name if isinstance(source, str | os.PathLike) else str(number)
-
-
-def _names(y: Iterable[Label]) -> tuple[list[str], bool]:
-    """Return the labels as text, and whether they were integers."""
-    labels = [label.item() if hasattr(label, "item") else label for label in y]
-    if all(isinstance(label, str) for label in labels) and not isinstance(y, str):
-        return [class_name(str(label)) for label in labels], False
-    if all(isinstance(label, int | float) and float(label).is_integer() for label in labels):
-        return [str(int(label)) for label in labels], True
-    raise InputError("y must be a list of labels that are all strings or all integers.")
-
-
-def _same_length(images: int, labels: int) -> None:
-    if images != labels or not images:
-        raise InputError(f"There are {images} images and {labels} labels. Give a label for each.")

@@ -42,6 +42,8 @@ def read_descriptions(path: Path) -> dict[str, str]:
         label, words = class_name(cells[columns[0]]), cells[header.index("description")]
         if [cell.lower() for cell in row] == header:  # Two files were joined.
             continue
+        if label and not any(map(str.isalnum, words or label)):
+            raise InputError(f"{path}, line {line}: {label!r} has no words. Describe or remove it.")
         if not label or found.setdefault(label, words) != words:
             fault = f"{label!r} has two descriptions" if label else "the class is empty"
             raise InputError(f"{path}, line {line}: {fault}. Correct that row.")

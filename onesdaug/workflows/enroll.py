@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-
-from PIL import Image
 
 from onesdaug import limits
 from onesdaug.bundle import Bundle
@@ -18,18 +16,16 @@ from onesdaug.errors import InputError
 from onesdaug.fewshot import knowledge
 from onesdaug.fewshot.checks import Doubt, check_examples
 from onesdaug.fewshot.enrolment import Enrolment
-from onesdaug.fewshot.enrolment_file import EnrolledExample, lock_enrolment
+from onesdaug.fewshot.enrolment_file import lock_enrolment
 from onesdaug.fewshot.heads import SELF_CONTAINED, head_of
 from onesdaug.fewshot.predictor import Predictor
 from onesdaug.files import open_limited
 from onesdaug.inputs.datasets import Dataset
-from onesdaug.inputs.decoding import load_image, readable
 from onesdaug.inputs.folders import SUFFIXES
-from onesdaug.inputs.reading import read_beforehand
-from onesdaug.inputs.skipping import SKIP_HINT, SkippedFiles
+from onesdaug.inputs.skipping import SkippedFiles
 from onesdaug.progress import SILENT, Progress
-from onesdaug.runtime.chain import PreparedImage, prepare
 from onesdaug.text import storable
+from onesdaug.workflows.enroll_reading import read_examples, read_unlabelled
 from onesdaug.workflows.running import RunOptions
 
 
@@ -143,10 +139,14 @@ def _encoded(
         _check_classes(enrolment, data, bundle, progress)
     with ExitStack() as stack:  # Every image is read before any model loads.
         examples, checks = (
-            stack.enter_context(_examples(one, bundle, enrolment, skipped, progress)) if one else ()
+            stack.enter_context(read_examples(one, bundle, enrolment, skipped, progress))
+            if one
+            else ()
             for one in (data, validation)
         )
-        unlabelled = stack.enter_context(_unlabelled(pool, bundle, enrolment, skipped, progress))
+        unlabelled = stack.enter_context(
+            read_unlabelled(pool, bundle, enrolment, skipped, progress)
+        )
         chain = stack.enter_context(run.open_chain(bundle, progress))
         if data:
             total = len(data.paths)
@@ -218,59 +218,6 @@ def _check_classes(enrolment: Enrolment, data: Dataset, bundle: Bundle, progress
         progress.warn("The adapted head answers, whatever the examples. See --head.")
     limits.check_size(len(data.classes), len(data.paths), data.origin)
     knowledge.check_names(enrolment, bundle, data.classes)
-
-
-@contextmanager
-def _examples(
-    data: Dataset,
-    bundle: Bundle,
-    enrolment: Enrolment,
-    skipped: SkippedFiles | None,
-    progress: Progress,
-) -> Iterator[Iterator[tuple[EnrolledExample, Image.Image | PreparedImage]]]:
-    """Yield an iterator of the examples with their images.
-
-    Unless bad files are to be `skipped`, every image is read before the block is entered.
-    """
-
-    def read(example: tuple[str, Path]) -> tuple[EnrolledExample, PreparedImage]:
-        label, path = example
-        image = load_image(path, enrolment.header.bit_depth)
-        return EnrolledExample.of(label, path.name, image), prepare(
-            bundle, image, enrolment.header.settings
-        )
-
-    labelled = [(label, path) for label, paths in data.classes.items() for path in paths]
-    if skipped:
-        depth = enrolment.header.bit_depth
-        found = (
-            (label, *one) for label, p in labelled for one in readable([p], depth, skipped.add)
-        )
-        yield ((EnrolledExample.of(label, path.name, image), image) for label, path, image in found)
-    else:
-        with read_beforehand(labelled, read, progress, SKIP_HINT) as (_, examples):
-            yield examples
-
-
-@contextmanager
-def _unlabelled(
-    paths: Sequence[Path],
-    bundle: Bundle,
-    enrolment: Enrolment,
-    skipped: SkippedFiles | None,
-    progress: Progress,
-) -> Iterator[Iterator[Image.Image | PreparedImage]]:
-    """Yield an iterator of the unlabelled images, read as `_examples` reads examples."""
-    depth, plain = enrolment.header.bit_depth, enrolment.header.settings.replace(views=0)
-
-    def read(path: Path) -> PreparedImage:
-        return prepare(bundle, load_image(path, depth), plain)
-
-    if skipped:
-        yield (image for _, image in readable(paths, depth, skipped.add))
-    else:
-        with read_beforehand(paths, read, progress, SKIP_HINT) as (_, images):
-            yield images
 
 
 def _removed(enrolment: Enrolment, asked: EnrolmentRequest) -> Enrolment:

@@ -230,6 +230,7 @@ def test_descriptions_are_read_as_people_save_them(tmp_path, text):
         ("hat,red", "no such header"),
         ("class,description\nhat,red, round", "line 2: there are more cells"),
         ("class,description\nhat,red\nhat,blue", "line 3: 'hat' has two"),
+        ("```\nclass,description\nhat,red\n```", "line 4: '```' has no words"),
         ("class,description\n", "describes no class"),
     ],
 )
