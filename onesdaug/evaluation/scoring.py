@@ -100,10 +100,11 @@ class EpisodeScorer:
 
         @cache
         def fitted(side: _Side) -> FittedHead:
-            if side.unlabelled:
-                return self._corrected(
-                    side, support, fitted(replace(side, unlabelled=False)), shifts()
-                )
+            alone = to_examples(replace(side, unlabelled=False))
+            return self._corrected(side, support, alone, shifts()) if side.unlabelled else alone
+
+        @cache
+        def to_examples(side: _Side) -> FittedHead:
             found = self._head.fit_episodes(self._merged(side, kind.merge_support, support), names)
             if side == _ORIGINALS and kind is AutoHead and isinstance(found, FittedEpisodes):
                 self.chosen.update(_described(one.head) for one in found.episodes)

@@ -47,8 +47,9 @@ def infer(
         read_beforehand(episode.support + episode.queries, read, progress) as (_, images),
         run.open_chain(bundle, progress) as chain,
     ):
+        about, answers = describe(chain, settings), []  # It loads the generator, before any work.
         predictor = _fit(chain, episode, images, settings, progress, on_views)
-        about, answers = describe(chain, settings, predictor.fit), []
+        about["fit"] = predictor.fit.model_dump()
         predictions = predictor.predict(chain, images, keep_pictures=on_views is not None)
         for done, query in enumerate(episode.queries):
             progress.update("classifying the queries", done, len(episode.queries))

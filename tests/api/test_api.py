@@ -116,7 +116,7 @@ def test_a_pickle_names_only_public_classes(fitted, queries):
     assert named == {"Classifier", "load_bundle"}
     assert np.array_equal(copy.predict_proba(images), fitted.predict_proba(images))
     with pytest.raises(InputError, match="Upgrade onesdaug"):
-        copy.__setstate__(fitted.__getstate__() | {"_version": 3})
+        copy.__setstate__(fitted.__getstate__() | {"_version": 4})
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_an_error_names_the_argument_and_no_flag(bundle, cpu_bundle, call, words
 
 
 def test_every_setting_is_a_parameter_and_a_flag(bundle):
-    others = {"bundle", "threshold", "bit_depth"}
+    others = {"bundle", "threshold", "accept", "bit_depth"}
     assert Classifier(bundle).get_params().keys() == {*Settings.model_fields, *others}
     assert cli_settings._OPTIONS.keys() == Settings.model_fields.keys()
 

@@ -94,7 +94,7 @@ def test_the_image_processor_in_processor_config_is_read(tmp_path, stale):
         nested = tf.ViTImageProcessorPil(**SQUARE, image_mean=[level] * 3).to_dict()
         edit_json(tmp_path / "processor_config.json", image_processor=nested)
         digests.add((found := find_encoder(EncoderRecipe(model=str(tmp_path)))).digest)
-    expected = "bilinear resize to 32, crop 32, mean 0.2 0.2 0.2, std 0.5 0.5 0.5"
+    expected = "bilinear squash to 32 x 32, mean 0.2 0.2 0.2, std 0.5 0.5 0.5"
     assert (str(found.load().pixels), len(digests)) == (expected, 2)
 
 

@@ -27,7 +27,9 @@ def serving(*arguments, start=None):
                     break
             else:
                 raise AssertionError("".join(said))
-            with httpx.Client(base_url=url[0], timeout=120, trust_env=False) as client:
+            # httpx closes its surplus idle connections, which another thread may just have taken.
+            kept = httpx.Limits(max_connections=100, max_keepalive_connections=100)
+            with httpx.Client(base_url=url[0], timeout=120, trust_env=False, limits=kept) as client:
                 yield process, client
         finally:
             process.kill()
