@@ -396,7 +396,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
             check_lengths(len(sources), len(labels))
         if fresh and len({*labels, *texts}) < 2:
             raise InputError("fit needs examples of two classes or more, and was given one.")
-        if not isinstance(validation, tuple | list | None) or len(validation or "Xy") != 2:
+        if not isinstance(validation, tuple | list | None) or (validation and len(validation) != 2):
             raise InputError("validation must be a pair of images and their labels: (X, y).")
         with loaded(self.bundle)._turn() as chain:
             if fresh or "_fitted" not in vars(self):

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
+from onesdaug.evaluation.intervals import NORMAL_QUANTILE
 from onesdaug.fewshot.prediction import NearestExample
 from onesdaug.schema import Schema
 
 BINS = 10
-_NORMAL_QUANTILE = 1.96
 _SHARES = (100, 95, 90, 80, 70, 50, 30, 10)
 
 
@@ -170,7 +170,7 @@ def _percent(part: float, whole: int) -> float | None:
 def _wilson(right: int, count: int) -> tuple[float, float] | None:
     if not count:
         return None
-    z = _NORMAL_QUANTILE
+    z = NORMAL_QUANTILE
     centre, half = right + z**2 / 2, z * math.sqrt(right * (count - right) / count + z**2 / 4)
     return max(0, 100 * (centre - half) / (count + z**2)), min(
         100, 100 * (centre + half) / (count + z**2)

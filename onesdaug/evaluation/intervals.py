@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-_NORMAL_QUANTILE = 1.96
+NORMAL_QUANTILE = 1.96
 
 
 class EpisodeTally:
@@ -29,7 +29,7 @@ class EpisodeTally:
         spread = math.sqrt(self._episodes * self._squares - self._sum**2) / self._episodes
         scale = 100 / of
         mean = scale * self._sum / self._episodes
-        return mean, scale * _NORMAL_QUANTILE * spread / self._episodes**0.5
+        return mean, scale * NORMAL_QUANTILE * spread / self._episodes**0.5
 
 
 def student_interval(values: np.ndarray) -> float:
@@ -65,4 +65,4 @@ class ImageTally:
     def percent(self) -> float:
         """Return half the interval's width, in points."""
         residuals = self._sums - self._counts * self._total / self._answers
-        return 100 * _NORMAL_QUANTILE * float(np.linalg.norm(residuals)) / self._answers
+        return 100 * NORMAL_QUANTILE * float(np.linalg.norm(residuals)) / self._answers

@@ -46,6 +46,8 @@ class FittedModel:
     without_views: FittedHead
     detector: FittedRidge | None
     """It measures novelty. The heads of release 1 have one only for a fitted threshold."""
+    directions: np.ndarray
+    """(classes, width): each class's mean at length 1, from which `distance` is measured."""
     fit: HeadFit
     shifts: np.ndarray | None
     """(classes, width): how the unlabelled images moved each class."""
@@ -71,7 +73,9 @@ def fit_model(
             f"images and no fitted confidence or threshold. Give {option('head', 'auto')}."
         )
     chosen = _chosen(head, stored.choice) if stored and stored.choice else head
-    fitted = _fit(chosen.knowing(examples.names), features, labels)
+    condensed, numbered = head.condense(features, labels)
+    fitted = chosen.knowing(examples.names).fit(condensed, numbered)
+    directions = head.class_directions(condensed, numbered)
     detector = fitted if isinstance(fitted, FittedRidge) else None
     if not detector and (accept or head.always_calibrated):
         ridge = RidgeHead(penalty=default_penalty(labels), original_weight=head.original_weight)
@@ -82,10 +86,10 @@ def fit_model(
     if examples.unlabelled is not None:
         if shifts is None:
             shifts = class_shifts(features[:, 0], labels, examples.unlabelled)
-        scorer = _fit(fitted.head, shifted(features, shifts[labels]), labels)
-    plain = _fit(fitted.head, features[:, :1], labels) if features.shape[1] > 1 else scorer
+        scorer = fitted.head.fit(*head.condense(shifted(features, shifts[labels]), labels))
+    plain = fitted.head.fit(condensed[:, :1], numbered) if features.shape[1] > 1 else scorer
     if stored:
-        return FittedModel(scorer, plain, detector, stored, shifts)
+        return FittedModel(scorer, plain, detector, directions, stored, shifts)
 
     values: dict[str, object] = {
         "choice": _choice(head, fitted, examples.names is not None),
@@ -95,11 +99,7 @@ def fit_model(
         values |= _threshold(detector, examples.validation, accept)
     if calibrated:
         values |= _confidence(fitted, scorer, examples)
-    return FittedModel(scorer, plain, detector, HeadFit.model_validate(values), shifts)
-
-
-def _fit(head: Head, features: np.ndarray, labels: np.ndarray) -> FittedHead:
-    return head.fit(*head.condense(features, labels))
+    return FittedModel(scorer, plain, detector, directions, HeadFit.model_validate(values), shifts)
 
 
 def _chosen(head: Head, choice: HeadChoice) -> Head:

@@ -19,7 +19,7 @@ from onesdaug.fewshot.heads.base import Head
 from onesdaug.fewshot.names import NamesAlone
 from onesdaug.fewshot.prediction import UNKNOWN, NearestExample, Prediction
 from onesdaug.fewshot.support import NamedExamples
-from onesdaug.fewshot.vectors import gated, softmax, spread_out, unit
+from onesdaug.fewshot.vectors import best_over_second, gated, softmax, spread_out, unit
 from onesdaug.runtime.chain import Chain, Embedding, PreparedImage
 
 _GROUP = 64
@@ -47,13 +47,14 @@ class Predictor:
         if len(self._with_photos) > 1:
             stored = support.fit, support.shifts
             self._model = fit_model(head, settings, examples, support.accept, *stored)
-        nameless = {"without_photos": len(self.classes) - len(self._with_photos)}
-        self.fit = (self._model.fit if self._model else HeadFit()).model_copy(update=nameless)
+        counted = {"without_photos": len(self.classes) - len(self._with_photos)}
+        self.fit = (self._model.fit if self._model else HeadFit()).model_copy(update=counted)
         """What was chosen and measured in fitting."""
         directions = [support.names[name] for name in self.classes if name not in taught]
-        if taught:
-            condensed = head.condense(examples.features, examples.labels)
-            directions += list(head.class_directions(*condensed))
+        if self._model:
+            directions += list(self._model.directions)
+        elif taught:
+            directions += list(head.class_directions(examples.features, examples.labels))
         self._directions = np.array(directions)
 
     @classmethod
@@ -155,8 +156,7 @@ class Predictor:
     def _margins(self, originals: np.ndarray) -> np.ndarray:
         if self._model and not self._names_alone:
             return self._model.scorer.margins(self._head.merge_queries(originals))
-        best = np.partition(softmax(self._logits(originals)), -2)
-        return best[:, -1] - best[:, -2]
+        return best_over_second(softmax(self._logits(originals)))
 
     def _nearest(self, merged: np.ndarray) -> Sequence[NearestExample | None]:
         support = self._support

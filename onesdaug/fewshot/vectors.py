@@ -23,6 +23,12 @@ def softmax(scores: np.ndarray) -> np.ndarray:
     return odds / odds.sum(-1, keepdims=True)
 
 
+def best_over_second(scores: np.ndarray) -> np.ndarray:
+    """Return how far the highest score is above the second highest, along the last axis."""
+    best = np.partition(scores, -2)
+    return best[..., -1] - best[..., -2]
+
+
 def unit(vectors: np.ndarray) -> np.ndarray:
     """Scale each vector along the last axis to length 1."""
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)

@@ -10,7 +10,7 @@ from onesdaug.bundle import Bundle, workspace
 from onesdaug.bundle.manifest import EIGHT_BITS, MANIFEST, Precision, Target
 from onesdaug.bundle.recipe import EncoderRecipe
 from onesdaug.bundle.settings import Settings
-from onesdaug.engines.build import Flavour, find_builder
+from onesdaug.engines.build import Flavour
 from onesdaug.engines.table import choose_precision
 from onesdaug.errors import InputError, OnesdaugError, explain, require
 from onesdaug.evaluation.accuracy import EvaluationPlan
@@ -24,7 +24,7 @@ from onesdaug.inputs.sampling import EpisodeShape
 from onesdaug.progress import SILENT, Progress
 from onesdaug.reports.distill_page import DistillationResult
 from onesdaug.train.distill.plan import DistillationPlan, split_pool
-from onesdaug.workflows.export import export_bundle
+from onesdaug.workflows.export import builder_for, export_bundle
 from onesdaug.workflows.running import RunOptions
 from onesdaug.workflows.torch_setup import prefer_huge_pages, start_torch
 from onesdaug.workflows.unlabelled import unlabelled_images
@@ -161,10 +161,8 @@ def _checked_export(out: StudentBundle, teacher: Bundle, pool: Path) -> StudentB
         samples = samples or pool
         if not samples.is_dir():
             raise InputError(f"{precision} needs a folder of images. Give one as --samples.")
-    if target == "trt":
-        find_builder(out.tensorrt, out.gpu).check_takes(precision)
-    elif out.gpu:
-        raise InputError(f"--gpu is for TensorRT's engines. Leave it out for --target {target}.")
+    if builder := builder_for(target, out.tensorrt, out.gpu):
+        builder.check_takes(precision)
     require("export", "Distilling")
     require("cpu", "Checking the exported graph")
     return replace(out, target=target, precision=precision, samples=samples)

@@ -79,8 +79,8 @@ def update_enrolment(
 
     With nothing to change, the file is only read. The bundle is opened only if it is needed.
     """
-    skipped, founds = SkippedFiles(), bool(asked.data or asked.descriptions)
-    if asked.replace and not founds:
+    skipped, adds_classes = SkippedFiles(), bool(asked.data or asked.descriptions)
+    if asked.replace and not adds_classes:
         raise InputError("--replace needs the examples to enrol. Give a folder per class.")
     if asked == EnrolmentRequest():
         enrolment = Enrolment.load(path)
@@ -88,7 +88,9 @@ def update_enrolment(
     bundle = Bundle.open(bundle_folder) if asked.encodes else None
     with lock_enrolment(path):
         earlier = (
-            _earlier(path, progress, replace=asked.replace) if founds else Enrolment.load(path)
+            _earlier(path, progress, replace=asked.replace)
+            if adds_classes
+            else Enrolment.load(path)
         )
         if earlier and not asked.replace:
             enrolment = _removed(earlier, asked).rescored(asked.changes, path)

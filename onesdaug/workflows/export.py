@@ -8,7 +8,7 @@ from pathlib import Path
 from onesdaug.bundle import Bundle, workspace
 from onesdaug.bundle.manifest import Precision, Target
 from onesdaug.bundle.recipe import Recipe
-from onesdaug.engines.build import Flavour, build_engines, find_builder
+from onesdaug.engines.build import Builder, Flavour, build_engines, find_builder
 from onesdaug.engines.table import backend_info, choose_precision
 from onesdaug.errors import InputError, require
 from onesdaug.inputs.options import DEFAULTS, ReadOptions
@@ -43,9 +43,7 @@ def export_bundle(
             "folder, or leave them out."
         )
     precision = choose_precision(target, precision)
-    if gpu and target != "trt":
-        raise InputError(f"--gpu is for TensorRT's engines. Leave it out for --target {target}.")
-    builder = find_builder(tensorrt, gpu) if target == "trt" else None
+    builder = builder_for(target, tensorrt, gpu)
     require("export", "Exporting")
     require("cpu", "Checking the exported graphs")
     if (info := backend_info(target)).device == "cpu":  # Export checks on its own kernels.
@@ -66,6 +64,13 @@ def export_bundle(
         how=how,
         progress=progress,
     )
+
+
+def builder_for(target: Target, tensorrt: Flavour, gpu: str | None) -> Builder | None:
+    """Return the engine builder for the `trt` target. Any other has none, and refuses a `gpu`."""
+    if gpu and target != "trt":
+        raise InputError(f"--gpu is for TensorRT's engines. Leave it out for --target {target}.")
+    return find_builder(tensorrt, gpu) if target == "trt" else None
 
 
 def build_bundle(folder: Path, tensorrt: Flavour, gpu: str | None, progress: Progress) -> Bundle:

@@ -96,7 +96,7 @@ class Lesson:
         check_images([*training, *held_out], depth, progress)
         self._estimate(training, held_out)
         targets = teacher.targets([*training, *held_out], progress)
-        lessons = student.Lessons(training, targets[: len(training)], depth)
+        taught_on = student.TrainingImages(training, targets[: len(training)], depth)
         clusters = TeacherClusters(targets[len(training) :])
 
         def agreement(encoder: Encoder) -> float:
@@ -104,11 +104,11 @@ class Lesson:
 
         before = agreement(self._plain)
         frozen = FineTuner(self._start, Pool(training), self._device, progress, depth).pool_features
-        layer = fit_projection(frozen, lessons.targets, same_space=self._own_encoder)
+        layer = fit_projection(frozen, taught_on.targets, same_space=self._own_encoder)
         taught, folder = student.projected(self._start, *layer), out / "cache" / "training" / key
         if plan.into == "encoder":
             phase = student.FeatureRegression(
-                taught, plan, lessons, agreement, teacher.settings.seed
+                taught, plan, taught_on, agreement, teacher.settings.seed
             )
             with open_run(folder, {"key": key}) as run:
                 run.save()

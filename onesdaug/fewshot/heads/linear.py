@@ -9,7 +9,7 @@ from typing_extensions import override
 
 from onesdaug.fewshot.heads.base import FittedHead
 from onesdaug.fewshot.heads.held_out import HeldOut
-from onesdaug.fewshot.vectors import softmax
+from onesdaug.fewshot.vectors import best_over_second, softmax
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,8 +26,7 @@ class FittedLinear(FittedHead):
     @override
     def margins(self, queries: np.ndarray) -> np.ndarray:
         """Return how far the best class leads the second in probability, at temperature 1."""
-        best = np.partition(softmax(self.scores(queries) * self.head.temperature), -2)
-        return best[..., -1] - best[..., -2]
+        return best_over_second(softmax(self.scores(queries) * self.head.temperature))
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,8 +38,7 @@ class FittedInClosedForm(FittedLinear):
     @override
     def margins(self, queries: np.ndarray) -> np.ndarray:
         """Return how far the best class leads the second, from 0 to 1."""
-        best = np.partition(self.scores(queries), -2)
-        return np.minimum(best[..., -1] - best[..., -2], 1)
+        return np.minimum(best_over_second(self.scores(queries)), 1)
 
     @override
     def held_out(self, support: np.ndarray, labels: np.ndarray) -> HeldOut:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onesdaug.fewshot.vectors import class_means, softmax
+from onesdaug.fewshot.vectors import class_means, ranks_in_class, softmax
 from onesdaug.models.adapted import AdaptedEncoder, AdaptedMetadata
 from onesdaug.train.adapt.adaptation import FineTuned, FineTuner
 from onesdaug.train.adapt.batches import Support
@@ -30,8 +30,7 @@ def package(
         "adapted.means": class_means(features, support.labels),
     }
     if student.pool_head is not None and pool.labels is not None:
-        rank = np.arange(len(pool.labels)) - np.searchsorted(pool.labels, pool.labels)
-        rows = np.flatnonzero(rank < _MEAN_OF)
+        rows = np.flatnonzero(ranks_in_class(pool.labels) < _MEAN_OF)
         found = tuner.encode_files([pool.paths[row] for row in rows], "averaging", student.network)
         names["pool"] = pool.classes
         heads["pool.rows"] = rows_of(student.pool_head)

@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import Field
 
 from onesdaug.errors import InputError
+from onesdaug.fewshot.vectors import spread_out
 from onesdaug.inputs.datasets import load_dataset
 from onesdaug.inputs.folders import walk
 from onesdaug.inputs.options import DEFAULTS, ReadOptions
@@ -118,5 +119,5 @@ def load_pool(
     paths = list(walk(path, how))
     if not paths:
         raise InputError(f"There are no images in {path}{how.among}. Give another --pool.")
-    kept = np.sort(np.random.default_rng(0).permutation(len(paths))[: plan.pool_size])
+    kept = spread_out(len(paths), plan.pool_size or len(paths))
     return Pool([paths[row] for row in kept])

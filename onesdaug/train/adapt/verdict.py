@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onesdaug.fewshot.vectors import best_over_second
 from onesdaug.train.adapt.plan import LEAST_HELD_OUT, AdaptationPlan
 
 ENOUGH_QUERIES = 20
@@ -19,8 +20,8 @@ def agreement(teacher: np.ndarray, student: np.ndarray) -> float:
     It counts the surer half of the images that the teacher gives to each class, since a pool has
     images of no class. Every class weighs the same, so always giving one scores as chance.
     """
-    theirs, best = teacher.argmax(-1), np.partition(teacher, -2)
-    leads, same = best[:, -1] - best[:, -2], student.argmax(-1) == theirs
+    theirs, leads = teacher.argmax(-1), best_over_second(teacher)
+    same = student.argmax(-1) == theirs
     members = [theirs == label for label in np.unique(theirs)]
     shares = [same[own & (leads >= np.median(leads[own]))].mean() for own in members]
     return 100 * float(np.mean(shares))

@@ -70,7 +70,7 @@ def has_bf16(device: torch.device) -> bool:
 
 
 @dataclass(frozen=True)
-class Lessons:
+class TrainingImages:
     """Images, each with the teacher's merged features."""
 
     paths: list[Path]
@@ -99,24 +99,28 @@ class FeatureRegression(Trainable):
         self,
         student: Encoder,
         plan: DistillationPlan,
-        lessons: Lessons,
+        taught_on: TrainingImages,
         agreement: Callable[[Encoder], float],
         seed: int,
     ) -> None:
         super().__init__()
         assert isinstance(student.network, Projected)
         self.network = student.network
-        self.seed, self.epochs = seed, plan.epochs_for(len(lessons.paths))
-        self._student, self._plan, self._lessons = student, plan, lessons
+        self.seed, self.epochs = seed, plan.epochs_for(len(taught_on.paths))
+        self._student, self._plan, self._taught_on = student, plan, taught_on
         self._agreement = agreement
-        self._images = _NumberedImages(Path(), {"": lessons.paths}, lessons.bit_depth)
-        self._variance = max(float(np.var(lessons.targets[:4096], 0).mean()), 1e-12)
+        self._images = _NumberedImages(Path(), {"": taught_on.paths}, taught_on.bit_depth)
+        self._variance = max(float(np.var(taught_on.targets[:4096], 0).mean()), 1e-12)
         normed = any(isinstance(one, nn.BatchNorm2d) for one in self.modules())
         self._rate = plan.rate or _RATES["batch norm" if normed else "other"]
 
     @override
     def batches(self, epoch: int) -> Batches:
-        seed, count, pixels = (self.seed, 3, epoch), len(self._lessons.paths), self._student.pixels
+        seed, count, pixels = (
+            (self.seed, 3, epoch),
+            len(self._taught_on.paths),
+            self._student.pixels,
+        )
         groups = np.array_split(
             np.random.default_rng(seed).permutation(count), self._plan.steps_in_epoch(count)
         )
@@ -133,7 +137,7 @@ class FeatureRegression(Trainable):
 
     @override
     def rates(self, epochs_done: float) -> tuple[float, float]:
-        steps = self.epochs * self._plan.steps_in_epoch(len(self._lessons.paths))
+        steps = self.epochs * self._plan.steps_in_epoch(len(self._taught_on.paths))
         share = epochs_done / self.epochs
         rate = (
             self._rate * min(1, (share + 1 / steps) / _WARM_UP) * math.cos(math.pi * share / 2) ** 2
@@ -142,7 +146,7 @@ class FeatureRegression(Trainable):
 
     def forward(self, pixels: Tensor, rows: Tensor) -> Tensor:
         """Return the share of the targets' variance that the student leaves unexplained."""
-        targets = torch.from_numpy(self._lessons.targets[rows.cpu().numpy()]).to(pixels.device)
+        targets = torch.from_numpy(self._taught_on.targets[rows.cpu().numpy()]).to(pixels.device)
         with torch.autocast(pixels.device.type, torch.bfloat16, has_bf16(pixels.device)):
             features = self.network.network(pixels)
         return (
@@ -167,8 +171,8 @@ def seconds_to_train(
         replace(start, network=deepcopy(start.network)), np.eye(width), np.zeros(width)
     )
     some = paths[: plan.train_batch_size]
-    lessons = Lessons(some, np.zeros((len(some), width), np.float32), depth)
-    phase = FeatureRegression(student, plan, lessons, lambda _: 0, 0).to(device).train()
+    taught_on = TrainingImages(some, np.zeros((len(some), width), np.float32), depth)
+    phase = FeatureRegression(student, plan, taught_on, lambda _: 0, 0).to(device).train()
     for _ in range(2):  # The first step also prepares the kernels.
         began = time.monotonic()
         loss = phase(*next(phase.batches(0).read(device)))
