@@ -9,10 +9,18 @@ from typing import TYPE_CHECKING
 from onesdaug.errors import InputError, OnesdaugError
 
 if TYPE_CHECKING:
-    from onesdaug.api import Augmenter, Classifier, LoadedBundle, load_bundle
+    from onesdaug.api import Augmenter, Classifier, LoadedBundle, Result, load_bundle
 
 __version__ = "0.1.0"
-__all__ = ["Augmenter", "Classifier", "InputError", "LoadedBundle", "OnesdaugError", "load_bundle"]
+__all__ = [
+    "Augmenter",
+    "Classifier",
+    "InputError",
+    "LoadedBundle",
+    "OnesdaugError",
+    "Result",
+    "load_bundle",
+]
 
 if not TYPE_CHECKING:
 

@@ -9,14 +9,16 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from importlib.util import find_spec
 
+from onesdaug.installation import install_command
+
 _EXPORT = ("torch", "torchvision", "diffusers", "transformers", "timm", "spandrel", "onnxscript")
 _EXTRAS = {
     "export": _EXPORT,
-    "demo": (*_EXPORT, "onnxruntime"),
     "cpu": ("onnxruntime",),
     "cuda": ("onnxruntime", "cuda"),
     "torch": ("torch", "onnx_ir"),
     "logistic": ("sklearn",),
+    "pack": ("onnx", "onnx_ir"),
     "plot": ("matplotlib",),
     "ray": ("ray", "pyarrow", "pandas"),
     "serve": ("fastapi", "uvicorn", "python_multipart", "prometheus_client"),
@@ -95,11 +97,6 @@ def explain(error: Exception) -> str:
         f"Unexpected {type(error).__name__}: {error}\nRun it again with ONESDAUG_DEBUG=1 for a "
         "traceback, and report that as a bug."
     )
-
-
-def install_command(extra: str) -> str:
-    """Return the pip command that installs an extra, for use in a message."""
-    return f'pip install ".[{extra}]" (in a clone of onesdaug)'
 
 
 def require(extra: str, purpose: str) -> None:

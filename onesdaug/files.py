@@ -26,6 +26,12 @@ def link_target(path: Path) -> Path:
     return Path(os.path.realpath(path)) if path.is_symlink() else path
 
 
+def is_writable(path: Path) -> bool:
+    """Return whether this user may write to `path`, or make it if it does not exist."""
+    nearest = next(one for one in (path, *path.absolute().parents) if os.path.exists(one))
+    return os.access(nearest, os.W_OK)
+
+
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` if the block succeeds, and is removed if not.

@@ -60,7 +60,7 @@ class ViewSettings(Generic[Unset]):
     original_weight: float | Unset = _setting(
         "The original's share against its views.", scoring=True, ge=0, le=1
     )
-    seed: int | Unset = _setting("Seeds all that is random.", ge=0)
+    seed: int | Unset = _setting("Seeds the warps, the noise and any episodes.", ge=0)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -111,3 +111,5 @@ DEFINITIONS = {
 }
 SCORING = tuple(name for name, one in DEFINITIONS.items() if one.scoring)
 """The names of the settings that change no feature."""
+OF_GENERATOR = (*(one.name for one in fields(ViewSettings)), "gate")
+"""The names of the settings that do nothing to an image that gets no views."""

@@ -26,7 +26,7 @@ def setup(extra: str) -> None:
         return
     if not any(PROGRAMS.glob("pip*")):
         venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
-    print(f"Installing onesdaug[{extra}] into .venv. It can take minutes.", file=sys.stderr)
+    print(f"Installing onesdaug[{extra}] into .venv.", file=sys.stderr)
     install = ["-m", "pip", "install", "--quiet", "--editable", f".[{extra}]"]
     if status := subprocess.call([PROGRAMS / "python", *install], cwd=ROOT):
         sys.exit(status)
@@ -40,7 +40,7 @@ def main(arguments: Sequence[str]) -> int:
             setup(extra)
             return 0
         case ["demo", *given]:
-            setup("demo")
+            setup("cpu")
             return subprocess.call([PROGRAMS / "onesdaug", "demo", *given])
         case ["test", *given]:
             setup("dev")

@@ -26,7 +26,7 @@ _AT_ONCE = 16
 class Augmenter(Parameters, ViewSettings[None]):
     """Generates views of images, for a classifier of your own.
 
-    An image is a path, a Pillow image, or an array of (height, width) or (height, width, channels).
+    It takes the same kinds of image as `Classifier`.
 
     Args:
         bundle: What `load_bundle` returned. It must have a generator.

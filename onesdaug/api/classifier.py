@@ -4,84 +4,45 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from PIL import Image
 
 from onesdaug.api import release1
-from onesdaug.api.images import Images, is_grey_stack, several
-from onesdaug.api.labels import Label, check_lengths, example_name, label_names, labelled
+from onesdaug.api.fitted import FittedState, NotFittedError, Result
+from onesdaug.api.images import Images, several
+from onesdaug.api.labels import Label, check_lengths, label_names, labelled
 from onesdaug.api.loaded import LoadedBundle, PythonWarnings, loaded
 from onesdaug.api.parameters import Parameters
-from onesdaug.bundle import Bundle
+from onesdaug.api.training_data import TrainingData
 from onesdaug.bundle.settings import Settings
 from onesdaug.bundle.tuned import tuned_settings
 from onesdaug.errors import InputError, InputWarning, naming_arguments
-from onesdaug.fewshot import knowledge
 from onesdaug.fewshot.enrolment import Enrolment
-from onesdaug.fewshot.enrolment_file import EnrolledExample, lock_enrolment
+from onesdaug.fewshot.enrolment_file import lock_enrolment
 from onesdaug.fewshot.heads import head_of
-from onesdaug.fewshot.prediction import UNKNOWN, Prediction
-from onesdaug.fewshot.predictor import Predictor
-from onesdaug.fewshot.unlabelled import sample_pool
-from onesdaug.inputs.decoding import ImageLike, as_image
+from onesdaug.fewshot.prediction import Prediction
+from onesdaug.fewshot.vectors import view_weights
+from onesdaug.inputs.decoding import as_image
 from onesdaug.schema import refuse_newer, validate
 from onesdaug.settings import ClassifierSettings
 
 _PICKLE_VERSION = 3
-
-
-class NotFittedError(InputError, AttributeError):
-    """A classifier was used before `fit`. Its bases are those of scikit-learn's error."""
-
-
-@dataclass(frozen=True)
-class _Fitted:
-    """The examples and their head. It is replaced whole, so a thread sees one state or the next."""
-
-    bundle: Bundle
-    enrolment: Enrolment
-    settings: Settings
-
-    @cached_property
-    def predictor(self) -> Predictor | None:
-        """The head fitted to the examples, or None while there are fewer than two classes."""
-        self.enrolment.check(self.bundle, "This classifier")
-        head = head_of(self.bundle, self.bundle.settings(self.settings.model_dump()))
-        return Predictor.if_ready(head, self.settings, self.enrolment)
-
-    def ready(self) -> Predictor:
-        if self.predictor is None:
-            raise NotFittedError("Classifying needs two classes. Call partial_fit with another.")
-        return self.predictor
-
-    def stored(self) -> Enrolment:
-        """Return the enrolment as it is to be saved: with the settings in effect, and its fit."""
-        enrolment = self.enrolment.queried_with(self.settings)
-        return self.predictor.stored_in(enrolment) if self.predictor else enrolment
-
-    def typed(self, names: Iterable[str]) -> np.ndarray:
-        return np.array(list(names), int if self.enrolment.header.integer_labels else str)
-
-    @property
-    def classes(self) -> np.ndarray:
-        return np.sort(
-            self.typed(self.predictor.classes if self.predictor else self.enrolment.counts)
-        )
+_Fitted = FittedState
+"""The name under which release 1 pickled it."""
 
 
 @dataclass(eq=False, repr=False)
 class Classifier(Parameters, ClassifierSettings[None]):
     """Classifies images from a few labelled ones a class, with the scores of `onesdaug infer`.
 
-    An image is a path, a Pillow image, or an array of (height, width) or (height, width, channels)
-    that holds uint8, uint16 or floats from 0 to 1. Labels are all strings or all integers. It
-    follows scikit-learn's conventions, so `clone`, `GridSearchCV` and `pickle` take it.
+    An image is a path, a file's bytes, a binary file object, a Pillow image, or an array of
+    (height, width) or (height, width, channels) in RGB order that holds uint8, uint16 or floats
+    from 0 to 1. Labels are all strings or all integers. It follows scikit-learn's conventions, so
+    `clone`, `GridSearchCV`, `Pipeline` and `pickle` take it.
 
     Args:
         bundle: What `load_bundle` returned.
@@ -133,7 +94,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
             InputError: An image cannot be read, or a label or a setting is invalid. The classifier
                 is then unchanged.
         """
-        return self._add(X, y, descriptions or {}, unlabelled, validation, fresh=True)
+        return self._add(TrainingData(X, y, descriptions or {}, unlabelled, validation), fresh=True)
 
     @naming_arguments()
     def partial_fit(
@@ -162,7 +123,9 @@ class Classifier(Parameters, ClassifierSettings[None]):
         Raises:
             InputError: As for `fit`, or the labels are of another type than the earlier ones.
         """
-        return self._add(X, y, descriptions or {}, unlabelled, validation, fresh=False)
+        return self._add(
+            TrainingData(X, y, descriptions or {}, unlabelled, validation), fresh=False
+        )
 
     @naming_arguments()
     def remove(self, label: Label) -> Classifier:
@@ -197,11 +160,50 @@ class Classifier(Parameters, ClassifierSettings[None]):
                 `threshold` is not from 0 to 2.
             OnesdaugError: The backend failed, or a graph gave NaN or infinity.
         """
-        state, threshold = self._thresholded(), None if self.threshold == "auto" else self.threshold
-        unknown = "-1" if state.enrolment.header.integer_labels else UNKNOWN
-        state.ready().check_threshold(threshold, unknown)
-        found = self._predictions(state, X)
+        state, threshold = self._with_threshold()
+        found, unknown = self._predictions(state, X), state.unknown_label
         return state.typed(unknown if one.is_unknown(threshold) else one.label for one in found)
+
+    @naming_arguments()
+    def classify(self, X: Images) -> list[Result]:
+        """Classify images, and say how sure each answer is. Each image is encoded once.
+
+        Args:
+            X: The images.
+
+        Returns:
+            For each image, its label, confidence, unknown flag, scores and nearest example.
+
+        Raises:
+            InputError: As for `predict`.
+        """
+        state, threshold = self._with_threshold()
+        return [state.result(one, threshold) for one in self._predictions(state, X)]
+
+    @naming_arguments()
+    def transform(self, X: Images) -> np.ndarray:
+        """Compute the features of images, for a model of your own. It needs no `fit`.
+
+        Args:
+            X: The images.
+
+        Returns:
+            A float32 array of (images, width), not scaled to length 1. With views, each row is the
+            weighted mean of the image and all its views, whatever the gate.
+
+        Raises:
+            InputError: An image cannot be read, or a setting is invalid.
+        """
+        fitted: FittedState | None = vars(self).get("_fitted")
+        settings = fitted.settings if fitted else self._new_settings()
+        sources = list(
+            several(X, stacked_greys=bool(fitted and fitted.enrolment.header.stacked_greys))
+        )
+        weights = view_weights(settings.views, settings.original_weight)
+        with loaded(self.bundle)._turn() as chain:
+            found = chain.embed((as_image(one, self.bit_depth) for one in sources), settings)
+            rows = np.array([weights @ one.features for one in found], np.float32)
+            return rows.reshape(-1, chain.bundle.width)
 
     @naming_arguments()
     def predict_proba(self, X: Images) -> np.ndarray:
@@ -326,7 +328,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
             fitted = enrolment, validate(Settings, state.pop("_settings"), origin)
         vars(self).update(state)
         if fitted:
-            self._fitted = _Fitted(loaded(self.bundle)._chain.bundle, *fitted)
+            self._fitted = FittedState(loaded(self.bundle)._chain.bundle, *fitted)
 
     def __sklearn_is_fitted__(self) -> bool:
         """Return whether it has examples, or uses an adapted bundle's head, which needs none."""
@@ -335,26 +337,27 @@ class Classifier(Parameters, ClassifierSettings[None]):
         return "_fitted" in vars(self) or head in stored.manifest.graphs["encode"].classes
 
     def __sklearn_tags__(self) -> object:
-        from sklearn.utils import ClassifierTags, InputTags, Tags, TargetTags
+        from sklearn.utils import ClassifierTags, InputTags, Tags, TargetTags, TransformerTags
 
         return Tags(
             estimator_type="classifier",
             target_tags=TargetTags(required=True),
             classifier_tags=ClassifierTags(),
+            transformer_tags=TransformerTags(preserves_dtype=[]),
             input_tags=InputTags(two_d_array=False, three_d_array=True, string=True),
         )
 
-    def _state(self) -> _Fitted:
+    def _state(self) -> FittedState:
         if not self.__sklearn_is_fitted__():
             raise NotFittedError("This Classifier has no examples. Call fit, or Classifier.load.")
         if "_fitted" in vars(self):
             return self._fitted
         stored = self.bundle._chain.bundle
         settings = stored.settings(**self._changes())
-        return _Fitted(stored, Enrolment.empty(stored, settings), settings)
+        return FittedState(stored, Enrolment.empty(stored, settings), settings)
 
     def _keep(self, enrolment: Enrolment, settings: Settings) -> None:
-        fitted = _Fitted(self.bundle._chain.bundle, self._accepting(enrolment), settings)
+        fitted = FittedState(self.bundle._chain.bundle, self._accepting(enrolment), settings)
         _ = fitted.predictor  # Fit the head now, so that a failure leaves the earlier state.
         self._fitted = fitted
 
@@ -367,7 +370,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
             threshold="auto" if auto else None, accept=self.accept, bit_depth=None
         )
 
-    def _thresholded(self) -> _Fitted:
+    def _thresholded(self) -> FittedState:
         """Return the state, fitted again if `threshold` or `accept` has been set since."""
         state = self._state()
         if self._accepting(state.enrolment).header.accept != state.enrolment.header.accept:
@@ -376,69 +379,34 @@ class Classifier(Parameters, ClassifierSettings[None]):
                 self._keep(state.enrolment, state.settings)
         return self._state()
 
-    def _add(
-        self,
-        images: Images,
-        y: Iterable[Label],
-        descriptions: Mapping[Any, str],
-        unlabelled: Images | None,
-        validation: tuple[Images, Iterable[Label]] | None,
-        *,
-        fresh: bool,
-    ) -> Classifier:
-        (labels, integers), (described, numbered) = label_names(y), label_names(descriptions)
-        if labels and described and integers != numbered:
-            raise InputError("The keys of descriptions must be of the same type as the labels.")
-        integers = integers or numbered
-        sources = labelled(images, labels)
-        texts = dict(zip(described, map(str, descriptions.values()), strict=True))
-        if sources or labels or not (texts or unlabelled is not None or validation):
-            check_lengths(len(sources), len(labels))
-        if fresh and len({*labels, *texts}) < 2:
+    def _with_threshold(self) -> tuple[FittedState, float | None]:
+        """Return the state, and the checked distance that `threshold` gives, if it is one."""
+        state, threshold = self._thresholded(), None if self.threshold == "auto" else self.threshold
+        state.ready().check_threshold(threshold, state.unknown_label)
+        return state, threshold
+
+    def _add(self, given: TrainingData, *, fresh: bool) -> Classifier:
+        if fresh and len(given.classes) < 2:
             raise InputError("fit needs examples of two classes or more, and was given one.")
-        if not isinstance(validation, tuple | list | None) or (validation and len(validation) != 2):
-            raise InputError("validation must be a pair of images and their labels: (X, y).")
         with loaded(self.bundle)._turn() as chain:
             if fresh or "_fitted" not in vars(self):
-                start = tuned_settings(chain.bundle, PythonWarnings())
-                settings = chain.bundle.settings(start, **self._changes())
-                before = Enrolment.empty(chain.bundle, settings).changed(
-                    integer_labels=integers, stacked_greys=is_grey_stack(images)
-                )
+                settings = self._new_settings()
+                before = given.empty_enrolment(chain.bundle, settings)
             else:
                 before, settings = self._fitted.enrolment, self._fitted.settings
             head_of(chain.bundle, settings).check_learns(
                 "It has been fitted already, so call predict. To fit other examples with its "
                 "encoder, give head='prototype'."
             )
-            before.check(chain.bundle, "This classifier", adding=True)
-            if (labels or texts) and integers != before.header.integer_labels:
-                raise InputError("Labels must be all strings or all integers, as the earlier are.")
-            after = knowledge.described(before, chain.bundle, texts)
-            after = after.adding(chain, self._examples(sources, labels, len(before.features)))
-            if validation:
-                truth = label_names(validation[1])[0]
-                others = labelled(validation[0], truth)
-                check_lengths(len(others), len(truth))
-                checks = self._examples(others, truth, 0)
-                after = knowledge.with_validation(
-                    after, chain, checks, len(truth), PythonWarnings()
-                )
-            if unlabelled is not None:
-                pool, _ = sample_pool(several(unlabelled, stacked_greys=after.header.stacked_greys))
-                decoded = (as_image(source, self.bit_depth) for source in pool)
-                after = knowledge.with_unlabelled(after, chain, decoded, len(pool))
-            self._keep(knowledge.named(after, chain), settings)
+            self._keep(given.added_to(before, chain, self.bit_depth), settings)
         return self
 
-    def _examples(
-        self, sources: list[ImageLike], labels: list[str], first: int
-    ) -> Iterator[tuple[EnrolledExample, Image.Image]]:
-        for number, (source, label) in enumerate(zip(sources, labels, strict=True), first):
-            image = as_image(source, self.bit_depth)
-            yield EnrolledExample.of(label, example_name(source, number), image), image
+    def _new_settings(self) -> Settings:
+        """Return the settings for a fit from nothing: the parameters, over any tuned settings."""
+        stored = loaded(self.bundle)._chain.bundle
+        return stored.settings(tuned_settings(stored, PythonWarnings()), **self._changes())
 
-    def _predictions(self, state: _Fitted, images: Images) -> list[Prediction]:
+    def _predictions(self, state: FittedState, images: Images) -> list[Prediction]:
         predictor = state.ready()
         sources = list(several(images, stacked_greys=state.enrolment.header.stacked_greys))
         with loaded(self.bundle)._turn() as chain:

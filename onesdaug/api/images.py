@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from onesdaug.errors import InputError
-from onesdaug.inputs.decoding import ImageLike
+from onesdaug.inputs.decoding import ImageLike, is_file_content
 
 Images = Iterable[ImageLike] | np.ndarray
 
@@ -22,7 +22,7 @@ def several(images: Images, *, stacked_greys: bool = False) -> Iterable[ImageLik
     """
     shape = _shape(images)
     one_array = len(shape) in (1, 2) or (len(shape) == 3 and shape[2] <= 4)
-    if one_array or isinstance(images, str | os.PathLike | Image.Image):
+    if one_array or is_file_content(images) or isinstance(images, str | os.PathLike | Image.Image):
         raise InputError("This takes several images, and was given one. Put it in a list.")
     if len(shape) == 3 and shape[0] in (3, 4) and not stacked_greys:
         raise InputError(

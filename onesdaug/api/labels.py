@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 
 from onesdaug.api.images import Images, several
 from onesdaug.errors import InputError
-from onesdaug.inputs.decoding import ImageLike
+from onesdaug.inputs.decoding import ImageLike, file_name
 from onesdaug.text import class_name
 
 Label = str | int
@@ -21,7 +20,7 @@ def labelled(images: Images, labels: list[str]) -> list[ImageLike]:
 
 def example_name(source: ImageLike, number: int) -> str:
     """Return an image's file name, or its number if it is not a file."""
-    return Path(source).name if isinstance(source, str | os.PathLike) else str(number)
+    return Path(file_name(source) or str(number)).name
 
 
 def label_names(y: Iterable[Label]) -> tuple[list[str], bool]:

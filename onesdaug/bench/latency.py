@@ -24,10 +24,11 @@ from onesdaug.bench.timing import (
 )
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.manifest import Target
-from onesdaug.bundle.recipe import NONE, load_recipe
+from onesdaug.bundle.recipe import NONE, PAPER_RECIPES, load_recipe
 from onesdaug.bundle.settings import Settings
 from onesdaug.engines.compare import relative_error
 from onesdaug.errors import InputError, require
+from onesdaug.installation import requirement
 from onesdaug.progress import SILENT, Progress
 from onesdaug.runtime.schedule import Schedule
 from onesdaug.schema import Schema
@@ -35,12 +36,6 @@ from onesdaug.schema import Schema
 PUBLISHED_SECONDS = {0.25: 0.41, 0.5: 0.68, 0.75: 0.92, 1.0: 1.42}
 PUBLISHED_SETUP = "RTX A5000, diffusers with attention slicing, 512 pixels"
 PEERS = ("diffusers-sliced", "diffusers", "diffusers-compiled", SAME_LEVERS, "optimum", "openvino")
-_OPTIMUM_SETUP = (
-    "In a clone of onesdaug, run: python -m venv optimum-env && optimum-env/bin/pip install . "
-    '"optimum-onnx[onnxruntime]==0.1.0" diffusers==0.35.2 accelerate (for a GPU, '
-    "[onnxruntime-gpu]). Then give --optimum-python optimum-env/bin/python. On Windows, "
-    "write Scripts for bin."
-)
 _OTHER_PICTURE = 0.1
 
 
@@ -171,20 +166,29 @@ def _check_peers(peers: list[str], levels: list[NoiseLevel], optimum_python: Pat
     if "optimum" not in peers:
         return
     if optimum_python is None:
-        raise InputError(f"Optimum needs an environment of its own. {_OPTIMUM_SETUP}")
+        raise InputError(f"Optimum needs an environment of its own. {_optimum_setup()}")
     check = "import importlib.metadata as m; m.version('optimum-onnx'); m.version('onesdaug')"
     try:
         subprocess.run([optimum_python, "-c", check], capture_output=True, check=True)
     except (OSError, subprocess.CalledProcessError) as error:
         raise InputError(
-            f"{optimum_python} is not a Python with Optimum and onesdaug. {_OPTIMUM_SETUP}"
+            f"{optimum_python} is not a Python with Optimum and onesdaug. {_optimum_setup()}"
         ) from error
+
+
+def _optimum_setup() -> str:
+    return (
+        "Run: python -m venv optimum-env && optimum-env/bin/pip install "
+        f'{requirement() or "PATH/TO/onesdaug"} "optimum-onnx[onnxruntime]==0.1.0" '
+        "diffusers==0.35.2 accelerate (for a GPU, [onnxruntime-gpu]). Then give --optimum-python "
+        "optimum-env/bin/python. On Windows, write Scripts for bin."
+    )
 
 
 def _summarise(bundle: Bundle, job: BenchJob, turns: BenchRounds, progress: Progress) -> Latency:
     found = turns.rounds
     recipe, first = bundle.manifest.recipe, found[OURS][0]
-    published = PUBLISHED_SECONDS if recipe.name in ("paper", "fast", "turbo") else {}
+    published = PUBLISHED_SECONDS if recipe.name in PAPER_RECIPES else {}
     rows = []
     for index, level in enumerate(job.levels):
         ours = median(t for done in found[OURS] for t in done.levels[index].seconds)

@@ -179,6 +179,11 @@ class Graph(ExtendedSchema):
         """The form of its INT8 quantisation, or None if it is not in INT8."""
         return self.quantisation.int8_form if self.quantisation else None
 
+    @property
+    def is_for_gpu_kernels(self) -> bool:
+        """Whether it is in a form of 8 bits that a CPU can only simulate."""
+        return self.precision == "fp8" or self.int8_form == "signed"
+
     def sizes(self, shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, int]:
         """Return a run's batch size and number of guidance branches, from its inputs' shapes."""
         batch = next(shapes[name][0] for name, spec in self.inputs.items() if spec.batched)

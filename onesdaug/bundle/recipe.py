@@ -30,6 +30,8 @@ _WINDOWS_PATH = re.compile(
 )
 NONE = "none"
 """The model name that leaves a part out."""
+PAPER_RECIPES = ("paper", "fast", "turbo")
+"""The built-in recipes that run the paper's chain, with or without its shortcuts."""
 
 ModelName = Annotated[str, Field(min_length=1)]
 Filter = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
@@ -130,6 +132,12 @@ class Recipe(Schema):
     def generates(self) -> bool:
         """Whether it has a generator, and so can make views."""
         return self.generator.model != NONE
+
+    @property
+    def title(self) -> str:
+        """Its name, unless that stands for a generator which it does not have."""
+        misleading = self.name in PAPER_RECIPES and not self.generates
+        return "encoder" if misleading else self.name
 
     @property
     def view_fit(self) -> Fit:

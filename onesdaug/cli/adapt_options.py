@@ -7,14 +7,12 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
-PANEL = "Adaptation (default: as published)"
 Method = Literal["hallucinate", "features", "finetune"]
-Pool = Annotated[
-    Path | None, Option(metavar="DIR", help="Other images, in any tree. They need no labels.")
-]
-Device = Annotated[
-    Literal["auto", "cpu", "cuda"], Option(help="Where torch trains. `auto` takes a GPU if it can.")
-]
+DeviceName = Literal["auto", "cpu", "cuda"]
+POOL_HELP = "Other images, in any tree. They need no labels."
+DEVICE_HELP = "Where torch trains. `auto` takes a GPU if it can."
+Pool = Annotated[Path | None, Option(metavar="DIR", help=POOL_HELP)]
+Device = Annotated[DeviceName, Option(help=DEVICE_HELP)]
 
 OPTIONS: dict[str, tuple[Any, str]] = {
     "quick": (bool, "50 steps at rate 0.1, on at most 19,200 pool images."),

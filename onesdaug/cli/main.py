@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -22,6 +22,7 @@ from onesdaug.cli.commands import (
     evaluate,
     export,
     infer,
+    pack,
     pocket,
     serve,
     train,
@@ -29,25 +30,30 @@ from onesdaug.cli.commands import (
 )
 from onesdaug.cli.display import show_error, showing_warnings
 from onesdaug.cli.options import SpacedLists
+from onesdaug.cli.panels import PanelledCommand
 from onesdaug.errors import InputError, explain
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(demo.demo)
-app.command(cls=SpacedLists)(export.export)
-app.command()(export.build)
-app.command()(doctor.doctor)
-app.command()(infer.infer)
-app.command()(enroll.enroll)
-app.command()(classify.classify)
-app.command()(serve.serve)
-app.command()(augment.augment)
-app.command(cls=SpacedLists)(bench.bench)
-app.command("eval", cls=SpacedLists)(evaluate.evaluate)
-app.command(cls=SpacedLists)(tune.tune)
-app.command()(train.train)
-app.command()(adapt.adapt)
-app.command()(distill.distill)
-app.add_typer(pocket.app, name="pocket")
+_GROUPS: dict[str, dict[str, Any]] = {
+    "Get started": {"demo": demo.demo, "export": export.export, "doctor": doctor.doctor},
+    "Classify your images": {
+        "enroll": enroll.enroll,
+        "classify": classify.classify,
+        "eval": evaluate.evaluate,
+        "infer": infer.infer,
+    },
+    "Deploy": {"serve": serve.serve, "pack": pack.pack, "build": export.build},
+    "Make it faster": {"bench": bench.bench, "tune": tune.tune, "distill": distill.distill},
+    "Train and research": {"adapt": adapt.adapt, "train": train.train, "augment": augment.augment},
+}
+"""The commands, by the panel of `--help` that lists them."""
+_WITH_SPACED_LISTS = ("export", "bench", "eval", "tune")
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+for _panel, _commands in _GROUPS.items():
+    for _name, _command in _commands.items():
+        _kind = SpacedLists if _name in _WITH_SPACED_LISTS else PanelledCommand
+        app.command(_name, cls=_kind, rich_help_panel=_panel)(_command)
+app.add_typer(pocket.app, name="pocket", rich_help_panel="Train and research")
 
 
 def _show_version(asked: bool) -> None:
@@ -62,7 +68,10 @@ def _root(
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """Few-shot image classification with generated views, on TensorRT, ONNX Runtime or torch."""
+    """Classify images from a few labelled examples of each class.
+
+    Export a model once, enrol your examples, and then classify, serve or pack them.
+    """
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
-from typer.core import TyperCommand
 
+from onesdaug.cli import panels
 from onesdaug.engines.cards import RTX_CARDS
 from onesdaug.engines.table import BACKENDS, PRECISIONS
 
 DEFAULT_BUNDLE = Path("onesdaug-bundle")
 _PATTERNS = ("--include", "--exclude")
-_SEVERAL = "Several GPUs, on Ray"
 
 if TYPE_CHECKING:
     from onesdaug.bundle.manifest import Precision as Precision
@@ -31,25 +30,47 @@ BundleFolder = Annotated[
 ]
 Backend = Annotated[
     Target | None,
-    Option(help="Run on this backend, and not on the one that the bundle was exported for."),
+    Option(
+        help="Default: the target that the bundle was exported for.", rich_help_panel=panels.DEVICE
+    ),
 ]
 Compile = Annotated[
-    bool, Option("--compile", help="On the torch backend, use torch.compile. It takes minutes.")
+    bool,
+    Option(
+        "--compile",
+        help="On the torch backend, use torch.compile. It takes minutes.",
+        rich_help_panel=panels.DEVICE,
+    ),
 ]
 TensorRT = Annotated[
     Literal["auto", "rtx", "classic"],
-    Option(help="Which TensorRT builds the engines. `auto` takes RTX for the cards it lists."),
+    Option(
+        help="Which TensorRT builds the engines. `auto` takes RTX for the cards it lists.",
+        rich_help_panel=panels.DEVICE,
+    ),
 ]
 Gpu = Annotated[
-    Card | None, Option(help="Build engines for this kind of card, and not for this machine.")
+    Card | None,
+    Option(
+        help="Build engines for this kind of card, and not for this machine.",
+        rich_help_panel=panels.DEVICE,
+    ),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON document.")]
 AsMarkdown = Annotated[bool, Option("--markdown", help="Print Markdown.")]
 Plot = Annotated[Path | None, Option(metavar="FILE", help="Also draw it: .png, .svg or .pdf.")]
-BatchSize = Annotated[int | None, Option(min=1, help="The most images to work on at once.")]
+BatchSize = Annotated[
+    int | None,
+    Option(min=1, help="The most images to work on at once.", rich_help_panel=panels.DEVICE),
+]
 
 Images = Annotated[
-    Path | None, Option(metavar="DIR", help="Where a CSV's images are, if not beside it.")
+    Path | None,
+    Option(
+        metavar="DIR",
+        help="Where a CSV's images are, if not beside it.",
+        rich_help_panel=panels.READING,
+    ),
 ]
 PerClass = Annotated[
     int | None, Option(min=1, metavar="N", help="Take the first N files of each class by name.")
@@ -57,9 +78,16 @@ PerClass = Annotated[
 Cache = Annotated[
     Path | None, Option(metavar="DIR", help="Where features are kept. Default: the bundle's.")
 ]
-Way = Annotated[int, Option(min=2, help="Classes in an episode.")]
-Shot = Annotated[int, Option(min=1, help="Support images of each class in an episode.")]
-Queries = Annotated[int, Option(min=1, help="Queries of each class in an episode.")]
+Way = Annotated[int, Option(min=2, help="Classes in an episode.", rich_help_panel=panels.EPISODES)]
+Shot = Annotated[
+    int,
+    Option(
+        min=1, help="Support images of each class in an episode.", rich_help_panel=panels.EPISODES
+    ),
+]
+Queries = Annotated[
+    int, Option(min=1, help="Queries of each class in an episode.", rich_help_panel=panels.EPISODES)
+]
 Tuned = Annotated[bool, Option(help="Start from what `onesdaug tune` saved, if it did.")]
 Threshold = Annotated[
     float | None,
@@ -72,10 +100,10 @@ SkipUnreadable = Annotated[
 ]
 Ray = Annotated[
     str | None,
-    Option(metavar="ADDRESS", help="`local`, `auto` or a cluster's.", rich_help_panel=_SEVERAL),
+    Option(metavar="ADDRESS", help="`local`, `auto` or a cluster's.", rich_help_panel=panels.RAY),
 ]
 Workers = Annotated[
-    int | None, Option(min=1, help="Default: one for each GPU.", rich_help_panel=_SEVERAL)
+    int | None, Option(min=1, help="Default: one for each GPU.", rich_help_panel=panels.RAY)
 ]
 
 
@@ -83,7 +111,7 @@ def _is_number(word: str) -> bool:
     return word.lstrip("-").replace(".", "", 1).isdigit()
 
 
-class SpacedLists(TyperCommand):
+class SpacedLists(panels.PanelledCommand):
     """Reads `--noise 0.25 0.5` as `--noise 0.25 --noise 0.5`, for options that are lists."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from onesdaug.cli import panels
 from onesdaug.cli.options import BIT_DEPTH_HELP
 from onesdaug.cli.settings import grouped_options
 from onesdaug.inputs.options import LabelFrom
@@ -26,4 +27,4 @@ DATASETS = (*IMAGES, "label_from", "label_column", "file_column")
 
 def read_options(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Return a decorator that adds these fields of `ReadOptions` to a command, as `reading`."""
-    return grouped_options("reading", {name: _OPTIONS[name] for name in names}, "Reading images")
+    return grouped_options("reading", {name: _OPTIONS[name] for name in names}, panels.READING)

@@ -9,7 +9,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from onesdaug.settings import DEFINITIONS
+from onesdaug.cli import panels
+from onesdaug.settings import DEFINITIONS, OF_GENERATOR
 
 Changes = dict[str, Any]
 """The settings that were given."""
@@ -26,20 +27,27 @@ def settings_options(
     The command receives those that were given in its `changes` argument.
     """
     chosen = {name: _OPTIONS[name] for name in names or _OPTIONS if name not in without}
-    return grouped_options("changes", chosen, f"Settings (default: {default})")
+
+    def panel(name: str) -> str:
+        return f"{panels.VIEWS if name in OF_GENERATOR else panels.HEAD} (default: {default})"
+
+    return grouped_options("changes", chosen, panel)
 
 
 def grouped_options(
-    argument: str, options: Mapping[str, tuple[Any, str]], panel: str, prefix: str = ""
+    argument: str,
+    options: Mapping[str, tuple[Any, str]],
+    panel: str | Callable[[str], str],
+    prefix: str = "",
 ) -> Callable[[_Command], _Command]:
-    """Return a decorator that adds `options` to a command, in one panel of its help.
+    """Return a decorator that adds `options` to a command, in the panel of its help that is given.
 
     The command receives those that were given as one dictionary, in its parameter `argument`.
     """
 
     def parameter(name: str) -> inspect.Parameter:
         kind, help = options[name]
-        option = Option(help=help, rich_help_panel=panel)
+        option = Option(help=help, rich_help_panel=panel if isinstance(panel, str) else panel(name))
         annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
         return inspect.Parameter(
             prefix + name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation

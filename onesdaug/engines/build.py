@@ -32,8 +32,9 @@ from onesdaug.engines.cards import (
 )
 from onesdaug.engines.cuda import NoGpuError, OldDriverError, describe_gpu
 from onesdaug.engines.table import check_runs
-from onesdaug.errors import BackendError, InputError, install_command, require
+from onesdaug.errors import BackendError, InputError, require
 from onesdaug.files import key_of, staged, write_atomically
+from onesdaug.installation import install_command
 from onesdaug.progress import SILENT, Progress
 
 Flavour = Literal["auto", "rtx", "classic"]

@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 
 from onesdaug.bundle import Bundle
-from onesdaug.bundle.manifest import Target
+from onesdaug.bundle.manifest import Graph, Target
 from onesdaug.engines.base import NO_CUDA_GRAPHS, Backend, BackendRequest
 from onesdaug.engines.compare import probe_error
 from onesdaug.engines.cuda import NoGpuError, describe_gpu
@@ -71,6 +71,11 @@ def _open_backend(bundle: Bundle, target: Target, progress: Progress, compile: b
     return create_backend(target, request)
 
 
+def probe_tolerance(graph: Graph, precision: str) -> float:
+    """Return how far a graph may be from its original model, when it runs in this precision."""
+    return graph.tolerance + BF16_TOLERANCE * ("bf16" in precision)
+
+
 def load_engine(
     device: Device, bundle: Bundle, name: str, batch: int, progress: Progress = SILENT
 ) -> Engine:
@@ -94,7 +99,7 @@ def load_engine(
     engine = Engine(device, graph)
     progress.update(f"checking {name} against its probe")
     error = probe_error(engine.run_once, graph, bundle.arrays(graph.probe), batch)
-    tolerance = graph.tolerance + BF16_TOLERANCE * ("bf16" in precision)
+    tolerance = probe_tolerance(graph, precision)
     if error > tolerance:
         raise NumericalError(
             f"On {backend.device}, the {name} engine is off by {error:.2g} from its original "

@@ -30,7 +30,8 @@ from onesdaug.engines.base import (
 )
 from onesdaug.engines.cuda import CudaMemory
 from onesdaug.engines.host import HostMemory, describe_cpu, thread_limit
-from onesdaug.errors import BackendError, install_command, option
+from onesdaug.errors import BackendError, option
+from onesdaug.installation import install_command
 
 _CPU = "CPUExecutionProvider"
 _CUDA = "CUDAExecutionProvider"
@@ -178,10 +179,7 @@ class CpuBackend(_OrtBackend):
     def _open(self, graph: Graph, path: Path, options: ort.SessionOptions) -> _Session:
         options.enable_mem_pattern = False
         options.intra_op_num_threads = thread_limit()
-        if graph.precision == "fp8" or graph.int8_form == "signed":
-            # These forms are for a GPU, and their weights would saturate the CPU's integer kernels.
-            # So each value is rounded as the graph says, and the products are in floating point.
-            options.add_session_config_entry("session.disable_quant_qdq", "1")
+        _simulate_gpu_forms(options, graph)
         if self._request.bundle is None:  # Export needs its memory back after each check.
             options.enable_cpu_mem_arena = False
         else:
@@ -269,6 +267,25 @@ class CudaBackend(_OrtBackend):
                 "the CPU. Upgrade onnxruntime-gpu, or use the trt target."
             )
         return session
+
+
+def plain_session(model: bytes, graph: Graph) -> Any:
+    """Open a model that contains `graph` on the CPU, with the options of any other program."""
+    options = ort.SessionOptions()
+    options.log_severity_level = 3
+    options.intra_op_num_threads = thread_limit()
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    _simulate_gpu_forms(options, graph)
+    return ort.InferenceSession(model, options, providers=[_CPU], enable_fallback=0)
+
+
+def _simulate_gpu_forms(options: ort.SessionOptions, graph: Graph) -> None:
+    """Run a GPU's 8-bit form in floating point, with each value rounded as the graph says.
+
+    Its weights would saturate the CPU's integer kernels.
+    """
+    if graph.is_for_gpu_kernels:
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
 
 
 @cache

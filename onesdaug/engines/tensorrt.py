@@ -24,8 +24,9 @@ from onesdaug.engines.cards import (
     fp32_advice,
 )
 from onesdaug.engines.cuda import CudaMemory
-from onesdaug.errors import BackendError, install_command, option
+from onesdaug.errors import BackendError, option
 from onesdaug.files import write_atomically
+from onesdaug.installation import install_command
 
 
 @cache

@@ -8,10 +8,14 @@ import zlib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from onesdaug.bundle import Bundle
 from onesdaug.errors import InputError, OnesdaugError
+from onesdaug.files import is_writable
+from onesdaug.progress import Progress
 from onesdaug.schema import refuse_newer
 
 FORMAT_VERSION = 1
@@ -65,6 +69,20 @@ class FeatureCache:
             with self._database:
                 self._database.executemany("REPLACE INTO features VALUES (?, ?, ?, ?, ?)", rows)
         self._written_at = time.monotonic()
+
+
+@contextmanager
+def cache_folder(bundle: Bundle, given: Path | None, progress: Progress) -> Iterator[Path]:
+    """Yield the given folder, else the bundle's cache, or a temporary one if that is read-only."""
+    if given or (is_writable(bundle.cache) and is_writable(bundle.cache / FILE)):
+        yield given or bundle.cache
+        return
+    progress.note(
+        f"{bundle.folder} is read-only, so this run's results are not kept for the next. To keep "
+        "them, give --cache DIR."
+    )
+    with TemporaryDirectory(prefix="onesdaug-") as folder:
+        yield Path(folder)
 
 
 @contextmanager

@@ -81,6 +81,7 @@ def export(
         raise ValueError("a builder goes with the trt target, and with no other")
     if not recipe.generates:
         recipe = recipe.replace(defaults={"views": 0})
+        recipe = recipe.model_copy(update={"name": recipe.title})
     elif recipe.defaults.reuse_interval > 1 and not recipe.generator.feature_reuse:
         raise InputError(
             "The recipe's reuse_interval is above 1, and that needs feature_reuse. Add "

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from onesdaug.fewshot.formulas import NamesAloneFormula
 from onesdaug.fewshot.vectors import softmax, unit
 from onesdaug.progress import SILENT, Progress
 from onesdaug.runtime.chain import Chain
 
 _PROMPTS = ("a photo of {}.", "{}")
 _WORD_BREAK = re.compile(r"[\s_/-]+|(?<=[a-z])(?=[A-Z])")
-_PRIOR_SHARPNESS, _CHOICE_SHARPNESS = 40, 100
+PRIOR_SHARPNESS, _CHOICE_SHARPNESS = 40, 100
 _FULL_TRUST = 0.5
 """The correlation of the prior with the labels at which names get their whole weight."""
 _EXAMPLES_KEPT = 0.8
@@ -38,7 +39,7 @@ def encode_names(chain: Chain, texts: Sequence[str], progress: Progress = SILENT
 
 def name_prior(vectors: np.ndarray, names: np.ndarray) -> np.ndarray:
     """Return (..., classes): each class's probability for each image, from the names alone."""
-    return softmax(_PRIOR_SHARPNESS * unit(vectors) @ names.T)
+    return softmax(PRIOR_SHARPNESS * unit(vectors) @ names.T)
 
 
 def trust_in_names(prior: np.ndarray, labels: np.ndarray) -> float:
@@ -74,6 +75,10 @@ class NamesAlone:
         if known.any():
             logits[:, known] = _total(logits[:, known]) + self._handicap + of_head - _total(of_head)
         return logits
+
+    def formula(self) -> NamesAloneFormula:
+        """Return `logits` as arrays, for `pack`."""
+        return NamesAloneFormula(_CHOICE_SHARPNESS * self._names, self._has_photos, self._handicap)
 
     def _by_name(self, vectors: np.ndarray) -> np.ndarray:
         return _CHOICE_SHARPNESS * unit(vectors.astype(np.float64)) @ self._names.T

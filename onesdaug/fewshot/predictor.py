@@ -14,6 +14,7 @@ from onesdaug.bundle.settings import Settings
 from onesdaug.errors import InputError, for_caller
 from onesdaug.fewshot.enrolment import Enrolment
 from onesdaug.fewshot.fitting import FittedModel, fit_model
+from onesdaug.fewshot.formulas import ClassifierFormula
 from onesdaug.fewshot.head_fit import HeadFit
 from onesdaug.fewshot.heads.base import Head
 from onesdaug.fewshot.names import NamesAlone
@@ -72,6 +73,17 @@ class Predictor:
     def measures_novelty(self) -> bool:
         """Whether its predictions have a `novelty`."""
         return bool(self._model and self._model.detector)
+
+    def formula(self) -> ClassifierFormula:
+        """Return, as arrays, how it answers for an image that has no views."""
+        model = self._model
+        return ClassifierFormula(
+            model.scorer.formula() if model else None,
+            self.fit.scale or 1,
+            self._names_alone.formula() if self._names_alone else None,
+            model.detector.novelty_formula() if model and model.detector else None,
+            self._directions,
+        )
 
     def stored_in(self, enrolment: Enrolment) -> Enrolment:
         """Return the enrolment that this was made of with its fit, if that is for its settings."""
@@ -199,7 +211,7 @@ def describe(chain: Chain, settings: Settings, fit: HeadFit | None = None) -> di
         "device": chain.run_info.device,
         "precision": chain.run_info.precision(views=settings.views > 0),
         "weights": chain.bundle.manifest.weights,
-        "noise": settings.noise,
+        "noise": settings.noise if chain.bundle.manifest.recipe.generates else 0.0,
         "steps": chain.steps(settings),
         "seed": settings.seed,
         "settings": settings.model_dump(),

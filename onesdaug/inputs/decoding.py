@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import xxhash
@@ -26,7 +26,8 @@ from onesdaug.inputs.opening import load_pixels, open_image, turn_to_upright
 from onesdaug.inputs.options import check_bit_depth
 from onesdaug.progress import Progress
 
-ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
+Encoded = bytes | bytearray | memoryview
+ImageLike = str | os.PathLike[str] | Encoded | IO[bytes] | Image.Image | np.ndarray
 LEAST_SIDE = 1024
 """A large image is halved, up to three times, while its short side stays at least this."""
 
@@ -96,7 +97,7 @@ def decoded_pixels(file: IO[bytes], name: object) -> int:
 
 
 def as_image(source: ImageLike, bit_depth: int | None = None) -> Image.Image:
-    """Convert a path, a Pillow image or an array to upright sRGB, as `decode` does.
+    """Convert a path, a file's bytes, an open file, a Pillow image or an array, as `decode` does.
 
     The same pixels give the same picture, however they arrive.
     """
@@ -104,6 +105,8 @@ def as_image(source: ImageLike, bit_depth: int | None = None) -> Image.Image:
     if isinstance(source, str | os.PathLike):
         return load_image(Path(source), bit_depth)
     name = "that was passed"
+    if is_file_content(source):
+        return decode(_in_memory(source), file_name(source) or "<bytes>", bit_depth)
     if isinstance(source, StoredImage) and deep.is_deep_colour(source) and not source.tell():
         assert source.fp is not None
         return decode(source.fp, name, bit_depth)  # Loading it would lose its low bytes.
@@ -115,6 +118,35 @@ def as_image(source: ImageLike, bit_depth: int | None = None) -> Image.Image:
         image.load()
         image = _finished(image, _reduction(image), bit_depth)
     return _warned(image, name)
+
+
+def is_file_content(source: object) -> bool:
+    """Return whether `source` is an image file's bytes, or a file object that gives them."""
+    return isinstance(source, Encoded) or hasattr(source, "read")
+
+
+def file_name(source: object) -> str | None:
+    """Return the path of an image that is a path or was opened from one."""
+    path = getattr(source, "name", None) if is_file_content(source) else source
+    return os.fspath(path) if isinstance(path, str | os.PathLike) else None
+
+
+def _in_memory(source: Any) -> io.BytesIO:
+    """Return all of a file's bytes, from its start if it can seek. The file is left open."""
+    if isinstance(source, io.TextIOBase):
+        raise InputError("An image's file was opened as text. Open it with the mode 'rb'.")
+    with _explained(file_name(source) or "<bytes>"):
+        if isinstance(source, Encoded):
+            data = io.BytesIO(source)
+        else:
+            if hasattr(source, "seekable") and source.seekable():
+                source.seek(0)
+            data = io.BytesIO()
+            while data.tell() <= limits.IMAGE_BYTES and (block := source.read(1 << 20)):
+                data.write(block)
+        if data.seek(0, os.SEEK_END) > limits.IMAGE_BYTES:
+            raise ValueError(f"it has over {limits.IMAGE_BYTES >> 20:,} MiB")
+    return data
 
 
 def uncertain_range(image: Image.Image) -> str | None:
@@ -175,7 +207,7 @@ def _explained(name: object) -> Iterator[None]:
 
 def _from_array(source: object, bit_depth: int | None) -> Image.Image:
     if not hasattr(source, "__array__"):
-        raise ValueError(f"it is a {type(source).__name__}, not a path, a Pillow image or an array")
+        raise ValueError(f"it is a {type(source).__name__}, not a path, bytes, a file or an image")
     array = np.asarray(source)
     array = array[..., 0] if array.ndim == 3 and array.shape[2] == 1 else array
     if array.ndim != 2 and (array.ndim != 3 or array.shape[2] not in (3, 4)):

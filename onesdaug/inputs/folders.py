@@ -48,9 +48,14 @@ def is_image(path: Path) -> bool:
         if not path.is_file():
             return False
         with path.open("rb") as file:
-            return bool(_SIGNATURE.match(file.read(12)))
+            return starts_as_image(file.read(12))
     except OSError:
         return False
+
+
+def starts_as_image(start: bytes) -> bool:
+    """Return whether a file's first 12 bytes are those of a common image format."""
+    return bool(_SIGNATURE.match(start))
 
 
 def _leads_back(folder: Path, within: Path) -> bool:

@@ -9,7 +9,7 @@ from PIL import Image
 from onesdaug.bundle.manifest import Preprocessing
 from onesdaug.bundle.recipe import Fit
 
-_BORDER = (128, 128, 128)
+BORDER_LEVEL = 128
 
 
 def fit(image: Image.Image, how: Preprocessing) -> np.ndarray:
@@ -19,7 +19,7 @@ def fit(image: Image.Image, how: Preprocessing) -> np.ndarray:
     resample = Image.Resampling[how.filter.upper()]
     if how.pad:  # `ImageOps.pad` fails on a strip so thin that its short side rounds to nothing.
         width, height = (max(1, round(how.crop * side / max(image.size))) for side in image.size)
-        padded = Image.new("RGB", (how.crop, how.crop), _BORDER)
+        padded = Image.new("RGB", (how.crop, how.crop), (BORDER_LEVEL,) * 3)
         corner = round((how.crop - width) / 2), round((how.crop - height) / 2)
         padded.paste(image.resize((width, height), resample), corner)
         return np.asarray(padded)

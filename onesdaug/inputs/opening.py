@@ -15,7 +15,8 @@ from PIL.ImageFile import ImageFile as StoredImage
 from typing_extensions import override
 
 from onesdaug import limits
-from onesdaug.errors import InputError, install_command
+from onesdaug.errors import InputError
+from onesdaug.installation import install_command
 
 # The formats that `Image.open` may try. Pillow reads many more, some by starting other programs.
 _FORMATS = ("PNG", "WEBP", "BMP", "GIF", "AVIF", "PPM", "HEIF")

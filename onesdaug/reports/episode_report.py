@@ -19,12 +19,14 @@ def summary(result: EpisodeResult) -> list[str]:
     settings, steps = result.settings, result.about["steps"]
     views = f"{settings.views} view{'s' * (settings.views != 1)}"
     how = (
-        f"{views} an image at noise {settings.noise:g} ({steps} steps, seed {settings.seed})"
+        f"{views} an image at noise {settings.noise:g} ({steps} steps, seed {settings.seed}), on"
         if settings.views
-        else "No views"
+        else "No views, on"
+        if "denoise" in result.run_info.files
+        else "On"
     )
     run_info, precision = result.run_info, result.run_info.precision(views=settings.views > 0)
-    lines = [f"{how}, on {run_info.backend} ({run_info.device}), in {precision}."]
+    lines = [f"{how} {run_info.backend} ({run_info.device}), in {precision}."]
     lines += result.fit.sentences()
     if settings.head in ("adapted", "pool"):
         lines.append(f"The bundle's {settings.head} head answered, so the support was not used.")

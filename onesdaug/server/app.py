@@ -26,7 +26,7 @@ from onesdaug.server.documenting import add_documentation
 from onesdaug.server.guard import Guard, RequestRules
 from onesdaug.server.lanes import Lane, Rank
 from onesdaug.server.places import place_of
-from onesdaug.server.replies import ClassCounts, Classes, Classified, Health
+from onesdaug.server.replies import ClassCounts, Classes, Classified, Health, Readiness
 from onesdaug.server.routing import StrictRoute, uploads_of
 from onesdaug.server.service import NotReadyError, Service
 from onesdaug.text import class_name, storable
@@ -106,7 +106,6 @@ def create_app(service: Service, rules: RequestRules) -> FastAPI:
         """Each enrolled class, with its examples."""
         return await listed(service.enrolment, short, {})
 
-    @app.post("/classes/{label:path}", response_model=Classes | ClassCounts, dependencies=token)
     async def enrol(request: Request, label: str, short: _Short = False) -> Response:
         """Add examples to a class, which may be new. They are on disk before the reply."""
 
@@ -129,7 +128,6 @@ def create_app(service: Service, rules: RequestRules) -> FastAPI:
         changed = service.change(lambda enrolment: enrolment.joined(additions).with_names(names))
         return await listed(await asyncio.wrap_future(changed), short, images.notes)
 
-    @app.delete("/classes/{label:path}", response_model=Classes | ClassCounts, dependencies=token)
     async def remove(
         label: str,
         example: Annotated[
@@ -141,6 +139,18 @@ def create_app(service: Service, rules: RequestRules) -> FastAPI:
         label = _class_of(label, service.enrolment)
         changed = service.change(lambda enrolment: enrolment.without(label, example or ()))
         return await listed(await asyncio.wrap_future(changed), short, {})
+
+    if not rules.read_only:
+        for route, change in ((app.post, enrol), (app.delete, remove)):
+            reply = Classes | ClassCounts
+            route("/classes/{label:path}", response_model=reply, dependencies=token)(change)
+
+    @app.get("/ready", response_model=Readiness)
+    async def ready(response: Response) -> Any:
+        """503 unless `/classify` can answer now. It needs no token."""
+        obstacle = service.obstacle
+        response.status_code = 503 if obstacle else 200
+        return {"ready": not obstacle, "detail": obstacle}
 
     @app.get("/health", response_model=Health)
     async def health(response: Response) -> Any:

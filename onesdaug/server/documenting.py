@@ -22,7 +22,10 @@ def add_documentation(app: FastAPI) -> None:
         name = f"Body_{operation['operationId']}"
         form = {"type": "object", "title": name, "required": [FIELD], "properties": {FIELD: _FILES}}
         document["components"]["schemas"][name] = form
-        content = {"multipart/form-data": {"schema": {"$ref": f"#/components/schemas/{name}"}}}
+        content = {
+            "multipart/form-data": {"schema": {"$ref": f"#/components/schemas/{name}"}},
+            "image/*": {"schema": _FILES["items"]},
+        }
         operation["requestBody"] = {"required": True, "content": content}
 
     @app.api_route("/openapi.json", methods=["GET", "HEAD"], include_in_schema=False)

@@ -17,8 +17,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from onesdaug.server.metrics import Metrics
 from onesdaug.server.places import SCOPE_KEY, Place, Places
 
-_OPEN = ("/health", "/docs", "/openapi.json")
-_ROUTES = ("classify", "classes", "health", "metrics")
+_OPEN = ("/health", "/ready", "/docs", "/openapi.json")
+_ROUTES = ("classify", "classes", "health", "ready", "metrics")
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,8 @@ class RequestRules:
     """How many bits of a 16- or 32-bit upload's pixels are used."""
     image_pixels: int = 52_000_000
     """The most that one image may count as, which bounds the memory for decoding."""
+    read_only: bool = False
+    """Whether the routes that change the classes are left out."""
 
     @property
     def request_pixels(self) -> int:
@@ -105,6 +107,10 @@ class Guard:
             ):
                 remedy = "Send the header `Authorization: Bearer TOKEN`."
                 raise HTTPException(401, remedy, {"WWW-Authenticate": "Bearer"})
+        changes = scope["method"] in ("POST", "DELETE") and scope["path"].startswith("/classes/")
+        if changes and self._rules.read_only:
+            remedy = "Change its file with `onesdaug enroll`, and restart it."
+            raise HTTPException(405, f"This server is read-only. {remedy}", {"Allow": ""})
         size = int(length) if length.isdecimal() else 0
         if size > self._rules.upload_bytes:
             raise HTTPException(413, self._too_large)

@@ -78,3 +78,10 @@ class Health(BaseModel):
     status: Literal["ok", "failing"]
     backend: str
     classes: int
+
+
+class Readiness(BaseModel):
+    """The reply of `/ready`."""
+
+    ready: bool
+    detail: str | None = Field(description="Why the server cannot classify, if it cannot.")

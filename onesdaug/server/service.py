@@ -68,11 +68,18 @@ class Service:
     def predictor(self) -> Predictor:
         """Return the current predictor, or raise `NotReadyError` if there are too few classes."""
         if self._predictor is None:
-            raise NotReadyError(
+            raise NotReadyError(self.obstacle)
+        return self._predictor
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why it cannot classify now, or None if it can."""
+        if self._predictor is None:
+            return (
                 f"Classifying needs two classes, and {len(self.enrolment.counts)} are enrolled. "
                 "POST examples to /classes/NAME."
             )
-        return self._predictor
+        return "The device failed. The server's log has the cause." if self.failure else None
 
     def counts(self, enrolment: Enrolment) -> dict[str, int]:
         """Return each class's number of examples, including an adapted head's own classes."""

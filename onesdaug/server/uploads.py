@@ -1,4 +1,4 @@
-"""Receiving the files of a multipart request.
+"""Receiving the files of a multipart request, or one image as a request's whole body.
 
 Starlette's reader takes a body that was cut short for a whole one, and holds every file under a
 mebibyte in memory. This one gives the same parser a single temporary file for the request.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import io
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from tempfile import SpooledTemporaryFile
 
@@ -16,6 +17,7 @@ from fastapi import HTTPException, Request
 from python_multipart.exceptions import ParseError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
+from onesdaug.inputs.folders import starts_as_image
 from onesdaug.server.places import Place
 from onesdaug.text import storable
 
@@ -24,7 +26,8 @@ MOST_IMAGES = 256
 FIELD = "images"
 HOW_TO_UPLOAD = (
     f"Upload 1 to {MOST_IMAGES} files as multipart/form-data, in the field `{FIELD}`: "
-    f"curl -F {FIELD}=@photo.jpg. Paths and URLs are not read."
+    f"curl -F {FIELD}=@photo.jpg. Or send one image as the body, with a Content-Type such as "
+    "image/jpeg. Paths and URLs are not read."
 )
 _IN_MEMORY_BYTES = 256 << 10
 
@@ -60,21 +63,18 @@ class Uploads:
             return io.BytesIO(self._spool.read(image.size))
 
     async def receive(self, request: Request, place: Place) -> None:
-        """Read a request's body, or raise `HTTPException` unless it is a whole form of files."""
+        """Read a request's body. Raise `HTTPException` unless it is a form or an image."""
         kind, options = parse_options_header(request.headers.get("content-type", ""))
-        if kind.lower() != b"multipart/form-data":
-            raise HTTPException(422, HOW_TO_UPLOAD)
-        received = 0
+        if kind.lower() == b"multipart/form-data":
+            await self._receive_form(request, place, options)
+        else:
+            await self._receive_image(request, place, kind.lower())
+
+    async def _receive_form(
+        self, request: Request, place: Place, options: dict[bytes, bytes]
+    ) -> None:
         try:
-            parser = self._parser(options[b"boundary"])
-            async for chunk in request.stream():
-                received += len(chunk)
-                if received <= _IN_MEMORY_BYTES:
-                    parser.write(chunk)
-                else:
-                    async with place.turn():
-                        await asyncio.to_thread(parser.write, chunk)
-                place.weigh(images=len(self.images), size=received)
+            await self._read(request, place, self._parser(options[b"boundary"]).write)
         except (KeyError, ValueError) as error:
             cause = error if isinstance(error, ParseError) else "its boundary is missing or invalid"
             raise HTTPException(400, f"The form is damaged: {cause}. {HOW_TO_UPLOAD}") from error
@@ -82,6 +82,32 @@ class Uploads:
             raise HTTPException(400, "The form was cut short, so nothing was done. Send it again.")
         if not self.images:
             raise HTTPException(422, HOW_TO_UPLOAD)
+
+    async def _receive_image(self, request: Request, place: Place, kind: bytes) -> None:
+        _, options = parse_options_header(request.headers.get("content-disposition", ""))
+        image = self._start_image(options)
+        await self._read(request, place, lambda chunk: self._on_data(chunk, 0, len(chunk)))
+        # curl and urllib call any body a form unless told otherwise, so its content counts too.
+        declared = kind.startswith(b"image/") or kind == b"application/octet-stream"
+        self._spool.seek(0)
+        if not (image.size and (declared or starts_as_image(self._spool.read(12)))):
+            raise HTTPException(422, HOW_TO_UPLOAD)
+
+    async def _read(self, request: Request, place: Place, write: Callable[[bytes], object]) -> None:
+        received = 0
+        async for chunk in request.stream():
+            received += len(chunk)
+            if received <= _IN_MEMORY_BYTES:
+                write(chunk)
+            else:
+                async with place.turn():
+                    await asyncio.to_thread(write, chunk)
+            place.weigh(images=len(self.images), size=received)
+
+    def _start_image(self, disposition: dict[bytes, bytes]) -> UploadedImage:
+        name = storable(_text(disposition.get(b"filename", b""))) or "upload"
+        self.images.append(UploadedImage(name, self._spool.tell()))
+        return self.images[-1]
 
     def _parser(self, boundary: bytes) -> MultipartParser:
         return MultipartParser(
@@ -113,8 +139,7 @@ class Uploads:
             raise HTTPException(422, f"There is no form field {field[:80]!r}. {HOW_TO_UPLOAD}")
         if b"filename" not in options or len(self.images) == MOST_IMAGES:
             raise HTTPException(422, HOW_TO_UPLOAD)
-        name = storable(_text(options[b"filename"])) or "upload"
-        self.images.append(UploadedImage(name, self._spool.tell()))
+        self._start_image(options)
 
     def _on_data(self, data: bytes, start: int, end: int) -> None:
         with self._lock:

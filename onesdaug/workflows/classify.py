@@ -11,8 +11,7 @@ from pathlib import Path
 from PIL import Image
 
 from onesdaug.bundle import Bundle
-from onesdaug.fewshot.heads import head_of
-from onesdaug.fewshot.predictor import Predictor, describe
+from onesdaug.fewshot.predictor import describe
 from onesdaug.inputs.decoding import load_image, readable
 from onesdaug.inputs.folders import images_under
 from onesdaug.inputs.options import DEFAULTS, ReadOptions
@@ -20,7 +19,7 @@ from onesdaug.inputs.reading import read_beforehand
 from onesdaug.inputs.skipping import SKIP_HINT, SkippedFiles
 from onesdaug.progress import SILENT, Progress
 from onesdaug.runtime.chain import PreparedImage, prepare
-from onesdaug.workflows.running import RunOptions, open_classes
+from onesdaug.workflows.running import RunOptions, open_classifier
 
 
 @dataclass(frozen=True)
@@ -53,12 +52,9 @@ def classify_files(
     progress: Progress = SILENT,
 ) -> Iterator[Classification]:
     """Classify the images under `paths` with the enrolment, or the adapted bundle, in `file`."""
-    bundle, enrolment = open_classes(file, bundle_folder)
-    settings = enrolment.settings_for(bundle, file, changes, progress)
-    predictor = Predictor.of(head_of(bundle, settings), settings, enrolment)
-    threshold = enrolment.header.threshold if threshold is None else threshold
-    bit_depth = how.bit_depth or enrolment.header.bit_depth
-    predictor.check_threshold(threshold)
+    opened = open_classifier(file, bundle_folder, changes, threshold, progress)
+    bundle, enrolment, predictor = opened.bundle, opened.enrolment, opened.predictor
+    settings, bit_depth = predictor.settings, how.bit_depth or enrolment.header.bit_depth
     skipped, waiting = SkippedFiles(), deque[Path]()
     found = images_under(paths, how, unreadable=skipped.add if skip_unreadable else None)
     named: Iterator[tuple[Path, Image.Image | PreparedImage]]
@@ -76,7 +72,7 @@ def classify_files(
         done = 0
         for done, prediction in enumerate(predictor.predict(chain, images()), 1):
             progress.update("classifying", done, total)
-            yield prediction.document(str(waiting.popleft()), threshold, top)
+            yield prediction.document(str(waiting.popleft()), opened.threshold, top)
         if not done:
             raise skipped.refuse_all(progress)
 

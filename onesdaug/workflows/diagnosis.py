@@ -28,7 +28,8 @@ from onesdaug.engines.host import cpu_flags, describe_cpu
 from onesdaug.engines.table import BACKENDS
 from onesdaug.engines.tensorrt import TensorRTBackend
 from onesdaug.engines.torch_build import why_torch_misses_gpu
-from onesdaug.errors import OnesdaugError, install_command
+from onesdaug.errors import OnesdaugError
+from onesdaug.installation import install_command
 from onesdaug.progress import Progress
 from onesdaug.runtime.chain import Chain
 
@@ -127,7 +128,7 @@ def examine_bundle(
     try:
         bundle = Bundle.open(folder)
         manifest = bundle.manifest
-        about = f"{manifest.recipe.name} for {manifest.target}, {manifest.weights} weights"
+        about = f"{manifest.recipe.title} for {manifest.target}, {manifest.weights} weights"
         yield Finding(step, "ok", f"{folder}: {about}")
         step = "files"
         yield _files(bundle, progress)

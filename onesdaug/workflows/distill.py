@@ -14,7 +14,7 @@ from onesdaug.engines.build import Flavour
 from onesdaug.engines.table import choose_precision
 from onesdaug.errors import InputError, OnesdaugError, explain, require
 from onesdaug.evaluation.accuracy import EvaluationPlan
-from onesdaug.evaluation.cache import open_cache
+from onesdaug.evaluation.cache import cache_folder, open_cache
 from onesdaug.evaluation.teaching import ComparedRow, RunningBundle, compare, query_tflop
 from onesdaug.evaluation.variants import plain
 from onesdaug.fewshot.heads import head_of
@@ -87,7 +87,8 @@ def distill(
     with (
         workspace.editing(out.folder),
         run.open_workers(teacher, progress) as workers,
-        open_cache(cache or teacher.cache) as stored,
+        cache_folder(teacher, cache, progress) as folder,
+        open_cache(folder) as stored,
     ):
         running = RunningBundle(workers, settings, stored, how.bit_depth)
         lesson = Lesson(running, plan, device, progress)

@@ -11,15 +11,14 @@ from onesdaug.bundle import Bundle
 from onesdaug.evaluation.fixed_set import Outcome, SetFigures, figures_of
 from onesdaug.fewshot.enrolment_file import image_id
 from onesdaug.fewshot.head_fit import HeadFit
-from onesdaug.fewshot.heads import head_of
-from onesdaug.fewshot.predictor import Predictor, describe
+from onesdaug.fewshot.predictor import describe
 from onesdaug.inputs.datasets import Dataset, plain_name
 from onesdaug.inputs.decoding import load_image
 from onesdaug.inputs.reading import read_beforehand
 from onesdaug.progress import Progress
 from onesdaug.reports.mistakes import MistakesReport
 from onesdaug.runtime.chain import PreparedImage, prepare
-from onesdaug.workflows.running import RunOptions, open_classes
+from onesdaug.workflows.running import RunOptions, open_classifier
 
 
 @dataclass(frozen=True)
@@ -53,11 +52,9 @@ def evaluate_classes(
 
     `report` is a page to write. `examples` says where the examples are, if they have been moved.
     """
-    bundle, enrolment = open_classes(file, bundle_folder)
-    header, settings = enrolment.header, enrolment.settings_for(bundle, file, changes, progress)
-    predictor = Predictor.of(head_of(bundle, settings), settings, enrolment)
-    threshold = header.threshold if threshold is None else threshold
-    predictor.check_threshold(threshold)
+    opened = open_classifier(file, bundle_folder, changes, threshold, progress)
+    bundle, enrolment, predictor = opened.bundle, opened.enrolment, opened.predictor
+    header, settings, threshold = enrolment.header, predictor.settings, opened.threshold
     depth, enrolled = data.bit_depth or header.bit_depth, set(predictor.classes)
     seen = {"examples": header.examples, "validation images": header.validation}
     kinds = {entry.id: kind for kind in reversed(seen) for entry in seen[kind]}

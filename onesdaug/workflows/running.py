@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from onesdaug.bundle.manifest import MANIFEST, Target
 from onesdaug.errors import InputError
 from onesdaug.fewshot.enrolment import Enrolment
 from onesdaug.fewshot.heads import head_of
+from onesdaug.fewshot.predictor import Predictor
 from onesdaug.progress import Progress
 from onesdaug.runtime.chain import Chain
 from onesdaug.runtime.cluster import ChainOptions, Workers, open_cluster
@@ -60,3 +62,30 @@ def open_classes(file: Path, bundle: Path) -> tuple[Bundle, Enrolment]:
             "that `onesdaug enroll` wrote."
         )
     return opened, Enrolment.empty(opened, settings)
+
+
+@dataclass(frozen=True)
+class OpenedClassifier:
+    """An enrolment with its bundle and its fitted head."""
+
+    bundle: Bundle
+    enrolment: Enrolment
+    predictor: Predictor
+    threshold: float | None
+    """The distance past which the answer is `unknown`, if one was given or is stored."""
+
+
+def open_classifier(
+    file: Path,
+    bundle_folder: Path,
+    changes: Mapping[str, object],
+    threshold: float | None,
+    progress: Progress,
+) -> OpenedClassifier:
+    """Open as `open_classes` does, and fit the head. The arguments override the file."""
+    bundle, enrolment = open_classes(file, bundle_folder)
+    settings = enrolment.settings_for(bundle, file, changes, progress)
+    predictor = Predictor.of(head_of(bundle, settings), settings, enrolment)
+    threshold = enrolment.header.threshold if threshold is None else threshold
+    predictor.check_threshold(threshold)
+    return OpenedClassifier(bundle, enrolment, predictor, threshold)

@@ -1,14 +1,16 @@
 """Parsing the command line, and starting and ending cleanly."""
 
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 import typer
 
+from onesdaug.bundle import Bundle, workspace
 from onesdaug.cli.main import app
-from tests.support.commands import allow_ctrl_c, command
+from tests.support.commands import allow_ctrl_c, command, run
 
 
 @pytest.mark.parametrize(
@@ -59,3 +61,42 @@ def test_the_job_is_done_with_standard_output_closed(cpu_bundle, support, tmp_pa
     )
     assert ended.returncode == 0, ended.stderr
     assert (tmp_path / "classes.zip").exists()
+
+
+def test_every_command_is_in_a_named_group():
+    commands = typer.main.get_command(app).commands
+    assert commands["pack"].rich_help_panel == commands["serve"].rich_help_panel == "Deploy"
+    assert all(isinstance(one.rich_help_panel, str) for one in commands.values())
+
+
+def test_the_generators_flags_come_last_in_a_panel_of_their_own():
+    shown = run("classify", "--help").succeeded().out
+    everyday, generator = shown.split("Generated views, for a bundle")
+    for flag in ("--format", "--head", "--backend"):
+        assert flag in everyday
+    for flag in ("--views", "--noise", "--sampler", "--gate"):
+        assert (flag in everyday, flag in generator) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"), [("pa", ["pack"]), ("serve --read", ["--read-only"])]
+)
+def test_the_shell_completes_commands_and_flags(typed, offered):
+    asking = {"COMP_WORDS": f"onesdaug {typed}", "COMP_CWORD": str(len(typed.split()))}
+    asking["_ONESDAUG_COMPLETE"] = "complete_bash"
+    assert subprocess.check_output(command(), env=os.environ | asking, text=True).split() == offered
+
+
+def test_a_bundle_with_no_generator_does_not_speak_of_one(edge_bundle, copy_of, episode, support):
+    bundle = copy_of(edge_bundle)
+    recipe = bundle.manifest.recipe.model_copy(update={"name": "paper"})  # As release 1 named it.
+    workspace.commit(Bundle(bundle.folder, bundle.manifest.model_copy(update={"recipe": recipe})))
+    for line in (
+        ("infer", episode),
+        ("enroll", support, "--out", bundle.folder.parent / "c.zip"),
+        ("eval", support, "--queries", 1, "--episodes", 2),
+        ("bench", "--repeats", 1, "--rounds", 1),
+        ("doctor",),
+    ):
+        shown = run(*line, "--bundle", bundle.folder).succeeded()
+        assert not re.search(r"noise|paper|view", shown.out + shown.err, re.IGNORECASE), line

@@ -157,7 +157,7 @@ def test_a_truncated_file_is_named_and_a_damaged_one_raises_nothing_else(format)
 
 def test_heic_without_its_extra_gives_the_command(monkeypatch):
     monkeypatch.setattr(opening, "_formats", lambda: ["PNG"])
-    with pytest.raises(InputError, match=r'pip install ".\[heic\]"'):
+    with pytest.raises(InputError, match=r'pip install .*\[heic\]"'):
         decoded(saved(RGB, "HEIF"))
 
 

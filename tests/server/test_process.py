@@ -147,3 +147,14 @@ def test_it_refuses_an_address_before_it_loads_anything(cpu_bundle, tmp_path, mo
         monkeypatch.setattr(socket, "create_server", None)
         run(*given, "--host", "0.0.0.0").failed(2, "needs a token", "ONESDAUG_TOKEN")
         run(*given, "--token", "short").failed(2, "16 or more")
+
+
+def test_a_misspelt_file_is_announced_and_the_server_is_not_ready(cpu_bundle, enrolled, tmp_path):
+    shutil.copy(enrolled, tmp_path / "classes.zip")
+    given = (tmp_path / "clases.zip", "--bundle", cpu_bundle.folder, "--views", 0)
+    question = f"Did you mean {tmp_path / 'classes.zip'}?"
+    run("serve", *given, "--read-only").failed(2, "does not exist", question)
+    with serving(*given) as (process, client):
+        assert "DOES NOT EXIST" in process.said
+        assert question in process.said
+        assert client.get("/ready").status_code == 503

@@ -3,6 +3,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import pytest
 
 from onesdaug.errors import BackendError, NumericalError
 from onesdaug.fewshot.predictor import Predictor
@@ -80,7 +81,7 @@ def test_only_uploads_are_taken_and_only_so_large(start, queries):
     refused(client.send(large), 413, "--max-upload-mib")
     kind = {"content-type": large.headers["content-type"]}
     refused(client.post("/classify", content=iter([large.read()]), headers=kind), 413, "--max-up")
-    assert {"/classify", "/classes", "/classes/{label}", "/health", "/metrics"} == set(
+    assert {"/classify", "/classes", "/classes/{label}", "/health", "/ready", "/metrics"} == set(
         client.get("/openapi.json").json()["paths"]
     )
 
@@ -140,3 +141,38 @@ def test_a_failure_is_reported_and_changes_nothing(start, queries, monkeypatch):
         "backend": "onnxruntime-cpu",
         "classes": 5,
     }
+
+
+def test_ready_fails_until_two_classes_are_enrolled_and_needs_no_token(start, support):
+    client = start(empty=True, plain=True, token=TOKEN)
+    for name in ("coat", "dress"):
+        refused(client.get("/ready"), 503, "needs two classes")
+        assert client.get("/health").status_code == 200
+        body, headers = (
+            (support / name / "00.png").read_bytes(),
+            {"Authorization": f"Bearer {TOKEN}"},
+        )
+        client.post(f"/classes/{name}", content=body, headers=headers).raise_for_status()
+    assert client.get("/ready").json() == {"ready": True, "detail": None}
+
+
+@pytest.mark.parametrize(
+    "kind", ["image/png", "application/octet-stream", "application/x-www-form-urlencoded", None]
+)
+def test_a_body_that_is_an_image_is_classified_as_a_file_in_a_form_is(start, queries, kind):
+    client, path = start(plain=True), queries / "6.png"
+    headers = {"Content-Type": kind} if kind else {"Content-Disposition": "inline; filename=6.png"}
+    (found,) = client.post("/classify", content=path.read_bytes(), headers=headers).json()[
+        "predictions"
+    ]
+    (expected,) = client.post("/classify", files=uploads(path)).json()["predictions"]
+    assert found == expected | {"image": "upload" if kind else "6.png"}
+
+
+def test_a_body_that_is_no_image_is_refused(start, queries):
+    client, png = start(plain=True, upload_bytes=5000), {"Content-Type": "image/png"}
+    refused(client.post("/classify", json={"image": "a.png"}), 422, "one image as the body")
+    refused(client.post("/classify", content=b"", headers=png), 422, "one image as the body")
+    cut = (queries / "6.png").read_bytes()[:100]
+    refused(client.post("/classify", content=cut, headers=png), 400, "upload")
+    assert client.post("/classify", content=iter([cut] * 60), headers=png).status_code == 413

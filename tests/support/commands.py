@@ -1,7 +1,9 @@
 """Running the command line inside the test's process, where torch is already imported."""
 
+import ctypes
 import io
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -63,6 +65,13 @@ def command(*arguments):
 def allow_ctrl_c():
     """For `preexec_fn`. A shell's background job ignores SIGINT, and so would its children."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def obey_file_modes():
+    """For `preexec_fn`. It takes away root's right to write to read-only files."""
+    pr_capbset_drop, cap_dac_override = 24, 1
+    if os.geteuid() == 0:
+        assert ctypes.CDLL(None).prctl(pr_capbset_drop, cap_dac_override, 0, 0, 0) == 0
 
 
 def run_without_torch_or_network(*arguments, **how):

@@ -11,14 +11,12 @@ from tests.support.commands import allow_ctrl_c, command
 
 
 @contextmanager
-def serving(*arguments, start=None):
-    """The process, and a client for it."""
+def serving(*arguments, start=None, before=allow_ctrl_c):
+    """The process, with what it `said` as it started, and a client for it."""
     given = command("serve", *arguments, "--port", 0)
     if start:
         given[1:3] = ["-c", f"{start}\nfrom onesdaug.cli.main import main\nmain()"]
-    with subprocess.Popen(
-        given, stderr=subprocess.PIPE, text=True, preexec_fn=allow_ctrl_c
-    ) as process:
+    with subprocess.Popen(given, stderr=subprocess.PIPE, text=True, preexec_fn=before) as process:
         try:
             said = []
             for line in process.stderr:
@@ -27,6 +25,7 @@ def serving(*arguments, start=None):
                     break
             else:
                 raise AssertionError("".join(said))
+            process.said = "".join(said)
             # httpx closes its surplus idle connections, which another thread may just have taken.
             kept = httpx.Limits(max_connections=100, max_keepalive_connections=100)
             with httpx.Client(base_url=url[0], timeout=120, trust_env=False, limits=kept) as client:

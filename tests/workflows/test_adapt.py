@@ -14,6 +14,7 @@ from onesdaug.train.adapt import adaptation
 from tests.support.commands import QUICK, assert_same_scores, run
 from tests.support.datasets import GARMENTS, write_garments, write_stripes
 from tests.support.encoders import write_encoder
+from tests.support.packed import packed_answers
 from tests.support.pictures import POCKET, garment
 from tests.support.servers import serving, uploads
 
@@ -103,6 +104,8 @@ def test_the_bundle_predicts_as_the_adapted_model_in_every_command(
         served = client.post("/classify", files=uploads(*paths)).json()["predictions"]
         assert client.delete("/classes/coat").status_code == 409
     assert_same_scores(served, answers)
+    run("pack", out, "--out", tmp_path / "m.onnx").succeeded()
+    assert packed_answers(tmp_path / "m.onnx", paths)[1] == pytest.approx(scores(paths), abs=2e-3)
 
     classes["hat"] = classes.pop("coat")
     episode.write_text(json.dumps({"support": classes, "query": str(queries)}))

@@ -89,7 +89,7 @@ def test_the_commands_run_a_moved_bundle_without_torch_or_network(
     assert len(enrolled.json()["classes"]) == 5
     found = isolated("classify", "classes.zip", support, "--head", "logistic", "--json")
     assert len(found.json()["predictions"]) == 10
-    isolated("export", "--target", "cpu").failed(1, 'pip install ".[export]"')
+    isolated("export", "--target", "cpu").failed(1, "pip install", '[export]"')
 
 
 class Page(HTMLParser):

@@ -21,7 +21,7 @@ from onesdaug.inputs.options import ReadOptions
 
 
 @settings_options("views", "noise", "guidance", "original_weight", default="no views")
-@grouped_options("training", adapt_options.OPTIONS, adapt_options.PANEL)
+@grouped_options("training", adapt_options.OPTIONS, "Training (default: as published)")
 @read_options(*DATASETS)
 def adapt(
     episode: Annotated[Path, Argument(help="An episode file, a folder per class, or a CSV.")],

@@ -9,10 +9,7 @@ from typer import Option
 
 from onesdaug.cli import options
 from onesdaug.cli.commands.infer import infer
-from onesdaug.cli.display import (
-    progress_display,
-    show,
-)
+from onesdaug.cli.display import show
 from onesdaug.errors import require
 
 
@@ -23,15 +20,13 @@ def demo(
     seed: Annotated[int, Option(min=0, help="Draws the episode and its views.")] = 0,
     as_json: options.AsJson = False,
 ) -> None:
-    """Export the built-in pocket model and classify a Fashion-MNIST episode, offline on the CPU."""
-    from onesdaug.bundle.recipe import load_recipe
+    """Classify a few Fashion-MNIST images with the built-in model, offline on the CPU."""
     from onesdaug.inputs.samples import write_episode
-    from onesdaug.workflows.export import export_bundle
+    from onesdaug.workflows.demo import unpack_pocket_bundle
 
-    require("demo", "The demo")
+    require("cpu", "The demo")
     episode = write_episode(out, seed)
-    with progress_display() as progress:
-        export_bundle(load_recipe("pocket"), "cpu", out / "bundle", progress=progress)
+    unpack_pocket_bundle(out / "bundle")
     infer(episode, out / "bundle", report=out / "report.html", seed=seed, as_json=as_json)
     if not as_json:
         show(

@@ -172,7 +172,8 @@ def _show(found: EnrolmentUpdate, path: Path, as_json: bool) -> None:
     show_table(["class", "examples"], [(name, str(n)) for name, n in enrolment.counts.items()])
     views = header.settings.views
     made = f", made in {header.precision}" if header.precision else ""
-    show(f"\n{path} holds these, with {views} view{'s' * (views != 1)} of each example{made}.")
+    with_views = f", with {views} view{'s' * (views != 1)} of each example" if views else ""
+    show(f"\n{path} holds these{with_views}{made}.")
     for sentence in header.fit.sentences() if header.fit else ():
         show(sentence)
     if header.threshold is not None:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Context, Option
 
-from onesdaug.cli import adapt_options, options
+from onesdaug.cli import adapt_options, options, panels
 from onesdaug.cli.display import (
     check_output,
     check_report,
@@ -24,7 +24,6 @@ from onesdaug.errors import InputError, option
 from onesdaug.inputs.options import ReadOptions
 from onesdaug.settings import SCORING
 
-_TABLES = "Tables"
 _FOR_CLASSES = ("report", "examples", "threshold")
 _FOR_EPISODES = (
     *("way", "shot", "queries", "episodes", "grid", "ablations", "gate_curve", "split_gain"),
@@ -37,11 +36,11 @@ def _test(metavar: str, help: str, **bounds: Any) -> object:
 
 
 def _flag(name: str, help: str) -> object:
-    return Option(name, help=help, rich_help_panel=_TABLES)
+    return Option(name, help=help, rich_help_panel=panels.TABLES)
 
 
 @settings_options(without=("views", "temperature"))
-@grouped_options("training", adapt_options.OPTIONS, adapt_options.PANEL, "adapt_")
+@grouped_options("training", adapt_options.OPTIONS, panels.ADAPTATION, "adapt_")
 @read_options(*DATASETS)
 def evaluate(
     context: Context,
@@ -63,11 +62,18 @@ def evaluate(
     shot: options.Shot = 1,
     queries: options.Queries = 15,
     episodes: Annotated[
-        int | None, Option(min=2, help="Default: as many as make 15,000 queries; 30 if adapting.")
+        int | None,
+        Option(
+            min=2,
+            help="Default: as many as make 15,000 queries; 30 if adapting.",
+            rich_help_panel=panels.EPISODES,
+        ),
     ] = None,
     views: Annotated[
         list[int] | None,
-        Option(metavar="N ...", help="A row for each number of views.", rich_help_panel=_TABLES),
+        Option(
+            metavar="N ...", help="A row for each number of views.", rich_help_panel=panels.TABLES
+        ),
     ] = None,
     grid: Annotated[bool, _flag("--grid", "Support views against query views.")] = False,
     ablations: Annotated[
@@ -85,7 +91,9 @@ def evaluate(
     ] = "generator",
     unlabelled: Annotated[
         Path | None,
-        Option(metavar="DIR", help="Add rows that use these images.", rich_help_panel=_TABLES),
+        Option(
+            metavar="DIR", help="Add rows that use these images.", rich_help_panel=panels.EPISODES
+        ),
     ] = None,
     cache: options.Cache = None,
     backend: options.Backend = None,
@@ -93,16 +101,22 @@ def evaluate(
     batch_size: options.BatchSize = None,
     ray: options.Ray = None,
     workers: options.Workers = None,
-    pool: adapt_options.Pool = None,
+    pool: Annotated[
+        Path | None,
+        Option(metavar="DIR", help=adapt_options.POOL_HELP, rich_help_panel=panels.ADAPTATION),
+    ] = None,
     adapt: Annotated[
         list[str] | None,
         Option(
             metavar="METHOD ...",
             help="hallucinate, features or finetune. With --pool alone: the first.",
-            rich_help_panel=adapt_options.PANEL,
+            rich_help_panel=panels.ADAPTATION,
         ),
     ] = None,
-    device: adapt_options.Device = "auto",
+    device: Annotated[
+        adapt_options.DeviceName,
+        Option(help=adapt_options.DEVICE_HELP, rich_help_panel=panels.ADAPTATION),
+    ] = "auto",
     *,
     training: Changes,
     changes: Changes,
@@ -113,6 +127,7 @@ def evaluate(
 ) -> None:
     """Measure accuracy on labelled images: of an enrolment, or of a bundle on random episodes."""
     from onesdaug.bundle import Bundle
+    from onesdaug.evaluation.cache import cache_folder
     from onesdaug.evaluation.variants import TableRequest
     from onesdaug.inputs.datasets import load_dataset
     from onesdaug.inputs.sampling import EpisodeShape
@@ -170,7 +185,7 @@ def evaluate(
                 "Adaptation has one table of its own, with one number of --views. Leave out the "
                 "other tables' options, those of the head, --gate, --plot, --ray and --workers."
             )
-        with progress_display() as progress:
+        with progress_display() as progress, cache_folder(opened, cache, progress) as folder:
             document = evaluate_adaptation(
                 opened,
                 opened.settings(changes, views=max(table.views, default=0)),
@@ -181,7 +196,7 @@ def evaluate(
                 methods=adapt or ["hallucinate"],
                 training=training,
                 device=device,
-                cache=cache or opened.cache,
+                cache=folder,
                 how=how,
                 run=run,
                 progress=progress,
@@ -189,7 +204,7 @@ def evaluate(
         page = eval_page.adaptation_page(document)
     else:
         layout = table.layout()
-        with progress_display() as progress:
+        with progress_display() as progress, cache_folder(opened, cache, progress) as folder:
             found = evaluate_views(
                 opened,
                 settings,
@@ -198,7 +213,7 @@ def evaluate(
                 table,
                 episodes=episodes,
                 unlabelled=list_unlabelled(unlabelled, how, progress) if unlabelled else (),
-                cache=cache or opened.cache,
+                cache=folder,
                 run=run,
                 progress=progress,
             )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
-from onesdaug.cli import options
+from onesdaug.cli import options, panels
 from onesdaug.cli.display import (
     progress_display,
     show,
@@ -21,15 +21,14 @@ from onesdaug.inputs.options import ReadOptions
 if TYPE_CHECKING:
     from onesdaug.bundle import Bundle
 
-_RECIPE = "Changes to the recipe"
-_ENCODER = "The encoder (default: its own)"
+_ENCODER = "The encoder (default: the recipe's, with its own preprocessing)"
 _PRECISION = "Precision"
 _DEFAULTS = ", ".join(f"{info.precisions[0]} for {name}" for name, info in BACKENDS.items())
 _Colour = tuple[float, float, float]
 
 
 def _model(help: str) -> object:
-    return Option(metavar="SPEC", help=help, rich_help_panel=_RECIPE)
+    return Option(metavar="SPEC", help=help, rich_help_panel=panels.GENERATOR)
 
 
 def _encoder(metavar: str, help: str) -> object:
@@ -46,7 +45,9 @@ def export(
         str, Option(help="`edge`, `paper`, `fast`, `turbo`, `pocket` or a TOML file.")
     ] = "paper",
     bundle: options.BundleFolder = options.DEFAULT_BUNDLE,
-    encoder: Annotated[str | None, _model("A hub id, a folder, a checkpoint or ONNX.")] = None,
+    encoder: Annotated[
+        str | None, _encoder("SPEC", "A hub id, a folder, a checkpoint or ONNX.")
+    ] = None,
     generator: Annotated[
         str | None, _model("A diffusers hub id or folder, a single file, or `none`.")
     ] = None,
@@ -56,37 +57,50 @@ def export(
     adapter: Annotated[str | None, _model("IP-Adapter's hub id, folder or single file.")] = None,
     adapter_weights: Annotated[
         str | None,
-        Option(metavar="FILE", help="Within the adapter: light or plus.", rich_help_panel=_RECIPE),
+        Option(
+            metavar="FILE",
+            help="Within the adapter: light or plus.",
+            rich_help_panel=panels.GENERATOR,
+        ),
     ] = None,
     image_encoder: Annotated[
         Path | None,
-        Option(metavar="DIR", help="The adapter's CLIP, if not its own.", rich_help_panel=_RECIPE),
+        Option(
+            metavar="DIR",
+            help="The adapter's CLIP, if not its own.",
+            rich_help_panel=panels.GENERATOR,
+        ),
     ] = None,
     upscaler: Annotated[str | None, _model("A hub id, folder, file or URL, or `none`.")] = None,
     vae: Annotated[str | None, _model("A tiny VAE, or `none` for the generator's own.")] = None,
     lora: Annotated[str | None, _model("A LoRA to merge into the UNet, or `none`.")] = None,
     feature_reuse: Annotated[
-        bool | None, Option(help="Allow --reuse-interval above 1.", rich_help_panel=_RECIPE)
+        bool | None,
+        Option(help="Allow --reuse-interval above 1.", rich_help_panel=panels.GENERATOR),
     ] = None,
     tiled_vae: Annotated[
-        bool | None, Option(help="Less memory at sizes over 512.", rich_help_panel=_RECIPE)
+        bool | None, Option(help="Less memory at sizes over 512.", rich_help_panel=panels.GENERATOR)
     ] = None,
     size: Annotated[
-        int | None, Option(help="The generator's side in pixels.", rich_help_panel=_RECIPE)
+        int | None, Option(help="The generator's side in pixels.", rich_help_panel=panels.GENERATOR)
     ] = None,
-    prompt: Annotated[str | None, Option(help="The text prompt.", rich_help_panel=_RECIPE)] = None,
+    prompt: Annotated[
+        str | None, Option(help="The text prompt.", rich_help_panel=panels.GENERATOR)
+    ] = None,
     attention: Annotated[
         Literal["decoupled", "joint"] | None,
-        Option(help="Two softmaxes over text and image, or one.", rich_help_panel=_RECIPE),
+        Option(help="Two softmaxes over text and image, or one.", rich_help_panel=panels.GENERATOR),
     ] = None,
     upsampling: Annotated[
         Literal["transposed", "plain"] | None,
-        Option(help="Two forms with the same output. Bench both.", rich_help_panel=_RECIPE),
+        Option(
+            help="Two forms with the same output. Bench both.", rich_help_panel=panels.GENERATOR
+        ),
     ] = None,
     names: Annotated[
         bool | None,
         Option(
-            help="Export CLIP's or SigLIP's text tower, for class names.", rich_help_panel=_RECIPE
+            help="Export CLIP's or SigLIP's text tower, for class names.", rich_help_panel=_ENCODER
         ),
     ] = None,
     fit: Annotated[

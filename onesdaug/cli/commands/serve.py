@@ -15,6 +15,8 @@ from onesdaug.cli.display import (
 from onesdaug.cli.settings import Changes, settings_options
 from onesdaug.errors import require
 
+_LIMITS = "Limits"
+
 
 @settings_options(default="the file's, else the recipe's")
 def serve(
@@ -22,19 +24,36 @@ def serve(
         Path, Argument(help="An enrolment, which need not exist yet, or the bundle from `adapt`.")
     ] = Path("classes.zip"),
     bundle: options.BundleFolder = options.DEFAULT_BUNDLE,
+    read_only: Annotated[
+        bool, Option("--read-only", help="Only classify: write no file, and change no class.")
+    ] = False,
     host: Annotated[str, Option(help="Any but loopback needs a token.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     token: Annotated[
         str | None,
         Option(envvar="ONESDAUG_TOKEN", help="Prefer the variable: others can see a flag."),
     ] = None,
-    queue: Annotated[int, Option(min=1, help="Requests to hold before answering 503.")] = 64,
-    max_upload_mib: Annotated[int, Option(min=1, max=1024, help="The largest request.")] = 32,
+    queue: Annotated[
+        int, Option(min=1, help="Requests to hold before answering 503.", rich_help_panel=_LIMITS)
+    ] = 64,
+    max_upload_mib: Annotated[
+        int, Option(min=1, max=1024, help="The largest request.", rich_help_panel=_LIMITS)
+    ] = 32,
     max_megapixels: Annotated[
-        int, Option(min=1, help="The largest image. A request may have 12 times as many.")
+        int,
+        Option(
+            min=1,
+            help="The largest image. A request may have 12 times as many.",
+            rich_help_panel=_LIMITS,
+        ),
     ] = 52,
     stop_seconds: Annotated[
-        int, Option(min=1, help="How long requests may go on after SIGTERM or Ctrl-C.")
+        int,
+        Option(
+            min=1,
+            help="How long requests may go on after SIGTERM or Ctrl-C.",
+            rich_help_panel=_LIMITS,
+        ),
     ] = 10,
     threshold: options.Threshold = None,
     bit_depth: options.BitDepth = None,
@@ -60,6 +79,7 @@ def serve(
         max_upload_mib << 20,
         threshold=threshold,
         bit_depth=bit_depth,
+        read_only=read_only,
         image_pixels=max_megapixels * 1_000_000,
     )
     with ExitStack() as stack:

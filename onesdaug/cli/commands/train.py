@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from onesdaug.cli import options
+from onesdaug.cli import options, panels
 from onesdaug.cli.display import (
     progress_display,
     show,
@@ -29,7 +29,7 @@ def _skd(help: str) -> object:
 
 
 def _second(help: str) -> object:
-    return Option(help=help, rich_help_panel="Episodes")
+    return Option(help=help, rich_help_panel=panels.EPISODES)
 
 
 @read_options(*DATASETS)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -21,8 +21,10 @@ from onesdaug.cli.display import (
 )
 from onesdaug.cli.read_options import DATASETS, read_options
 from onesdaug.cli.settings import Changes, settings_options
-from onesdaug.errors import InputError, install_command
+from onesdaug.errors import InputError
+from onesdaug.files import is_writable
 from onesdaug.inputs.options import ReadOptions
+from onesdaug.installation import install_command
 
 
 def _tried(help: str) -> object:
@@ -61,7 +63,7 @@ def tune(
     """Find the most accurate settings within a time budget, on your images and your hardware."""
     from onesdaug.bundle import Bundle, tuned
     from onesdaug.evaluation import tuning
-    from onesdaug.evaluation.cache import FeatureCache, open_cache
+    from onesdaug.evaluation.cache import FeatureCache, cache_folder, open_cache
     from onesdaug.inputs.datasets import load_dataset
     from onesdaug.inputs.sampling import EpisodeShape
     from onesdaug.reports import tune_page
@@ -71,17 +73,26 @@ def tune(
     if not budget_ms > 0:
         raise InputError(f"--budget-ms must be above 0 (got {budget_ms}).")
     opened = {str(folder): Bundle.open(folder) for folder in bundles or [options.DEFAULT_BUNDLE]}
+    if save and (fixed := [name for name, one in opened.items() if not is_writable(one.folder)]):
+        raise InputError(
+            f"{fixed[0]} is read-only, so the recommendation could not be saved there. Add "
+            "--no-save, or tune a copy."
+        )
     seed = next(iter(opened.values())).settings(**changes).seed  # All get the same episodes.
     bases = [(one, one.settings(changes, seed=seed)) for one in opened.values()]
     grid = tuning.SearchGrid(noise or (), steps or (), guidance or (), views or ())
-    with progress_display() as progress:
+    with progress_display() as progress, ExitStack() as stack:
+        folders = {
+            one.folder: stack.enter_context(cache_folder(one, cache, progress))
+            for one in opened.values()
+        }
         data = load_dataset(dataset, images, ReadOptions(**reading), progress).first(per_class)
 
         @contextmanager
         def running(bundle: Bundle) -> Iterator[tuple[Chain, FeatureCache]]:
             with (
                 Chain(bundle, backend, batch_size, progress, compile=compile) as chain,
-                open_cache(cache or bundle.cache) as stored,
+                open_cache(folders[bundle.folder]) as stored,
             ):
                 yield chain, stored
 

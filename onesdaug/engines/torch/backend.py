@@ -23,8 +23,9 @@ from onesdaug.engines.base import (
 from onesdaug.engines.cuda import CudaMemory, NoGpuError, describe_gpu
 from onesdaug.engines.host import HostMemory, describe_cpu
 from onesdaug.engines.torch.translate import Translator
-from onesdaug.errors import BackendError, install_command, option
+from onesdaug.errors import BackendError, option
 from onesdaug.files import refuse_hard_links
+from onesdaug.installation import install_command
 
 
 class TorchBackend(Backend):

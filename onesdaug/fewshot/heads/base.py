@@ -17,6 +17,8 @@ from typing_extensions import override
 
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.settings import Settings
+from onesdaug.errors import InputError, option
+from onesdaug.fewshot.formulas import ScoreFormula
 from onesdaug.fewshot.heads.held_out import HeldOut, rows_to_hold_out
 from onesdaug.fewshot.vectors import class_means, ranks_in_class, unit, view_weights
 
@@ -123,6 +125,12 @@ class FittedHead(ABC):
     @abstractmethod
     def margins(self, queries: np.ndarray) -> np.ndarray:
         """Return how clearly each merged query belongs to its best class, for the gate."""
+
+    def formula(self) -> ScoreFormula:
+        """Return `scores` as arrays, for `pack`. A head that has no such form is refused."""
+        raise InputError(
+            f"The {self.head.name} head cannot be packed. Enrol with {option('head', 'auto')}."
+        )
 
     def choose(self, queries: np.ndarray) -> np.ndarray:
         """Return the number of the best class for each merged query."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from typing_extensions import override
 
+from onesdaug.fewshot.formulas import ScoreFormula
 from onesdaug.fewshot.heads.base import FittedHead
 from onesdaug.fewshot.heads.held_out import HeldOut
 from onesdaug.fewshot.vectors import best_over_second, softmax
@@ -22,6 +23,11 @@ class FittedLinear(FittedHead):
     @override
     def scores(self, queries: np.ndarray) -> np.ndarray:
         return (queries @ self.rows[:, :-1].T + self.rows[:, -1]) / self.head.temperature
+
+    @override
+    def formula(self) -> ScoreFormula:
+        rows = self.rows / self.head.temperature
+        return ScoreFormula(rows[:, :-1], rows[:, -1])
 
     @override
     def margins(self, queries: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ from typing_extensions import override
 
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.settings import Settings
+from onesdaug.fewshot.formulas import ScoreFormula
 from onesdaug.fewshot.heads.base import FittedHead, Head
 from onesdaug.fewshot.vectors import class_means, unit
 
@@ -75,6 +76,15 @@ class FittedPrototypes(FittedHead):
             return queries @ unit(points).swapaxes(-1, -2) / temperature
         lengths = np.square(points).sum(-1)[..., None, :]
         return (2 * (queries @ points.swapaxes(-1, -2)) - lengths) / temperature
+
+    @override
+    def formula(self) -> ScoreFormula:
+        temperature, centre = self.head.temperature, self.points.mean(0)
+        if self.head.metric == "cosine":
+            return ScoreFormula(unit(self.points) / temperature, np.zeros(len(self.points)))
+        points = self.points - centre
+        bias = -np.square(points).sum(-1) / temperature
+        return ScoreFormula(2 * points / temperature, bias, takes_unit=False, centre=centre)
 
     @override
     def logits(self, features: np.ndarray) -> np.ndarray:

@@ -11,10 +11,11 @@ from typing_extensions import override
 
 from onesdaug.bundle.settings import Settings
 from onesdaug.fewshot.confidence import lead
+from onesdaug.fewshot.formulas import NoveltyFormula, ScoreFormula, VarianceFormula
 from onesdaug.fewshot.heads.base import Head
 from onesdaug.fewshot.heads.held_out import HeldOut, row_limit, rows_to_hold_out
 from onesdaug.fewshot.heads.linear import FittedInClosedForm
-from onesdaug.fewshot.names import name_prior, trust_in_names
+from onesdaug.fewshot.names import PRIOR_SHARPNESS, name_prior, trust_in_names
 from onesdaug.fewshot.vectors import class_means, principal_axes, spread_out, unit
 
 _NAME_MATCH = 10
@@ -66,6 +67,23 @@ class FittedRidge(FittedInClosedForm):
             return scores
         return scores + head.name_weight / self.examples_lead * name_prior(queries, head.names)
 
+    @override
+    def formula(self) -> ScoreFormula:
+        linear, head = super().formula(), self.head
+        if head.names is None or not head.name_weight:
+            return linear
+        weight = head.name_weight / self.examples_lead
+        return replace(linear, prior_rows=PRIOR_SHARPNESS * head.names, prior_weight=weight)
+
+    def novelty_formula(self) -> NoveltyFormula:
+        """Return `novelty` as arrays, for `pack`."""
+        head, match = self.head, None
+        if head.names is not None and head.name_weight:
+            factor = _NAME_MATCH * head.name_weight
+            match = ScoreFormula(factor * head.names, -factor * self.system.usual_match)
+        variance = self.system.variance_formula(head.penalty)
+        return NoveltyFormula(self.formula(), self.examples_lead, variance, head.penalty, match)
+
     def novelty(self, queries: np.ndarray) -> np.ndarray:
         """Return how unlike every class each merged query is, from 0 to 1."""
         system, predictions = self.system, self.scores(queries) * self.examples_lead
@@ -114,9 +132,9 @@ class RidgeSystem:
         self._labels, self._along = labels[rows], (vectors[rows] - self._centre) @ self._axes.T
         self._prior, self._prior_mean = np.zeros((len(rows), classes)), np.zeros(classes)
         self._of_prior, self.trust = np.zeros_like(self._of_labels), 0.0
-        self._names, self._usual_match = names, np.zeros(classes)
+        self._names, self.usual_match = names, np.zeros(classes)
         if names is not None:
-            self._usual_match = (class_means(unit(vectors), labels) * names).sum(-1)
+            self.usual_match = (class_means(unit(vectors), labels) * names).sum(-1)
             self._prior = name_prior(vectors[rows], names)
             self.trust = trust_in_names(self._prior[len(self.held_rows) :], labels[sample])
             products = np.zeros((vectors.shape[1], classes))
@@ -131,8 +149,8 @@ class RidgeSystem:
     def above_examples(self, queries: np.ndarray) -> np.ndarray:
         """Return each query's cosine with each class's name, less that of the class's examples."""
         if self._names is None:
-            return np.zeros((*queries.shape[:-1], len(self._usual_match)))
-        return unit(queries) @ self._names.T - self._usual_match
+            return np.zeros((*queries.shape[:-1], len(self.usual_match)))
+        return unit(queries) @ self._names.T - self.usual_match
 
     def solve(self, head: RidgeHead) -> FittedRidge:
         """Fit with the head's penalty and weight of names."""
@@ -160,6 +178,13 @@ class RidgeSystem:
 
     def variance(self, queries: np.ndarray, penalty: float) -> np.ndarray:
         """Return the variance of each query's prediction, as a multiple of the labels' noise."""
-        centred, ridge = queries - self._centre, penalty * self._spread
-        explained = (centred @ self._axes.T) ** 2 @ (self._values / (self._values + ridge))
-        return 1 / self._count + np.maximum(np.square(centred).sum(-1) - explained, 0) / ridge
+        terms = self.variance_formula(penalty)
+        centred = queries - terms.centre
+        explained = (centred @ terms.axes.T) ** 2 @ terms.explained
+        return terms.floor + np.maximum(np.square(centred).sum(-1) - explained, 0) / terms.ridge
+
+    def variance_formula(self, penalty: float) -> VarianceFormula:
+        """Return the arrays from which `variance` is computed."""
+        ridge = penalty * self._spread
+        explained = self._values / (self._values + ridge)
+        return VarianceFormula(self._centre, self._axes, explained, ridge, 1 / self._count)

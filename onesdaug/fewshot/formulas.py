@@ -1,0 +1,74 @@
+"""A fitted classifier as plain arrays, from which `onesdaug pack` writes it as ONNX.
+
+Each formula scores one feature vector, of an image that has no views.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class ScoreFormula:
+    """A head's scores: `rows @ (x - centre) + bias + prior_weight * softmax(prior_rows @ x)`."""
+
+    rows: np.ndarray
+    """(classes, width)."""
+    bias: np.ndarray
+    takes_unit: bool = True
+    """Whether x is the features at length 1, or as they are."""
+    centre: np.ndarray | None = None
+    """Subtracting it first keeps large features accurate in FP32."""
+    prior_rows: np.ndarray | None = None
+    prior_weight: float = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class VarianceFormula:
+    """`floor + max(|c|² - explained @ (axes @ c)², 0) / ridge`, where c is x less `centre`."""
+
+    centre: np.ndarray
+    axes: np.ndarray
+    explained: np.ndarray
+    ridge: float
+    floor: float
+
+
+@dataclass(frozen=True, eq=False)
+class NoveltyFormula:
+    """`1 / (1 + exp(match) * max(p, 0) / sqrt(penalty * variance))`, for the best prediction p.
+
+    The predictions are `lead * scores`. `match` is the best class's entry of `name_match`, or 0.
+    """
+
+    scores: ScoreFormula
+    lead: float
+    variance: VarianceFormula
+    penalty: float
+    name_match: ScoreFormula | None
+
+
+@dataclass(frozen=True, eq=False)
+class NamesAloneFormula:
+    """How the names divide the probability when some classes have no photo: see `NamesAlone`."""
+
+    rows: np.ndarray
+    """(classes, width): the logits by name, of features at length 1."""
+    has_photos: np.ndarray
+    handicap: float
+
+
+@dataclass(frozen=True, eq=False)
+class ClassifierFormula:
+    """All that gives an image's probabilities, and its novelty and distance."""
+
+    scores: ScoreFormula | None
+    """Of the classes that have photos. None if there are fewer than two."""
+    scale: float
+    """The factor that makes those scores logits."""
+    names_alone: NamesAloneFormula | None
+    novelty: NoveltyFormula | None
+    directions: np.ndarray
+    """(classes, width): the vectors of length 1 from which `distance` is measured."""

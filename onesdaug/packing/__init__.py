@@ -1,0 +1,1 @@
+"""Writing a classifier as one standard ONNX file. It needs no torch."""

@@ -1,0 +1,94 @@
+"""Comparing a packed model with `classify`, one stage at a time.
+
+A grey level of rounding can change a close answer, so the final scores alone would need a loose
+tolerance. Each stage is instead compared with what `classify` makes of the stage before it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from onesdaug.engines.compare import relative_error
+from onesdaug.engines.loading import probe_tolerance
+from onesdaug.engines.ort import plain_session
+from onesdaug.errors import NumericalError
+from onesdaug.fewshot.predictor import Predictor
+from onesdaug.inputs.images import fit
+from onesdaug.packing.model import PackedModel
+from onesdaug.runtime.chain import Chain, Embedding, PreparedImage
+
+_SCORE_TOLERANCE = 0.005
+_PIXEL_TOLERANCE = 0.02
+"""The share of pixels that may be over a grey level off, as at the box filter's exact ties."""
+
+
+@dataclass(frozen=True)
+class PackingCheck:
+    """How the packed model's answers compare with those of `classify`."""
+
+    images: int
+    same_answers: int
+    """The number of images with the same label, or that both call unknown."""
+    largest_difference: float
+    """The largest difference in any class's probability."""
+
+
+def check_model(
+    packed: PackedModel,
+    chain: Chain,
+    predictor: Predictor,
+    threshold: float | None,
+    images: Iterable[Image.Image],
+) -> PackingCheck:
+    """Run the model in ONNX Runtime, and raise `NumericalError` if any stage disagrees."""
+    encode, how = chain.bundle.manifest.graphs["encode"], chain.bundle.preprocessing
+    session = plain_session(packed.to_bytes(with_stages=True), encode)
+    names, settings = ["scores", "unknown", *packed.stages], predictor.settings.replace(views=0)
+    same, differences = 0, []
+    for image in images:
+        picture = fit(image, how)
+        given = np.asarray(image) if "picture" in packed.stages else picture
+        outputs = session.run(None, {"image": given[None]})
+        found = {name: rows[0] for name, rows in zip(names, outputs, strict=True)}
+        own_picture = found.get("picture", picture)
+        off = np.abs(own_picture.astype(int) - picture) > 1
+        _expect("resize", float(off.mean()), _PIXEL_TOLERANCE)
+
+        pictures = [picture] if np.array_equal(own_picture, picture) else [picture, own_picture]
+        embedded = list(chain.embed([PreparedImage(one, None) for one in pictures], settings))
+        # Both runtimes may be a probe's tolerance from the original model, on opposite sides.
+        tolerance = 2 * probe_tolerance(encode, chain.run_info.precisions["encode"])
+        _expect("encoder", relative_error(found["features"], embedded[-1].features[0]), tolerance)
+
+        whole, from_features = predictor.answers(
+            [embedded[0], Embedding(found["features"][None], [])]
+        )
+        _expect(
+            "head", _difference(found["scores"], from_features.scores.values()), _SCORE_TOLERANCE
+        )
+        for name in packed.stages.keys() & {"distance", "novelty"}:
+            _expect(
+                name, _difference(found[name], [getattr(from_features, name)]), _SCORE_TOLERANCE
+            )
+
+        label = None if found["unknown"] else predictor.classes[found["scores"].argmax()]
+        same += label == (None if whole.is_unknown(threshold) else whole.label)
+        differences.append(_difference(found["scores"], whole.scores.values()))
+    return PackingCheck(len(differences), same, max(differences))
+
+
+def _difference(found: np.ndarray, expected: Iterable[float]) -> float:
+    return float(np.abs(found - np.array(list(expected))).max())
+
+
+def _expect(stage: str, error: float, tolerance: float) -> None:
+    if not error <= tolerance:
+        raise NumericalError(
+            f"The packed model's {stage} is off by {error:.2g} from that of `classify`, past the "
+            f"tolerance of {tolerance:.2g}, so no file was written. Upgrade ONNX Runtime, or "
+            "export the bundle with --precision fp32."
+        )
