@@ -30,7 +30,7 @@ def write_resize(op: NodeWriter, image: ir.Value, how: Preprocessing) -> ir.Valu
     def rounded(values: ir.Value) -> ir.Value:
         return op("Clip", op("Floor", op("Add", values, 0.5)), 0, 255)
 
-    # Pillow resizes across and then down, and rounds to grey levels after each pass.
+    # Pillow rounds to grey levels after each pass. It goes across first, except on tall images.
     (down, rows_inside), (across, columns_inside) = matrix(0), matrix(1)
     levels = rounded(op("MatMul", levels, op("Transpose", across, perm=[1, 0])))
     levels = rounded(op("MatMul", down, levels))

@@ -67,10 +67,14 @@ def page(found: Accuracy, layout: Layout) -> Iterator[str | Table]:
         }
         if layout != "gate" and found.settings.gate >= 1:
             del columns["queries augmented"]
+        if not any(row.query_views or row.support_views for row in found.rows):
+            del columns["views"]
+        if len(found.rows) == 1:
+            del columns["gain"], columns["over images"]
         yield Table(list(columns), [[cell(row) for cell in columns.values()] for row in found.rows])
     if found.chosen:
         counts = ", ".join(f"{name} in {count:,}" for name, count in found.chosen.items())
-        yield f"The auto head's choices, by episodes without views: {counts}."
+        yield f"The auto head's choices in the plain row, by episodes: {counts}."
     if split := found.split:
         yield (
             "A vote of the original and one view, on query-prototype pairs. The plain risk is "
@@ -78,10 +82,11 @@ def page(found: Accuracy, layout: Layout) -> Iterator[str | Table]:
         )
         named = terms(split)
         yield Table(list(named), [[f"{mean:+.2f} ± {ci:.2f}" for mean, ci in named.values()]])
-    yield (
-        "In percent, with 95% intervals over episodes. A gain is paired with the plain row, and "
-        "its interval over images says how far it may carry to others."
+    of_gains = (
+        " A gain is paired with the plain row, and its interval over images says how far it may "
+        "carry to others."
     )
+    yield "In percent, with 95% intervals over episodes." + of_gains * (len(found.rows) > 1)
 
 
 def adaptation_page(found: dict[str, Any]) -> Iterator[str | Table]:

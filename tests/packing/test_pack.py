@@ -102,12 +102,12 @@ def test_the_file_is_standard_and_has_the_documented_interface(edge_bundle):
 
 
 def test_openvino_runs_it_too(edge_bundle):
-    from onesdaug.engines.openvino import openvino
+    from onesdaug.engines.openvino import ov
 
     onesdaug = commands_for(edge_bundle)
     onesdaug("enroll photos --out c.zip --threshold auto --accept 0.6").succeeded()
     onesdaug("pack c.zip --out m.onnx").succeeded()
-    compiled = openvino.Core().compile_model("m.onnx", "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    compiled = ov.Core().compile_model("m.onnx", "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     found = compiled(np.asarray(Image.open("new/3.png"))[None])
     assert found["scores"] == pytest.approx(packed_answers("m.onnx", ["new/3.png"])[1], abs=0.01)
 

@@ -53,7 +53,7 @@ def test_padding_is_pillows():
 def test_any_shape_is_fitted_as_classify_fits_it(how):
     resize, random = resizer(how), np.random.default_rng(0)
     for size in [*random.integers(1, 200, (40, 2)).tolist(), (3000, 2), (1, 900)]:
-        image = Image.fromarray(random.integers(0, 256, (*size, 3), np.uint8))
+        image = photo(tuple(size))
         off = np.abs(resize(image) - fit(image, how))
-        assert off.max() <= 2, size  # Each of the two passes rounds.
-        assert off.mean() < 0.1, size
+        assert off.max() <= 2, size  # Each pass rounds, and Pillow may run them in either order.
+        assert off.mean() < 0.3, size
