@@ -4,10 +4,13 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 from string import Template
 
+import cv2
+import numpy as np
 import pytest
 from typer.main import get_command
 
@@ -21,10 +24,11 @@ from tests.support.servers import serving
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 TOO_BIG = re.compile(
-    r"--target trt|^build|--ray|--random-weights|--against|facebook/|miniimagenet|fashion|grocery"
-    r"|DATASET|--bundle (strong|conditioner|paper)|\.pth|--recipe (pocket|edge)|--descri"
+    r"--target trt|^build|--ray|--random-weights|--against|facebook/|miniimagenet|fashion"
+    r"|grocery/\S+csv|DATASET|--bundle (strong|conditioner|paper)|\.pth|--recipe (pocket|edge)|--descri"
 )
 """These need a GPU, a download or a large dataset, or are run by the fixtures."""
+TESTED_APART = {"tutorial.md", "python.md"}
 SHORTER = {
     "infer": "--steps 1",
     "enroll": "--steps 1",
@@ -82,10 +86,8 @@ def readers_folder(cpu_bundle, enrolled, tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh", "python")])
-def test_a_pages_examples_run_in_order(page, readers_folder, enrolled):
-    if page == "serving.md":
-        shutil.copy(enrolled, "classes.zip")
+def run_page(page):
+    """Run a page's commands and Python blocks, and return the names that they defined."""
     names = {}
     with ExitStack() as stack:
         for language, block in blocks(page, "sh", "python"):
@@ -109,6 +111,54 @@ def test_a_pages_examples_run_in_order(page, readers_folder, enrolled):
                     keys = [words[0], *["--pool"] * (words[0] == "eval" and "--pool" in words)]
                     keys = [] if "--classes" in words else keys
                     run(*words, *" ".join(SHORTER.get(k, "") for k in keys).split()).succeeded()
+    return names
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "sh", "python") and page not in TESTED_APART]
+)
+def test_a_pages_examples_run_in_order(page, readers_folder, enrolled):
+    if page == "serving.md":
+        shutil.copy(enrolled, "classes.zip")
+    run_page(page)
+
+
+def test_the_tutorial_ends_with_a_packed_model_that_knows_a_kiwi(
+    edge_bundle, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(edge_bundle.folder, "onesdaug-bundle")
+    for product, stand_in in (("Fruit/Kiwi", "sneaker"), ("Vegetables/Leek", "dress")):
+        for split in ("train", "test"):
+            folder = Path("grocery", split, product)
+            folder.mkdir(parents=True)
+            for number in range(1, 6):
+                garment(stand_in, number).save(folder / f"{folder.name}_{number:03}.jpg")
+    run_page("tutorial.md")
+    assert capsys.readouterr().out.splitlines()[-1] == "Kiwi"
+    assert Path("mistakes.html").is_file()
+
+
+def test_the_python_page_classifies_video_frames_in_rgb(readers_folder):
+    video = cv2.VideoWriter("video.avi", cv2.VideoWriter_fourcc(*"MJPG"), 5, (32, 32))
+    red_in_bgr = np.full((32, 32, 3), (0, 0, 255), np.uint8)
+    for _ in range(3):
+        video.write(red_in_bgr)
+    video.release()
+    names = run_page("python.md")
+    assert len(names["labels"]) == 3
+    np.testing.assert_allclose(names["rgb"][16, 16], (255, 0, 0), atol=3)
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")
+def test_systemd_accepts_the_unit(tmp_path):
+    unit = blocks("deploying.md", "ini")[0][1]
+    check_options(re.search(r"(?m)^ExecStart=\S+ (.*)", unit)[1].split())
+    file = tmp_path / "onesdaug.service"
+    file.write_text(unit.replace("/opt/onesdaug/.venv", sys.prefix))
+    verified = subprocess.run(["systemd-analyze", "verify", file], capture_output=True, text=True)
+    # A misspelt key is only a warning, which names the file.
+    assert (verified.returncode, file.name in verified.stderr) == (0, False), verified.stderr
 
 
 def test_the_recipe_example_loads(tmp_path):
@@ -122,11 +172,7 @@ def test_every_flag_that_is_named_exists():
         pending += getattr(command, "commands", {}).values()
         known |= {flag for one in command.params for flag in (*one.opts, *one.secondary_opts)}
     of_other_programs = {
-        "--full-size",
-        "--limit",
-        "--list",
-        "--pocket",
-        "--rehearse",
+        "--pools",
         "--system-site-packages",
     }
     for page, path in PAGES.items():

@@ -30,6 +30,6 @@ def demo(
     infer(episode, out / "bundle", report=out / "report.html", seed=seed, as_json=as_json)
     if not as_json:
         show(
-            "One episode can go either way: --seed draws another, and docs/accuracy.md has the "
+            "One episode can go either way: --seed draws another, and docs/results.md has the "
             "mean gain over thousands."
         )
