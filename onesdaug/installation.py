@@ -43,5 +43,7 @@ def requirement(extra: str = "") -> str | None:
     if path and not path.exists():
         return None
     if vcs := origin.get("vcs_info"):
+        # The pip that comes with Python 3.11 refuses a git URL that has no host.
+        url = url.replace("file:///", "file://localhost/", 1)
         return f'"onesdaug{extras} @ {vcs["vcs"]}+{url}@{vcs["commit_id"]}"'
     return f'"{path}{extras}"' if path else f'"onesdaug{extras} @ {url}"'

@@ -43,6 +43,11 @@ def test_a_git_url_keeps_its_commit(installed_from):
     assert install_command("pack").endswith(expected)
 
 
+def test_a_local_git_url_gets_the_host_that_older_pips_need(installed_from, tmp_path):
+    installed_from(url=tmp_path.as_uri(), vcs_info={"vcs": "git", "commit_id": "abc123"})
+    assert install_command("pack").endswith(f'@ git+file://localhost{tmp_path}@abc123"')
+
+
 def test_another_environments_pip_is_not_suggested(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     assert install_command("cpu").startswith(f"{sys.executable} -m pip install ")
