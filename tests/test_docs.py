@@ -25,7 +25,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 TOO_BIG = re.compile(
     r"--target trt|^build|--ray|--random-weights|--against|facebook/|miniimagenet|fashion"
-    r"|grocery/\S+csv|DATASET|--bundle (strong|conditioner|paper)|\.pth|--recipe (pocket|edge)|--descri"
+    r"|grocery/\S+csv|DATASET|--bundle (strong|conditioner|paper)|\.pth|--recipe (pocket|edge)"
+    r"|--descri"
 )
 """These need a GPU, a download or a large dataset, or are run by the fixtures."""
 TESTED_APART = {"tutorial.md", "python.md"}
