@@ -211,7 +211,7 @@ def describe(chain: Chain, settings: Settings, fit: HeadFit | None = None) -> di
         "device": chain.run_info.device,
         "precision": chain.run_info.precision(views=settings.views > 0),
         "weights": chain.bundle.manifest.weights,
-        "noise": settings.noise if chain.bundle.manifest.recipe.generates else 0.0,
+        "noise": settings.noise,
         "steps": chain.steps(settings),
         "seed": settings.seed,
         "settings": settings.model_dump(),

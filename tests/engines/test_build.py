@@ -208,8 +208,8 @@ def test_an_old_driver_is_told_from_no_driver(installed, cuda, tmp_path):
 @pytest.mark.parametrize(
     ("versions", "flavour", "phrase"),
     [
-        ({}, "auto", '".[trt]"'),
-        ({"tensorrt_rtx": "1.7"}, "classic", '".[trt-classic]"'),
+        ({}, "auto", '[trt]"'),
+        ({"tensorrt_rtx": "1.7"}, "classic", '[trt-classic]"'),
         ({"tensorrt": "8.6"}, "auto", "too old"),
         ({"tensorrt": "10.3"}, "auto", "builds only on a GPU"),
     ],

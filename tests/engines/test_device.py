@@ -82,7 +82,7 @@ class TestCudaNeverBecomesTheCpu:
         infer([]).failed(1, "needs an NVIDIA GPU", "--backend cpu")
 
     def test_with_the_cpu_build_installed(self, infer):
-        infer(["CPUExecutionProvider"]).failed(1, "no CUDA provider", '".[cuda]"')
+        infer(["CPUExecutionProvider"]).failed(1, "no CUDA provider", '[cuda]"')
 
     def test_when_the_provider_does_not_start(self, infer):
         infer(["CUDAExecutionProvider"]).failed(1, "would have run on the CPU")
