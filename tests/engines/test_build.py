@@ -11,6 +11,7 @@ from onesdaug.bundle import Bundle
 from onesdaug.engines import build, tensorrt
 from onesdaug.engines.cards import RTX_CARDS
 from onesdaug.errors import BackendError, InputError
+from onesdaug.installation import install_command
 from onesdaug.progress import SILENT
 from tests.support.builder import builder_log
 from tests.support.commands import run, run_without_torch_or_network
@@ -208,8 +209,8 @@ def test_an_old_driver_is_told_from_no_driver(installed, cuda, tmp_path):
 @pytest.mark.parametrize(
     ("versions", "flavour", "phrase"),
     [
-        ({}, "auto", '[trt]"'),
-        ({"tensorrt_rtx": "1.7"}, "classic", '[trt-classic]"'),
+        ({}, "auto", install_command("trt")),
+        ({"tensorrt_rtx": "1.7"}, "classic", install_command("trt-classic")),
         ({"tensorrt": "8.6"}, "auto", "too old"),
         ({"tensorrt": "10.3"}, "auto", "builds only on a GPU"),
     ],

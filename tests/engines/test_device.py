@@ -5,6 +5,7 @@ import pytest
 from onesdaug.engines.base import Buffer
 from onesdaug.engines.compare import relative_error
 from onesdaug.engines.loading import load_engine, open_device
+from onesdaug.installation import install_command
 from tests.support.commands import run
 
 
@@ -82,7 +83,7 @@ class TestCudaNeverBecomesTheCpu:
         infer([]).failed(1, "needs an NVIDIA GPU", "--backend cpu")
 
     def test_with_the_cpu_build_installed(self, infer):
-        infer(["CPUExecutionProvider"]).failed(1, "no CUDA provider", '[cuda]"')
+        infer(["CPUExecutionProvider"]).failed(1, "no CUDA provider", install_command("cuda"))
 
     def test_when_the_provider_does_not_start(self, infer):
         infer(["CUDAExecutionProvider"]).failed(1, "would have run on the CPU")
