@@ -4,12 +4,18 @@ The supported interface is the `onesdaug` command and the names in `__all__`. Th
 package are internal.
 """
 
+import os
 from typing import TYPE_CHECKING
 
 from onesdaug.errors import InputError, OnesdaugError
 
 if TYPE_CHECKING:
     from onesdaug.api import Augmenter, Classifier, LoadedBundle, Result, load_bundle
+
+# These libraries read their switch for telemetry as they are imported, and any module may be the
+# first to import them.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 __version__ = "0.1.0"
 __all__ = [

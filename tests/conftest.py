@@ -7,7 +7,6 @@ import pytest
 from filelock import FileLock
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # Read on import. No test may need the network.
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.pop("ONESDAUG_BUNDLE", None)
 os.environ.pop("ONESDAUG_DEBUG", None)
 if os.environ.get("PYTEST_XDIST_WORKER"):

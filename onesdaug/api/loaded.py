@@ -15,7 +15,6 @@ from pathlib import Path
 from typing_extensions import override
 
 from onesdaug.bundle import Bundle
-from onesdaug.bundle.caveats import caveat
 from onesdaug.bundle.manifest import Target
 from onesdaug.engines.table import backend_info
 from onesdaug.errors import InputError, OnesdaugError, naming_arguments
@@ -155,8 +154,6 @@ def load_bundle(
         backend_info(backend)
     path = Path(folder or os.environ.get("ONESDAUG_BUNDLE") or "onesdaug-bundle").absolute()
     bundle = Bundle.open(path)
-    if bundle.manifest.weights == "random":
-        warnings.warn(str(caveat(bundle.manifest)), stacklevel=2)
     return LoadedBundle(
         partial(Chain, bundle, backend, batch_size, PythonWarnings(), compile=compile),
         partial(load_bundle, path, backend=backend, batch_size=batch_size, compile=compile),

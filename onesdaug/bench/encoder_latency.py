@@ -50,6 +50,7 @@ class EncoderLatency(Schema):
     backend: str
     host: str
     weights: str
+    random_graphs: tuple[str, ...]
     encoder: str
     size: int
     threads: int | None
@@ -125,6 +126,7 @@ def measure_encoder_latency(
         backend=first.about.backend,
         host=describe_host(),
         weights=bundle.manifest.weights,
+        random_graphs=bundle.manifest.random_graphs,
         encoder=bundle.manifest.recipe.encoder.model,
         size=how.crop,
         threads=threads,

@@ -55,7 +55,9 @@ class OurEncoder(EncoderSystem):
 
     def __init__(self, bundle: Bundle, job: BenchJob, progress: Progress) -> None:
         self._settings = bundle.settings(views=0)
-        self._chain = Chain(bundle, job.target, job.batch_size, progress, compile=job.compile)
+        self._chain = Chain(
+            bundle, job.target, job.batch_size, progress, compile=job.compile, allow_random=True
+        )
         self.about = describe_chain(self._chain)
 
     @override

@@ -69,6 +69,7 @@ class Latency(Schema):
     backend: str
     host: str
     weights: str
+    random_graphs: tuple[str, ...]
     recipe: str
     size: int
     upsampling: str
@@ -86,6 +87,8 @@ class Latency(Schema):
     """The same overhead for classifying an image, which also resizes it for the encoder."""
     upscale_seconds: dict[int, float]
     """The upscaler's time, by its input side. `LatencyRow.seconds` does not include it."""
+    peer_upscale_seconds: dict[str, dict[int, float]]
+    """The same for each peer that runs the bundle's upscaler."""
     published_setup: str | None
 
 
@@ -144,7 +147,7 @@ def _baseline(bundle: Bundle, settings: Settings, levels: Sequence[float]) -> di
     recipe, paper = bundle.manifest.recipe, load_recipe("paper")
     levers = {"sampler", "steps", "guided_share", "reuse_interval"}
     without = settings.replace(**paper.defaults.model_dump(include=levers))
-    if without == settings and recipe.vae.model == recipe.lora.model == NONE:
+    if without == settings and recipe.lora.model == NONE and not bundle.manifest.has_tiny_vae:
         return None
     if without.guidance == 1:
         without = without.replace(guidance=paper.defaults.guidance)
@@ -157,8 +160,8 @@ def _check_peers(peers: list[str], levels: list[NoiseLevel], optimum_python: Pat
     for name in peers:
         if name not in PEERS:
             raise InputError(f"--against takes {', '.join(PEERS)} (got {name!r}).")
-    if peers and not all(level.steps for level in levels):
-        raise InputError("A peer needs at least one step. Leave out the noise level 0.")
+    if "optimum" in peers and not all(level.steps for level in levels):
+        raise InputError("Optimum needs at least one step. Leave out the noise level 0.")
     if peers:
         require("export", "Running a peer")
     if "openvino" in peers:
@@ -229,6 +232,7 @@ def _summarise(bundle: Bundle, job: BenchJob, turns: BenchRounds, progress: Prog
         backend=first.about.backend,
         host=describe_host(),
         weights=bundle.manifest.weights,
+        random_graphs=bundle.manifest.random_graphs,
         recipe=recipe.name,
         size=recipe.generator.size,
         upsampling=recipe.generator.upsampling,
@@ -242,5 +246,10 @@ def _summarise(bundle: Bundle, job: BenchJob, turns: BenchRounds, progress: Prog
         runtime_seconds=first.apart[RUNTIME],
         runtime_seconds_with_encoder=first.apart[RUNTIME_WITH_ENCODER],
         upscale_seconds={side: first.apart[str(side)] for side in recipe.upscaler_sides},
+        peer_upscale_seconds={
+            name: {int(side): seconds for side, seconds in rounds[0].apart.items()}
+            for name, rounds in found.items()
+            if name != OURS and rounds[0].apart
+        },
         published_setup=PUBLISHED_SETUP if published else None,
     )

@@ -72,8 +72,11 @@ class OurChain(System):
     """onesdaug's own view generation, as a system for the bench to time."""
 
     def __init__(self, bundle: Bundle, job: BenchJob, progress: Progress) -> None:
-        self._bundle, self._job = bundle, job
-        self._open = partial(Chain, bundle, job.target, progress=progress, compile=job.compile)
+        self._bundle = bundle
+        self._open = partial(
+            Chain, bundle, job.target, progress=progress, compile=job.compile, allow_random=True
+        )
+        self._longest = max(job.levels, key=lambda level: level.steps)
         self._chain: Chain | None = None
         self.about = describe_chain(self._chain_for(1))
         denoise = bundle.manifest.graphs["denoise"]
@@ -98,15 +101,15 @@ class OurChain(System):
     @override
     def tflop(self, level: NoiseLevel) -> float:
         graphs = self._bundle.manifest.graphs
-        total = sum(graphs[name].tflop for name in ("condition", "perturb", "decode"))
+        once = ["perturb", "decode", *["condition"] * bool(level.steps)]
         assert self._chain is not None
         plan = self._chain.view_generator.schedule.plan(level.settings)
-        return total + denoising_tflop(graphs, plan)
+        return sum(graphs[name].tflop for name in once) + denoising_tflop(graphs, plan)
 
     @override
     def apart(self, repeats: Repeats) -> dict[str, float]:
         """Time the runtime's overhead at the level with the most steps, and each upscaler."""
-        recipe, level = self._bundle.manifest.recipe, max(self._job.levels, key=lambda x: x.steps)
+        recipe, level = self._bundle.manifest.recipe, self._longest
         images = sample_images(recipe.generator.size, 1)
         with InstantChain(self._bundle, batch_size=1) as instant:
             runs: dict[str, Callable[[], object]] = {
@@ -139,7 +142,7 @@ class OurChain(System):
             self.close()
             self._chain = self._open(batch)
             try:
-                _ = self._chain.view_generator
+                self._chain.view_generator.configure(self._longest.settings)
             except BaseException:
                 self.close()
                 raise

@@ -71,6 +71,11 @@ class BenchJob(Schema):
     on_gpu: bool | None = None
     """Whether onesdaug ran on a GPU. A peer must run in the same place."""
 
+    @property
+    def denoises(self) -> bool:
+        """Whether any level has steps. If none has, no system loads its UNet or its adapter."""
+        return any(level.steps for level in self.levels)
+
 
 class SystemInfo(Schema):
     """What a timed system ran on: its backend, device, precision and library versions."""
@@ -235,7 +240,8 @@ def _warm_up(system: System, images: list[Image.Image], levels: list[NoiseLevel]
         ),
         steps=steps,
     )
-    for level in [short, *(2 * levels if system.about.on_gpu else [])]:
+    first = short if any(level.steps for level in levels) else levels[0]
+    for level in [first, *(2 * levels if system.about.on_gpu else [])]:
         system.generate(images, level, no_lap)
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
 
 from onesdaug.bundle.manifest import Manifest
-from onesdaug.errors import for_caller
 from onesdaug.files import DATA, file_digest, key_of
 
 
@@ -15,15 +15,20 @@ def _pocket_digest(folder: str, weights: str) -> str:
     return key_of([file_digest(file) for file in files])
 
 
+def describe_weights(random_graphs: Sequence[str]) -> str:
+    """Return the phrase by which a report says which graphs, if any, have random weights."""
+    return f"random weights in {', '.join(random_graphs)}" if random_graphs else "trained weights"
+
+
 def caveat(manifest: Manifest) -> str | None:
     """Return the warning for a bundle with random or pocket-model weights, or else None.
 
     The pocket model is recognised by its weights, so a copy under another name is too.
     """
-    if manifest.weights == "random":
+    if manifest.random_graphs:
         return (
-            "THIS BUNDLE HAS RANDOM WEIGHTS. It is for timing, and its predictions mean nothing. "
-            f"Export {for_caller('without --random-weights', 'trained weights')} to classify."
+            f"This bundle has {describe_weights(manifest.random_graphs)}. Those graphs serve for "
+            "timing only, and a run that needs one is refused."
         )
     digests = manifest.weight_digests
     conditioner = _pocket_digest("adapter/models/image_encoder", "model.safetensors")

@@ -21,6 +21,8 @@ from onesdaug.bundle.manifest import (
     Preprocessing,
     StoredFile,
 )
+from onesdaug.bundle.random_weights import DENOISING, graphs_of, replaceable_models
+from onesdaug.bundle.recipe import Role
 from onesdaug.bundle.settings import Settings
 from onesdaug.errors import InputError, for_caller, option
 from onesdaug.files import file_digest, key_of, write_atomically
@@ -53,6 +55,8 @@ class Bundle:
                 f"{path} has been altered, and no longer describes its graphs. Copy the bundle "
                 "again, or repeat its export with the options that you want."
             )
+        if manifest.weights == "random" and manifest.format_version < 4:
+            manifest = _with_random_parts(manifest)
         return cls(folder, manifest)
 
     def save(self) -> None:
@@ -161,6 +165,26 @@ class Bundle:
             )
         return settings
 
+    def refuse_random(self, graphs: Iterable[str]) -> None:
+        """Raise `InputError` if any of these graphs, which a result needs, has random weights."""
+        random = self.manifest.random_graphs
+        if not (needed := [name for name in graphs if name in random]):
+            return
+        remedy = "Export it with trained weights"
+        if DENOISING.issuperset(needed) and {"encode", "perturb"}.isdisjoint(random):
+            remedy += f", or give {option('noise', 0)}"
+        elif "encode" not in random:
+            remedy += f", or give {option('views', 0)}"
+        raise InputError(
+            f"The bundle at {self.folder} has random weights in {', '.join(random)}, so this run's "
+            f"result would mean nothing. {remedy}. To time the bundle, use `onesdaug bench`."
+        )
+
+    def check_trained(self, settings: Settings) -> None:
+        """Refuse settings with which every image would go through a graph of random weights."""
+        graphs = ["encode", *["perturb", "decode"] * bool(settings.views)]
+        self.refuse_random([*graphs, *(DENOISING if settings.views and settings.noise else ())])
+
     def path(self, file: StoredFile, *, verify: bool = False) -> Path:
         """Return a stored file's path, after checking its size, and its digest if `verify`."""
         fault = fault_in(self.folder, file, verify=verify)
@@ -183,6 +207,19 @@ class Bundle:
         """Read the weights of the head that came with the encoder. Most encoders have none."""
         stored = self.manifest.graphs["encode"].head
         return self.arrays(stored) if stored else {}
+
+
+def _with_random_parts(manifest: Manifest) -> Manifest:
+    """Work out which parts are random, which manifests before version 4 do not say."""
+    models = replaceable_models(manifest.recipe)
+    # A student of random weights had its teacher's warning.
+    untrained: list[Role] = ["encoder", *models] if manifest.teacher_caveat else [*models]
+    return manifest.model_copy(
+        update={
+            "random_models": tuple(sorted(models)),
+            "random_graphs": graphs_of(manifest.recipe, untrained),
+        }
+    )
 
 
 def _with_generator() -> str:

@@ -9,13 +9,15 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import Field, field_validator, model_validator
 
-from onesdaug.bundle.recipe import Filter, Fit, Recipe
+from onesdaug.bundle.recipe import Filter, Fit, Recipe, Role
 from onesdaug.files import file_digest
 from onesdaug.schema import ExtendedSchema, Schema
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST = "manifest.json"
 LARGE_BATCH = 4
+FP16_LIMIT = 65504 / 2
+"""Half of FP16's range, to leave room for images that drive a network harder than the samples."""
 HEALTH = "health"
 """An output of every graph: one number an image, which is finite only if that image's result is."""
 SHALLOW = "denoise-shallow"
@@ -28,7 +30,7 @@ Target = str
 Form = Literal["cpu", "gpu"]
 FORMS: tuple[Form, ...] = get_args(Form)
 Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
-"""A `bf16` graph is stored in FP32, and its networks run in BF16 where the processor has it."""
+"""A `bf16` graph is stored in FP32, and its networks run in 16 bits where those are faster."""
 EIGHT_BITS: tuple[Precision, ...] = ("int8", "fp8")
 Int8Form = Literal["signed", "unsigned", "requantised"]
 GraphName = Annotated[str, Field(pattern=r"^[a-z]+(-\d+|-[a-z]+)?$")]
@@ -221,9 +223,14 @@ class EngineRecord(Schema):
 class Manifest(Schema):
     """The contents of `manifest.json`: a bundle's recipe, graphs, engines and weight digests."""
 
-    format_version: Literal[1, 2, 3] = 3
+    format_version: Literal[1, 2, 3, 4] = 4
     target: Annotated[Target, Field(pattern=r"^[a-z]{1,20}$")]
     weights: Literal["trained", "random"]
+    """It is `random` if any graph is."""
+    random_models: tuple[Role, ...] = ()
+    """The models that were built with random weights, and not loaded."""
+    random_graphs: tuple[GraphName, ...] = ()
+    """The graphs whose outputs mean nothing. They run only to be timed or checked."""
     teacher_caveat: str | None = None
     """For an encoder from `distill`: the warning that went with its teacher's weights."""
     recipe: Recipe
@@ -241,6 +248,11 @@ class Manifest(Schema):
         if not sizes or len(known) < len(sizes):
             return None
         return sum(weights for weights, _ in known) + max(block for _, block in known)
+
+    @property
+    def has_tiny_vae(self) -> bool:
+        """Whether its VAE is an `AutoencoderTiny`, which draws no noise of its own."""
+        return "vae_noise" not in self.graphs["perturb"].inputs
 
     @model_validator(mode="after")
     def _complete(self) -> Manifest:

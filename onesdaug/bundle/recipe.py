@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field
 
@@ -33,6 +33,8 @@ NONE = "none"
 PAPER_RECIPES = ("paper", "fast", "turbo")
 """The built-in recipes that run the paper's chain, with or without its shortcuts."""
 
+Role = Literal["encoder", "generator", "adapter", "vae", "lora", "upscaler"]
+"""What a model is for. Each is the name of a recipe's section, and of an option of `export`."""
 ModelName = Annotated[str, Field(min_length=1)]
 Filter = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
 Fit = Literal["crop", "squash", "pad"]
@@ -87,7 +89,7 @@ class VaeRecipe(Schema):
     """An optional replacement for the generator's VAE."""
 
     model: ModelName = NONE
-    """A tiny VAE in the place of the generator's own."""
+    """An `AutoencoderKL` or a tiny VAE, in the place of the generator's own."""
 
 
 class LoraRecipe(Schema):
@@ -161,6 +163,14 @@ class Recipe(Schema):
             return []
         return sorted({min(side, self.small_side) for side in self.upscaler.sizes})
 
+    @property
+    def models(self) -> dict[Role, str]:
+        """The hub id, path or URL of each model that it uses."""
+        used: list[Role] = ["encoder"]
+        used += ["generator", "adapter", "vae", "lora"] if self.generates else []
+        used += ["upscaler"] if self.upscaler_sides else []
+        return {role: spec for role in used if (spec := getattr(self, role).model) != NONE}
+
     def replace(self, **sections: Mapping[str, object]) -> Recipe:
         """Return a validated copy with some fields of some sections changed. None is no change."""
         given = {
@@ -174,7 +184,7 @@ class Recipe(Schema):
 
 def load_recipe(name: str | Path) -> Recipe:
     """Load a built-in recipe by name, or a TOML file that `extends` a built-in one."""
-    built_in = {path.stem: path for path in sorted(BUILT_IN.glob("*.toml"))}
+    built_in = _built_in_paths()
     if name in built_in:
         return validate(Recipe, _built_in(str(name)), f"Recipe {name}")
     path = Path(name)
@@ -194,6 +204,18 @@ def load_recipe(name: str | Path) -> Recipe:
             "Correct the file or upgrade onesdaug."
         )
     return validate(Recipe, _merge(_built_in(base) | {"name": path.stem}, fields), str(path))
+
+
+def models_named_in(name: str) -> set[Role]:
+    """Return the roles whose models a user's recipe file names. A built-in recipe has none."""
+    if name in _built_in_paths():
+        return set()
+    fields = _read(Path(name))
+    return {role for role in get_args(Role) if "model" in fields.get(role, {})}
+
+
+def _built_in_paths() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(BUILT_IN.glob("*.toml"))}
 
 
 def _built_in(name: str) -> dict[str, Any]:

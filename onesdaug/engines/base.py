@@ -179,6 +179,14 @@ class Backend(ABC):
         """
         return "fp32" if graph.precision == "bf16" else graph.precision
 
+    def can_widen(self, graph: Graph) -> bool:
+        """Return whether the backend chose 16 bits for the graph, and so could use FP32 instead."""
+        return False
+
+    def widen(self, graph: Graph) -> None:
+        """Unload a graph for which `can_widen` is true, and use FP32 when it is loaded again."""
+        raise NotImplementedError
+
     def fp32_advice(self, graph: Graph) -> str:
         """Return a sentence that says how to run the graph in FP32 on this device."""
         return fp32_advice(graph.kind)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 from importlib import import_module
 from typing import Any
 
@@ -59,7 +60,9 @@ def describe_gpu() -> str:
 
 
 def _old_driver(driver: tuple[int, int]) -> OldDriverError:
-    other = ", or install the trt-cu12 or cuda-cu12 extra in a new environment" * (driver[0] == 12)
+    # On Arm, such as a Jetson, there is no TensorRT-RTX or ONNX Runtime for CUDA 12.
+    extras = "trt-classic-cu12" if platform.machine() == "aarch64" else "trt-cu12 or cuda-cu12"
+    other = f", or install the {extras} extra in a new environment" * (driver[0] == 12)
     return OldDriverError(
         f"the NVIDIA driver supports only CUDA {driver[0]}.{driver[1]}, which is too old for the "
         f"installed packages. Update it to release 580 or later{other}"

@@ -57,12 +57,13 @@ class HostMemory(Memory):
         self._blocks.clear()
 
 
-def drop_mapped_pages(path: Path) -> None:
-    """Stop holding a mapped file in memory, on Linux. A page that is read again comes back."""
+def drop_mapped_pages(*paths: Path) -> None:
+    """Stop holding mapped files in memory, on Linux. A page that is read again comes back."""
     if sys.platform != "linux":
         return
+    names = {str(path.resolve()) for path in paths}
     for region in psutil.Process().memory_maps(grouped=False):
-        if region.path == str(path.resolve()) and "w" not in region.perms:
+        if region.path in names and "w" not in region.perms:
             start, end = (int(address, 16) for address in region.addr.split("-"))
             span = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
             ctypes.CDLL(None).madvise(*span, mmap.MADV_DONTNEED)

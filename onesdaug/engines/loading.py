@@ -20,6 +20,8 @@ from onesdaug.progress import SILENT, Progress
 
 BF16_TOLERANCE = 0.1
 """Added to a graph's own tolerance where it runs in BF16, which has 3 bits fewer than FP16."""
+_FP16_TOLERANCE = 0.03
+"""Added where a graph that is stored in FP32 runs in FP16."""
 
 
 def open_device(
@@ -73,13 +75,18 @@ def _open_backend(bundle: Bundle, target: Target, progress: Progress, compile: b
 
 def probe_tolerance(graph: Graph, precision: str) -> float:
     """Return how far a graph may be from its original model, when it runs in this precision."""
+    if precision == "fp16" and graph.precision == "bf16":
+        return graph.tolerance + _FP16_TOLERANCE
     return graph.tolerance + BF16_TOLERANCE * ("bf16" in precision)
 
 
 def load_engine(
     device: Device, bundle: Bundle, name: str, batch: int, progress: Progress = SILENT
 ) -> Engine:
-    """Load a graph. The first time on a device, check its files' digests and run its probe."""
+    """Load a graph. The first time on a device, check its files' digests and run its probe.
+
+    A graph that fails its probe in 16 bits of the backend's own choosing is loaded in FP32.
+    """
     backend, graph = device.backend, bundle.manifest.graphs[name]
     files, precision = backend.files(graph), backend.precision(graph)
     batch = min(batch, graph.max_batch, 2)
@@ -89,23 +96,42 @@ def load_engine(
     stamp = key_of(stats, backend.name, backend.version, backend.device, batch, precision)
     item = Path(files[0].path).parts[1].partition(".")[0]
     stamps = bundle.cache / f"{item}.checked"
-    passed = stamps.read_text("utf-8", "replace").split() if stamps.is_file() else []
+    known = stamps.read_text("utf-8", "replace").split() if stamps.is_file() else []
     progress.update(f"loading {name}")
-    if stamp in passed:
+    if stamp in known:
         return Engine(device, graph)
 
-    for file in files:
-        bundle.path(file, verify=True)
-    engine = Engine(device, graph)
-    progress.update(f"checking {name} against its probe")
+    def remember(outcome: str) -> None:
+        with suppress(OSError):  # A read-only bundle is checked at every load.
+            write_atomically(stamps, "\n".join([*known[-7:], outcome]))
+
+    failed = f"failed-{stamp}"
+    if failed not in known:
+        for file in files:
+            bundle.path(file, verify=True)
+        engine = Engine(device, graph)
+        progress.update(f"checking {name} against its probe")
+        try:
+            _check_probe(engine, bundle, backend, batch)
+        except NumericalError:
+            if not backend.can_widen(graph):
+                raise
+            remember(failed)
+        else:
+            remember(stamp)
+            return engine
+    backend.widen(graph)
+    progress.note(f"{name} fails its probe in {precision}, and runs in {backend.precision(graph)}.")
+    return load_engine(device, bundle, name, batch, progress)
+
+
+def _check_probe(engine: Engine, bundle: Bundle, backend: Backend, batch: int) -> None:
+    graph = engine.graph
     error = probe_error(engine.run_once, graph, bundle.arrays(graph.probe), batch)
-    tolerance = probe_tolerance(graph, precision)
+    tolerance = probe_tolerance(graph, backend.precision(graph))
     if error > tolerance:
         raise NumericalError(
-            f"On {backend.device}, the {name} engine is off by {error:.2g} from its original "
+            f"On {backend.device}, the {graph.name} engine is off by {error:.2g} from its original "
             f"model, past the tolerance of {tolerance:.2g}. {backend.fp32_advice(graph)} "
             f"Or try another {option('backend')}."
         )
-    with suppress(OSError):  # A read-only bundle is checked at every load.
-        write_atomically(stamps, "\n".join([*passed[-7:], stamp]))
-    return engine

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -11,9 +10,6 @@ from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
-
-# A bundle runs with no network, so the telemetry built into the library is turned off.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import onnxruntime as ort
 from typing_extensions import override

@@ -85,6 +85,7 @@ class Accuracy(Schema):
     device: str
     precision: str
     weights: str
+    random_graphs: tuple[str, ...]
     settings: Settings
     computed: int
     rows: list[AccuracyRow]
@@ -227,6 +228,7 @@ def evaluate(
             views=any(row.support_views + row.query_views for row in table)
         ),
         weights=workers.bundle.manifest.weights,
+        random_graphs=workers.bundle.manifest.random_graphs,
         settings=plan.settings,
         computed=features.computed,
         rows=table,

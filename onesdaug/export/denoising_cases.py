@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from diffusers.models.attention_processor import Attention
 from torch import Tensor, nn
+from torch.nn import functional
 
 from onesdaug.bundle.manifest import Graph
 from onesdaug.bundle.recipe import GeneratorRecipe
@@ -16,12 +17,15 @@ from onesdaug.export.denoising import Denoise, Shallow
 from onesdaug.export.precision.half import overlook
 from onesdaug.export.reference_cases import Arrays, ReferenceCase
 from onesdaug.models.adapter import cross_attention_layers
+from onesdaug.models.diffusion.families import V_PREDICTION, other_family
 from onesdaug.models.lookup import GeneratorModels
 from onesdaug.runtime.schedule import Schedule
 
 _GUIDANCE = 3.0
 _ADAPTER_SCALE = 0.8
 _CARRY = 0.25
+_RELATED = 0.4
+"""A cosine similarity that no two unrelated sets of latents reach."""
 
 
 class _JointAttention(nn.Module):
@@ -49,6 +53,20 @@ class _JointAttention(nn.Module):
         value = torch.cat([attn.to_v(text), _ADAPTER_SCALE * self.to_v_ip(image)], 1)
         query, key, value = map(attn.head_to_batch_dim, (attn.to_q(hidden_states), key, value))
         return attn.to_out[0](attn.batch_to_head_dim(attn.get_attention_scores(query, key) @ value))
+
+
+def predicts_velocity(predicted: Tensor, clean: Tensor, noise: Tensor, alpha: float) -> bool:
+    """Return whether a UNet's output follows the velocity, and more closely than the noise.
+
+    Its input was `clean` and `noise`, mixed at this ᾱ. Nothing in a single-file checkpoint need say
+    which of the two it was trained to give. The output of an untrained UNet follows neither.
+    """
+    velocity = alpha**0.5 * noise - (1 - alpha) ** 0.5 * clean
+    to_velocity, to_noise = (
+        float(functional.cosine_similarity(predicted.flatten(), target.flatten(), 0))
+        for target in (velocity, noise)
+    )
+    return to_velocity > max(to_noise, _RELATED)
 
 
 def denoise(
@@ -95,6 +113,8 @@ def denoise(
     def original(i: int) -> dict[str, Tensor]:
         predict(i, len(tables["alphas"]) - 1 if i % 2 else 1)  # Only for its activations.
         latents, (blank, conditioned) = predict(i, time)
+        if predicts_velocity(conditioned, clean[i], noise[i], float(tables["alphas"][time])):
+            raise other_family(recipe.model, V_PREDICTION)
         answers = dict(seen) if recipe.feature_reuse else {}
         for prefix, guidance in (("", _GUIDANCE), (UNGUIDED, 1)):
             taken = scheduler.step((blank + guidance * (conditioned - blank))[None], time, latents)

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from functools import partial
 
-import onnxruntime
-
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.manifest import Graph, Precision, Target, graph_names
 from onesdaug.bundle.recipe import Recipe
+from onesdaug.engines.ort import ort
 from onesdaug.export.precision import quantise
 from onesdaug.export.precision.samples import Samples
 from onesdaug.export.precision.schemes import scheme_for
@@ -38,7 +37,7 @@ class EightBitExport:
         self._scheme = scheme_for(target, precision)
         self._names = [n for n in graph_names(recipe) if n.partition("-")[0] not in store.keep_fp32]
         self._key = key_of(
-            [quantise.VERSION, VERSIONS, onnxruntime.__version__, store.common_key],
+            [quantise.VERSION, VERSIONS, ort.__version__, store.common_key],
             [target, precision, sorted(store.keep_fp32)],
             [[one.identity for one in group] for group in (samples.for_ranges, samples.held_out)],
             [models.digests(), recipe.encoder.of_images, recipe.upscaler_sides],

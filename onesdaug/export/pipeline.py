@@ -8,7 +8,6 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-import onnxruntime
 import torch
 from PIL import Image
 
@@ -26,9 +25,11 @@ from onesdaug.bundle.manifest import (
     Target,
     upscale_graph,
 )
-from onesdaug.bundle.recipe import Recipe
+from onesdaug.bundle.random_weights import graphs_of
+from onesdaug.bundle.recipe import Recipe, Role
 from onesdaug.engines.build import Builder, build_engines
 from onesdaug.engines.cards import fp32_advice
+from onesdaug.engines.ort import ort
 from onesdaug.engines.table import backend_info, choose_precision
 from onesdaug.engines.torch.translate import check_operators
 from onesdaug.errors import InputError
@@ -41,7 +42,7 @@ from onesdaug.export.tables import compute_tables
 from onesdaug.export.writing import ExportRequest, WrittenGraph, write_case
 from onesdaug.files import key_of
 from onesdaug.inputs.decoding import load_image
-from onesdaug.inputs.folders import images_in
+from onesdaug.inputs.folders import walk
 from onesdaug.inputs.images import identity
 from onesdaug.inputs.options import DEFAULTS, ReadOptions
 from onesdaug.inputs.samples import photos
@@ -68,7 +69,7 @@ def export(
     precision: Precision | None = None,
     keep_fp32: Collection[str] = (),
     max_batch: int | None = None,
-    random_weights: bool = False,
+    random: Collection[Role] = (),
     sample_folder: Path | None = None,
     how: ReadOptions = DEFAULTS,
     progress: Progress = SILENT,
@@ -93,7 +94,8 @@ def export(
     range_samples = None
     if precision in EIGHT_BITS:
         large = recipe.generates and recipe.generator.size > _SMALL_SIDE
-        range_samples = find_samples(sample_folder, how, large=large, random_weights=random_weights)
+        for_timing = "encoder" in random  # Every answer depends on the encoder.
+        range_samples = find_samples(sample_folder, how, large=large, random_weights=for_timing)
     # The graphs are traced in FP32 or FP16, and any other precision is made from those.
     default = backend_info(target).precisions[0]
     traced: Precision = "fp16" if (default if range_samples else precision) == "fp16" else "fp32"
@@ -101,7 +103,7 @@ def export(
         samples = _overflow_samples(range_samples, traced)
     else:
         samples = _samples(sample_folder, how)
-    models = find_models(recipe, progress, random_weights=random_weights)
+    models = find_models(recipe, progress, random=random)
     libraries = {name: version(name) for name in _LIBRARIES}
     key = key_of(libraries, traced, [identity(sample) for sample in samples])
 
@@ -131,18 +133,20 @@ def export(
         if tower := models.text_tower:
             graphs.append(store.graph(TEXT, tower.digest, 1, partial(_write_text, tower)))
         teacher = models.teacher
+        untrained: set[Role] = {"encoder"} if teacher and teacher.random_weights else set()
+        untrained.update(random)
         manifest = Manifest(
             target=target,
-            weights="random"
-            if random_weights or (teacher and teacher.random_weights)
-            else "trained",
+            weights="random" if untrained else "trained",
+            random_models=tuple(sorted(random)),
+            random_graphs=graphs_of(recipe, untrained),
             teacher_caveat=teacher.caveat if teacher else None,
             recipe=recipe,
             graphs={graph.name: graph for graph in graphs},
             tables=tables,
             weight_digests=models.digests(),
             libraries=libraries
-            | {"onnxruntime": onnxruntime.__version__, "onesdaug": onesdaug.__version__},
+            | {"onnxruntime": ort.__version__, "onesdaug": onesdaug.__version__},
         )
         bundle = Bundle(folder, manifest)
         if eight_bits:
@@ -184,15 +188,9 @@ def _overflow_samples(samples: Samples, traced: Precision) -> list[Image.Image]:
 def _samples(folder: Path | None, how: ReadOptions) -> list[Image.Image]:
     paths = photos()
     if folder is not None:
-        own = (
-            [path for path in images_in(folder) if how.takes(path.name)] if folder.is_dir() else []
-        )
-        if not 1 <= len(own) <= _MOST_SAMPLES:
-            raise InputError(
-                f"--samples needs a folder with 1 to {_MOST_SAMPLES} images directly in it, and "
-                f"{folder} has {len(own)}."
-            )
-        paths += own
+        if not (own := list(walk(folder, how)) if folder.is_dir() else []):
+            raise InputError(f"--samples needs a folder with images in it, and {folder} has none.")
+        paths += spread(own, _MOST_SAMPLES)
     return [load_image(path, how.bit_depth) for path in paths]
 
 

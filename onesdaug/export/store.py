@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from onesdaug.bundle.folder import fault_in, read_arrays
-from onesdaug.bundle.manifest import Graph, Precision, StoredFile
+from onesdaug.bundle.manifest import FP16_LIMIT, Graph, Precision, StoredFile
 from onesdaug.bundle.workspace import GRAPHS, read_record
 from onesdaug.engines.base import BackendRequest
 from onesdaug.engines.compare import probe_error
@@ -34,7 +34,7 @@ VERSIONS = {
     "upscale": 1,
     "condition": 1,
     "perturb": 1,
-    "denoise": 2,
+    "denoise": 3,
     "decode": 1,
     "encode": 3,
     "text": 1,
@@ -78,7 +78,7 @@ class GraphStore:
             self.progress.note(f"{name}: {graph.usage}")
         if graph.fp32_parts and not kept:
             self.progress.warn(
-                f"{name} would overflow FP16 (limit {half.LIMIT:,.0f}), so this stays in "
+                f"{name} would overflow FP16 (limit {FP16_LIMIT:,.0f}), so this stays in "
                 f"FP32, which is slower: {', '.join(graph.fp32_parts)}."
             )
         return graph

@@ -292,6 +292,7 @@ class Enrolment:
         return cls(header, arrays.pop("features"), arrays)
 
     def _precision_of(self, chain: Chain) -> str:
+        chain.load(self.header.settings.replace(views=0))  # Only then is its precision known.
         return chain.run_info.precision(views=self.header.settings.views > 0)
 
     @cached_property

@@ -206,11 +206,13 @@ class Predictor:
 
 def describe(chain: Chain, settings: Settings, fit: HeadFit | None = None) -> dict[str, object]:
     """Return how predictions are made, as the first fields of each JSON document of them."""
+    chain.load(settings)  # Only then is the precision known.
     return {
         "backend": chain.run_info.backend,
         "device": chain.run_info.device,
         "precision": chain.run_info.precision(views=settings.views > 0),
         "weights": chain.bundle.manifest.weights,
+        "random_graphs": list(chain.bundle.manifest.random_graphs),
         "noise": settings.noise,
         "steps": chain.steps(settings),
         "seed": settings.seed,

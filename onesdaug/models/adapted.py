@@ -25,7 +25,8 @@ class TeacherRecord(Schema):
 
     key: str
     """A hash of the teacher, the pool and the options, by which a finished run is known."""
-    random_weights: bool
+    random_weights: bool = False
+    """True in files that were taught by random weights, which `distill` now refuses."""
     caveat: str | None
     temperature: float
     text_model: str | None

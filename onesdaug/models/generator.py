@@ -18,7 +18,6 @@ from onesdaug.errors import InputError
 from onesdaug.files import key_of
 from onesdaug.models.adapter import IpAdapter, load_adapter
 from onesdaug.models.architectures import FULL_SIZE, compact_upscaler, real_esrgan_state
-from onesdaug.models.diffusion import families
 from onesdaug.models.diffusion.configs import (
     DiffusionConfigs,
     load_tokenizer,
@@ -29,9 +28,9 @@ from onesdaug.models.diffusion.single_file import SingleFile
 from onesdaug.models.lora import PEFT_CONFIG, merge_lora, read_lora
 from onesdaug.models.pretrained.strict import load_strictly
 from onesdaug.models.pretrained.variants import (
-    DIFFUSERS_FILES,
     TRANSFORMERS_FILES,
     choose_files,
+    find_diffusers_model,
     half_names,
 )
 from onesdaug.models.sources import FoundModel, ModelSource
@@ -75,20 +74,18 @@ class GeneratorCheckpoint:
                 "its own. Leave it out."
             )
 
-    def find(
-        self, tiny_vae: FoundModel[AutoencoderTiny] | None = None, *, prompted: bool = True
-    ) -> Diffusion:
-        """Find the models. With a `tiny_vae`, the checkpoint's own VAE is not fetched.
+    def find(self, *, prompted: bool = True) -> Diffusion:
+        """Find the models, downloading any that is not cached.
 
         `prompted` says whether any prompt has words, which a single file needs a vocabulary for.
         """
         source, scheduler = self._source, self.configs.scheduler
         if self._file:
             unet, vae, text = self._file.find(prompted=prompted)
-            return Diffusion(unet, tiny_vae or vae, text, scheduler)
+            return Diffusion(unet, vae, text, scheduler)
         tokenizer = tokenizer_files(source)
-        unet = _find_model(UNet2DConditionModel, source, "unet/")
-        vae = tiny_vae or _find_model(AutoencoderKL, source, "vae/")
+        unet = find_diffusers_model(UNet2DConditionModel, source, "unet/")
+        vae = find_diffusers_model(AutoencoderKL, source, "vae/")
         files = choose_files(source, "text_encoder/", TRANSFORMERS_FILES)
 
         def load_text() -> tuple[CLIPTokenizer, CLIPTextModel]:
@@ -100,27 +97,6 @@ class GeneratorCheckpoint:
 def find_diffusion(spec: str) -> Diffusion:
     """Find a checkpoint of the Stable Diffusion 1.5 family, and refuse any other."""
     return GeneratorCheckpoint(spec).find()
-
-
-def check_tiny_vae(spec: str, own: dict[str, Any]) -> None:
-    """Refuse a tiny VAE whose latents are not those of the VAE with the config `own`."""
-    source = ModelSource(spec, "vae")
-    family, config = families.family_of_tiny_vae(spec, {}), {}
-    if not family:
-        config = source.read_json(source.file("config.json"))
-        family = families.family_of_tiny_vae(spec, config)
-    shape = len(config.get("encoder_block_out_channels", ())), config.get("latent_channels")
-    if family or shape != (len(own["block_out_channels"]), own.get("latent_channels", 4)):
-        made_for = f": it was made for {family}" if family else ""
-        raise InputError(
-            f"The vae {spec} is not an AutoencoderTiny with this generator's latents{made_for}. "
-            "For Stable Diffusion 1.5, give --vae madebyollin/taesd."
-        )
-
-
-def find_tiny_vae(spec: str, progress: Progress = SILENT) -> FoundModel[AutoencoderTiny]:
-    """Find a tiny VAE such as TAESD."""
-    return _find_model(AutoencoderTiny, ModelSource(spec, "vae", progress), "")
 
 
 def find_lora(
@@ -244,8 +220,3 @@ def random_upscaler(*, compact: bool = False) -> FoundModel[ImageModelDescriptor
         return ModelLoader().load_from_state_dict(state).eval()
 
     return random_part("compact upscaler" if compact else "upscaler", load)
-
-
-def _find_model(kind: Any, source: ModelSource, folder: str) -> FoundModel[Any]:
-    files = choose_files(source, folder, DIFFUSERS_FILES)
-    return source.part(files, partial(load_strictly, kind, source, files[1]))

@@ -9,7 +9,7 @@ from functools import partial
 from diffusers import AutoencoderKL
 from spandrel import ImageModelDescriptor
 
-from onesdaug.bundle.recipe import NONE, EncoderRecipe, Recipe, load_recipe
+from onesdaug.bundle.recipe import NONE, EncoderRecipe, Recipe, Role, load_recipe
 from onesdaug.errors import InputError
 from onesdaug.files import key_of
 from onesdaug.models import generator
@@ -18,6 +18,7 @@ from onesdaug.models.adapter import IpAdapter, fit_to
 from onesdaug.models.architectures import tiny_vae
 from onesdaug.models.diffusion import families
 from onesdaug.models.diffusion.configs import DiffusionConfigs
+from onesdaug.models.diffusion.vaes import OtherVae
 from onesdaug.models.encoders import Encoder, check_encoder, find_encoder, random_timm_encoder
 from onesdaug.models.generator import Conditioner, Diffusion, GeneratorCheckpoint
 from onesdaug.models.onnx_encoders import OnnxEncoder
@@ -55,31 +56,13 @@ class Models:
         return {name: part.digest for name, part in parts.items() if isinstance(part, FoundModel)}
 
 
-def find_models(recipe: Recipe, progress: Progress, *, random_weights: bool = False) -> Models:
+def find_models(recipe: Recipe, progress: Progress, *, random: Collection[Role] = ()) -> Models:
     """Find every model that a recipe uses, downloading any that is not cached.
 
     Every config is checked before any weights are fetched, and the small IP-Adapter and LoRA are
-    checked before the large models. With `random_weights`, each model of `paper`, `fast` or
-    `turbo` is its bare architecture.
+    checked before the large models. Each model in `random` is its bare architecture.
     """
-    paper, turbo = load_recipe("paper"), load_recipe("turbo")
-    used = ["encoder"]
-    used += ["generator", "adapter", "vae", "lora"] if recipe.generates else []
-    used += ["upscaler"] if recipe.upscaler_sides else []
-    random = {
-        role
-        for role in used
-        if random_weights
-        and getattr(recipe, role).model in {getattr(r, role).model for r in (paper, turbo)} - {NONE}
-    }
-    if recipe.adapter.weights != paper.adapter.weights:
-        random.discard("adapter")
-    if random_weights and not random:
-        raise InputError(
-            "--random-weights stands in for the models of the paper, fast and turbo recipes, and "
-            "this export uses none of them. Leave it out, or use --recipe paper."
-        )
-
+    _announce_downloads(recipe, random, progress)
     progress.update("reading the models' configs")
     if "encoder" not in random:
         check_encoder(recipe.encoder)
@@ -104,6 +87,17 @@ def find_models(recipe: Recipe, progress: Progress, *, random_weights: bool = Fa
     return Models(encoder, found, find_text_tower(reader, progress), teacher)
 
 
+def _announce_downloads(recipe: Recipe, random: Collection[Role], progress: Progress) -> None:
+    sizes = {
+        role: ModelSource(spec, role).megabytes_to_download()
+        for role, spec in recipe.models.items()
+        if role not in random
+    }
+    if total := sum(sizes.values()):
+        parts = ", ".join(f"{role} {size:,}" for role, size in sizes.items() if size)
+        progress.note(f"This export downloads about {total:,} MB, once ({parts}).")
+
+
 def _find_generator(recipe: Recipe, random: Collection[str], progress: Progress) -> GeneratorModels:
     """Find the models that generate views. Those whose roles are in `random` are stand-ins."""
     settings, checkpoint = recipe.generator, None
@@ -125,7 +119,7 @@ def _find_generator(recipe: Recipe, random: Collection[str], progress: Progress)
         merge = generator.find_lora(recipe.lora, configs.unet)
 
     progress.update("finding the generator")
-    diffusion = _find_diffusion(recipe, checkpoint, random, progress)
+    diffusion = _find_diffusion(recipe, checkpoint, configs, random, progress)
     if merge:
         diffusion = replace(diffusion, unet=merge(diffusion.unet))
     progress.update("finding the image encoder")
@@ -161,9 +155,8 @@ def _check_configs(recipe: Recipe, configs: DiffusionConfigs, random: Collection
             f"(got {recipe.generator.size})."
         )
     if recipe.vae.model != NONE:
-        if "vae" not in random:
-            generator.check_tiny_vae(recipe.vae.model, configs.vae)
-        if recipe.generator.tiled_vae:
+        is_tiny = "vae" in random or OtherVae(recipe.vae.model, configs.vae).is_tiny
+        if is_tiny and recipe.generator.tiled_vae:
             raise InputError(
                 "A tiny VAE needs no tiles. Leave out --tiled-vae, or give --vae none."
             )
@@ -182,19 +175,20 @@ def _tiled(vae: AutoencoderKL) -> AutoencoderKL:
 def _find_diffusion(
     recipe: Recipe,
     checkpoint: GeneratorCheckpoint | None,
+    configs: DiffusionConfigs,
     random: Collection[str],
     progress: Progress,
 ) -> Diffusion:
-    settings, tiny = recipe.generator, None
-    if "vae" in random:
-        tiny = generator.random_part("tiny vae", tiny_vae)
-    elif recipe.vae.model != NONE:
-        tiny = generator.find_tiny_vae(recipe.vae.model, progress)
+    settings = recipe.generator
     if checkpoint:
-        diffusion = checkpoint.find(tiny, prompted=bool(settings.prompt + settings.negative_prompt))
+        diffusion = checkpoint.find(prompted=bool(settings.prompt + settings.negative_prompt))
     else:
         diffusion = generator.random_diffusion()
-        diffusion = replace(diffusion, vae=tiny or diffusion.vae)
+    if "vae" in random:
+        diffusion = replace(diffusion, vae=generator.random_part("tiny vae", tiny_vae))
+    elif recipe.vae.model != NONE:
+        other = OtherVae(recipe.vae.model, configs.vae, progress)
+        diffusion = replace(diffusion, vae=other.find(diffusion.vae if checkpoint else None))
     if settings.tiled_vae:
         whole = diffusion.vae
         if settings.size <= (tile := whole.load().tile_sample_min_size):

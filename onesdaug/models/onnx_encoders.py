@@ -25,7 +25,7 @@ from onesdaug.models.sources import FoundModel, ModelSource
 _OUTPUTS = ("image_embeds", "features", "embedding", "last_hidden_state", "pooler_output")
 """Output names, by preference. A ViT's pooler is often untrained, so its class token is first."""
 _RESHAPES = frozenset("Cast Flatten Identity Reshape Squeeze Transpose Unsqueeze".split())
-_PROBABILITIES = {"Softmax": "softmax", "LogSoftmax": "log-softmax", "Sigmoid": "sigmoid"}
+_PROBABILITIES = ("Softmax", "LogSoftmax", "Sigmoid")
 
 
 @dataclass(frozen=True)
@@ -52,10 +52,14 @@ def find_onnx_encoder(
         above = ModelSource(str(path.parent.parent), "encoder")
         processor, config = find_processor(above), above.first("config.json")
     with source.explaining():
-        # Here and not on loading, so that an export that is up to date warns too.
         InlinePass()(stored)
-        if warning := _classifier_warning(_choose_output(stored.graph, recipe)):
-            source.warn(warning)
+        output = _choose_output(stored.graph, recipe)
+        features = _before_head(output, recipe)
+    if features is not output:
+        source.progress.note(
+            f"encoder: {output.name} is a classifier's output, so the features are "
+            f"{features.name}, which its last layer reads"
+        )
 
     def own_pixels(side: int | None) -> PixelFormat:
         if processor:
@@ -66,7 +70,9 @@ def find_onnx_encoder(
 
     configs = [file for file in (processor, config) if file]
     files = [path, *(folder.file(inner + name) for name in apart), *configs]
-    return source.part(files, lambda: _load(path, own_pixels, recipe))
+    found = source.part(files, lambda: _load(path, own_pixels, recipe))
+    # Enrolments that hold the classifier's own output must not match these features.
+    return found if features is output else found.read_with(features.name)
 
 
 def _load(
@@ -75,7 +81,7 @@ def _load(
     model = ir.load(path)
     InlinePass()(model)
     graph = model.graph
-    output = _choose_output(graph, recipe)
+    output = _before_head(_choose_output(graph, recipe), recipe)
     graph.outputs.clear()
     graph.outputs.append(output)
     RemoveUnusedNodesPass()(model)
@@ -114,28 +120,31 @@ def _choose_output(graph: ir.Graph, recipe: EncoderRecipe) -> ir.Value:
     return values[name]
 
 
-def _classifier_warning(output: ir.Value) -> str | None:
-    """Return a warning if the output is a classifier's, naming the value that feeds its head."""
-    last, scores = _last_step(output, _RESHAPES), output
+def _before_head(output: ir.Value, recipe: EncoderRecipe) -> ir.Value:
+    """Return the input of the last layer if `output` is a classifier's, and otherwise `output`.
+
+    Class scores make poor features. An output that the recipe names is taken as it is.
+    """
+    last = _last_step(output, _RESHAPES)
     before = _last_step(last.inputs[0], _RESHAPES) if last and last.inputs else None
-    ending = _PROBABILITIES.get(last.op_type) if last else None
-    if last and before and (last.op_type, before.op_type) in {("Log", "Softmax"), ("Div", "Exp")}:
-        last, ending = before, "log-softmax" if last.op_type == "Log" else "softmax"
-    if ending and last and last.inputs[0]:
-        cause = f"ends in a {ending}, so it gives a classifier's probabilities"
-        scores = last.inputs[0]
-    elif output.name == "logits":
-        cause = "gives a classifier's logits"
+    in_two_steps = {("Log", "Softmax"), ("Div", "Exp")}
+    if last and before and (last.op_type, before.op_type) in in_two_steps:
+        logits = before.inputs[0]
+    elif last and last.op_type in _PROBABILITIES:
+        logits = last.inputs[0]
     else:
-        return None
-    head = _last_step(scores, _RESHAPES | {"Add", "Sub"})
-    if head and head.op_type in ("Gemm", "MatMul", "Conv") and (fed := head.inputs[0]):
-        scores = fed if fed.producer() else scores
-    remedy = "With Optimum, export it again with --task feature-extraction."
-    if scores is not output:
-        cut = f"To cut it before its head, add --encoder-output {scores.name}"
-        remedy = cut if ending else f"{remedy} {cut}"
-    return f"This encoder {cause}, which make poor features. {remedy}"
+        logits = output if output.name == "logits" else None
+    if logits is None or recipe.output:
+        return output
+    head = _last_step(logits, _RESHAPES | {"Add", "Sub"})
+    fed = head.inputs[0] if head and head.op_type in ("Gemm", "MatMul", "Conv") else None
+    if fed and fed.producer():
+        return fed
+    raise InputError(
+        f"The encoder {recipe.model} gives a classifier's scores, which make poor features, and "
+        "its last layer cannot be found. Name an earlier value with --encoder-output, or export "
+        "it with no head: with Optimum, that is --task feature-extraction."
+    )
 
 
 def _last_step(value: ir.Value | None, skipping: Collection[str]) -> ir.Node | None:

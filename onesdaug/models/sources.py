@@ -16,17 +16,15 @@ from urllib.request import urlopen
 
 from huggingface_hub import constants, file_exists, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import (
-    EntryNotFoundError,
     GatedRepoError,
-    HfHubHTTPError,
     HFValidationError,
-    LocalEntryNotFoundError,
     RemoteEntryNotFoundError,
     RepositoryNotFoundError,
 )
 
 from onesdaug.errors import InputError, OnesdaugError, is_disk_full
 from onesdaug.files import file_digest, key_of, staged
+from onesdaug.models.pins import PINS
 from onesdaug.progress import SILENT, Progress
 
 T = TypeVar("T", covariant=True)
@@ -122,10 +120,9 @@ class ModelSource:
                 return self._fetch(name)
             except HFValidationError as error:
                 raise self._neither() from error
-            except (EntryNotFoundError, FileNotFoundError):
-                continue
-            except Exception as error:  # A download that breaks off does not show an absence.
-                raise self._not_downloaded(error) from error
+            except Exception as error:
+                if not self._shows_absence(error, name):
+                    raise self._not_downloaded(error) from error
         return None
 
     def optional(self, *names: str) -> list[Path]:
@@ -136,12 +133,24 @@ class ModelSource:
         """Return whether the source has any of the named files, without downloading one."""
         if self.local:
             return any((self.local / name).is_file() for name in names)
-        if any(isinstance(try_to_load_from_cache(self.spec, name), str) for name in names):
+        if any(isinstance(self._in_cache(name), str) for name in names):
             return True
-        try:
-            return any(file_exists(self.spec, name) for name in names)
-        except Exception:  # What cannot be asked about cannot be downloaded either.
-            return False
+        for name in names:
+            try:
+                if file_exists(self.spec, name, revision=self._revision):
+                    return True
+            except Exception as error:
+                if not self._shows_absence(error, name):
+                    raise self._not_downloaded(error) from error
+        return False
+
+    def megabytes_to_download(self) -> int:
+        """Return the size of a built-in recipe's model that is not here yet, and otherwise 0."""
+        if self.local or not (pin := PINS.get(self.spec)):
+            return 0
+        if self.is_url:
+            return 0 if self._cached.is_file() else pin.megabytes
+        return 0 if isinstance(self._in_cache(pin.largest_file), str) else pin.megabytes
 
     def read_json(self, file: Path) -> dict[str, Any]:
         """Read one of the source's configuration files."""
@@ -204,6 +213,12 @@ class ModelSource:
                     shutil.copyfileobj(reply, file)
                 if reply.length:
                     raise OSError(f"the connection closed with {reply.length:,} bytes to come")
+        if (pin := PINS.get(self.spec)) and file_digest(self._cached) != pin.version:
+            self._cached.unlink()
+            raise OnesdaugError(
+                f"The {self.role} {self.spec} does not have its published checksum, so the "
+                f"download was deleted. Try again, or give a local copy with --{self.role} PATH."
+            )
         return self._cached
 
     @contextmanager
@@ -238,7 +253,10 @@ class ModelSource:
             reason = "the hub has no such model, or it is private."
             remedy = f"Check the name. For a private model, {log_in}"
         else:
-            remedy = "Check the name and the network"
+            remedy = (
+                "Check the name and the network, or set HF_HUB_OFFLINE=1 to use only what has "
+                "been downloaded"
+            )
         return OnesdaugError(
             f"Cannot download the {self.role} {self.spec}: {reason}\n{remedy}. Or give a local "
             f"copy with --{self.role} PATH. To try onesdaug with no download, use --recipe pocket."
@@ -253,18 +271,43 @@ class ModelSource:
             raise FileNotFoundError(name)
         return self.local / name
 
+    @property
+    def _revision(self) -> str | None:
+        return PINS[self.spec].version if self.spec in PINS else None
+
+    def _in_cache(self, name: str) -> object:
+        """Return the cached file's path, a marker if the hub is known to lack it, or else None."""
+        return try_to_load_from_cache(self.spec, name, revision=self._revision)
+
     def _from_hub(self, name: str) -> Path:
         if self._outage:
             # The client retries for long, so the hub is not asked again for each optional file.
-            if isinstance(cached := try_to_load_from_cache(self.spec, name), str):
+            if isinstance(cached := self._in_cache(name), str):
                 return Path(cached)
             raise self._outage[0]
         try:
-            return Path(hf_hub_download(self.spec, name))
-        except LocalEntryNotFoundError as error:
-            if error.__cause__ and not isinstance(error.__cause__, HfHubHTTPError):
+            return Path(hf_hub_download(self.spec, name, revision=self._revision))
+        except Exception as error:
+            if not self._shows_absence(error, name):
                 self._outage.append(error)
             raise
+
+    def _shows_absence(self, error: Exception, name: str) -> bool:
+        """Return whether a failure to get a file means that the source has none.
+
+        An outage does not, unless the cache remembers the hub's answer. Mirrors of the hub answer
+        403 for a file that they lack.
+        """
+        if self.local:
+            return isinstance(error, FileNotFoundError)
+        if isinstance(error, RepositoryNotFoundError | HFValidationError):
+            return False
+        if constants.HF_HUB_OFFLINE:
+            return True
+        reply = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+        if getattr(reply, "status_code", None) in (403, 404):
+            return "gated repo" not in str(error.__cause__ or error)
+        return self._in_cache(name) is not None
 
     def _neither(self) -> InputError:
         return InputError(

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import CLIPTextModelWithProjection, SiglipTextModel
 
 from onesdaug.bundle.recipe import EncoderRecipe
-from onesdaug.errors import InputError
+from onesdaug.errors import InputError, OnesdaugError
 from onesdaug.models.pretrained.strict import load_and_report
 from onesdaug.models.pretrained.variants import TRANSFORMERS_FILES, half_names
 from onesdaug.models.sources import FoundModel, ModelSource
@@ -48,6 +48,11 @@ def find_text_tower(recipe: EncoderRecipe, progress: Progress) -> FoundModel[Tex
         )
         return None
     needed = source.optional(_TOKENIZER, _SETTINGS)
+    if len(needed) < 2 and not source.local:
+        raise OnesdaugError(
+            f"Cannot download {_TOKENIZER} and {_SETTINGS} of {recipe.model}, which class names "
+            "need. Check that the hub has them and can be reached, or export with --no-names."
+        )
     if len(needed) < 2:
         progress.warn(
             f"{recipe.model} lacks {_TOKENIZER} or {_SETTINGS}, so class names will not be used. "

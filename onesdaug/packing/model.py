@@ -6,6 +6,7 @@ import json
 from dataclasses import dataclass
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
@@ -41,6 +42,8 @@ class PackedModel:
         finally:
             for stage in stages:
                 outputs.remove(stage)
+        # A runtime refuses any IR version that is newer than itself, whatever the graph uses.
+        message.ir_version = onnx.helper.find_min_ir_version_for(message.opset_import, True)
         return message.SerializeToString()
 
 

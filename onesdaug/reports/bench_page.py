@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from onesdaug.bench.latency import Latency, LatencyRow
 from onesdaug.bench.rounds import SystemRecord
 from onesdaug.bench.timing import OURS, STAGES
+from onesdaug.bundle.caveats import describe_weights
 from onesdaug.reports.pages import Table
 
 
 def title(found: Latency) -> str:
     """Return the heading that says which recipe was timed, and on what device."""
     return (
-        f"The {found.recipe} recipe at {found.size} pixels, {found.weights} weights, "
-        f"{found.noise_map} noise map, {found.upsampling} upsampling.\n"
+        f"The {found.recipe} recipe at {found.size} pixels, {found.noise_map} noise map, "
+        f"{found.upsampling} upsampling, {describe_weights(found.random_graphs)}.\n"
         f"{on_device(found.device, found.threads)}"
     )
 
@@ -87,9 +88,9 @@ def _notes(found: Latency) -> Iterator[str]:
         f"Time outside the engines: {found.runtime_seconds * 1e3:.2f} ms an image, or "
         f"{found.runtime_seconds_with_encoder * 1e3:.2f} ms with the resize for the encoder."
     )
-    if found.upscale_seconds:
-        sides = (f"from {n} pixels {figure(s)} s" for n, s in found.upscale_seconds.items())
-        yield f"Upscaling, which the tables leave out: {', '.join(sides)}."
+    for name, by_side in {OURS: found.upscale_seconds, **found.peer_upscale_seconds}.items():
+        if sides := ", ".join(f"from {n} pixels {figure(s)} s" for n, s in by_side.items()):
+            yield f"Upscaling in {name}, which the tables leave out: {sides}."
     if found.published_setup:
         yield f"Published: the paper's Table 5 ({found.published_setup}), not measured here."
     yield f"Host: {found.host}."

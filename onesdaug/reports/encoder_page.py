@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from onesdaug.bench.encoder_latency import EncoderLatency, EncoderRow
 from onesdaug.bench.timing import OURS
+from onesdaug.bundle.caveats import describe_weights
 from onesdaug.reports.bench_page import figure, on_device, system_notes
 from onesdaug.reports.pages import Table
 
@@ -13,7 +14,7 @@ from onesdaug.reports.pages import Table
 def title(found: EncoderLatency) -> str:
     """Return the heading that says which encoder was timed, and on what device."""
     return (
-        f"{found.encoder} at {found.size} pixels, {found.weights} weights.\n"
+        f"{found.encoder} at {found.size} pixels, {describe_weights(found.random_graphs)}.\n"
         f"{on_device(found.device, found.threads)}"
     )
 

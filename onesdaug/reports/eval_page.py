@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from onesdaug.bundle.caveats import describe_weights
 from onesdaug.evaluation.accuracy import Accuracy, AccuracyRow, GainSplit
 from onesdaug.evaluation.variants import Layout
 from onesdaug.reports.pages import Table
@@ -20,7 +21,7 @@ def title(found: Accuracy) -> str:
         f"{found.way}-way {found.shot}-shot, {found.episodes:,} episodes of {found.images:,} "
         f"images in {found.dataset} (digest {found.data_digest}, seed {found.settings.seed}).\n"
         f"{head} head, {metric}"
-        f"{found.weights} weights, on {found.backend} in {found.precision}."
+        f"{describe_weights(found.random_graphs)}, on {found.backend} in {found.precision}."
     )
 
 

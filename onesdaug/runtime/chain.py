@@ -97,7 +97,8 @@ class Chain:
     """A bundle opened on a device, which turns images into views and features.
 
     Graphs load when they are first needed, so a run without views loads only the encoder. Only
-    `prepare` may be called from several threads at once.
+    `prepare` may be called from several threads at once. A graph with random weights is refused
+    unless `allow_random` is set, which is for callers that time or check graphs.
     """
 
     def __init__(
@@ -108,11 +109,13 @@ class Chain:
         progress: Progress = SILENT,
         *,
         compile: bool = False,
+        allow_random: bool = False,
     ) -> None:
         if batch_size is not None and batch_size < 1:
             raise InputError(f"{option('batch_size')} must be at least 1 (got {batch_size}).")
         self.bundle = bundle
         self._progress = progress
+        self._allow_random = allow_random
         self._warned_of_crop = False
         graphs = bundle.manifest.graphs
         heaviest = graphs.get("denoise", graphs["encode"])
@@ -142,9 +145,12 @@ class Chain:
         """The encoder of class names. Its graph loads when this is first read."""
         return TextEncoder(self.bundle, self._load(TEXT))
 
-    @cached_property
+    @property
     def run_info(self) -> RunInfo:
-        """The backend, device, files and precisions that this chain runs images with."""
+        """The backend, device, files and precisions that this chain runs images with.
+
+        A graph's precision is final once the graph has loaded and passed its probe.
+        """
         backend = self.device.backend
         graphs = {name: one for name, one in self.bundle.manifest.graphs.items() if name != TEXT}
         files = {name: [f.sha256 for f in backend.files(graph)] for name, graph in graphs.items()}
@@ -160,6 +166,12 @@ class Chain:
     def steps(self, settings: Settings) -> int:
         """Return how many times the UNet runs for each view."""
         return len(self.view_generator.schedule.plan(settings).steps) if settings.views else 0
+
+    def load(self, settings: Settings) -> None:
+        """Load the graphs that every image needs with these settings, if they are not loaded."""
+        _ = self._encoder
+        if settings.views:
+            self.view_generator.configure(settings)
 
     @cached_property
     def padded_sizes(self) -> list[int]:
@@ -302,6 +314,8 @@ class Chain:
         return open_device(self.bundle, target, self._progress, compile=compile)
 
     def _load(self, name: str) -> Engine:
+        if not self._allow_random:
+            self.bundle.refuse_random([name])
         return load_engine(self.device, self.bundle, name, self.batch_size, self._progress)
 
 

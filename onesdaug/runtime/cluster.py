@@ -219,12 +219,17 @@ def open_cluster(
 ) -> Iterator[Workers]:
     """Connect to Ray at `address`, and yield workers that each load the bundle.
 
-    `local` starts a cluster for this run, which listens on loopback only.
+    `local` starts a cluster for this run, which listens on loopback only and asks for a token.
     """
     require("ray", "Running on several workers")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     # Silence each run's warning that its actors' arguments might be lost. Ray Data keeps them.
     os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
+    if address == "local":
+        # Ray reads these as it is imported. Despite its name, the first applies on Linux too: Ray
+        # otherwise replaces the loopback address by that of the network.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        os.environ.setdefault("RAY_AUTH_MODE", "token")
     progress.update("starting Ray")
     import ray
     import ray.data

@@ -21,26 +21,26 @@ def denoising_tflop(graphs: Mapping[str, Graph], plan: StepPlan) -> float:
 
 
 class Denoiser:
-    """Runs the UNet's steps. Fill `latents` and `image_kv`, then call `configure` and `run`."""
+    """Runs the UNet's steps on the buffer `latents`. Call `configure`, `condition` and `run`."""
 
     def __init__(
         self,
         device: Device,
         load: Callable[[str], Engine],
         tables: Mapping[str, np.ndarray],
-        batch: int,
+        latents: Buffer,
     ) -> None:
         self._device = device
         self._load = load
-        self._batch = batch
+        self._batch = batch = latents.shape[0]
+        self._condition = load("condition")
         self._whole = whole = load("denoise")
         self._shallow: Engine | None = None
         self._time_table = tables["time"]
-        self.image_kv = whole.allocate("image_kv", batch)
-        self.latents, self._spare, *self._estimates = (
-            whole.allocate("latents", batch) for _ in range(4)
-        )
-        self._nothing = self._filled("carried", np.zeros(self.latents.shape, np.float32))
+        self._image_kv = whole.allocate("image_kv", batch)
+        self._latents = latents
+        self._spare, *self._estimates = (whole.allocate("latents", batch) for _ in range(3))
+        self._nothing = self._filled("carried", np.zeros(latents.shape, np.float32))
         blank = self._filled("blank_kv", tables["blank_kv"])
         # Keyed by whether a step is guided. The conditioned branch is the last, or the only one.
         self._context: dict[bool, dict[str, Buffer]] = {}
@@ -79,6 +79,10 @@ class Denoiser:
             self._device.upload(buffers["step"], constants)
             self._device.upload(buffers["time"], self._time_table[step.time])
 
+    def condition(self, pictures: Buffer) -> None:
+        """Compute the adapter's keys and values for these pictures, which all their views share."""
+        self._condition.run(picture=pictures, image_kv=self._image_kv.rows(0, pictures.shape[0]))
+
     def run(self, noises: np.ndarray) -> Buffer:
         """Run every step, and return the last latents.
 
@@ -91,14 +95,14 @@ class Denoiser:
             self._loops[count] = self._lay_out(count)
         for engine, runs in self._loops[count]:
             engine.loop(runs)
-        return (self._spare if len(self._plan.steps) % 2 else self.latents).rows(0, count)
+        return (self._spare if len(self._plan.steps) % 2 else self._latents).rows(0, count)
 
     def _lay_out(self, count: int) -> list[tuple[Engine, list[Buffers]]]:
         """Assign each step its buffers, and group consecutive steps that use the same engine.
 
         Latents and estimates each alternate between two buffers.
         """
-        latents, runs = (self.latents, self._spare), []
+        latents, runs = (self._latents, self._spare), []
         for i, step in enumerate(self._plan.steps):
             carried = self._estimates[1 - i % 2] if step.carried == "estimate" else self._nothing
             batched = {
@@ -106,7 +110,7 @@ class Denoiser:
                 "next_latents": latents[1 - i % 2],
                 "estimate": self._estimates[i % 2],
                 "carried": self._noise[i] if step.carried == "noise" else carried,
-                "image_kv": self.image_kv,
+                "image_kv": self._image_kv,
             } | ({"deep": self._deep[step.guided]} if self._deep else {})
             buffers = {name: buffer.rows(0, count) for name, buffer in batched.items()}
             engine = self._shallow if self._shallow and step.shallow else self._whole

@@ -8,13 +8,19 @@ import numpy as np
 
 from onesdaug.bundle import Bundle
 from onesdaug.engines.device import Engine
+from onesdaug.errors import BackendError
 
 
 def tokenize(tokenizer_json: str, sentences: Sequence[str]) -> np.ndarray:
     """Return (sentences, length) token numbers, from a tokenizer that pads and truncates."""
-    from tokenizers import Tokenizer
+    import tokenizers
 
-    tokenizer = Tokenizer.from_str(tokenizer_json)
+    tokenizer = tokenizers.Tokenizer.from_str(tokenizer_json)
+    if not hasattr(tokenizer, "encode"):  # Another package may have upgraded it past our bound.
+        raise BackendError(
+            f"The installed tokenizers {tokenizers.__version__} cannot read class names. Run: "
+            'pip install "tokenizers<1"'
+        )
     tokenizer.encode_special_tokens = True  # A class that is named "</s>" is only text.
     return np.array([tokenizer.encode(sentence).ids for sentence in sentences], np.int32)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from PIL import Image
@@ -51,7 +52,8 @@ class DecodedViews:
 class ViewGenerator:
     """Generates views on the device: it upscales, conditions, perturbs, denoises and decodes.
 
-    Call `prepare` with up to `batch` sources, then `generate` for each of their views.
+    Call `prepare` with up to `batch` sources, then `generate` for each of their views. At noise 0
+    there is nothing to remove, so the graphs that condition and denoise are never loaded.
     """
 
     def __init__(
@@ -61,12 +63,13 @@ class ViewGenerator:
         self._recipe = bundle.manifest.recipe
         self._device = device
         self._load = load
-        self._condition, self._perturb, self._decode = map(load, ("condition", "perturb", "decode"))
-        tables = bundle.arrays(bundle.manifest.tables)
-        self.schedule = Schedule.from_tables(tables)
-        self._denoiser = Denoiser(device, load, tables, batch)
+        self._batch = batch
+        self._perturb, self._decode = map(load, ("perturb", "decode"))
+        self._tables = bundle.arrays(bundle.manifest.tables)
+        self.schedule = Schedule.from_tables(self._tables)
         self._upscalers: dict[int, tuple[Engine, Buffer]] = {}
 
+        self._latents = self._perturb.allocate("latents", batch)
         self._pictures = self._perturb.allocate("picture", batch)
         # A tiny VAE draws no noise of its own.
         drawn = [n for n in ("warp", "vae_noise", "noise") if n in self._perturb.graph.inputs]
@@ -77,20 +80,14 @@ class ViewGenerator:
         self._decoded = {n: self._decode.allocate(n, decoded) for n in ("picture", "image")}
         self._settings: Settings | None = None
         self._identities: list[int] = []
+        self._is_conditioned = False
 
     def prepare(self, sources: Sequence[ViewSource]) -> Buffer:
-        """Upscale the images and compute their conditioning, which all their views share.
-
-        Return the pictures at the generator's size.
-        """
-        self._identities = [source.identity for source in sources]
+        """Bring the images to the generator's size, and return those pictures."""
+        self._identities, self._is_conditioned = [source.identity for source in sources], False
         for row, source in enumerate(sources):
             self.upscale(source, row)
-        pictures = self._pictures.rows(0, len(sources))
-        self._condition.run(
-            picture=pictures, image_kv=self._denoiser.image_kv.rows(0, len(sources))
-        )
-        return pictures
+        return self._pictures.rows(0, len(sources))
 
     def upscale(self, source: ViewSource, row: int = 0) -> Buffer:
         """Put an image on the device at the generator's size: by the upscaler if it is small."""
@@ -108,9 +105,14 @@ class ViewGenerator:
 
     def generate(self, view: int, settings: Settings) -> Iterator[DecodedViews]:
         """Yield view number `view` of each prepared image, in order, a few images at a time."""
-        self._configure(settings)
+        self.configure(settings)
         count = len(self._identities)
-        latents, more = self._denoiser.latents.rows(0, count), self._denoiser.fresh_noises
+        picture, latents = self._pictures.rows(0, count), self._latents.rows(0, count)
+        denoiser = self._denoiser if settings.noise else None
+        if denoiser and not self._is_conditioned:
+            denoiser.condition(picture)
+            self._is_conditioned = True
+        more = denoiser.fresh_noises if denoiser else 0
         draws = [
             draw_view(
                 settings.seed, i, view, latents.shape[1:], more, shape_tweak=settings.shape_tweak
@@ -120,9 +122,9 @@ class ViewGenerator:
         drawn = {name: buffer.rows(0, count) for name, buffer in self._drawn.items()}
         for name, buffer in drawn.items():
             self._device.upload(buffer, np.array([getattr(draw, name) for draw in draws]))
-        picture = self._pictures.rows(0, count)
         self._perturb.run(picture=picture, mix=self._mix, latents=latents, **drawn)
-        latents = self._denoiser.run(np.array([draw.step_noises for draw in draws]))
+        if denoiser:
+            latents = denoiser.run(np.array([draw.step_noises for draw in draws]))
 
         chunk = self._decoded["picture"].shape[0]
         for start in range(0, count, chunk):
@@ -131,11 +133,17 @@ class ViewGenerator:
             self._decode.run(latents=latents.rows(start, start + size), **outputs)
             yield DecodedViews(outputs["picture"], outputs["image"])
 
-    def _configure(self, settings: Settings) -> None:
+    def configure(self, settings: Settings) -> None:
+        """Load the graphs that these settings need, and put their constants on the device."""
         if settings == self._settings:
             return
         self._settings = None
         plan = self.schedule.plan(settings)
         self._device.upload(self._mix, np.array([plan.signal, plan.noise], np.float32))
-        self._denoiser.configure(plan, settings)
+        if plan.steps:
+            self._denoiser.configure(plan, settings)
         self._settings = settings
+
+    @cached_property
+    def _denoiser(self) -> Denoiser:
+        return Denoiser(self._device, self._load, self._tables, self._latents)

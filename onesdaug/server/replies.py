@@ -45,6 +45,7 @@ class Classified(_Reply):
     device: str
     precision: str
     weights: Literal["trained", "random"]
+    random_graphs: list[str] = Field(description="No answer depends on these graphs.")
     noise: float
     steps: int
     seed: int

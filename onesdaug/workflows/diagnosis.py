@@ -14,6 +14,7 @@ import psutil
 
 from onesdaug import __version__
 from onesdaug.bundle import Bundle
+from onesdaug.bundle.caveats import describe_weights
 from onesdaug.bundle.manifest import Target
 from onesdaug.engines.cuda import (
     CudaMemory,
@@ -128,12 +129,13 @@ def examine_bundle(
     try:
         bundle = Bundle.open(folder)
         manifest = bundle.manifest
-        about = f"{manifest.recipe.title} for {manifest.target}, {manifest.weights} weights"
+        weights = describe_weights(manifest.random_graphs)
+        about = f"{manifest.recipe.title} for {manifest.target}, {weights}"
         yield Finding(step, "ok", f"{folder}: {about}")
         step = "files"
         yield _files(bundle, progress)
         step = "backend"
-        with Chain(bundle, target, 1, progress) as chain:
+        with Chain(bundle, target, 1, progress, allow_random=True) as chain:
             info = chain.run_info
             runs = f"{info.backend} {info.version} on {info.device}, in {info.precision()}"
             yield Finding(step, "ok", runs)
@@ -181,5 +183,7 @@ def _room(chain: Chain) -> Finding:
 
 def _trial(chain: Chain) -> Finding:
     chain.warm_up(chain.bundle.settings())
+    if chain.bundle.reads_names:
+        chain.text_encoder.encode(["a photo of a cat."])
     used = _gib(chain.device.backend.memory.in_use())
     return Finding("trial", "ok", f"the graphs match their probes, and one image ran in {used}")

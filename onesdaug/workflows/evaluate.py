@@ -40,6 +40,8 @@ def evaluate_views(
             f"The bundle at {bundle.folder} has no generator, so it cannot make views. Add "
             "--views-from classical or oracle, or export without `--generator none`."
         )
+    for row in plan.scored:
+        bundle.check_trained(row.settings.replace(views=row.views * (row.origin == "generator")))
     with run.open_workers(bundle, progress) as workers, open_cache(cache) as stored:
         if table.ablations and not generates:
             progress.note("This bundle has no generator, so the rows that need one are left out.")

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from onesdaug.bundle import Bundle, workspace
 from onesdaug.bundle.manifest import Precision, Target
-from onesdaug.bundle.recipe import Recipe
+from onesdaug.bundle.random_weights import replaceable_models
+from onesdaug.bundle.recipe import Recipe, Role
 from onesdaug.engines.build import Builder, Flavour, build_engines, find_builder
 from onesdaug.engines.table import backend_info, choose_precision
 from onesdaug.errors import InputError, require
@@ -28,12 +29,15 @@ def export_bundle(
     samples: Path | None = None,
     how: ReadOptions = DEFAULTS,
     max_batch: int | None = None,
-    random_weights: bool = False,
+    random: Collection[Role] = (),
     tensorrt: Flavour = "auto",
     gpu: str | None = None,
     progress: Progress = SILENT,
 ) -> Bundle:
-    """Make or update the bundle in `folder`. The arguments are those of `onesdaug export`."""
+    """Make or update the bundle in `folder`. The arguments are those of `onesdaug export`.
+
+    The models in `random` are built with random weights.
+    """
     for name in keep_fp32:
         if name not in _GRAPHS:
             raise InputError(f"--keep-fp32 takes {', '.join(_GRAPHS)} (got {name!r}).")
@@ -59,10 +63,20 @@ def export_bundle(
         precision=precision,
         keep_fp32=keep_fp32,
         max_batch=max_batch,
-        random_weights=random_weights,
+        random=random,
         sample_folder=samples,
         how=how,
         progress=progress,
+    )
+
+
+def choose_random_models(recipe: Recipe, named: Collection[Role]) -> frozenset[Role]:
+    """Return the models that `--random-weights` stands in for: those that the user did not name."""
+    if roles := replaceable_models(recipe).difference(named):
+        return roles
+    raise InputError(
+        "--random-weights stands in for the models of the paper, fast and turbo recipes that you "
+        "do not name, and this export has none. Leave it out, or use --recipe paper."
     )
 
 

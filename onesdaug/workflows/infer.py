@@ -38,6 +38,7 @@ def infer(
     how: ReadOptions = DEFAULTS,
 ) -> EpisodeResult:
     """Fit a head to the support of the episode at `path`, and classify its queries."""
+    bundle.check_trained(settings)
     episode = list_episode(path, how)
 
     def read(image: EpisodeImage) -> PreparedImage:
@@ -47,7 +48,7 @@ def infer(
         read_beforehand(episode.support + episode.queries, read, progress) as (_, images),
         run.open_chain(bundle, progress) as chain,
     ):
-        about, answers = describe(chain, settings), []  # It loads the generator, before any work.
+        about, answers = describe(chain, settings), []
         predictor = _fit(chain, episode, images, settings, progress, on_views)
         about["fit"] = predictor.fit.model_dump()
         predictions = predictor.predict(chain, images, keep_pictures=on_views is not None)

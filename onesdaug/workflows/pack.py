@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,8 +66,14 @@ def pack_classifier(
         images = _check_images(paths, how.bit_depth or header.bit_depth, progress)
         check = check_model(packed, chain, predictor, opened.threshold, images)
     write_atomically(out, packed.to_bytes())
+    write_atomically(classes_path(out), json.dumps(predictor.classes, indent=2) + "\n")
     has_threshold = opened.threshold is not None or predictor.fit.novelty_limit is not None
     return PackedFile(bundle, predictor.classes, has_threshold, check)
+
+
+def classes_path(model: Path) -> Path:
+    """Return the file of a packed model's class names, for runtimes that cannot read metadata."""
+    return model.with_suffix(".classes.json")
 
 
 def _check_packable(file: Path, bundle: Bundle, settings: Settings, fixed_size: bool) -> None:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onesdaug.bundle import Bundle
-from onesdaug.bundle.caveats import caveat
 from onesdaug.bundle.manifest import MANIFEST, Target
 from onesdaug.errors import InputError
 from onesdaug.fewshot.enrolment import Enrolment
@@ -31,22 +30,14 @@ class RunOptions:
 
     def open_chain(self, bundle: Bundle, progress: Progress) -> Chain:
         """Open the bundle in this process."""
-        _warn_if_random(bundle, progress)
         return Chain(bundle, self.backend, self.batch_size, progress, compile=self.compile)
 
     def open_workers(self, bundle: Bundle, progress: Progress) -> AbstractContextManager[Workers]:
         """Open the bundle on Ray if `ray` or `workers` is given, and otherwise in this process."""
         if self.ray is None and self.workers is None:
             return self.open_chain(bundle, progress)
-        _warn_if_random(bundle, progress)
         options = ChainOptions(bundle, self.backend, self.batch_size, self.compile)
         return open_cluster(options, self.ray or "local", self.workers, progress)
-
-
-def _warn_if_random(bundle: Bundle, progress: Progress) -> None:
-    """Warn before the run, so that nobody waits for answers that mean nothing."""
-    if bundle.manifest.weights == "random":
-        progress.warn(str(caveat(bundle.manifest)))
 
 
 def open_classes(file: Path, bundle: Path) -> tuple[Bundle, Enrolment]:

@@ -53,7 +53,8 @@ class Lesson:
         resized = {"crop": plan.crop, "resize": None} if plan.crop else {}
         recipe = own.model_copy(update={"text_tower": False, **resized})
         wanted = manifest.recipe.model_copy(update={"encoder": recipe})
-        models = find_models(wanted, SILENT, random_weights=manifest.weights == "random")
+        self._bundle.refuse_random(["encode", *["condition"] * (plan.into == "map")])
+        models = find_models(wanted, SILENT, random=manifest.random_models)
         found, self._digest = models.digests(), models.encoder.digest
         for name in ("encoder", *["image_encoder"] * (plan.into == "map")):
             if found[name] != manifest.weight_digests.get(name):
@@ -170,8 +171,7 @@ class Lesson:
                 text_model, text_digest = earlier.text_model, earlier.text_digest
         return TeacherRecord(
             key=key,
-            random_weights=manifest.weights == "random",
-            caveat=caveat(manifest),
+            caveat=caveat(manifest.model_copy(update={"random_graphs": ()})),
             temperature=self._teacher.settings.temperature,
             text_model=text_model,
             text_digest=text_digest,

@@ -51,6 +51,20 @@ def test_the_pipeline_through_openvino_makes_the_same_picture(cpu_bundle, jobs):
     assert found["rows"][1]["difference"] < {"fp32": 1e-3, "bf16": 0.1}[peer["precision"]]
 
 
+def test_at_noise_0_the_peers_make_the_same_picture_with_no_unet(cpu_bundle, jobs, monkeypatch):
+    monkeypatch.delattr("diffusers.UNet2DConditionModel.__init__")
+    options = ("--against", "diffusers", "openvino", "--repeats", 1, "--batch-size", 1, "--json")
+    found = run("bench", "--bundle", cpu_bundle.folder, "--noise", 0, *options).json()
+    ours, theirs, stock = found["rows"]
+    assert theirs["difference"] < 1e-3
+    assert stock["difference"] < 0.1
+    assert ours["tflop"] < theirs["tflop"] < 1.3 * ours["tflop"]
+    assert {name: list(by_side) for name, by_side in found["peer_upscale_seconds"].items()} == {
+        "diffusers": ["8"],
+        "openvino": ["8"],
+    }
+
+
 def test_rounds_go_back_and_forth_and_share_the_repeats(cpu_bundle, jobs, monkeypatch, tmp_path):
     slices, compiled = [], []
     monkeypatch.setattr("torch.nn.Module.compile", lambda self, **_: compiled.append(type(self)))
@@ -111,7 +125,7 @@ def test_a_process_that_dies_is_quoted(cpu_bundle, tmp_path, monkeypatch):
         (("--against", "optimum"), "python -m venv"),
         (("--against", "optimum", "--optimum-python", sys.executable), "not a Python with Optimum"),
         (("--against", "optimum", "--optimum-python", "nowhere"), "not a Python with Optimum"),
-        ((0, "--against", "diffusers"), "at least one step"),
+        ((0, "--against", "optimum"), "at least one step"),
         (("--batch-size", 33), "takes 32 images"),
         (("--plot", "a.txt"), ".png"),
         (("--json", "--markdown"), "one of them"),

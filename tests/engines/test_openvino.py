@@ -5,14 +5,15 @@ import sys
 import numpy as np
 import psutil
 import pytest
+from PIL import Image
 
 from onesdaug.bundle import Bundle
 from onesdaug.engines import loading
-from onesdaug.engines.openvino import linear_layers, ov
+from onesdaug.engines.openvino import group_norms, linear_layers, ov
 from onesdaug.engines.openvino.backend import OpenVinoBackend
 from onesdaug.runtime.chain import Chain
 from tests.support.commands import QUICK, run
-from tests.support.pictures import features, garment, mixed_images, relative
+from tests.support.pictures import features, garment, mixed_images, relative, view
 
 
 @pytest.fixture
@@ -31,14 +32,16 @@ def compiled(monkeypatch):
 
     def with_bf16(self, request):
         create(self, request)
-        self.has_bf16 = True
+        self.fastest = "bf16"
 
-    def recording(self, model, *, bf16):
-        models.append((bf16, {node.get_type_name() for node in model.get_ops()}, model))
-        return start(self, model, bf16=False)
+    def recording(self, floats, stage, more):
+        kinds = {node.get_type_name() for node in stage.model.get_ops()}
+        models.append((floats == "bf16" and stage.is_network, kinds, stage.model))
+        return start(self, "fp32", stage, more)
 
     monkeypatch.setattr(OpenVinoBackend, "__init__", with_bf16)
     monkeypatch.setattr(OpenVinoBackend, "_start", recording)
+    monkeypatch.setattr(OpenVinoBackend, "_cache", lambda *_: None)
     return models
 
 
@@ -57,7 +60,7 @@ def test_feature_reuse_and_the_tiny_vae_run(lever_bundle):
 
 def test_the_default_says_which_precision_ran(bf16_bundle, episode):
     with Chain(bf16_bundle) as chain:
-        expected = "bf16" if chain.device.backend.has_bf16 else "fp32"
+        expected = chain.device.backend.fastest
     options = ("--bundle", bf16_bundle.folder, *QUICK)
     found = run("infer", episode, *options, "--json").json()
     assert (found["backend"], found["precision"]) == ("openvino", expected)
@@ -99,9 +102,55 @@ def test_the_probe_allows_for_bf16_and_no_more(
     run(*infer, "--backend", "cpu").failed(1, "past the tolerance of 0.001")
 
 
+def with_default(monkeypatch, hint):
+    """As on a processor for which OpenVINO's own choice is `hint`, whatever else it lists."""
+    get, start = ov.Core.get_property, OpenVinoBackend._start
+    properties = {"INFERENCE_PRECISION_HINT": hint, "OPTIMIZATION_CAPABILITIES": ["BF16", "FP16"]}
+    monkeypatch.setattr(
+        ov.Core, "get_property", lambda core, on, name: properties.get(name) or get(core, on, name)
+    )
+    monkeypatch.setattr(OpenVinoBackend, "_start", lambda b, _, *rest: start(b, "fp32", *rest))
+
+
+@pytest.mark.parametrize(
+    ("hint", "expected"), [(ov.Type.f32, "fp32"), (ov.Type.bf16, "bf16"), (ov.Type.f16, "fp16")]
+)
+def test_the_default_precision_is_the_processors_fastest(bf16_bundle, monkeypatch, hint, expected):
+    with_default(monkeypatch, hint)
+    encode = bf16_bundle.manifest.graphs["encode"]
+    with Chain(bf16_bundle) as chain:
+        assert chain.run_info.precision() == expected
+        large = encode.model_copy(update={"largest_activation": 40_000})
+        assert chain.device.backend.precision(large) == expected.replace("fp16", "fp32")
+
+
+def test_a_graph_that_fails_its_probe_in_16_bits_runs_in_fp32_and_says_so(
+    bf16_bundle, episode, monkeypatch
+):
+    with_default(monkeypatch, ov.Type.f16)
+    errors = [0.04, 0.0]
+    monkeypatch.setattr(loading, "probe_error", lambda *_: errors.pop(0))
+    for _ in range(2):  # The second run remembers both probes.
+        found = run("infer", episode, "--bundle", bf16_bundle.folder, "--views", 0, "--json")
+        assert found.json()["precision"] == "fp32"
+        assert "encode fails its probe in fp16, and runs in fp32" in found.err
+
+
+def test_group_normalisation_from_channel_sums_gives_the_same_views(cpu_bundle, monkeypatch):
+    replaced, replace = [], group_norms._replace
+    monkeypatch.setattr(group_norms, "_replace", lambda *a: replaced.append(replace(*a)))
+    monkeypatch.setattr(group_norms, "_LARGE", 0)
+    monkeypatch.setattr(OpenVinoBackend, "_cache", lambda *_: None)
+    for image in (garment(), Image.new("RGB", (32, 32), "white")):
+        found, expected = (view(cpu_bundle, image, on, noise=0) for on in ("openvino", "cpu"))
+        assert np.abs(found.astype(int) - expected).max() <= 1
+    assert len(replaced) > 20
+
+
 def test_int8_linear_layers_as_convolutions_give_the_same_features(int8_bundle, monkeypatch):
     found, replaced, replace = [], [], linear_layers._replace
     monkeypatch.setattr(linear_layers, "_replace", lambda *a: replaced.append(replace(*a)))
+    monkeypatch.setattr(OpenVinoBackend, "_cache", lambda *_: None)
     graph = int8_bundle.manifest.graphs["condition"]
     for slow in (False, True):
         monkeypatch.setattr(linear_layers, "has_slow_int8_products", lambda _, slow=slow: slow)

@@ -148,7 +148,7 @@ def test_the_other_layers_leave_bf16_if_it_causes_the_error(export, monkeypatch,
     found = bundle.manifest.graphs["encode"].quantisation
     assert (found.allows_bf16, found.returned) == (allowed, ())
     with Chain(bundle) as chain:
-        chain.device.backend.has_bf16 = True
+        chain.device.backend.fastest = "bf16"
         assert chain.run_info.precision() == ("int8+bf16" if allowed else "int8")
 
 

@@ -1,14 +1,19 @@
 """What export reuses, what it remakes, and what it leaves when it fails."""
 
+import os
 import shutil
+import subprocess
 
 import pytest
+from diffusers import UNet2DConditionModel
 from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
 from onesdaug.bundle import Bundle
-from onesdaug.export import graphs, writing
-from tests.support.commands import run
+from onesdaug.export import graphs, pipeline, writing
+from onesdaug.inputs.options import DEFAULTS
+from onesdaug.models.architectures import POCKET as SIZES
+from tests.support.commands import command, run
 from tests.support.pictures import POCKET, features, garment
 
 
@@ -153,16 +158,51 @@ def test_a_model_that_cannot_be_downloaded_is_named_with_two_ways_out(tmp_path, 
     )
 
 
-def test_random_weights_need_no_download_and_infer_says_so(tmp_path, episode):
+def test_random_weights_need_no_download_and_infer_refuses_them(tmp_path, episode):
     options = ("--target", "cpu", "--random-weights", "--generator", "none", "--bundle", tmp_path)
     run("export", *options).succeeded()
     encode = Bundle.open(tmp_path).manifest.graphs["encode"]
     assert encode.outputs["features"].shape == (384,)
     # ViT-Small has 4.6 G multiply-adds. The end of its last layer skips the 196 patch tokens.
     assert encode.tflop == pytest.approx(2 * (4.6e9 - 196 * 9 * 384**2) / 1e12, rel=0.02)
-    found = run("infer", episode, "--bundle", tmp_path, "--json")
-    assert found.json()["weights"] == "random"
-    assert "RANDOM WEIGHTS" in found.err
+    assert Bundle.open(tmp_path).manifest.random_graphs == ("encode",)
+    run("infer", episode, "--bundle", tmp_path).failed(2, "random weights in encode")
+
+
+def test_samples_of_any_number_and_depth_are_taken(samples):
+    assert len(list(samples.rglob("*.png"))) > 16
+    assert len(pipeline._samples(samples, DEFAULTS)) == 2 + 16
+
+
+def test_a_unet_that_predicts_velocity_is_refused_though_nothing_says_so(
+    cpu_bundle, copy_of, monkeypatch
+):
+    forward, alphas = UNet2DConditionModel.forward, SIZES.scheduler().alphas_cumprod
+
+    def velocity(unet, latents, time, *rest, **named):
+        """What the pocket's UNet would give, had it been trained for the velocity."""
+        found = forward(unet, latents, time, *rest, **named)
+        found.sample = (found.sample - (1 - alphas[time]) ** 0.5 * latents) / alphas[time] ** 0.5
+        return found
+
+    monkeypatch.setattr(UNet2DConditionModel, "forward", velocity)
+    export(copy_of(cpu_bundle).folder, "--attention", "joint").failed(2, "v-prediction")
+
+
+def test_export_turns_telemetry_off_before_it_imports_a_library(tmp_path):
+    for library, switch in (("onnxruntime", "ORT"), ("huggingface_hub", "HF_HUB")):
+        stand_in = f"import os; print(os.environ.get('{switch}_DISABLE_TELEMETRY')); os._exit(0)"
+        (tmp_path / library).mkdir()
+        (tmp_path / library / f"{library}.py").write_text(stand_in)
+        ended = subprocess.run(
+            command("export", "--target", "cpu", "--recipe", "pocket"),
+            cwd=tmp_path / library,
+            env={k: v for k, v in os.environ.items() if "TELEMETRY" not in k}
+            | {"PYTHONUNBUFFERED": "1"},
+            capture_output=True,
+            text=True,
+        )
+        assert ended.stdout == "1\n", ended.stderr
 
 
 def test_a_bundle_holds_no_path_of_the_exporting_machine_in_its_graphs(cpu_bundle):

@@ -75,7 +75,7 @@ def test_export_keeps_that_block_in_fp32_says_so_and_builds(overflowing, trt_bun
 def test_the_pocket_model_needs_no_fp32(trt_bundle):
     for graph in trt_bundle.manifest.graphs.values():
         assert graph.fp32_parts == ()
-        assert 1 < graph.largest_activation < half.LIMIT
+        assert 1 < graph.largest_activation < 65504 / 2
 
 
 def test_a_graph_can_be_kept_in_fp32_by_hand(tmp_path):

@@ -35,7 +35,7 @@ def serve_as_hub(monkeypatch, **folders):
     """Serve each folder as `owner/NAME`. Returns the list of the files that were downloaded."""
     fetched = []
 
-    def download(repository, name):
+    def download(repository, name, revision):
         folder = folders.get(repository.removeprefix("owner/"))
         if folder is None or not (folder / name).is_file():
             raise LocalEntryNotFoundError(name)

@@ -158,18 +158,20 @@ def classifier(tmp_path, ending):
         (torch.nn.functional.silu, None),
     ],
 )
-def test_an_onnx_classifier_that_ends_in_probabilities_gets_a_warning(tmp_path, ending, name):
+def test_an_onnx_classifier_that_ends_in_probabilities_is_cut_before_its_head(
+    tmp_path, ending, name
+):
     path, heard = classifier(tmp_path, ending), Heard()
-    find_encoder(EncoderRecipe(model=str(path)), heard)
+    recipe = EncoderRecipe(model=str(path), **STATED | {"crop": 16})
+    (taken,) = find_encoder(recipe, heard).load().model.graph.outputs
     pooled = next(n for n in onnx.load(path).graph.node if n.op_type == "ReduceMean").output[0]
-    said = [(f"ends in a {name}," in one, one.split()[-1]) for one in heard.warnings]
-    assert said == ([(True, pooled)] if name else [])
+    assert taken.name == (pooled if name else "y")
+    assert [pooled in note for note in heard.notes] == [True] * bool(name)
 
 
-def test_the_option_in_the_warning_cuts_an_onnx_classifier_before_its_head(tmp_path):
-    path, heard = classifier(tmp_path, lambda x: x.softmax(1)), Heard()
-    find_encoder(EncoderRecipe(model=str(path)), heard)
-    assert (
-        "WARNING" not in export(path, *STATISTICS, *heard.warnings[0].split()[-2:]).succeeded().err
-    )
+def test_the_features_of_an_onnx_classifier_are_those_that_its_head_reads(tmp_path):
+    path = classifier(tmp_path, lambda x: x.softmax(1))
+    export(path, *STATISTICS).succeeded()
     assert relative(found_by(path), maps().mean((2, 3))) < 1e-5
+    whole = find_encoder(EncoderRecipe(model=str(path), output="y"))
+    assert whole.digest != find_encoder(EncoderRecipe(model=str(path))).digest

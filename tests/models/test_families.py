@@ -164,7 +164,7 @@ def test_a_noise_predicting_stable_diffusion_2_passes_only_with_its_own_adapter(
 @pytest.fixture
 def hub_raises(monkeypatch):
     def install(kind):
-        def download(*_):
+        def download(*_, revision):
             raise kind("401", response=SimpleNamespace(headers={}, request=None))
 
         monkeypatch.setattr("onesdaug.models.sources.hf_hub_download", download)

@@ -16,6 +16,7 @@ from onesdaug.models.adapter import check_fits, load_adapter
 from onesdaug.models.architectures import FULL_SIZE
 from onesdaug.models.architectures import POCKET as POCKET_SIZE
 from onesdaug.models.lookup import find_models
+from onesdaug.models.pins import PINS
 from onesdaug.progress import SILENT
 from tests.support.pictures import POCKET
 
@@ -75,9 +76,7 @@ def hub_cache(tmp_path, monkeypatch):
     }
     for part, name in ids.items():
         repository = tmp_path / f"models--{name.replace('/', '--')}"
-        snapshot = shutil.copytree(POCKET / part, repository / "snapshots" / ("0" * 40))
-        (repository / "refs").mkdir()
-        (repository / "refs" / "main").write_text("0" * 40)
+        snapshot = shutil.copytree(POCKET / part, repository / "snapshots" / PINS[name].version)
         if part == "generator":
             make_old(snapshot)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))

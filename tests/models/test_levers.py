@@ -13,11 +13,11 @@ from onesdaug.bundle.recipe import load_recipe
 from onesdaug.errors import InputError, OnesdaugError
 from onesdaug.models import generator
 from onesdaug.models.adapter import fit_to
-from onesdaug.models.architectures import FULL_SIZE, POCKET, compact_upscaler, tiny_vae
+from onesdaug.models.architectures import FULL_SIZE, POCKET, compact_upscaler
 from onesdaug.models.lookup import find_models
 from onesdaug.models.lora import merge_lora
+from onesdaug.models.pins import PINS, Pin
 from onesdaug.progress import SILENT
-from tests.support.pictures import POCKET as FILES
 
 LAYER = "mid_block.attentions.0.transformer_blocks.0.attn1.to_q"
 SMALL = {"layers_per_block": 1, "mid_block_type": None}
@@ -73,13 +73,6 @@ def test_a_lora_is_never_merged_in_part(tmp_path, shapes, message):
         merge_lora(UNet2DConditionModel(**POCKET.unet_config), tmp_path / "lora.safetensors", 1)
 
 
-def test_a_vae_with_other_latents_is_refused(tmp_path):
-    tiny_vae().save_pretrained(tmp_path)
-    for folder in (tmp_path, FILES / "generator" / "vae"):
-        with pytest.raises(InputError, match="not an AutoencoderTiny with this generator's"):
-            find_models(load_recipe("pocket").replace(vae={"model": str(folder)}), SILENT)
-
-
 def test_the_compact_upscaler_is_downloaded_once(tmp_path, monkeypatch):
     torch.save({"params": compact_upscaler().state_dict()}, tmp_path / "x4v3.pth")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache" / "hub"))
@@ -98,6 +91,9 @@ def test_the_compact_upscaler_is_downloaded_once(tmp_path, monkeypatch):
         first = find("x4v3.pth")
         with pytest.raises(OnesdaugError, match=r"404[\s\S]*--upscaler PATH"):
             find("absent.pth")
+        monkeypatch.setitem(PINS, f"http://127.0.0.1:{server.server_port}/x4v3.pth?", Pin("0", 5))
+        with pytest.raises(OnesdaugError, match="published checksum"):
+            find("x4v3.pth?")
         server.shutdown()
     assert find("x4v3.pth").digest == first.digest
     assert first.load().model.state_dict()["body.66.weight"].shape == (48, 64, 3, 3)
@@ -105,6 +101,6 @@ def test_the_compact_upscaler_is_downloaded_once(tmp_path, monkeypatch):
 
 def test_fast_and_turbo_have_full_size_stand_ins():
     for name in ("fast", "turbo"):
-        models = find_models(load_recipe(name), SILENT, random_weights=True).generator
+        models = find_models(load_recipe(name), SILENT, random=load_recipe(name).models).generator
         networks = models.diffusion.vae.load(), models.upscaler.load().model
         assert [sum(p.numel() for p in n.parameters()) for n in networks] == [2_445_063, 1_213_296]

@@ -108,8 +108,8 @@ def test_nothing_is_guessed_about_preprocessing_or_outputs(tmp_path):
     assert relative(found_by(path), maps().mean((2, 3))) < 1e-5
 
     path = written(tmp_path, lambda net, x: net.first(x).mean((2, 3)), ["logits"])
-    export(path, "--crop", 32, *STATISTICS).failed(2, "Add --crop 16")
-    assert "--task feature-extraction" in export(path, *STATISTICS).succeeded().err
+    export(path, *STATISTICS).failed(2, "a classifier's scores", "--task feature-extraction")
+    export(path, "--encoder-output", "logits", "--crop", 32, *STATISTICS).failed(2, "Add --crop 16")
     export(written(tmp_path, lambda net, x: x + 1, example=PIXELS[0])).failed(2, "RGB images")
     path.write_text("not a graph")
     export(path).failed(2, "Cannot load the encoder")

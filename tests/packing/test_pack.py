@@ -166,3 +166,14 @@ def test_a_model_that_fails_its_check_leaves_the_old_file(cpu_bundle, monkeypatc
     Path("m.onnx").write_text("old")
     onesdaug("pack c.zip --out m.onnx").failed(1, f"model's {stage} is off", "no file was written")
     assert Path("m.onnx").read_text() == "old"
+
+
+def test_the_file_has_the_lowest_ir_version_and_its_names_beside_it(cpu_bundle):
+    onesdaug = commands_for(cpu_bundle)
+    onesdaug("enroll photos --out c.zip --views 0").succeeded()
+    found = onesdaug("pack c.zip --out m.onnx --json").json()
+    assert onnx.load("m.onnx").ir_version == 8  # That of opset 18.
+    assert found["classes_file"] == "m.classes.json"
+    assert (
+        json.loads(Path("m.classes.json").read_text()) == packed_answers("m.onnx", ["new/0.png"])[0]
+    )

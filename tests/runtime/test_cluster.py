@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from psutil import Process
 
 from onesdaug.errors import BackendError, InputError
 from onesdaug.evaluation.accuracy import EvaluationPlan, evaluate
@@ -26,6 +27,12 @@ def test_eval_equals_one_process_and_a_fatal_task_ends_the_run(
         expected = evaluate(study, chain, cache)
     opening = cluster.ChainOptions(cpu_bundle, None, None, False)
     with cluster.open_cluster(opening, "local", 2, SILENT) as workers:
+        sockets = [one for child in Process().children(True) for one in child.net_connections()]
+        listening = {
+            one.laddr.ip.removeprefix("::ffff:") for one in sockets if one.status == "LISTEN"
+        }
+        assert listening == {"127.0.0.1"}
+        assert (tmp_path / ".ray" / "auth_token").is_file()
         with open_cache(tmp_path / "shared") as cache:
             assert evaluate(study, workers, cache) == expected
         with pytest.raises(BackendError, match="died on the same images"):

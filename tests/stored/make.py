@@ -14,6 +14,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import torch
 
@@ -111,6 +112,15 @@ def write_edge_bundle():
         stored.changed(folders=folders, fit=stored.header.fit).save(path)
 
 
+def write_random_bundle():
+    """A trained encoder beside a generator of random weights, made as small as the other."""
+    with patch("onesdaug.models.generator.FULL_SIZE", TINY):
+        onesdaug(
+            "export --target cpu --random-weights --size 16 --upscaler none --bundle random --vae "
+            "./models/vae --encoder ./models/models/image_encoder"
+        )
+
+
 def write_student():
     """A map has both kinds of network that wrap others."""
     onesdaug("distill base-photos --bundle bundle --into map --out base-map")
@@ -151,6 +161,7 @@ def write_all():
     write_int8_bundle()
     write_edge_bundle()
     write_student()
+    write_random_bundle()
     shutil.rmtree("models")
     onesdaug("augment queries --out views --bundle bundle")
     Path("answers.json").write_text(json.dumps(answers(), indent=1))

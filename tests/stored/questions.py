@@ -52,4 +52,9 @@ def answers():
                 for one in run(*line.split(), "--bundle", "edge", "--json").json()["predictions"]
                 for number in (*one["scores"].values(), one["novelty"], one["unknown"])
             ]
+    if Path("random").exists():  # Since version 4.
+        line = "infer episode.json --bundle random --noise 0"
+        answered = run(*line.split(), "--json").json()
+        found[line] = [one["distance"] for one in answered["predictions"]]
+        found[line].append(len(answered["random_graphs"]))
     return found

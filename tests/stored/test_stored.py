@@ -14,7 +14,7 @@ from tests.stored.questions import COMMANDS, answers
 from tests.support.commands import run
 
 
-@pytest.fixture(params=["version-1", "version-2", "version-3"])
+@pytest.fixture(params=["version-1", "version-2", "version-3", "version-4"])
 def unpacked(request, tmp_path, monkeypatch):
     with tarfile.open(Path(__file__).with_name(f"{request.param}.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")

@@ -106,3 +106,10 @@ def test_other_problems_have_a_remedy(cpu_bundle, monkeypatch, name, change, phr
     found = examined(cpu_bundle, "--no-trial")[name]
     assert found.startswith("problem")
     assert phrase in found
+
+
+def test_the_trial_runs_the_text_tower(edge_bundle, monkeypatch):
+    assert examined(edge_bundle)["trial"].startswith("ok")
+    monkeypatch.setattr("tokenizers.Tokenizer", SimpleNamespace(from_str=lambda _: object()))
+    found = examined(edge_bundle)["trial"]
+    assert found.startswith("problem: The installed tokenizers")

@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
+from statistics import median
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from diffusers import StableDiffusionImg2ImgPipeline
+from PIL import Image
 from torch import Tensor
 from transformers import CLIPImageProcessorPil
 from typing_extensions import override
@@ -17,45 +21,50 @@ from typing_extensions import override
 from onesdaug.bench.peers.common import check_weights
 from onesdaug.bench.peers.levers import scheduler_for, taking
 from onesdaug.bench.peers.pipeline import OperationCounts, PipelinePeer
-from onesdaug.bench.timing import BenchJob, NoiseLevel
+from onesdaug.bench.timing import BenchJob, NoiseLevel, Repeats, repeat, sample_images
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.recipe import NONE
 from onesdaug.models.counting import count_tflop
-from onesdaug.models.lookup import find_models
+from onesdaug.models.lookup import GeneratorModels, find_models
 from onesdaug.progress import SILENT
 from onesdaug.runtime.schedule import Step
 
-_USED = ("unet", "vae", "text", "scheduler", "adapter", "image_encoder")
 
-
-def load_pipeline(bundle: Bundle, *, adapter: bool, baseline: bool = False) -> Any:
-    """Build diffusers' image-to-image pipeline from the bundle's models, in FP32 on the CPU.
-
-    Like a bundle, it has no safety checker. `baseline` leaves out the tiny VAE and the LoRA.
-    """
+def find_generator(bundle: Bundle, *, baseline: bool = False) -> GeneratorModels:
+    """Find the models of the bundle's generator. `baseline` leaves out a tiny VAE and the LoRA."""
     manifest = bundle.manifest
-    models = find_models(manifest.recipe, SILENT, random_weights=manifest.weights == "random")
-    check_weights(bundle, models, _USED)
+    models = find_models(manifest.recipe, SILENT, random=manifest.random_models)
+    check_weights(bundle, models, [name for name in manifest.weight_digests if name != "encoder"])
     if baseline:
-        recipe = manifest.recipe.replace(vae={"model": NONE}, lora={"model": NONE})
-        models = find_models(recipe, SILENT, random_weights=manifest.weights == "random")
+        vae = {"model": NONE} if manifest.has_tiny_vae else {}
+        recipe = manifest.recipe.replace(vae=vae, lora={"model": NONE})
+        random = recipe.models.keys() & set(manifest.random_models)
+        models = find_models(recipe, SILENT, random=random)
     assert models.generator is not None
-    diffusion, conditioner = models.generator.diffusion, models.generator.conditioner
-    tokenizer, text_encoder = diffusion.text.load()
-    clip = conditioner.image_encoder.load() if adapter else None
+    return models.generator
+
+
+def load_pipeline(models: GeneratorModels, *, adapter: bool, denoises: bool = True) -> Any:
+    """Build diffusers' image-to-image pipeline from the models, in FP32 on the CPU.
+
+    Like a bundle, it has no safety checker. Unless it `denoises`, its only network is the VAE.
+    """
+    diffusion, conditioner = models.diffusion, models.conditioner
+    tokenizer, text_encoder = diffusion.text.load() if denoises else (None, None)
+    clip = conditioner.image_encoder.load() if adapter and denoises else None
     side = clip.config.image_size if clip else 224
     pipeline = StableDiffusionImg2ImgPipeline(
         vae=diffusion.vae.load(),
         text_encoder=text_encoder,
         tokenizer=tokenizer,
-        unet=diffusion.unet.load(),
+        unet=diffusion.unet.load() if denoises else None,
         scheduler=diffusion.scheduler.load(),
         image_encoder=clip,
         feature_extractor=CLIPImageProcessorPil(size={"shortest_edge": side}, crop_size=side),
         safety_checker=None,
         requires_safety_checker=False,
     )
-    if adapter:
+    if clip:
         pipeline.load_ip_adapter(conditioner.adapter.load().nested_state(), "", "", None)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
@@ -79,11 +88,13 @@ def count_work(pipeline: Any, size: int) -> OperationCounts:
     def count(call: Callable[[], object]) -> float:
         return count_tflop(call)[1]
 
+    latent = (pipeline.vae.config.latent_channels, *[size // pipeline.vae_scale_factor] * 2)
+    vae = count(lambda: pipeline.vae.encode(torch.zeros(1, 3, size, size)))
+    vae += count(lambda: pipeline.vae.decode(torch.zeros(1, *latent)))
+    if pipeline.unet is None:
+        return OperationCounts(vae=vae)
     unet, clip, tokens = pipeline.unet, pipeline.image_encoder, pipeline.tokenizer.model_max_length
-    latent = (unet.config.in_channels, *[size // pipeline.vae_scale_factor] * 2)
     once = 2 * count(lambda: pipeline.text_encoder(torch.zeros(1, tokens, dtype=torch.long)))
-    once += count(lambda: pipeline.vae.encode(torch.zeros(1, 3, size, size)))
-    once += count(lambda: pipeline.vae.decode(torch.zeros(1, *latent)))
     if clip:
         once += count(lambda: clip(torch.zeros(1, 3, *[clip.config.image_size] * 2)))
 
@@ -98,7 +109,7 @@ def count_work(pipeline: Any, size: int) -> OperationCounts:
             step(), step()
 
     one = count(step)
-    return OperationCounts(once=once, step=one, shallow=count(with_shallow) - one)
+    return OperationCounts(vae=vae, conditioning=once, step=one, shallow=count(with_shallow) - one)
 
 
 class DiffusersPeer(PipelinePeer):
@@ -108,21 +119,45 @@ class DiffusersPeer(PipelinePeer):
         joint = bundle.manifest.recipe.generator.attention == "joint"
         note = "It has no joint attention, so its pictures differ." if joint else None
         super().__init__(bundle, job, "diffusers", note)
-        self.pipeline = pipeline = load_pipeline(bundle, adapter=True, baseline=job.baseline)
-        pipeline.set_ip_adapter_scale(job.levels[0].settings.adapter_scale)
+        models = find_generator(bundle, baseline=job.baseline)
+        self.pipeline = pipeline = load_pipeline(models, adapter=True, denoises=job.denoises)
         self.work = count_work(pipeline, job.side)
         pipeline.to(self.place, self.dtype)
-        pipeline.prepare_ip_adapter_image_embeds = self._embed_each
-        if job.system == "diffusers-sliced":
+        self._size, self._small_sides = job.side, bundle.manifest.recipe.upscaler_sides
+        self.upscaler: Callable[[Tensor], Tensor] | None = None
+        if models.upscaler and not job.baseline:
+            self.upscaler = models.upscaler.load().to(self.place, self.dtype)
+        if job.denoises:
+            pipeline.set_ip_adapter_scale(job.levels[0].settings.adapter_scale)
+            pipeline.prepare_ip_adapter_image_embeds = self._embed_each
+        if job.system == "diffusers-sliced" and job.denoises:
             # `enable_attention_slicing` would also replace the adapter's layers, and then fail.
             for name, layer in pipeline.unet.named_modules():
                 if name.endswith("attn1"):
                     layer.set_attention_slice(max(1, layer.sliceable_head_dim // 2))
         if job.system == "diffusers-compiled":
             mode = "reduce-overhead" if job.on_gpu else None
-            for network in (pipeline.unet, pipeline.vae.decoder):
+            for network in filter(None, (pipeline.unet, pipeline.vae.decoder)):
                 network.to(memory_format=torch.channels_last)
                 network.compile(mode=mode, dynamic=False)
+
+    def upscale(self, image: Image.Image) -> Image.Image:
+        """Enlarge a small, square image to the generator's size, as spandrel's users do."""
+        assert self.upscaler is not None
+        planes = torch.tensor(np.asarray(image)).permute(2, 0, 1)[None] / 255
+        levels = self.upscaler(planes.to(self.place, self.dtype))[0].clamp(0, 1) * 255
+        enlarged = Image.fromarray(levels.round().permute(1, 2, 0).byte().cpu().numpy())
+        return enlarged.resize((self._size, self._size), Image.Resampling.BICUBIC)
+
+    @override
+    def apart(self, repeats: Repeats) -> dict[str, float]:
+        """Time the upscaler on each of the bundle's input sides."""
+        found = {}
+        for side in self._small_sides if self.upscaler else ():
+            run = partial(self.upscale, sample_images(side, 1)[0])
+            run()
+            found[str(side)] = median(repeat(run, repeats))
+        return found
 
     def _embed_each(
         self, images: object, _embeds: None, device: object, _count: int, guided: bool

@@ -16,9 +16,9 @@ _MODELS, _EXPORTED, _WORK = "optimum-models", "optimum-onnx", "optimum-work.json
 
 def write_models(bundle: Bundle, job: BenchJob) -> None:
     """Save the pipeline and its operation counts for Optimum. Runs in onesdaug's environment."""
-    from onesdaug.bench.peers.diffusers import count_work, load_pipeline
+    from onesdaug.bench.peers.diffusers import count_work, find_generator, load_pipeline
 
-    pipeline = load_pipeline(bundle, adapter=False, baseline=job.baseline)
+    pipeline = load_pipeline(find_generator(bundle, baseline=job.baseline), adapter=False)
     work = count_work(pipeline, job.side)
     (job.scratch / _WORK).write_text(work.model_dump_json(), "utf-8")
     pipeline.register_modules(feature_extractor=None)

@@ -36,10 +36,12 @@ _STAGE_ENDS = {
 class OperationCounts(Schema):
     """A pipeline's work in TFLOP: once for each image, and for each denoising step."""
 
-    once: float
-    step: float
+    vae: float
+    conditioning: float = 0
+    """The text encoder and CLIP, which only an image that is denoised needs."""
+    step: float = 0
     """A full UNet step, on both guidance branches."""
-    shallow: float
+    shallow: float = 0
     """A step that reuses deep features, also on both branches."""
 
 
@@ -101,6 +103,8 @@ class PipelinePeer(System):
 
         warped = _warp(torch.from_numpy(np.stack(pixels)).to(self.place), drawn("warp"))
         lap("perturb")
+        if not level.steps:
+            return self._through_vae(warped, drawn("vae_noise"), lap)
         with ExitStack() as stack:
             for name, module in _NOISE_SOURCES.items():
                 given = _returning(drawn(name).to(self.dtype))
@@ -116,6 +120,20 @@ class PipelinePeer(System):
                 callback_on_step_end=after_step,
                 **({"ip_adapter_image": list(images)} if self.takes_image else {}),
             ).images
+        lap("decode")
+        return np.stack(pictures)
+
+    @torch.no_grad()
+    def _through_vae(self, warped: Tensor, noise: Tensor, lap: Lap) -> np.ndarray:
+        """Make the views of noise 0 with the pipeline's parts, since it refuses to take no step."""
+        vae, processor = self.pipeline.vae, self.pipeline.image_processor
+        encoded = vae.encode(processor.preprocess(warped).to(self.dtype))
+        if posterior := getattr(encoded, "latent_dist", None):
+            latents = posterior.mean + posterior.std * noise.to(self.dtype)
+        else:
+            latents = encoded.latents
+        lap("perturb")
+        pictures = processor.postprocess(vae.decode(latents).sample)
         lap("decode")
         return np.stack(pictures)
 
@@ -140,8 +158,11 @@ class PipelinePeer(System):
     @override
     def tflop(self, level: NoiseLevel) -> float:
         work, steps = self.work, self.schedule.plan(level.settings).steps
-        return work.once + sum(
-            (work.shallow if s.shallow else work.step) / (2 - s.guided) for s in steps
+        conditioning = work.conditioning if steps else 0
+        return (
+            work.vae
+            + conditioning
+            + sum((work.shallow if s.shallow else work.step) / (2 - s.guided) for s in steps)
         )
 
 

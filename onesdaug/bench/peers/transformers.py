@@ -26,7 +26,7 @@ class StockEncoder(torch.nn.Module):
     def __init__(self, bundle: Bundle) -> None:
         super().__init__()
         manifest = bundle.manifest
-        models = find_models(manifest.recipe, SILENT, random_weights=manifest.weights == "random")
+        models = find_models(manifest.recipe, SILENT, random=manifest.random_models)
         check_weights(bundle, models, ["encoder"])
         encoder = models.encoder.load()
         if not isinstance(encoder, Encoder):

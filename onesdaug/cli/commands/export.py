@@ -72,7 +72,9 @@ def export(
         ),
     ] = None,
     upscaler: Annotated[str | None, _model("A hub id, folder, file or URL, or `none`.")] = None,
-    vae: Annotated[str | None, _model("A tiny VAE, or `none` for the generator's own.")] = None,
+    vae: Annotated[
+        str | None, _model("A hub id, folder or file, or `none` for the generator's own.")
+    ] = None,
     lora: Annotated[str | None, _model("A LoRA to merge into the UNet, or `none`.")] = None,
     feature_reuse: Annotated[
         bool | None,
@@ -134,7 +136,10 @@ def export(
     ] = None,
     random_weights: Annotated[
         bool,
-        Option("--random-weights", help="Full-size architectures and no download: for timing."),
+        Option(
+            "--random-weights",
+            help="Build the models that you do not name with random weights, for timing.",
+        ),
     ] = False,
     tensorrt: options.TensorRT = "auto",
     gpu: options.Gpu = None,
@@ -143,8 +148,8 @@ def export(
     as_json: options.AsJson = False,
 ) -> None:
     """Turn a recipe's models into a bundle, checking each graph against its original."""
-    from onesdaug.bundle.recipe import load_recipe
-    from onesdaug.workflows.export import export_bundle
+    from onesdaug.bundle.recipe import Role, load_recipe, models_named_in
+    from onesdaug.workflows.export import choose_random_models, export_bundle
 
     chosen = load_recipe(recipe).replace(
         encoder={
@@ -177,6 +182,15 @@ def export(
         lora={"model": lora},
         defaults={"reuse_interval": 1 if feature_reuse is False else None},
     )
+    flags: dict[Role, object] = {
+        "encoder": encoder,
+        "generator": generator,
+        "adapter": adapter or adapter_weights or image_encoder,
+        "upscaler": upscaler,
+        "vae": vae,
+        "lora": lora,
+    }
+    named = models_named_in(recipe) | {role for role, given in flags.items() if given}
     with progress_display() as progress:
         made = export_bundle(
             chosen,
@@ -187,7 +201,7 @@ def export(
             samples=samples,
             how=ReadOptions(**reading),
             max_batch=max_batch,
-            random_weights=random_weights,
+            random=choose_random_models(chosen, named) if random_weights else (),
             tensorrt=tensorrt,
             gpu=gpu,
             progress=progress,
@@ -216,9 +230,9 @@ def _show_bundle(bundle: Bundle, as_json: bool) -> None:
         return
     show(f"The {manifest.target} bundle is in {bundle.folder}: {', '.join(manifest.graphs)}.")
     if any(graph.precision == "bf16" for graph in manifest.graphs.values()):
-        show("It runs in BF16 on a processor that has BF16, and in FP32 on any other.")
-    if manifest.weights == "random":
-        show("Its weights are random, so it serves for timing only.")
+        show("It runs in BF16 or FP16 on a processor that is faster in them, and else in FP32.")
+    if manifest.random_graphs:
+        show(f"These graphs are random, for timing only: {', '.join(manifest.random_graphs)}.")
     if needed := manifest.engine_bytes:
         show(
             f"By the builder's figures, the engines take {needed / 2**20:,.0f} MiB of GPU memory "

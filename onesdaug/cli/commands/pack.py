@@ -36,7 +36,7 @@ def pack(
     """Write a classifier as one standard ONNX file, for a program that has no onesdaug."""
     require("pack", "Packing")
     require("cpu", "Checking the packed model")
-    from onesdaug.workflows.pack import pack_classifier
+    from onesdaug.workflows.pack import classes_path, pack_classifier
     from onesdaug.workflows.running import RunOptions
 
     with progress_display() as progress:
@@ -54,13 +54,14 @@ def pack(
     size, how, check = out.stat().st_size, packed.bundle.preprocessing, packed.check
     if as_json:
         about = {"file": str(out), "bytes": size, "classes": packed.classes}
+        about["classes_file"] = str(classes_path(out))
         show_json(about | {"size": how.crop if fixed_size else None, "check": asdict(check)})
     else:
         takes = f"{how.crop} x {how.crop}, which you make by a {how}" if fixed_size else "any size"
         show(
             f"{out} has {len(packed.classes):,} classes and "
             f"{'a' if packed.has_threshold else 'no'} threshold, in {size / 2**20:,.1f} MiB.\n"
-            f"It takes RGB images of {takes}.\n"
+            f"It takes RGB images of {takes}. The class names are also in {classes_path(out)}.\n"
             f"It gave the answer of `classify` for {check.same_answers:,} of {check.images:,} "
             f"images, and no score differed by more than {check.largest_difference:.2g}."
         )

@@ -6,6 +6,7 @@ weights. So a graph is compiled for one image, and a batch runs image by image o
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 from typing_extensions import override
 
-from onesdaug.bundle.manifest import Graph, StoredFile
+from onesdaug.bundle.manifest import FP16_LIMIT, Graph, StoredFile
 from onesdaug.engines.base import (
     Backend,
     BackendRequest,
@@ -23,9 +24,21 @@ from onesdaug.engines.base import (
     Specialisations,
     shapes_of,
 )
-from onesdaug.engines.host import HostMemory, describe_cpu, drop_mapped_pages, thread_limit
-from onesdaug.engines.openvino import linear_layers, ov, stages
+from onesdaug.engines.host import (
+    HostMemory,
+    cpu_flags,
+    describe_cpu,
+    drop_mapped_pages,
+    thread_limit,
+)
+from onesdaug.engines.openvino import group_norms, linear_layers, ov, stages
+from onesdaug.engines.openvino.cache import CompiledCache
 from onesdaug.errors import BackendError, option
+from onesdaug.files import key_of
+
+COMPILED_VERSION = 1
+"""Raise it when a change to this package changes what is compiled, so that none is reused."""
+_HINTS = {"fp32": "f32", "bf16": "bf16", "fp16": "f16"}
 
 
 class OpenVinoBackend(Backend):
@@ -40,7 +53,11 @@ class OpenVinoBackend(Backend):
         self._programs: list[_Program] = []
         self.device = describe_cpu()
         self.memory = HostMemory()
-        self.has_bf16 = "BF16" in self._core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        # OpenVINO's default is the fastest that this processor has: BF16 on some x86 processors,
+        # and FP16 on most Arm ones. Others list BF16 among their capabilities and are slow at it.
+        default = self._core.get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
+        self.fastest = next((name for name, hint in _HINTS.items() if hint == default), "fp32")
+        self._widened: set[str] = set()
 
     @override
     def files(self, graph: Graph) -> list[StoredFile]:
@@ -48,9 +65,22 @@ class OpenVinoBackend(Backend):
 
     @override
     def precision(self, graph: Graph) -> str:
+        fastest = "fp32" if graph.name in self._widened else self.fastest
         if graph.quantisation and graph.precision == "int8":
-            return "int8+bf16" if self.has_bf16 and graph.quantisation.allows_bf16 else "int8"
-        return "bf16" if graph.precision == "bf16" and self.has_bf16 else "fp32"
+            return "int8+bf16" if fastest == "bf16" and graph.quantisation.allows_bf16 else "int8"
+        overflows = fastest == "fp16" and graph.largest_activation > FP16_LIMIT
+        return fastest if graph.precision == "bf16" and not overflows else "fp32"
+
+    @override
+    def can_widen(self, graph: Graph) -> bool:
+        return self.precision(graph).endswith("16")
+
+    @override
+    def widen(self, graph: Graph) -> None:
+        self._widened.add(graph.name)
+        for program in self._programs:
+            if program.graph.name == graph.name:
+                program.release()
 
     @override
     def load(self, graph: Graph) -> Program:
@@ -65,42 +95,59 @@ class OpenVinoBackend(Backend):
         self.memory.close()
 
     def compile(self, graph: Graph, path: Path, branches: int) -> _Compiled:
-        """Compile a graph for one image and this number of guidance branches."""
+        """Compile a graph for one image and this number of guidance branches, or load that."""
+        floats = "fp32" if (ran := self.precision(graph)) == "int8" else ran.removeprefix("int8+")
+        start, cache = partial(self._start, floats), self._cache(graph, f"{floats}-{branches}")
         try:
-            model = self._core.read_model(path)
-            model.reshape(
-                {n: list(spec.full_shape(1, branches)) for n, spec in graph.inputs.items()}
-            )
-            if graph.precision == "int8" and self._has_slow_int8_products:
-                linear_layers.use_convolutions(model)
-            gives_latents = any("latents" in name for name in graph.outputs)
-            parts = stages.cut(model) if gives_latents else stages.whole(model)
-            bf16 = "bf16" in self.precision(graph)
-            compiled = _Compiled(
-                [(part, self._start(part.model, bf16=bf16 and part.is_network)) for part in parts]
-            )
+            if not (cache and (compiled := cache.load(start))):
+                parts = self._read(graph, path, branches, floats)
+                if cache:
+                    compiled = cache.store(parts, start, graph.weights.size)
+                else:
+                    compiled = [(part, start(part, {})) for part in parts]
+            ready = _Compiled([(part, model.create_infer_request()) for part, model in compiled])
         except RuntimeError as error:
             raise BackendError(
                 f"OpenVINO {self.version} could not load the {graph.name} graph: {error} Check "
                 f"that there is memory for it, upgrade OpenVINO, or add {option('backend', 'cpu')}."
             ) from error
-        # OpenVINO has copied the weights into its kernels' layout, and leaves the file mapped.
-        drop_mapped_pages(self._request.folder / graph.weights.path)
-        return compiled
+        # OpenVINO has copied the weights into its kernels' layout, and leaves their file mapped.
+        blobs = cache.entry.glob("*.blob") if cache else ()
+        drop_mapped_pages(self._request.folder / graph.weights.path, *blobs)
+        return ready
+
+    def _read(self, graph: Graph, path: Path, branches: int, floats: str) -> list[stages.Stage]:
+        model = self._core.read_model(path)
+        model.reshape({n: list(spec.full_shape(1, branches)) for n, spec in graph.inputs.items()})
+        if graph.precision == "int8" and self._has_slow_int8_products:
+            linear_layers.use_convolutions(model)
+        if floats == "fp32" and graph.kind in ("perturb", "decode"):
+            group_norms.use_channel_sums(model)
+        gives_latents = any("latents" in name for name in graph.outputs)
+        return stages.cut(model) if gives_latents else stages.whole(model)
+
+    def _cache(self, graph: Graph, variant: str) -> CompiledCache | None:
+        """Return where a compiled graph is kept. A graph that export is trying out has no place."""
+        if not (bundle := self._request.bundle):
+            return None
+        files = [file.sha256 for file in self.files(graph)]
+        key = key_of(COMPILED_VERSION, files, ov.__version__, self.device, cpu_flags())
+        folder = bundle.cache / f"{Path(graph.onnx.path).parts[1]}.openvino"
+        return CompiledCache(folder.absolute(), key, f"{variant}-{thread_limit()}")
 
     @cached_property
     def _has_slow_int8_products(self) -> bool:
         return linear_layers.has_slow_int8_products(self._core)
 
-    def _start(self, model: Any, *, bf16: bool) -> Any:
+    def _start(self, floats: str, stage: stages.Stage, more: Mapping[str, object]) -> Any:
         settings = {
             "PERFORMANCE_HINT": "LATENCY",
-            "INFERENCE_PRECISION_HINT": "bf16" if bf16 else "f32",
+            "INFERENCE_PRECISION_HINT": _HINTS[floats if stage.is_network else "fp32"],
             "INFERENCE_NUM_THREADS": thread_limit(),
             # Several workers would all be pinned to the same first cores.
             "ENABLE_CPU_PINNING": False,
         }
-        return self._core.compile_model(model, "CPU", settings).create_infer_request()
+        return self._core.compile_model(stage.model, "CPU", {**settings, **more})
 
 
 class _Compiled:
@@ -125,12 +172,12 @@ class _Compiled:
 
 class _Program(Program):
     def __init__(self, backend: OpenVinoBackend, graph: Graph, path: Path) -> None:
-        self._graph = graph
+        self.graph = graph
         self._compiled = Specialisations(partial(backend.compile, graph, path))
 
     @override
     def bind(self, buffers: Buffers) -> Launch:
-        graph = self._graph
+        graph = self.graph
         batch, branches = graph.sizes(shapes_of(buffers))
         compiled = self._compiled.get(branches)
 

@@ -11,8 +11,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from onesdaug.bundle.manifest import FP16_LIMIT
 from onesdaug.export.onnx_import.running import PRODUCTS, ObservedTensor
-from onesdaug.export.precision.half import LIMIT
 
 _SMALLEST = float(np.finfo(np.float16).smallest_normal)
 _FOLLOWERS = frozenset(
@@ -58,7 +58,7 @@ def narrow(model: ir.Model, seen: dict[ir.Value, ObservedTensor]) -> tuple[str, 
         if node.domain or not single(node.outputs[0]) or not (follows or node.op_type in PRODUCTS):
             continue
         largest = [seen[value].largest for value in floats]
-        if not all(size == 0 or _SMALLEST <= size <= LIMIT for size in largest):
+        if not all(size == 0 or _SMALLEST <= size <= FP16_LIMIT for size in largest):
             kept += [str(node.name)] * (node.op_type in PRODUCTS)
             continue
         for index, value in enumerate(node.inputs):

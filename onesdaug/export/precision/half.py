@@ -19,10 +19,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from onesdaug.bundle.manifest import FP16_LIMIT
 from onesdaug.export.graphs import GraphModule
 
-LIMIT = torch.finfo(torch.float16).max / 2
-"""Half of FP16's range, to leave room for images that drive a network harder than the samples."""
 WHOLE_GRAPH = "the whole graph"
 
 
@@ -74,13 +73,15 @@ class ActivationRanges(TorchFunctionMode):
 
     def _saw(self, magnitude: float) -> None:
         self.largest = max(self.largest, magnitude)
-        self._calls[-1].overflows |= magnitude > LIMIT
+        self._calls[-1].overflows |= magnitude > FP16_LIMIT
 
     def enter(self, name: str, module: nn.Module, args: object, kwargs: object) -> None:
         """Start tracking a module's call, noting its largest input and weight (a pre-hook)."""
         with torch._C.DisableTorchFunction():
             own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-            self._calls.append(_Call(name, _magnitude((args, kwargs)), _magnitude(own) > LIMIT))
+            self._calls.append(
+                _Call(name, _magnitude((args, kwargs)), _magnitude(own) > FP16_LIMIT)
+            )
 
     def leave(self, module: nn.Module, args: object, output: object) -> None:
         """End a module's call, and assign any overflow to it or to its caller (a forward hook)."""
@@ -91,7 +92,7 @@ class ActivationRanges(TorchFunctionMode):
             self._parts.add(WHOLE_GRAPH)
             return
         with torch._C.DisableTorchFunction():
-            contained = max(call.largest_input, _magnitude(output)) <= LIMIT
+            contained = max(call.largest_input, _magnitude(output)) <= FP16_LIMIT
         if contained:
             self._parts.add(call.name)
         else:

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnxruntime.quantization import QDQQuantizer, TensorData
+from onnxruntime.quantization import QDQQuantizer
+from onnxruntime.quantization.calibrate import TensorData
 from onnxruntime.quantization.quant_utils import add_infer_metadata
 
 from onesdaug.export.precision.layers import Layer, Site

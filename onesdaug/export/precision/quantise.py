@@ -26,7 +26,7 @@ from onesdaug.export.precision.schemes import Scheme
 from onesdaug.export.to_onnx import marked_path, quiet, save_forms
 from onesdaug.progress import Progress
 
-VERSION = 2
+VERSION = 3
 """Raise it when a change to this package changes the 8-bit graphs, so that they are made again."""
 _PROBE_LIMIT = 0.4
 """The largest error allowed on the probe, which is looser than that on the held-out images.
@@ -101,7 +101,9 @@ class _Search:
         self._progress = quantiser.progress
         self._range_runs = range_runs
         self._held_out_runs = _affordable(held_out_runs, graph, _COMPARISON_BUDGET, 4, 64)
-        self._tolerance = TOLERANCES[graph.kind]
+        # Random weights say nothing of a trained model's error, so no layer is given up for them.
+        is_random = graph.name in quantiser.source.manifest.random_graphs
+        self._tolerance = _PROBE_LIMIT if is_random else TOLERANCES[graph.kind]
         self._error = self._probe_error = 0.0
         # A CPU target is checked on its own kernels, and ONNX Runtime simulates those of a GPU.
         on_cpu = backend_info(quantiser.target).device == "cpu"

@@ -11,6 +11,7 @@ from typing_extensions import override
 
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.manifest import Graph, upscale_graph
+from onesdaug.bundle.random_weights import DENOISING
 from onesdaug.bundle.settings import Settings
 from onesdaug.engines.base import Buffers, Launch, Program
 from onesdaug.engines.compare import Arrays
@@ -20,7 +21,9 @@ from onesdaug.inputs.images import square
 from onesdaug.progress import Progress
 from onesdaug.runtime.chain import Chain
 
-_NOISE_LEVELS = (1.0, 0.5, 0.75, 0.25)
+_NOISE_LEVELS = (1.0, 0.5, 0.75, 0.25, 0.0)
+_SAMPLES_IF_RANDOM = 2
+"""The images of each set that go through a UNet whose results are refused anyway."""
 _LARGE_STEPS = 3
 """The most denoising steps for each sample with a large UNet, whose CPU steps take seconds."""
 Runs = dict[str, list[Arrays]]
@@ -30,15 +33,22 @@ Runs = dict[str, list[Arrays]]
 def record_runs(bundle: Bundle, samples: Samples, progress: Progress) -> tuple[Runs, Runs]:
     """Run the unquantised chain, and return each graph's inputs for two sets of images.
 
-    The first set is for the quantisation ranges, and the second is held out.
+    The first set is for the quantisation ranges, and the second is held out. A random UNet gives
+    latents that no picture has, so then the other graphs are recorded at noise 0.
     """
     found, done = [], 0
     recipe, total = bundle.manifest.recipe, len(samples.for_ranges) + len(samples.held_out)
+    can_denoise = DENOISING.isdisjoint(bundle.manifest.random_graphs)
     with closing(_RecordingChain(bundle)) as chain:
         for group in (samples.for_ranges, samples.held_out):
             small: Runs = defaultdict(list)
             chain.runs.clear()
-            for sample, noise in zip(group, cycle(_NOISE_LEVELS)):
+            if not can_denoise:
+                for sample, noise in zip(group[:_SAMPLES_IF_RANDOM], _NOISE_LEVELS, strict=False):
+                    list(chain.embed([sample.load()], _settings(bundle, noise)))
+                for name in chain.runs.keys() - DENOISING:
+                    del chain.runs[name]
+            for sample, noise in zip(group, cycle(_NOISE_LEVELS if can_denoise else [0.0])):
                 progress.update("running the samples through the chain", done, total)
                 image, done = sample.load(), done + 1
                 list(chain.embed([image], _settings(bundle, noise)))

@@ -89,10 +89,10 @@ def family_of_shapes(shapes: Mapping[str, Sequence[int]]) -> str | None:
     return V_PREDICTION if "v_pred" in shapes else None
 
 
-def family_of_tiny_vae(spec: str, config: Mapping[str, Any]) -> str | None:
-    """Name the other family that a tiny VAE was made for, if any.
+def family_of_vae(spec: str, config: Mapping[str, Any]) -> str | None:
+    """Name the other family that a VAE's name or config shows that it was made for, if any.
 
-    TAESDXL has TAESD's config and shapes, so only its name tells them apart.
+    TAESDXL has TAESD's config and shapes, so before its download only its name tells them apart.
     """
     for path in (PurePath(spec), PurePath(str(config.get("_name_or_path", "")))):
         names = [path.name, *(part for part in path.parts if part.startswith("models--"))]

@@ -53,7 +53,7 @@ class SingleFile:
             self._check({name: entry["shape"] for name, entry in header.items()}, metadata)
         self._path = source.weights()
         with source.explaining():
-            shapes = {name: value.shape for name, value in self._state().items()}
+            shapes = {name: value.shape for name, value in _state(self._path).items()}
             self._check(shapes, load_metadata(self._path))
         self._check_original_config(self._path.with_suffix(".yaml"))
         self._published = self._folder.spec == STABLE_DIFFUSION and not self._folder.local
@@ -90,28 +90,22 @@ class SingleFile:
         def unet() -> UNet2DConditionModel:
             with init_empty_weights():
                 network = UNet2DConditionModel.from_config(configs.unet)
-            return self._fill(network, convert_ldm_unet_checkpoint(self._state(), network.config))
+            state = convert_ldm_unet_checkpoint(_state(self._path), network.config)
+            return _filled(network, state, source, self._path)
 
         def vae() -> AutoencoderKL:
-            levels = len(configs.vae["block_out_channels"])
-            blocks = {
-                "down_block_types": ["DownEncoderBlock2D"] * levels,
-                "up_block_types": ["UpDecoderBlock2D"] * levels,
-            }
-            with init_empty_weights():
-                network = AutoencoderKL.from_config(blocks | configs.vae)
-            return self._fill(network, convert_ldm_vae_checkpoint(self._state(), network.config))
+            return load_vae(source, self._path, configs.vae)
 
         def text() -> tuple[CLIPTokenizer, CLIPTextModel]:
             with init_empty_weights():
                 network = CLIPTextModel(CLIPTextConfig.from_dict(dict(text_config)))
             # Both the checkpoints and the versions of transformers differ in having this prefix.
             prefix = "text_model." if hasattr(network, "text_model") else ""
-            state = convert_ldm_clip_checkpoint(self._state())
+            state = convert_ldm_clip_checkpoint(_state(self._path))
             state = {prefix + name.removeprefix("text_model."): v for name, v in state.items()}
             state.pop(f"{prefix}text_projection.weight", None)
             words = load_tokenizer(tokenizer) if tokenizer else _tokenizer_without_words()
-            return words, self._fill(network, state)
+            return words, _filled(network, state, source, self._path)
 
         whole = source.part([self._path, *own_files], lambda: None).digest
         explained = source.explaining()
@@ -120,12 +114,6 @@ class SingleFile:
             FoundModel(key_of(whole, "vae", configs.vae), explained(vae)),
             FoundModel(key_of(whole, "text"), explained(text)),
         )
-
-    def _state(self) -> dict[str, torch.Tensor]:
-        state = load_tensors(self._path, lazily=True)
-        while "state_dict" in state:
-            state = state["state_dict"]
-        return {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
 
     def _check(self, shapes: Mapping[str, Sequence[int]], metadata: Mapping[str, str]) -> None:
         spec = self._source.spec
@@ -148,18 +136,44 @@ class SingleFile:
         if re.search(r"""(?m)^\s*parameterization:\s*["']?v\b""", text):
             raise other_family(self._source.spec, V_PREDICTION)
 
-    def _fill(self, network: Any, state: Mapping[str, torch.Tensor]) -> Any:
-        wanted = {name: value.shape for name, value in network.state_dict().items()}
-        mismatched = [
-            (name, state[name].shape, shape)
-            for name, shape in wanted.items()
-            if name in state and state[name].shape != shape
-        ]
-        report = LoadReport(wanted.keys() - state.keys(), state.keys() - wanted.keys(), mismatched)
-        report.check(self._source, self._path, allow_extra=False)
-        copies = {name: state[name].to(torch.float32, copy=True) for name in wanted}
-        network.load_state_dict(copies, assign=True)
-        return network.eval()
+
+def load_vae(source: ModelSource, path: Path, config: Mapping[str, Any]) -> AutoencoderKL:
+    """Load the VAE of a whole checkpoint, or a file that is one, in either layout of names."""
+    levels, state = len(config["block_out_channels"]), _state(path)
+    blocks = {
+        "down_block_types": ["DownEncoderBlock2D"] * levels,
+        "up_block_types": ["UpDecoderBlock2D"] * levels,
+    }
+    with init_empty_weights():
+        network = AutoencoderKL.from_config(blocks | dict(config))
+    if any(name.endswith("encoder.mid.block_1.conv1.weight") for name in state):
+        state = convert_ldm_vae_checkpoint(state, network.config)
+    else:  # The attention's weights may have the names of 2022, as those of sd-vae-ft-mse do.
+        network._fix_state_dict_keys_on_load(state)
+    return _filled(network, state, source, path)
+
+
+def _state(path: Path) -> dict[str, torch.Tensor]:
+    state = load_tensors(path, lazily=True)
+    while "state_dict" in state:
+        state = state["state_dict"]
+    return {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
+
+
+def _filled(
+    network: Any, state: Mapping[str, torch.Tensor], source: ModelSource, path: Path
+) -> Any:
+    wanted = {name: value.shape for name, value in network.state_dict().items()}
+    mismatched = [
+        (name, state[name].shape, shape)
+        for name, shape in wanted.items()
+        if name in state and state[name].shape != shape
+    ]
+    report = LoadReport(wanted.keys() - state.keys(), state.keys() - wanted.keys(), mismatched)
+    report.check(source, path, allow_extra=False)
+    copies = {name: state[name].to(torch.float32, copy=True) for name in wanted}
+    network.load_state_dict(copies, assign=True)
+    return network.eval()
 
 
 def _tokenizer_without_words() -> CLIPTokenizer:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from onesdaug.models.checkpoints import load_tensors
-from onesdaug.models.sources import ModelSource
+from onesdaug.models.pretrained.strict import load_strictly
+from onesdaug.models.sources import FoundModel, ModelSource
 
 # Each list is in the order in which its library looks.
 DIFFUSERS_FILES = [
@@ -54,6 +57,12 @@ def choose_files(source: ModelSource, folder: str, names: Sequence[str]) -> list
             chosen = plain
     source.progress.note(f"{source.role}: weights from {source.name_of(chosen[1])}{remark}")
     return chosen
+
+
+def find_diffusers_model(kind: Any, source: ModelSource, folder: str) -> FoundModel[Any]:
+    """Find the diffusers model of class `kind` that is in this folder of the source."""
+    files = choose_files(source, folder, DIFFUSERS_FILES)
+    return source.part(files, partial(load_strictly, kind, source, files[1]))
 
 
 def _tensors(files: Sequence[Path]) -> dict[str, Tensor]:

@@ -49,8 +49,7 @@ def load_trainable(recipe: EncoderRecipe, digest: str | None = None) -> Encoder:
 def encoder_of(bundle: Bundle) -> Encoder:
     """Load a bundle's encoder from where its export found it, since ONNX cannot be trained."""
     manifest = bundle.manifest
-    if manifest.weights == "random":
-        raise InputError(f"{bundle.folder} has random weights. Export without --random-weights.")
+    bundle.refuse_random(["encode"])
     return load_trainable(manifest.recipe.encoder, manifest.weight_digests.get("encoder"))
 
 
