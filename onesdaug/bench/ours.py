@@ -143,6 +143,7 @@ class OurChain(System):
             self._chain = self._open(batch)
             try:
                 self._chain.view_generator.configure(self._longest.settings)
+                self._chain.device.backend.finish_loading()
             except BaseException:
                 self.close()
                 raise

@@ -195,6 +195,9 @@ class Backend(ABC):
     def load(self, graph: Graph) -> Program:
         """Load a graph onto the device."""
 
+    def finish_loading(self) -> None:  # noqa: B027 - most backends load as they are asked.
+        """Wait for any graph that is still loading in the background."""
+
     @abstractmethod
     def close(self) -> None:
         """Release every loaded graph and the device's memory."""

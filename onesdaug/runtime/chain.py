@@ -167,11 +167,14 @@ class Chain:
         """Return how many times the UNet runs for each view."""
         return len(self.view_generator.schedule.plan(settings).steps) if settings.views else 0
 
-    def load(self, settings: Settings) -> None:
-        """Load the graphs that every image needs with these settings, if they are not loaded."""
+    def load(self, settings: Settings, *, upscalers: bool = False) -> None:
+        """Load the graphs that every image needs with these settings, and perhaps the upscalers."""
         _ = self._encoder
         if settings.views:
             self.view_generator.configure(settings)
+            for side in self.bundle.manifest.recipe.upscaler_sides * upscalers:
+                self.view_generator.upscaler(side)
+        self.device.backend.finish_loading()
 
     @cached_property
     def padded_sizes(self) -> list[int]:
@@ -184,6 +187,7 @@ class Chain:
 
     def warm_up(self, settings: Settings) -> None:
         """Run every graph and batch size that these settings can need, so that no image waits."""
+        self.load(settings, upscalers=True)
         recipe = self.bundle.manifest.recipe
         blank = Image.new("RGB", (recipe.generator.size,) * 2, "grey")
         for side in recipe.upscaler_sides if settings.views else ():

@@ -95,13 +95,17 @@ class ViewGenerator:
         if side == self._recipe.generator.size:
             self._device.upload(picture, source.pixels[None])
             return picture
-        if side not in self._upscalers:
-            engine = self._load(upscale_graph(side))
-            self._upscalers[side] = engine, engine.allocate("image")
-        engine, small = self._upscalers[side]
+        engine, small = self.upscaler(side)
         self._device.upload(small, source.pixels[None])
         engine.run(image=small, picture=picture)
         return picture
+
+    def upscaler(self, side: int) -> tuple[Engine, Buffer]:
+        """Return the upscaler for images of this side, and its input. It loads on first use."""
+        if side not in self._upscalers:
+            engine = self._load(upscale_graph(side))
+            self._upscalers[side] = engine, engine.allocate("image")
+        return self._upscalers[side]
 
     def generate(self, view: int, settings: Settings) -> Iterator[DecodedViews]:
         """Yield view number `view` of each prepared image, in order, a few images at a time."""

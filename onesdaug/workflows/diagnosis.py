@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import platform
 import re
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
@@ -182,8 +183,12 @@ def _room(chain: Chain) -> Finding:
 
 
 def _trial(chain: Chain) -> Finding:
-    chain.warm_up(chain.bundle.settings())
+    settings, started = chain.bundle.settings(), time.monotonic()
+    chain.load(settings, upscalers=True)
+    seconds = time.monotonic() - started
+    chain.warm_up(settings)
     if chain.bundle.reads_names:
         chain.text_encoder.encode(["a photo of a cat."])
     used = _gib(chain.device.backend.memory.in_use())
-    return Finding("trial", "ok", f"the graphs match their probes, and one image ran in {used}")
+    found = f"the graphs match their probes and loaded in {seconds:.1f} s"
+    return Finding("trial", "ok", f"{found}, and one image ran in {used}")

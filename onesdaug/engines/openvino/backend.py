@@ -7,8 +7,11 @@ weights. So a graph is compiled for one image, and a batch runs image by image o
 from __future__ import annotations
 
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cached_property, partial
+from os import cpu_count
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -58,6 +61,9 @@ class OpenVinoBackend(Backend):
         default = self._core.get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
         self.fastest = next((name for name, hint in _HINTS.items() if hint == default), "fp32")
         self._widened: set[str] = set()
+        # Loading a graph keeps one core busy, so several load at once. Compiling one anew takes
+        # several times its size in memory, so those take turns.
+        self._loaders, self._compiling = ThreadPoolExecutor(thread_limit() or cpu_count()), Lock()
 
     @override
     def files(self, graph: Graph) -> list[StoredFile]:
@@ -85,13 +91,23 @@ class OpenVinoBackend(Backend):
     @override
     def load(self, graph: Graph) -> Program:
         path = self._request.folder / self.files(graph)[0].path
-        self._programs.append(_Program(self, graph, path))
-        return self._programs[-1]
+        bundle, program = self._request.bundle, _Program(self, graph, path)
+        unguided = bundle and bundle.manifest.recipe.defaults.guidance == 1
+        branches = 1 if unguided and graph.kind == "denoise" else 2
+        program.loading = self._loaders.submit(program.prepare, branches)
+        self._programs.append(program)
+        return program
+
+    @override
+    def finish_loading(self) -> None:
+        for program in self._programs:
+            program.loading.result()
 
     @override
     def close(self) -> None:
         while self._programs:
             self._programs.pop().release()
+        self._loaders.shutdown()
         self.memory.close()
 
     def compile(self, graph: Graph, path: Path, branches: int) -> _Compiled:
@@ -100,11 +116,12 @@ class OpenVinoBackend(Backend):
         start, cache = partial(self._start, floats), self._cache(graph, f"{floats}-{branches}")
         try:
             if not (cache and (compiled := cache.load(start))):
-                parts = self._read(graph, path, branches, floats)
-                if cache:
-                    compiled = cache.store(parts, start, graph.weights.size)
-                else:
-                    compiled = [(part, start(part, {})) for part in parts]
+                with self._compiling:
+                    parts = self._read(graph, path, branches, floats)
+                    if cache:
+                        compiled = cache.store(parts, start, graph.weights.size)
+                    else:
+                        compiled = [(part, start(part, {})) for part in parts]
             ready = _Compiled([(part, model.create_infer_request()) for part, model in compiled])
         except RuntimeError as error:
             raise BackendError(
@@ -171,14 +188,22 @@ class _Compiled:
 
 
 class _Program(Program):
+    loading: Future[None]
+    """The run of `prepare` that the backend started on another thread."""
+
     def __init__(self, backend: OpenVinoBackend, graph: Graph, path: Path) -> None:
         self.graph = graph
         self._compiled = Specialisations(partial(backend.compile, graph, path))
+
+    def prepare(self, branches: int) -> None:
+        """Compile the form that the first run is likely to need."""
+        self._compiled.get(branches)
 
     @override
     def bind(self, buffers: Buffers) -> Launch:
         graph = self.graph
         batch, branches = graph.sizes(shapes_of(buffers))
+        self.loading.result()
         compiled = self._compiled.get(branches)
 
         def tensor(name: str, image: int) -> Any:
@@ -201,5 +226,7 @@ class _Program(Program):
         return launch
 
     def release(self) -> None:
+        if not self.loading.cancel():
+            wait([self.loading])
         for compiled in self._compiled.take_all():
             compiled.parts.clear()
