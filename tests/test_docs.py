@@ -172,10 +172,7 @@ def test_every_flag_that_is_named_exists():
     for command in pending:
         pending += getattr(command, "commands", {}).values()
         known |= {flag for one in command.params for flag in (*one.opts, *one.secondary_opts)}
-    of_other_programs = {
-        "--pools",
-        "--system-site-packages",
-    }
+    of_other_programs = {"--pools"}
     for page, path in PAGES.items():
         named = set(re.findall(r"(?<=`)--[a-z][a-z0-9-]*[a-z0-9](?=[` ])", path.read_text()))
         assert named <= known | of_other_programs, page
