@@ -85,7 +85,7 @@ def exports(given: argparse.Namespace) -> Iterator[tuple[Bundle, str | None]]:
     )
     miniature = replace(POCKET, vae_config=FULL_SIZE.vae_config)
     with TemporaryDirectory() as folder, patch("onesdaug.models.generator.FULL_SIZE", miniature):
-        for target, precision, backend in EXPORTS:
+        for target, precision, backend in (one for one in EXPORTS if one[0] in given.targets):
             with progress_display() as progress:
                 bundle = export_bundle(
                     recipe,
@@ -114,6 +114,7 @@ def main() -> None:
     which = parser.add_mutually_exclusive_group(required=True)
     which.add_argument("--bundles", type=Path, nargs="+", help="exported with the same models")
     which.add_argument("--export", type=int, metavar="SIZE")
+    parser.add_argument("--targets", nargs="+", default=["openvino", "trt"], help="to export for")
     parser.add_argument("--vae", default="stabilityai/sd-vae-ft-mse")
     parser.add_argument("--upscaler")
     parser.add_argument("--samples", type=Path)
