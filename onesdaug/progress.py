@@ -1,19 +1,27 @@
-"""How library code says what it is doing, without printing."""
+"""How a long job reports what it is doing, as `logging` records that the command line draws."""
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
-class Progress:
-    """Receives reports from a long job. This base class ignores them."""
-
-    def update(self, activity: str, done: int = 0, total: int | None = None) -> None:
-        """Report that the job is doing `activity`, and has finished `done` of `total` units."""
-
-    def note(self, message: str) -> None:
-        """Report a result that is worth keeping on the screen."""
-
-    def warn(self, message: str) -> None:
-        """Report something that the user must not miss."""
+LOGGER = logging.getLogger(__name__)
+_HIDDEN = ContextVar("hidden", default=False)
 
 
-SILENT = Progress()
+def update(activity: str, done: int = 0, total: int | None = None) -> None:
+    """Report that the job is doing `activity`, and has finished `done` of `total` units."""
+    if not _HIDDEN.get():
+        LOGGER.debug(activity, extra={"done": done, "total": total})
+
+
+@contextmanager
+def hidden() -> Iterator[None]:
+    """Drop the updates of a block that is only one step of a larger activity."""
+    token = _HIDDEN.set(True)
+    try:
+        yield
+    finally:
+        _HIDDEN.reset(token)

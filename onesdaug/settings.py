@@ -1,6 +1,6 @@
 """Every setting of a run, defined once.
 
-Validation (`bundle/settings.py`), the command line's options (`cli/settings.py`) and the Python
+Validation (`bundle/settings.py`), the command line's options (`cli/groups.py`) and the Python
 API's arguments are all made from these fields. This module imports nothing heavy, so that `--help`
 stays quick.
 """
@@ -11,6 +11,16 @@ from typing import Any, Generic, Literal, TypeVar, get_args
 
 from onesdaug import limits
 
+HEADS = {
+    "auto": "onesdaug.fewshot.heads.auto:AutoHead",
+    "prototype": "onesdaug.fewshot.heads.prototype:PrototypeHead",
+    "logistic": "onesdaug.fewshot.heads.logistic:LogisticHead",
+    "ridge": "onesdaug.fewshot.heads.ridge:RidgeHead",
+    "lda": "onesdaug.fewshot.heads.lda:LdaHead",
+    "adapted": "onesdaug.fewshot.heads.adapted:AdaptedHead",
+    "pool": "onesdaug.fewshot.heads.adapted:AdaptedHead",
+}
+"""The `module:class` of the `Head` for each value of the `head` setting."""
 Unset = TypeVar("Unset")
 """The type of a setting that was left out: None in the Python API, and nothing once validated."""
 
@@ -74,12 +84,10 @@ class ClassifierSettings(ViewSettings[Unset]):
         ge=0,
         le=1,
     )
-    head: Literal["auto", "prototype", "logistic", "ridge", "lda", "adapted", "pool"] | Unset = (
-        _setting(
-            "The classifier on the features. `adapted` and `pool` need a bundle from `adapt`.",
-            "prototype",
-            scoring=True,
-        )
+    head: str | Unset = _setting(
+        "The classifier on the features. `adapted` and `pool` need a bundle from `adapt`.",
+        "prototype",
+        scoring=True,
     )
     logistic_c: float | Unset = _setting(
         "The logistic head's C. More fits the examples closer.", 1.0, scoring=True, ge=1e-6, le=1e6

@@ -26,7 +26,6 @@ from onesdaug.fewshot.heads.auto import AutoHead
 from onesdaug.fewshot.heads.prototype import PrototypeHead
 from onesdaug.fewshot.vectors import softmax, unit
 from onesdaug.inputs.datasets import load_dataset
-from onesdaug.progress import SILENT
 from onesdaug.reports.pages import Table, markdown
 from onesdaug.runtime.chain import Chain
 
@@ -124,9 +123,9 @@ def main() -> None:
     with Chain(bundle) as chain, open_cache(bundle.cache) as cache:
         for path in filter(None, (options.dataset, options.test)):
             found = load_dataset(path).first(options.per_class)
-            features = DatasetFeatures(chain, cache, found.paths, SILENT).originals()
+            features = DatasetFeatures(chain, cache, found.reader.files(found.paths)).originals()
             named = bundle.reads_names
-            names = name_vectors(chain, cache, list(found.classes), SILENT) if named else None
+            names = name_vectors(chain, cache, list(found.classes)) if named else None
             sets.append(Examples(features, found.labels, names))
 
     def episodes(way: int, shot: int) -> list[Episode]:

@@ -22,7 +22,6 @@ from onesdaug.evaluation.intervals import EpisodeTally
 from onesdaug.fewshot.heads.prototype import PrototypeHead
 from onesdaug.inputs.datasets import Dataset, load_dataset
 from onesdaug.inputs.sampling import EpisodeShape, draw_episodes
-from onesdaug.progress import SILENT
 from onesdaug.runtime.chain import Chain
 
 
@@ -30,7 +29,7 @@ def encode(folder: Path, dataset: Dataset) -> tuple[str, np.ndarray]:
     """Return the precision that a bundle ran in, and every image's features without views."""
     bundle = Bundle.open(folder)
     with Chain(bundle) as chain, open_cache(bundle.cache) as cache:
-        features = DatasetFeatures(chain, cache, dataset.paths, SILENT).originals()
+        features = DatasetFeatures(chain, cache, dataset.reader.files(dataset.paths)).originals()
         return chain.run_info.precision(views=False), features[:, 0]
 
 

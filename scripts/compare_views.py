@@ -26,7 +26,7 @@ from torch.nn import functional
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.manifest import Precision
 from onesdaug.bundle.recipe import Recipe, load_recipe
-from onesdaug.cli.display import progress_display
+from onesdaug.export.job import export_bundle
 from onesdaug.inputs.decoding import load_image
 from onesdaug.inputs.images import square
 from onesdaug.models.architectures import FULL_SIZE, POCKET
@@ -35,7 +35,6 @@ from onesdaug.models.generator import find_upscaler
 from onesdaug.runtime.chain import Chain
 from onesdaug.runtime.draws import draw_view
 from onesdaug.runtime.views import source_of
-from onesdaug.workflows.export import export_bundle
 
 EXPORTS: tuple[tuple[str, Precision, str], ...] = (
     ("openvino", "fp32", "openvino"),
@@ -86,16 +85,14 @@ def exports(given: argparse.Namespace) -> Iterator[tuple[Bundle, str | None]]:
     miniature = replace(POCKET, vae_config=FULL_SIZE.vae_config)
     with TemporaryDirectory() as folder, patch("onesdaug.models.generator.FULL_SIZE", miniature):
         for target, precision, backend in (one for one in EXPORTS if one[0] in given.targets):
-            with progress_display() as progress:
-                bundle = export_bundle(
-                    recipe,
-                    target,
-                    Path(folder),
-                    precision=precision,
-                    samples=given.samples if precision == "int8" else None,
-                    random=["encoder", "generator", "adapter"],
-                    progress=progress,
-                )
+            bundle = export_bundle(
+                recipe,
+                target,
+                Path(folder),
+                precision=precision,
+                samples=given.samples if precision == "int8" else None,
+                random=["encoder", "generator", "adapter"],
+            )
             yield bundle, backend
 
 

@@ -11,18 +11,17 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from onesdaug.bundle.manifest import MANIFEST
+from onesdaug.bundle.pocket import ARCHIVE
 from onesdaug.bundle.recipe import load_recipe
-from onesdaug.cli.display import progress_display
+from onesdaug.export.job import export_bundle
 from onesdaug.files import DATA, staged
-from onesdaug.workflows.demo import ARCHIVE
-from onesdaug.workflows.export import export_bundle
 
 
 def main() -> None:
     """Replace the shipped archive. It holds no date and no path of this machine."""
-    with TemporaryDirectory() as scratch, progress_display() as progress:
+    with TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        bundle = export_bundle(load_recipe("pocket"), "cpu", folder, progress=progress)
+        bundle = export_bundle(load_recipe("pocket"), "cpu", folder)
         manifest = bundle.manifest.model_dump(mode="json")
         for section in manifest["recipe"].values():
             if isinstance(section, dict) and Path(section.get("model", "")).is_absolute():

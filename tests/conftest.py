@@ -13,6 +13,8 @@ if os.environ.get("PYTEST_XDIST_WORKER"):
     # Two thread pools that spin on the same cores are several times slower than one.
     os.environ["OMP_NUM_THREADS"] = "1"
 
+import logging
+
 from onesdaug.bundle import Bundle
 from onesdaug.engines.build import find_builder
 from onesdaug.engines.cuda import NoGpuError, describe_gpu
@@ -183,3 +185,27 @@ def inferred(tmp_path_factory, cpu_bundle, support, queries):
 @pytest.fixture
 def cuda(monkeypatch):
     return FakeCuda().install(monkeypatch)
+
+
+class Heard(logging.Handler):
+    def __init__(self):
+        super().__init__(logging.INFO)
+        self.clear()
+
+    def clear(self):
+        self.notes, self.warnings = [], []
+
+    def emit(self, record):
+        kind = self.warnings if record.levelno >= logging.WARNING else self.notes
+        kind.append(record.getMessage())
+
+
+@pytest.fixture
+def heard():
+    """The library's notes and warnings."""
+    library, handler = logging.getLogger("onesdaug"), Heard()
+    library.addHandler(handler)
+    library.setLevel(logging.INFO)
+    yield handler
+    library.removeHandler(handler)
+    library.setLevel(logging.NOTSET)

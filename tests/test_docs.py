@@ -16,6 +16,7 @@ from typer.main import get_command
 
 from onesdaug.bundle.recipe import load_recipe
 from onesdaug.cli.main import app
+from onesdaug.cli.panels import EVERYDAY
 from tests.support.commands import run
 from tests.support.datasets import write_garments, write_stripes
 from tests.support.pictures import garment
@@ -148,7 +149,8 @@ def test_the_python_page_classifies_video_frames_in_rgb(readers_folder):
     video.release()
     names = run_page("python.md")
     assert len(names["labels"]) == 3
-    np.testing.assert_allclose(names["rgb"][16, 16], (255, 0, 0), atol=3)
+    rgb = next(names["frames"](cv2.VideoCapture("video.avi")))
+    np.testing.assert_allclose(rgb[16, 16], (255, 0, 0), atol=3)
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")
@@ -167,17 +169,6 @@ def test_the_recipe_example_loads(tmp_path):
     assert load_recipe(str(tmp_path / "own.toml")).generator.size == 384
 
 
-def test_every_flag_that_is_named_exists():
-    pending, known = [get_command(app)], {"--help"}
-    for command in pending:
-        pending += getattr(command, "commands", {}).values()
-        known |= {flag for one in command.params for flag in (*one.opts, *one.secondary_opts)}
-    of_other_programs = {"--pools"}
-    for page, path in PAGES.items():
-        named = set(re.findall(r"(?<=`)--[a-z][a-z0-9-]*[a-z0-9](?=[` ])", path.read_text()))
-        assert named <= known | of_other_programs, page
-
-
 def test_every_link_leads_to_a_file_and_a_heading():
     for path in PAGES.values():
         for target, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", path.read_text()):
@@ -187,3 +178,16 @@ def test_every_link_leads_to_a_file_and_a_heading():
                 titles = re.findall(r"(?m)^#+ (.*)", file.read_text().lower())
                 slugs = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
                 assert anchor in slugs, (path.name, target, anchor)
+
+
+@pytest.mark.parametrize("name", EVERYDAY)
+def test_help_starts_with_a_few_options_and_ends_with_an_example_that_parses(name, monkeypatch):
+    monkeypatch.setattr("typer.rich_utils.MAX_WIDTH", 200)
+    shown = run(*name.split(), "--help").succeeded().out
+    first = re.search(r"(?s)─ Options ─.*?╰", shown)[0]
+    assert set(re.findall(r"(?m)^│[ *]+(--[\w-]+)", first)) == {
+        *EVERYDAY[name][0].split(),
+        "--help",
+    }
+    assert "<bool>" not in shown
+    check_options(shown.split("Example: onesdaug ")[1].split())

@@ -6,9 +6,9 @@ import stat
 
 import pytest
 
+from onesdaug.classifier.enrolment import Enrolment
+from onesdaug.classifier.enrolment_file import lock_enrolment
 from onesdaug.errors import InputError
-from onesdaug.fewshot.enrolment import Enrolment
-from onesdaug.fewshot.enrolment_file import lock_enrolment
 from onesdaug.files import staged, write_atomically
 from tests.support.commands import run
 

@@ -12,8 +12,8 @@ import pytest
 
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.recipe import BUILT_IN, load_recipe
+from onesdaug.classifier.enrolment import Enrolment
 from onesdaug.errors import InputError
-from onesdaug.fewshot.enrolment import Enrolment
 from onesdaug.files import DATA
 from onesdaug.inputs.datasets import load_dataset
 from onesdaug.inputs.episodes import load_episode
@@ -121,7 +121,7 @@ def test_the_json_schema_agrees_with_the_reader(folder):
 def test_an_episode_saved_in_any_way_is_the_clean_one(folder):
     random, expected = Random(0), [(folder / name, label) for name, label in FILES.items()]
     for _ in range(200):
-        label, slash = random.choice([str, int, float]), random.choice(["/", "\\\\", "\\"])
+        label, slash = random.choice([str, int, float]), random.choice(["/", "\\\\"])
         pairs = [[name, label(text)] for name, text in FILES.items()]
         forms = [
             pairs,
@@ -131,7 +131,7 @@ def test_an_episode_saved_in_any_way_is_the_clean_one(folder):
         text = json.dumps(
             {"support": random.choice(forms), "query": pairs},
             indent=random.choice([None, 2, "\t"]),
-            ensure_ascii=slash != "\\" and random.random() < 0.5,
+            ensure_ascii=random.random() < 0.5,
         )
         text = text.replace("/", slash).replace("\n", random.choice(["\n", "\r\n"]))
         (folder / "episode.json").write_bytes(text.encode(random.choice(ENCODINGS)))

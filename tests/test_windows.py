@@ -1,6 +1,5 @@
 """Windows' rules, checked on Linux: no UTF-8 by default, and no deleting a file that is in use."""
 
-import ast
 import os
 import subprocess
 import sys
@@ -9,43 +8,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.commands import run
+from tests.support.commands import command, run
 from tests.support.encoders import write_encoder
 
 ROOT = Path(__file__).parents[1]
-
-
-def lacks_encoding(call):
-    """Ruff's rule sees only the calls whose object it knows to be a path."""
-    named = {keyword.arg for keyword in call.keywords}
-    method = call.func.attr if isinstance(call.func, ast.Attribute) else None
-    place = {"read_text": 0, "write_text": 1}.get(method)
-    in_text_mode = any(ast.unparse(keyword) == "text=True" for keyword in call.keywords)
-    takes_text = in_text_mode if place is None else len(call.args) <= place
-    return takes_text and "encoding" not in named
-
-
-@pytest.mark.parametrize(
-    ("source", "lacks"),
-    [
-        ("(a / b).write_text(c)", True),
-        ("a.read_text()", True),
-        ("subprocess.run(a, text=True)", True),
-        ("a.write_text(c, 'utf-8')", False),
-    ],
-)
-def test_the_check_of_encodings_finds_each_kind(source, lacks):
-    assert lacks_encoding(ast.parse(source, mode="eval").body) == lacks
-
-
-def test_all_text_is_read_and_written_with_an_encoding():
-    found = [
-        f"{path.relative_to(ROOT)}:{node.lineno}"
-        for path in [*ROOT.glob("onesdaug/**/*.py"), *ROOT.glob("scripts/*.py")]
-        for node in ast.walk(ast.parse(path.read_bytes()))
-        if isinstance(node, ast.Call) and lacks_encoding(node)
-    ]
-    assert found == []
 
 
 @pytest.fixture
@@ -92,4 +58,26 @@ def test_the_scripts_have_a_form_that_needs_only_python():
     assert ended.returncode == 2
     for name in ("setup", "demo", "test"):
         assert f"python scripts/run.py {name}" in ended.stderr
-        assert f'run.py" {name} "$@"' in (ROOT / "scripts" / name).read_text()
+
+
+def test_no_command_leaves_the_encoding_of_text_to_the_system(edge_bundle, support, tmp_path):
+    strict = {"PYTHONWARNDEFAULTENCODING": "1", "PYTHONWARNINGS": "always::EncodingWarning"}
+    for line in (
+        ["demo"],
+        ["enroll", support, "--out", "c.zip", "--bundle", edge_bundle.folder],
+        [
+            "eval",
+            support,
+            "--classes",
+            "c.zip",
+            "--report",
+            "r.html",
+            "--bundle",
+            edge_bundle.folder,
+        ],
+    ):
+        ended = subprocess.run(
+            command(*line), cwd=tmp_path, env=os.environ | strict, capture_output=True, text=True
+        )
+        assert ended.returncode == 0, ended.stderr
+        assert f"{ROOT / 'onesdaug'}{os.sep}" not in ended.stderr

@@ -11,12 +11,13 @@ import numpy as np
 from PIL import Image
 
 from onesdaug.api.images import Images, several
-from onesdaug.api.loaded import LoadedBundle, loaded
+from onesdaug.api.loaded import LoadedBundle, chain_of
 from onesdaug.api.parameters import Parameters
 from onesdaug.bundle.settings import Settings
 from onesdaug.errors import InputError, NumericalError, naming_arguments
 from onesdaug.fewshot.vectors import view_weights
-from onesdaug.inputs.decoding import ImageLike, as_image
+from onesdaug.inputs.decoding import ImageLike
+from onesdaug.inputs.reader import Reader
 from onesdaug.settings import ViewSettings
 
 _AT_ONCE = 16
@@ -86,12 +87,12 @@ class Augmenter(Parameters, ViewSettings[None]):
         return augmented
 
     def _settings(self) -> Settings:
-        return loaded(self.bundle)._chain.bundle.generating(**self._changes())
+        return chain_of(self.bundle).bundle.generating(**self._changes())
 
     @naming_arguments()
     def _with_views(self, sources: list[ImageLike], settings: Settings) -> list[list[Image.Image]]:
-        with self.bundle._turn() as chain:
-            images = [as_image(source, self.bit_depth) for source in sources]
+        with chain_of(self.bundle).turn() as chain:
+            images = list(map(Reader(self.bit_depth).load, sources))
             generated = zip(images, chain.generate(images, settings), strict=True)
             return [[image, *map(Image.fromarray, views.pictures)] for image, views in generated]
 

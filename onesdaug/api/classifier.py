@@ -4,35 +4,43 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from onesdaug.api import release1
-from onesdaug.api.fitted import FittedState, NotFittedError, Result
-from onesdaug.api.images import Images, several
-from onesdaug.api.labels import Label, check_lengths, label_names, labelled
-from onesdaug.api.loaded import LoadedBundle, PythonWarnings, loaded
+from onesdaug import classifier as core
+from onesdaug.api import first_pickles
+from onesdaug.api.images import Images, is_grey_stack, several
+from onesdaug.api.labels import Label, label_names, labelled
+from onesdaug.api.loaded import LoadedBundle, chain_of
 from onesdaug.api.parameters import Parameters
-from onesdaug.api.training_data import TrainingData
 from onesdaug.bundle.settings import Settings
-from onesdaug.bundle.tuned import tuned_settings
+from onesdaug.classifier.enrolment import ACCEPT, Enrolment
+from onesdaug.classifier.enrolment_file import lock_enrolment
 from onesdaug.errors import InputError, InputWarning, naming_arguments
-from onesdaug.fewshot.enrolment import Enrolment
-from onesdaug.fewshot.enrolment_file import lock_enrolment
-from onesdaug.fewshot.heads import head_of
-from onesdaug.fewshot.prediction import Prediction
+from onesdaug.fewshot.result import Result
 from onesdaug.fewshot.vectors import view_weights
-from onesdaug.inputs.decoding import as_image
+from onesdaug.inputs.decoding import ImageLike
+from onesdaug.inputs.reader import Reader
+from onesdaug.inputs.sampling import sample_pool
 from onesdaug.schema import refuse_newer, validate
 from onesdaug.settings import ClassifierSettings
 
 _PICKLE_VERSION = 3
-_Fitted = FittedState
-"""The name under which release 1 pickled it."""
+_NO_IMAGES = "There are 0 images and 0 labels. Give some images, with a label for each."
+
+
+def __getattr__(name: str) -> object:
+    if name != "_Fitted":  # The first moved class that a pickle of version 1 asks for.
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return first_pickles.register_stand_ins()
+
+
+class NotFittedError(InputError, AttributeError):
+    """A classifier was used before `fit`. Its bases are those of scikit-learn's error."""
 
 
 @dataclass(eq=False, repr=False)
@@ -65,7 +73,8 @@ class Classifier(Parameters, ClassifierSettings[None]):
     @naming_arguments()
     def classes_(self) -> np.ndarray:
         """The labels, sorted, as an array of (classes,). They name `predict_proba`'s columns."""
-        return self._state().classes
+        state = self._state()
+        return np.sort(np.array(state.classes, _label_type(state)))
 
     @naming_arguments()
     def fit(
@@ -94,7 +103,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
             InputError: An image cannot be read, or a label or a setting is invalid. The classifier
                 is then unchanged.
         """
-        return self._add(TrainingData(X, y, descriptions or {}, unlabelled, validation), fresh=True)
+        return self._add(X, y, descriptions or {}, unlabelled, validation, fresh=True)
 
     @naming_arguments()
     def partial_fit(
@@ -123,9 +132,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
         Raises:
             InputError: As for `fit`, or the labels are of another type than the earlier ones.
         """
-        return self._add(
-            TrainingData(X, y, descriptions or {}, unlabelled, validation), fresh=False
-        )
+        return self._add(X, y, descriptions or {}, unlabelled, validation, fresh=False)
 
     @naming_arguments()
     def remove(self, label: Label) -> Classifier:
@@ -140,9 +147,8 @@ class Classifier(Parameters, ClassifierSettings[None]):
         Raises:
             InputError: There is no such class.
         """
-        with loaded(self.bundle)._turn():
-            state = self._state()
-            self._keep(state.enrolment.without(str(label)), state.settings)
+        with chain_of(self.bundle).changing:
+            self._keep(self._state().remove(str(label)))
         return self
 
     @naming_arguments()
@@ -160,9 +166,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
                 `threshold` is not from 0 to 2.
             OnesdaugError: The backend failed, or a graph gave NaN or infinity.
         """
-        state, threshold = self._with_threshold()
-        found, unknown = self._predictions(state, X), state.unknown_label
-        return state.typed(unknown if one.is_unknown(threshold) else one.label for one in found)
+        return np.array([one.label for one in self.classify(X)], _label_type(self._state()))
 
     @naming_arguments()
     def classify(self, X: Images) -> list[Result]:
@@ -177,8 +181,35 @@ class Classifier(Parameters, ClassifierSettings[None]):
         Raises:
             InputError: As for `predict`.
         """
-        state, threshold = self._with_threshold()
-        return [state.result(one, threshold) for one in self._predictions(state, X)]
+        return list(self.stream(self._listed(X)))
+
+    def stream(self, X: Images) -> Iterator[Result]:
+        """Classify images as they come, in constant memory, such as a camera's endless frames.
+
+        Args:
+            X: The images. Each one from a generator is answered before the next is asked for.
+
+        Yields:
+            What `classify` gives for each image, in order.
+
+        Raises:
+            InputError: As for `predict`.
+        """
+        with naming_arguments():
+            state = self._ready()
+            results = state.classify(several(X, stacked_greys=state.enrolment.header.stacked_greys))
+        kind = _label_type(state)
+        labels = sorted(map(kind, state.classes))
+        # The wording of errors must not last through the caller's code between two results.
+        while one := naming_arguments()(lambda: next(results, None))():
+            yield replace(
+                one,
+                label=kind(-1 if one.unknown and kind is int else one.label),
+                scores={label: one.scores[str(label)] for label in labels},
+                best_label=kind(one.best_label),
+                plain_label=kind(one.plain_label),
+                nearest_label=None if one.nearest_label is None else kind(one.nearest_label),
+            )
 
     @naming_arguments()
     def transform(self, X: Images) -> np.ndarray:
@@ -194,16 +225,10 @@ class Classifier(Parameters, ClassifierSettings[None]):
         Raises:
             InputError: An image cannot be read, or a setting is invalid.
         """
-        fitted: FittedState | None = vars(self).get("_fitted")
-        settings = fitted.settings if fitted else self._new_settings()
-        sources = list(
-            several(X, stacked_greys=bool(fitted and fitted.enrolment.header.stacked_greys))
-        )
-        weights = view_weights(settings.views, settings.original_weight)
-        with loaded(self.bundle)._turn() as chain:
-            found = chain.embed((as_image(one, self.bit_depth) for one in sources), settings)
-            rows = np.array([weights @ one.features for one in found], np.float32)
-            return rows.reshape(-1, chain.bundle.width)
+        state = self._state() if "_fitted" in vars(self) else self._empty()
+        weights = view_weights(state.settings.views, state.settings.original_weight)
+        rows = [weights @ features for features in state.embed(self._listed(X))]
+        return np.array(rows, np.float32).reshape(-1, state.bundle.width)
 
     @naming_arguments()
     def predict_proba(self, X: Images) -> np.ndarray:
@@ -218,10 +243,8 @@ class Classifier(Parameters, ClassifierSettings[None]):
         Raises:
             InputError: An image cannot be read, or fewer than two classes have been fitted.
         """
-        state = self._state()
-        names = [str(label) for label in state.classes]
-        rows = [[one.scores[name] for name in names] for one in self._predictions(state, X)]
-        return np.array(rows).reshape(-1, len(names))
+        rows = [list(one.scores.values()) for one in self.classify(X)]
+        return np.array(rows).reshape(-1, len(self.classes_))
 
     @naming_arguments()
     def distance(self, X: Images) -> np.ndarray:
@@ -236,7 +259,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
         Raises:
             InputError: An image cannot be read, or fewer than two classes have been fitted.
         """
-        return np.array([one.distance for one in self._predictions(self._state(), X)])
+        return np.array([one.distance for one in self.classify(X)])
 
     def score(self, X: Images, y: Iterable[Label]) -> float:
         """Measure the accuracy of `predict`.
@@ -252,8 +275,9 @@ class Classifier(Parameters, ClassifierSettings[None]):
             InputError: As for `predict`, or there is not one label for each image.
         """
         truth, _ = label_names(y)
-        answers = self.predict(labelled(X, truth))
-        check_lengths(len(answers), len(truth))
+        if not (sources := labelled(X, truth)):
+            raise InputError(_NO_IMAGES)
+        answers = self.predict([source.image for source in sources])
         return float(np.mean(answers.astype(str) == truth))
 
     @naming_arguments()
@@ -270,8 +294,8 @@ class Classifier(Parameters, ClassifierSettings[None]):
             InputError: Nothing has been fitted, `threshold` or `bit_depth` is invalid, or another
                 process is changing or serving the file.
         """
-        state = self._thresholded()
-        enrolment = state.stored().with_defaults(
+        state = self._state()
+        enrolment = state.stored(with_settings=True).with_defaults(
             threshold=self.threshold, accept=self.accept, bit_depth=self.bit_depth
         )
         for name, value in self._changes().items():
@@ -301,20 +325,19 @@ class Classifier(Parameters, ClassifierSettings[None]):
         Raises:
             InputError: The file is missing or damaged, or was made with another encoder.
         """
-        enrolment = Enrolment.load(Path(path))
-        saved = enrolment.header.model_dump(include={"threshold", "accept", "bit_depth"})
+        changes = cls(bundle).set_params(**params)._changes()
+        opened = core.Classifier.open(Path(path), chain_of(bundle), changes)
+        saved = opened.enrolment.header.model_dump(include={"threshold", "accept", "bit_depth"})
         saved |= {"threshold": "auto"} if saved["accept"] else {}
-        self = cls(bundle).set_params(**saved | params)
-        stored = loaded(bundle)._chain.bundle
-        settings = enrolment.settings_for(stored, path, self._changes(), PythonWarnings())
-        self._keep(enrolment, settings)
-        return self.set_params(**settings.model_dump())
+        self = cls(bundle).set_params(**saved | params | opened.settings.model_dump())
+        self._keep(opened)
+        return self
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle the parameters, and the examples as their file, so no internal class is named."""
         state: dict[str, Any] = vars(self) | {"_version": _PICKLE_VERSION}
         if fitted := state.pop("_fitted", None):
-            state["_enrolment"] = fitted.stored().to_bytes()
+            state["_enrolment"] = fitted.stored(with_settings=True).to_bytes()
             state["_settings"] = fitted.settings.model_dump()
         return state
 
@@ -322,17 +345,17 @@ class Classifier(Parameters, ClassifierSettings[None]):
         origin, state, fitted = "The pickled Classifier", dict(state), None
         refuse_newer(origin, {"version": state.pop("_version", 1)}, _PICKLE_VERSION)
         if "_fitted" in state:
-            fitted = release1.upgrade(state.pop("_fitted"))
+            fitted = first_pickles.upgrade(state.pop("_fitted"))
         elif "_enrolment" in state:
             enrolment = Enrolment.from_bytes(state.pop("_enrolment"), origin)
             fitted = enrolment, validate(Settings, state.pop("_settings"), origin)
         vars(self).update(state)
         if fitted:
-            self._fitted = FittedState(loaded(self.bundle)._chain.bundle, *fitted)
+            self._fitted = core.Classifier(chain_of(self.bundle), *fitted)
 
     def __sklearn_is_fitted__(self) -> bool:
         """Return whether it has examples, or uses an adapted bundle's head, which needs none."""
-        stored = loaded(self.bundle)._chain.bundle
+        stored = chain_of(self.bundle).bundle
         head = self.head or stored.manifest.recipe.defaults.head
         return "_fitted" in vars(self) or head in stored.manifest.graphs["encode"].classes
 
@@ -347,70 +370,93 @@ class Classifier(Parameters, ClassifierSettings[None]):
             input_tags=InputTags(two_d_array=False, three_d_array=True, string=True),
         )
 
-    def _state(self) -> FittedState:
+    def _listed(self, X: Images) -> list[ImageLike]:
+        fitted = vars(self).get("_fitted")
+        greys = bool(fitted and fitted.enrolment.header.stacked_greys)
+        return list(several(X, stacked_greys=greys))
+
+    def _empty(self) -> core.Classifier:
+        """Return a classifier with no examples: the parameters, over any tuned settings."""
+        empty = core.Classifier.new(chain_of(self.bundle), self._changes())
+        return replace(empty, reader=Reader(self.bit_depth))
+
+    def _state(self) -> core.Classifier:
+        """Return the fitted classifier, brought up to date with parameters that were set since."""
         if not self.__sklearn_is_fitted__():
             raise NotFittedError("This Classifier has no examples. Call fit, or Classifier.load.")
-        if "_fitted" in vars(self):
-            return self._fitted
-        stored = self.bundle._chain.bundle
-        settings = stored.settings(**self._changes())
-        return FittedState(stored, Enrolment.empty(stored, settings), settings)
+        if "_fitted" not in vars(self):
+            return self._empty()
+        if self._updated(self._fitted) is not self._fitted:
+            with chain_of(self.bundle).changing:
+                self._keep(self._fitted)
+        return self._fitted
 
-    def _keep(self, enrolment: Enrolment, settings: Settings) -> None:
-        fitted = FittedState(self.bundle._chain.bundle, self._accepting(enrolment), settings)
-        _ = fitted.predictor  # Fit the head now, so that a failure leaves the earlier state.
-        self._fitted = fitted
+    def _updated(self, state: core.Classifier) -> core.Classifier:
+        """Return `state` with this bundle and reader, and a fitted threshold only for "auto"."""
+        enrolment, auto = state.enrolment, self.threshold == "auto"
+        accept = (ACCEPT if self.accept is None else self.accept) if auto else None
+        chain, reader = chain_of(self.bundle), Reader(self.bit_depth)
+        if accept != enrolment.header.accept:
+            wanted = "auto" if auto else None
+            enrolment = enrolment.with_defaults(threshold=wanted, accept=accept, bit_depth=None)
+        elif (chain, reader) == (state.chain, state.reader):
+            return state
+        return replace(state, chain=chain, enrolment=enrolment, reader=reader)
 
-    def _accepting(self, enrolment: Enrolment) -> Enrolment:
-        """Return the enrolment with a fitted threshold if `threshold` is "auto", else with none."""
-        auto = self.threshold == "auto"
-        if not (auto or enrolment.header.accept):
-            return enrolment
-        return enrolment.with_defaults(
-            threshold="auto" if auto else None, accept=self.accept, bit_depth=None
-        )
+    def _keep(self, state: core.Classifier) -> None:
+        self._fitted = self._updated(state).fitted()  # A failure leaves the earlier state.
 
-    def _thresholded(self) -> FittedState:
-        """Return the state, fitted again if `threshold` or `accept` has been set since."""
-        state = self._state()
-        if self._accepting(state.enrolment).header.accept != state.enrolment.header.accept:
-            with loaded(self.bundle)._turn():
-                state = self._state()
-                self._keep(state.enrolment, state.settings)
-        return self._state()
+    def _ready(self) -> core.Classifier:
+        """Return the state with the distance that `threshold` gives, if it is one."""
+        state, threshold = self._state(), None if self.threshold == "auto" else self.threshold
+        if not state.is_ready:
+            raise NotFittedError("Classifying needs two classes. Call partial_fit with another.")
+        if state.enrolment.header.integer_labels:
+            state.predictor.check_threshold(threshold, "-1")
+        return state.with_options(threshold)
 
-    def _with_threshold(self) -> tuple[FittedState, float | None]:
-        """Return the state, and the checked distance that `threshold` gives, if it is one."""
-        state, threshold = self._thresholded(), None if self.threshold == "auto" else self.threshold
-        state.ready().check_threshold(threshold, state.unknown_label)
-        return state, threshold
-
-    def _add(self, given: TrainingData, *, fresh: bool) -> Classifier:
-        if fresh and len(given.classes) < 2:
+    def _add(
+        self,
+        X: Images,
+        y: Iterable[Label],
+        descriptions: Mapping[Any, str],
+        unlabelled: Images | None,
+        validation: tuple[Images, Iterable[Label]] | None,
+        *,
+        fresh: bool,
+    ) -> Classifier:
+        (labels, integers), (described, numbered) = label_names(y), label_names(descriptions)
+        if labels and described and integers != numbered:
+            raise InputError("The keys of descriptions must be of the same type as the labels.")
+        if not isinstance(validation, tuple | list | None) or (validation and len(validation) != 2):
+            raise InputError("validation must be a pair of images and their labels: (X, y).")
+        examples, classes = labelled(X, labels), {*labels, *described}
+        checks = labelled(validation[0], label_names(validation[1])[0]) if validation else []
+        if (validation and not checks) or not (classes or checks or unlabelled is not None):
+            raise InputError(_NO_IMAGES)
+        if fresh and len(classes) < 2:
             raise InputError("fit needs examples of two classes or more, and was given one.")
-        with loaded(self.bundle)._turn() as chain:
+        kinds = {"integer_labels": integers or numbered, "stacked_greys": is_grey_stack(X)}
+        with chain_of(self.bundle).changing:
             if fresh or "_fitted" not in vars(self):
-                settings = self._new_settings()
-                before = given.empty_enrolment(chain.bundle, settings)
+                before = self._empty()
+                before = replace(before, enrolment=before.enrolment.with_header(**kinds))
             else:
-                before, settings = self._fitted.enrolment, self._fitted.settings
-            head_of(chain.bundle, settings).check_learns(
+                before = self._state()
+            header = before.enrolment.header
+            before.head.check_learns(
                 "It has been fitted already, so call predict. To fit other examples with its "
                 "encoder, give head='prototype'."
             )
-            self._keep(given.added_to(before, chain, self.bit_depth), settings)
+            if classes and kinds["integer_labels"] != header.integer_labels:
+                raise InputError("Labels must be all strings or all integers, as the earlier are.")
+            pool = None
+            if unlabelled is not None:
+                pool, _ = sample_pool(several(unlabelled, stacked_greys=header.stacked_greys))
+            texts = dict(zip(described, map(str, descriptions.values()), strict=True))
+            self._keep(before.add(examples, descriptions=texts, validation=checks, unlabelled=pool))
         return self
 
-    def _new_settings(self) -> Settings:
-        """Return the settings for a fit from nothing: the parameters, over any tuned settings."""
-        stored = loaded(self.bundle)._chain.bundle
-        return stored.settings(tuned_settings(stored, PythonWarnings()), **self._changes())
 
-    def _predictions(self, state: FittedState, images: Images) -> list[Prediction]:
-        predictor = state.ready()
-        sources = list(several(images, stacked_greys=state.enrolment.header.stacked_greys))
-        with loaded(self.bundle)._turn() as chain:
-            state.enrolment.check(chain.bundle, "This classifier")
-            return list(
-                predictor.predict(chain, (as_image(one, self.bit_depth) for one in sources))
-            )
+def _label_type(state: core.Classifier) -> type[Any]:
+    return int if state.enrolment.header.integer_labels else str

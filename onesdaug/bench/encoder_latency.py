@@ -18,7 +18,6 @@ from onesdaug.errors import InputError, require
 from onesdaug.inputs.decoding import load_image
 from onesdaug.inputs.images import fit
 from onesdaug.inputs.samples import photos
-from onesdaug.progress import SILENT, Progress
 from onesdaug.schema import Schema
 
 PEERS = ("transformers", "openvino")
@@ -73,7 +72,6 @@ def measure_encoder_latency(
     rounds: int | None = None,
     batch_size: int | None = None,
     threads: int | None = None,
-    progress: Progress = SILENT,
 ) -> EncoderLatency:
     """Time each system from a decoded image of the encoder's size to its features on the host."""
     check_batch(bundle, batch_size)
@@ -85,14 +83,14 @@ def measure_encoder_latency(
         require("export", "Running a peer")
         if name == "openvino":
             require("openvino", "The openvino peer")
-    how = bundle.preprocessing
+    sizing = bundle.preprocessing
     with tempfile.TemporaryDirectory(prefix="onesdaug-bench-") as scratch:
         jobs = {
             name: BenchJob(
                 system=name,
                 bundle=bundle.folder,
                 scratch=Path(scratch),
-                side=how.resize,
+                side=sizing.resize,
                 batch_size=batch_size or min(_BATCH, bundle.max_batch),
                 target=target,
                 compile=compile,
@@ -100,7 +98,7 @@ def measure_encoder_latency(
             )
             for name in (OURS, *against)
         }
-        turns = take_turns(jobs, repeats, rounds, progress)
+        turns = take_turns(jobs, repeats, rounds)
         features = {name: np.load(picture_path(jobs[name], name, 0)) for name in turns.rounds}
     times = {
         name: [seconds for done in found for seconds in done.levels[0].seconds]
@@ -128,12 +126,12 @@ def measure_encoder_latency(
         weights=bundle.manifest.weights,
         random_graphs=bundle.manifest.random_graphs,
         encoder=bundle.manifest.recipe.encoder.model,
-        size=how.crop,
+        size=sizing.crop,
         threads=threads,
         rounds=len(turns.rounds[OURS]),
         batch_size=first.batch_size,
         rows=rows,
         systems=turns.systems(),
         failures=turns.failures,
-        read_seconds=median(repeat(lambda: fit(load_image(photos()[0]), how), few)),
+        read_seconds=median(repeat(lambda: fit(load_image(photos()[0]), sizing), few)),
     )

@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image
 from typing_extensions import override
 
+from onesdaug import progress
 from onesdaug.bench.ours import describe_chain
 from onesdaug.bench.timing import (
     BenchJob,
@@ -26,7 +27,6 @@ from onesdaug.bench.timing import (
     sample_images,
 )
 from onesdaug.bundle import Bundle
-from onesdaug.progress import Progress
 from onesdaug.runtime.chain import Chain
 
 _WARM_UP = Repeats(least=3, most=3, seconds=0)
@@ -53,10 +53,10 @@ class EncoderSystem(ABC):
 class OurEncoder(EncoderSystem):
     """onesdaug's own encoder, with no generated views, as a system for the bench to time."""
 
-    def __init__(self, bundle: Bundle, job: BenchJob, progress: Progress) -> None:
+    def __init__(self, bundle: Bundle, job: BenchJob) -> None:
         self._settings = bundle.settings(views=0)
         self._chain = Chain(
-            bundle, job.target, job.batch_size, progress, compile=job.compile, allow_random=True
+            bundle, job.target, job.batch_size, compile=job.compile, allow_random=True
         )
         self.about = describe_chain(self._chain)
 
@@ -73,9 +73,7 @@ class OurEncoder(EncoderSystem):
         self._chain.close()
 
 
-def measure_encoder_round(
-    job: BenchJob, start: Callable[[], EncoderSystem], progress: Progress
-) -> Round:
+def measure_encoder_round(job: BenchJob, start: Callable[[], EncoderSystem]) -> Round:
     """Start a system, warm it up, and time single images and then batches."""
     batch = sample_images(job.side, job.batch_size or 1)
     began = perf_counter()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -29,10 +30,10 @@ from onesdaug.bundle.settings import Settings
 from onesdaug.engines.compare import relative_error
 from onesdaug.errors import InputError, require
 from onesdaug.installation import requirement
-from onesdaug.progress import SILENT, Progress
 from onesdaug.runtime.schedule import Schedule
 from onesdaug.schema import Schema
 
+log = logging.getLogger(__name__)
 PUBLISHED_SECONDS = {0.25: 0.41, 0.5: 0.68, 0.75: 0.92, 1.0: 1.42}
 PUBLISHED_SETUP = "RTX A5000, diffusers with attention slicing, 512 pixels"
 PEERS = ("diffusers-sliced", "diffusers", "diffusers-compiled", SAME_LEVERS, "optimum", "openvino")
@@ -105,7 +106,6 @@ def measure_latency(
     rounds: int | None = None,
     batch_size: int | None = None,
     threads: int | None = None,
-    progress: Progress = SILENT,
 ) -> Latency:
     """Time one view at batch 1, from an image of the generator's size to a picture on the host.
 
@@ -131,8 +131,8 @@ def measure_latency(
         for name in peers:
             changes = {} if name == SAME_LEVERS else baseline
             jobs[name] = ours.model_copy(update={"system": name, **changes})
-        turns = take_turns(jobs, repeats, rounds, progress, optimum_python)
-        return _summarise(bundle, ours, turns, progress)
+        turns = take_turns(jobs, repeats, rounds, optimum_python)
+        return _summarise(bundle, ours, turns)
 
 
 def _plan(bundle: Bundle, settings: Settings, levels: Sequence[float]) -> list[NoiseLevel]:
@@ -188,7 +188,7 @@ def _optimum_setup() -> str:
     )
 
 
-def _summarise(bundle: Bundle, job: BenchJob, turns: BenchRounds, progress: Progress) -> Latency:
+def _summarise(bundle: Bundle, job: BenchJob, turns: BenchRounds) -> Latency:
     found = turns.rounds
     recipe, first = bundle.manifest.recipe, found[OURS][0]
     published = PUBLISHED_SECONDS if recipe.name in PAPER_RECIPES else {}
@@ -203,7 +203,7 @@ def _summarise(bundle: Bundle, job: BenchJob, turns: BenchRounds, progress: Prog
                 pictures = (np.load(picture_path(job, n, index)) for n in (OURS, name))
                 difference = relative_error(*pictures)
                 if difference > _OTHER_PICTURE:
-                    progress.warn(
+                    log.warning(
                         f"At noise {level.settings.noise:g} the picture of {name} differs from "
                         f"onesdaug's by {difference:.2g}. They ran in {rounds[0].about.precision} "
                         f"and {first.about.precision}; unless that explains it, they may not do "

@@ -27,7 +27,6 @@ from onesdaug.bench.timing import (
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.manifest import LARGE_BATCH
 from onesdaug.engines.cuda import CudaMemory, driver_version
-from onesdaug.progress import Progress
 from onesdaug.runtime.chain import Chain
 from onesdaug.runtime.denoiser import denoising_tflop
 from onesdaug.runtime.views import source_of
@@ -71,11 +70,9 @@ def describe_chain(chain: Chain) -> SystemInfo:
 class OurChain(System):
     """onesdaug's own view generation, as a system for the bench to time."""
 
-    def __init__(self, bundle: Bundle, job: BenchJob, progress: Progress) -> None:
+    def __init__(self, bundle: Bundle, job: BenchJob) -> None:
         self._bundle = bundle
-        self._open = partial(
-            Chain, bundle, job.target, progress=progress, compile=job.compile, allow_random=True
-        )
+        self._open = partial(Chain, bundle, job.target, compile=job.compile, allow_random=True)
         self._longest = max(job.levels, key=lambda level: level.steps)
         self._chain: Chain | None = None
         self.about = describe_chain(self._chain_for(1))

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from onesdaug import progress
 from onesdaug.bench import worker
 from onesdaug.bench.timing import OURS, BenchJob, Repeats, Round, SystemInfo
 from onesdaug.engines.host import cpu_flags, describe_cpu
 from onesdaug.errors import InputError, OnesdaugError
-from onesdaug.progress import Progress
 
 _ROUNDS = 3
 
@@ -54,7 +54,6 @@ def take_turns(
     jobs: Mapping[str, BenchJob],
     repeats: int | None,
     rounds: int | None,
-    progress: Progress,
     optimum_python: Path | None = None,
 ) -> BenchRounds:
     """Time the systems in turn, spreading `repeats` runs over the rounds. onesdaug goes first."""
@@ -73,16 +72,12 @@ def take_turns(
                 for task in worker.PREPARATIONS.get(name, ()) if job.first_round else ():
                     progress.update(task)
                     where = python if task == worker.EXPORT_MODELS else None
-                    worker.run_apart(job.model_copy(update={"system": task}), progress, where)
+                    worker.run_apart(job.model_copy(update={"system": task}), where)
                 if has_peers:
                     progress.update(f"round {number + 1} of {rounds}: {name}")
                 # Libraries read their number of threads once, as they are imported.
                 apart = has_peers or job.threads
-                done = (
-                    worker.run_apart(job, progress, python)
-                    if apart
-                    else worker.run_here(job, progress)
-                )
+                done = worker.run_apart(job, python) if apart else worker.run_here(job)
             except OnesdaugError as error:
                 if name == OURS or isinstance(error, InputError):
                     raise

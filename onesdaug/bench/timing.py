@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,7 @@ import numpy as np
 from PIL import Image
 from pydantic import Field
 
+from onesdaug import progress
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.manifest import Target
 from onesdaug.bundle.settings import Settings
@@ -23,9 +25,9 @@ from onesdaug.errors import InputError
 from onesdaug.inputs import samples
 from onesdaug.inputs.decoding import load_image
 from onesdaug.inputs.images import square
-from onesdaug.progress import Progress
 from onesdaug.schema import Schema
 
+log = logging.getLogger(__name__)
 OURS = "onesdaug"
 SAME_LEVERS = "diffusers-levers"
 STAGES = ("condition", "perturb", "denoise", "decode")
@@ -167,7 +169,7 @@ def picture_path(job: BenchJob, system: str, level: int) -> Path:
     return job.scratch / f"{system}-{level}.npy"
 
 
-def measure_round(job: BenchJob, start: Callable[[], System], progress: Progress) -> Round:
+def measure_round(job: BenchJob, start: Callable[[], System]) -> Round:
     """Start a system, warm it up and time each noise level. The first round also times batches."""
     images = sample_images(job.side, 1)
     began = perf_counter()
@@ -188,7 +190,7 @@ def measure_round(job: BenchJob, start: Callable[[], System], progress: Progress
             try:
                 rates = _throughput(system, sample_images(job.side, system.batch_size), job)
             except (RuntimeError, MemoryError) as error:  # Too little memory, as a rule.
-                progress.warn(f"{job.system} failed on batches of {system.batch_size}: {error}")
+                log.warning(f"{job.system} failed on batches of {system.batch_size}: {error}")
             else:
                 levels = [
                     timed.model_copy(update={"images_per_second": rate})

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import subprocess
 import sys
 from collections.abc import Callable
 from functools import partial
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
-from typing_extensions import override
+from pydantic import Field
 
 from onesdaug.bench.encoder_timing import EncoderSystem, OurEncoder, measure_encoder_round
 from onesdaug.bench.ours import OurChain
@@ -17,9 +19,9 @@ from onesdaug.bench.timing import OURS, SAME_LEVERS, BenchJob, Round, System, me
 from onesdaug.bundle import Bundle
 from onesdaug.engines.host import THREADS
 from onesdaug.errors import InputError, OnesdaugError
-from onesdaug.progress import Progress
 from onesdaug.schema import Schema
 
+log = logging.getLogger(__name__)
 WRITE_MODELS, EXPORT_MODELS = "writing the weights for optimum", "optimum's export"
 CONVERT_MODELS = "converting the models for openvino"
 PREPARATIONS = {"optimum": (WRITE_MODELS, EXPORT_MODELS), "openvino": (CONVERT_MODELS,)}
@@ -28,21 +30,21 @@ PREPARATIONS = {"optimum": (WRITE_MODELS, EXPORT_MODELS), "openvino": (CONVERT_M
 
 class _Reply(Schema):
     round: Round | None = None
-    warnings: list[str]
+    warnings: list[str] = Field(default_factory=list)
     error: str | None = None
     users_fault: bool = False
 
 
-def run_here(job: BenchJob, progress: Progress) -> Round | None:
+def run_here(job: BenchJob) -> Round | None:
     """Run a job in this process, and return its round. A preparation job returns None."""
     bundle = Bundle.open(job.bundle)
     if any(job.system in tasks for tasks in PREPARATIONS.values()):
         _prepare(bundle, job)
         return None
     if not job.levels:
-        start = partial(_encoder_system(job.system, progress), bundle, job)
-        return measure_encoder_round(job, start, progress)
-    return measure_round(job, partial(_system(job.system, progress), bundle, job), progress)
+        start = partial(_encoder_system(job.system), bundle, job)
+        return measure_encoder_round(job, start)
+    return measure_round(job, partial(_system(job.system), bundle, job))
 
 
 def _prepare(bundle: Bundle, job: BenchJob) -> None:
@@ -63,9 +65,9 @@ def _prepare(bundle: Bundle, job: BenchJob) -> None:
         convert_encoder(bundle, job)
 
 
-def _encoder_system(name: str, progress: Progress) -> Callable[[Bundle, BenchJob], EncoderSystem]:
+def _encoder_system(name: str) -> Callable[[Bundle, BenchJob], EncoderSystem]:
     if name == OURS:
-        return partial(OurEncoder, progress=progress)
+        return partial(OurEncoder)
     if name == "openvino":
         from onesdaug.bench.peers.openvino import OpenVinoEncoderPeer
 
@@ -75,9 +77,9 @@ def _encoder_system(name: str, progress: Progress) -> Callable[[Bundle, BenchJob
     return TransformersPeer
 
 
-def _system(name: str, progress: Progress) -> Callable[[Bundle, BenchJob], System]:
+def _system(name: str) -> Callable[[Bundle, BenchJob], System]:
     if name == OURS:
-        return partial(OurChain, progress=progress)
+        return partial(OurChain)
     if name == "openvino":
         from onesdaug.bench.peers.openvino_pipeline import OpenVinoPipelinePeer
 
@@ -91,7 +93,7 @@ def _system(name: str, progress: Progress) -> Callable[[Bundle, BenchJob], Syste
     return LeversPeer if name == SAME_LEVERS else DiffusersPeer
 
 
-def run_apart(job: BenchJob, progress: Progress, python: Path | None = None) -> Round | None:
+def run_apart(job: BenchJob, python: Path | None = None) -> Round | None:
     """Run a job in a child process, under `python` if given, and relay its warnings and errors."""
     answer = job.scratch / "reply.json"
     answer.unlink(missing_ok=True)
@@ -113,34 +115,25 @@ def run_apart(job: BenchJob, progress: Progress, python: Path | None = None) -> 
             if worker.returncode < 0
             else f"failed with status {worker.returncode}"
         )
-        log = "\n".join(worker.stdout.strip().splitlines()[-8:])
-        raise OnesdaugError(f"The process for {job.system} {ending}. Its log ends:\n{log}")
+        said = "\n".join(worker.stdout.strip().splitlines()[-8:])
+        raise OnesdaugError(f"The process for {job.system} {ending}. Its log ends:\n{said}")
     reply = _Reply.model_validate_json(answer.read_bytes())
     for warning in reply.warnings if job.first_round else ():
-        progress.warn(warning)
+        log.warning(warning)
     if reply.error:
         raise (InputError if reply.users_fault else OnesdaugError)(reply.error)
     return reply.round
 
 
-class _Warnings(Progress):
-    def __init__(self) -> None:
-        self.given: list[str] = []
-
-    @override
-    def warn(self, message: str) -> None:
-        if message not in self.given:
-            self.given.append(message)
-
-
 def _main(answer: Path) -> None:
-    job, progress = BenchJob.model_validate_json(sys.stdin.read()), _Warnings()
+    job, heard = BenchJob.model_validate_json(sys.stdin.read()), BufferingHandler(sys.maxsize)
+    logging.getLogger("onesdaug").addHandler(heard)
     try:
-        reply = _Reply(round=run_here(job, progress), warnings=progress.given)
+        reply = _Reply(round=run_here(job))
     except OnesdaugError as error:
-        fault = isinstance(error, InputError)
-        reply = _Reply(warnings=progress.given, error=str(error), users_fault=fault)
-    answer.write_text(reply.model_dump_json(), encoding="utf-8")
+        reply = _Reply(error=str(error), users_fault=isinstance(error, InputError))
+    warnings = list(dict.fromkeys(record.getMessage() for record in heard.buffer))
+    answer.write_text(reply.model_copy(update={"warnings": warnings}).model_dump_json(), "utf-8")
 
 
 if __name__ == "__main__":

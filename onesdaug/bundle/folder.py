@@ -94,11 +94,19 @@ class Bundle:
         Enrolments and tuned settings store this and `generator_key`. Both stay the same across a
         new export, target or precision.
         """
-        recipe, how = self.manifest.recipe.encoder, self.preprocessing
+        recipe, sizing = self.manifest.recipe.encoder, self.preprocessing
         return key_of(
             self.manifest.weight_digests.get("encoder"),
-            [how.resize, how.crop, how.squash, how.filter, recipe.mean, recipe.std, recipe.output],
-            *["pad"] * how.pad,
+            [
+                sizing.resize,
+                sizing.crop,
+                sizing.squash,
+                sizing.filter,
+                recipe.mean,
+                recipe.std,
+                recipe.output,
+            ],
+            *["pad"] * sizing.pad,
         )
 
     @property

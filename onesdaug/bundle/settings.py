@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NoReturn
 
-from pydantic import Field, create_model
+from pydantic import Field, create_model, field_validator
 
 from onesdaug.schema import Schema, validate
-from onesdaug.settings import DEFINITIONS, SCORING, ClassifierSettings
+from onesdaug.settings import DEFINITIONS, HEADS, SCORING, ClassifierSettings
 
 if TYPE_CHECKING:  # A type checker cannot see the fields of `create_model`.
 
@@ -26,6 +26,13 @@ else:
 
 class Settings(_Fields):
     """A value for every setting. These can change from run to run without a new export."""
+
+    @field_validator("head")
+    @classmethod
+    def _known_head(cls, name: str) -> str:
+        if name not in HEADS:
+            raise ValueError(f"it must be one of {', '.join(HEADS)}")
+        return name
 
     @property
     def of_views(self) -> dict[str, object]:

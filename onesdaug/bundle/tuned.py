@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import logging
 from typing import Literal
 
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.settings import Settings
 from onesdaug.files import key_of, write_atomically
-from onesdaug.progress import Progress
 from onesdaug.schema import Schema, refuse_newer, validate
 from onesdaug.text import read_json
 
+log = logging.getLogger(__name__)
 FILE = "tuned.json"
 FORMAT_VERSION = 2
 
@@ -37,7 +38,7 @@ def save_tuned(bundle: Bundle, tuned: TunedSettings) -> None:
     write_atomically(bundle.folder / FILE, tuned.model_dump_json(indent=2) + "\n")
 
 
-def tuned_settings(bundle: Bundle, progress: Progress) -> dict[str, object]:
+def tuned_settings(bundle: Bundle) -> dict[str, object]:
     """Return a bundle's tuned settings, as changes to the recipe's defaults.
 
     There are none if the bundle has not been tuned, or was tuned with other models.
@@ -50,9 +51,9 @@ def tuned_settings(bundle: Bundle, progress: Progress) -> dict[str, object]:
     refuse_newer(path, data, FORMAT_VERSION)
     tuned = validate(TunedSettings, data, f"{path} is damaged; {remedy}")
     if tuned.models != models_key(bundle):
-        progress.warn(f"{path} was tuned for other models, so it is not used: {remedy}.")
+        log.warning(f"{path} was tuned for other models, so it is not used: {remedy}.")
         return {}
-    progress.note(
+    log.info(
         f"Using the settings tuned on {tuned.dataset} for {tuned.budget_ms:g} ms a query on "
         f"{tuned.device}. --no-tuned uses the recipe's."
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,13 +18,15 @@ from rich.table import Table as RichTable
 from rich.text import Text
 from typing_extensions import override
 
+from onesdaug import progress
 from onesdaug.errors import InputError, InputWarning, require
-from onesdaug.progress import Progress
 from onesdaug.reports.pages import Table, markdown
 from onesdaug.text import printable
 
 if TYPE_CHECKING:
     from onesdaug.bundle import Bundle
+
+log = logging.getLogger(__name__)
 
 
 def _console(*, stderr: bool = False) -> Console:
@@ -40,11 +43,13 @@ def _lines(text: str) -> str:
 
 def show(text: str) -> None:
     """Print text on standard output, with its control characters escaped."""
+    _DISPLAY.clear()
     _console().print(_lines(text))
 
 
 def show_json(document: object) -> None:
     """Print one indented JSON document on standard output."""
+    _DISPLAY.clear()
     print(json.dumps(document, indent=2, allow_nan=False))
 
 
@@ -55,33 +60,14 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         table.add_column(heading, overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
+    _DISPLAY.clear()
     _console().print(table, soft_wrap=False)
 
 
 def show_warning(message: str | None) -> None:
     """Print a warning on standard error, if there is one."""
     if message:
-        _console(stderr=True).print(f"WARNING: {_lines(message)}", style="bold yellow")
-
-
-@contextmanager
-def showing_warnings() -> Iterator[None]:
-    """Show the first `InputWarning` as our own. A folder of like images would give one for each."""
-    with warnings.catch_warnings():
-        usual, shown = warnings.showwarning, list[str]()
-
-        def show_once(message: Warning | str, category: type[Warning], *rest: Any) -> None:
-            if not issubclass(category, InputWarning):
-                usual(message, category, *rest)
-            elif not shown:
-                shown.append(str(message))
-                show_warning(shown[0])
-
-        warnings.filterwarnings("always", category=InputWarning)
-        # Pillow warns of damaged metadata, which we ignore, and of sizes, which we limit.
-        warnings.filterwarnings("ignore", module=r"PIL\.")
-        warnings.showwarning = show_once  # type: ignore[assignment]
-        yield
+        log.warning(message)
 
 
 def show_error(message: str) -> None:
@@ -89,51 +75,96 @@ def show_error(message: str) -> None:
     _console(stderr=True).print(Text.assemble(("Error: ", "bold red"), _lines(message)))
 
 
-class _Display(Progress):
-    """Shows a job's progress as a bar on a terminal, or as lines in a log."""
+class _Display(logging.Handler):
+    """Prints the library's messages, and its progress as a bar on a terminal or lines in a log."""
 
-    def __init__(self, bar: bars.Progress) -> None:
-        self._bar = bar
-        self._task: bars.TaskID | None = None
+    def __init__(self) -> None:
+        super().__init__()
+        self._bar: bars.Progress | None = None
         self._activity = ""
 
     @override
-    def update(self, activity: str, done: int = 0, total: int | None = None) -> None:
-        if self._task is None or activity != self._activity:
-            if self._task is not None:
-                self._bar.remove_task(self._task)
-            self._task = self._bar.add_task(activity, total=total)
-            self._activity = activity
-            if self._bar.disable:  # A log gets a line for each activity in place of a bar.
-                self._bar.console.print(f"... {activity}")
-        self._bar.update(self._task, completed=done)
+    def emit(self, record: logging.LogRecord) -> None:
+        text = _lines(record.getMessage())
+        if record.name == progress.LOGGER.name:
+            self._draw(text, vars(record)["done"], vars(record)["total"])
+            return
+        console = self._bar.console if self._bar else _console(stderr=True)
+        if record.levelno >= logging.WARNING:
+            console.print(f"WARNING: {text}", style="bold yellow")
+        else:
+            console.print(text)
 
-    @override
-    def note(self, message: str) -> None:
-        self._bar.console.print(_lines(message))
+    def clear(self) -> None:
+        """Take the bar off the screen, until the next update."""
+        if self._bar:
+            self._bar.stop()
+        self._bar, self._activity = None, ""
 
-    @override
-    def warn(self, message: str) -> None:
-        self._bar.console.print(f"WARNING: {_lines(message)}", style="bold yellow")
+    def _draw(self, activity: str, done: int, total: int | None) -> None:
+        if activity != self._activity:
+            self.clear()
+            self._activity, console = activity, _console(stderr=True)
+            if not console.is_terminal:
+                console.print(f"... {activity}")
+                return
+            self._bar = bars.Progress(
+                bars.SpinnerColumn(),
+                bars.TextColumn("{task.description}", markup=False),
+                bars.BarColumn(),
+                bars.TaskProgressColumn(),
+                bars.TimeElapsedColumn(),
+                console=console,
+                transient=True,
+                redirect_stdout=sys.stdout.isatty(),  # Results that are piped must stay there.
+                refresh_per_second=4,
+            )
+            self._bar.add_task(activity, total=total)
+            self._bar.start()
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], completed=done)
+
+
+_DISPLAY = _Display()
 
 
 @contextmanager
-def progress_display() -> Iterator[Progress]:
-    """Yield a `Progress` that shows its reports on standard error."""
-    console = _console(stderr=True)
-    with bars.Progress(
-        bars.SpinnerColumn(),
-        bars.TextColumn("{task.description}", markup=False),
-        bars.BarColumn(),
-        bars.TaskProgressColumn(),
-        bars.TimeElapsedColumn(),
-        console=console,
-        transient=True,
-        redirect_stdout=sys.stdout.isatty(),  # Results that are piped must stay in their pipe.
-        refresh_per_second=4,
-        disable=not console.is_terminal,
-    ) as bar:
-        yield _Display(bar)
+def showing_messages() -> Iterator[None]:
+    """Show the library's messages and progress on standard error.
+
+    Only the first `InputWarning` is shown, since a folder of like images would give one for each.
+    """
+    library, usual, shown = logging.getLogger("onesdaug"), warnings.showwarning, list[str]()
+
+    def show_once(message: Warning | str, category: type[Warning], *rest: Any) -> None:
+        if not issubclass(category, InputWarning):
+            usual(message, category, *rest)
+        elif not shown:
+            shown.append(str(message))
+            show_warning(shown[0])
+
+    library.addHandler(_DISPLAY)
+    library.setLevel(logging.DEBUG)
+    library.propagate = False
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("always", category=InputWarning)
+            # Pillow warns of damaged metadata, which we ignore, and of sizes, which we limit.
+            warnings.filterwarnings("ignore", module=r"PIL\.")
+            warnings.showwarning = show_once  # type: ignore[assignment]
+            yield
+    finally:
+        _DISPLAY.clear()
+        library.removeHandler(_DISPLAY)
+        library.setLevel(logging.NOTSET)
+        progress.LOGGER.setLevel(logging.NOTSET)
+        library.propagate = True
+
+
+def stop_progress() -> None:
+    """Show no more progress in this command, which is about to wait for requests."""
+    _DISPLAY.clear()
+    progress.LOGGER.setLevel(logging.INFO)
 
 
 def check_output(plot: Path | None, *, as_json: bool, as_markdown: bool) -> None:

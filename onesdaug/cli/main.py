@@ -28,7 +28,7 @@ from onesdaug.cli.commands import (
     train,
     tune,
 )
-from onesdaug.cli.display import show_error, showing_warnings
+from onesdaug.cli.display import show_error, showing_messages
 from onesdaug.cli.options import SpacedLists
 from onesdaug.cli.panels import PanelledCommand
 from onesdaug.errors import InputError, explain
@@ -82,7 +82,7 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Escape what the terminal cannot show.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with showing_warnings():
+        with showing_messages():
             app(arguments, prog_name="onesdaug")
     except Exception as error:
         if isinstance(error.__cause__ or error.__context__, KeyboardInterrupt):

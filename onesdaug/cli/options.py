@@ -35,7 +35,7 @@ Backend = Annotated[
     ),
 ]
 Compile = Annotated[
-    bool,
+    bool | None,
     Option(
         "--compile",
         help="On the torch backend, use torch.compile. It takes minutes.",
@@ -92,11 +92,6 @@ Tuned = Annotated[bool, Option(help="Start from what `onesdaug tune` saved, if i
 Threshold = Annotated[
     float | None,
     Option(min=0, max=2, help="Answer `unknown` past this distance from every class."),
-]
-BIT_DEPTH_HELP = "How many bits of a 16- or 32-bit image's pixels the camera fills."
-BitDepth = Annotated[int | None, Option(min=8, max=32, metavar="N", help=BIT_DEPTH_HELP)]
-SkipUnreadable = Annotated[
-    bool, Option("--skip-unreadable", help="Go on past a bad image, and list it at the end.")
 ]
 Ray = Annotated[
     str | None,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperOption
 
 EPISODES = "Random episodes"
 HEAD = "The head"
@@ -15,12 +15,64 @@ GENERATOR = "The generator, for a recipe that has one"
 RAY = "Several GPUs, on Ray"
 TABLES = "Research: the paper's tables"
 ADAPTATION = "Research: adaptation (default: as published)"
-_LAST = (HEAD, READING, DEVICE, VIEWS, GENERATOR, RAY, TABLES, ADAPTATION)
+OUTPUT = "Output"
+_LAST = (OUTPUT, HEAD, READING, DEVICE, VIEWS, GENERATOR, RAY, TABLES, ADAPTATION)
 """The panels that follow a command's own, in this order."""
+EVERYDAY = {
+    "demo": ("--out --seed", "--seed 1"),
+    "export": ("--target --recipe --bundle --precision", "--target openvino --recipe edge"),
+    "doctor": ("--bundle --trial", "--bundle onesdaug-bundle"),
+    "enroll": ("--out --bundle --replace --threshold --describe", "examples --out classes.zip"),
+    "classify": ("--bundle --format --top --threshold", "classes.zip new --top 2"),
+    "eval": ("--bundle --classes --report", "photos --classes classes.zip --report mistakes.html"),
+    "infer": ("--bundle --report", "episode.json --report report.html"),
+    "serve": ("--bundle --port --host --token --read-only --threshold", "classes.zip --read-only"),
+    "pack": ("--out --bundle --samples --fixed-size --threshold", "classes.zip --out model.onnx"),
+    "build": ("--bundle --gpu", "--bundle onesdaug-bundle"),
+    "bench": ("--bundle --noise --repeats", "--noise 0.25 0.5 0.75 1.0"),
+    "tune": ("--budget-ms --bundle", "validation-photos --budget-ms 60"),
+    "distill": ("--out --bundle --encoder --validation", "photos --out student"),
+    "adapt": ("--out --pool --bundle --encoder", "examples --pool photos --out adapted"),
+    "train": ("--out --arch --head --validation", "base-classes --out run"),
+    "augment": ("--out --bundle --views --contact-sheet", "new --out views --views 2"),
+    "pocket train": ("--out --effort", "fashion-mnist --out pocket"),
+    "pocket images": ("--out --split", "fashion-mnist --out fashion"),
+}
+"""For each command, the options that its help shows first, and the arguments of its example."""
+_PANELS = {
+    OUTPUT: "--json --markdown --plot --format --warps --overwrite --save",
+    READING: "--per-class",
+    DEVICE: "--batch-size --threads --max-batch",
+    EPISODES: "--episodes",
+    GENERATOR: "--random-weights",
+    "Changing an enrolment": "--remove --remove-example",
+    "Stored work": "--tuned --cache",
+    "The new bundle": "--target --precision --samples",
+    "Training": "--method --keep-pool --device --seed --size --init --optimizer",
+}
+"""Where an option goes that is not an everyday one, and that names no panel."""
 
 
 class PanelledCommand(TyperCommand):
-    """A command whose help shows its own panels before those in `_LAST`."""
+    """A command whose help has its everyday options, then named groups, and then an example."""
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        """Put each option in its panel, and then show the help as usual."""
+        name = ctx.command_path.partition(" ")[2]
+        everyday, example = EVERYDAY[name]
+        self.epilog = f"Example: onesdaug {name} {example}"
+        for option in super().get_params(ctx):
+            if not isinstance(option, TyperOption):
+                continue
+            flag = option.opts[0]
+            if flag in everyday.split():
+                option.rich_help_panel = None
+            elif not option.rich_help_panel:
+                titles = (title for title, flags in _PANELS.items() if flag in flags.split())
+                option.rich_help_panel = next(titles, None)
+            if option.is_flag:
+                option.metavar = " "  # In the place of `<bool>`.
+        super().format_help(ctx, formatter)
 
     def get_params(self, ctx: Any) -> list[Any]:
         """Return the parameters in the order of their panels. Arguments keep their order."""

@@ -16,7 +16,6 @@ import numpy as np
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.manifest import Form, Graph, StoredFile
 from onesdaug.engines.cards import fp32_advice
-from onesdaug.progress import SILENT, Progress
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -141,7 +140,6 @@ class BackendRequest:
     folder: Path
     """The folder that the paths of the graphs' files are relative to."""
     form: Form | None
-    progress: Progress = SILENT
     bundle: Bundle | None = None
     """None while export checks a graph that is in no bundle yet."""
     gpu: str = ""

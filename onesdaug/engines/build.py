@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import re
 import subprocess
@@ -11,9 +12,11 @@ import time
 from dataclasses import asdict, dataclass
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Literal
 
-from onesdaug.bundle import Bundle
+from onesdaug import progress
+from onesdaug.bundle import Bundle, workspace
 from onesdaug.bundle.folder import fault_in
 from onesdaug.bundle.manifest import EngineRecord, Graph, Precision, StoredFile
 from onesdaug.bundle.workspace import ENGINES, read_record
@@ -35,8 +38,8 @@ from onesdaug.engines.table import check_runs
 from onesdaug.errors import BackendError, InputError, require
 from onesdaug.files import key_of, staged, write_atomically
 from onesdaug.installation import install_command
-from onesdaug.progress import SILENT, Progress
 
+log = logging.getLogger(__name__)
 Flavour = Literal["auto", "rtx", "classic"]
 ENGINE_VERSION = 1
 """Raise it when a change to `build_worker` changes the engines, so that they are built again."""
@@ -142,7 +145,7 @@ def _find_library(flavour: Flavour) -> tuple[Library, str]:
     return library, version
 
 
-def build_engines(bundle: Bundle, builder: Builder, progress: Progress = SILENT) -> Bundle:
+def build_engines(bundle: Bundle, builder: Builder) -> Bundle:
     """Build an engine for each graph, reusing any that is up to date, and return the new bundle.
 
     The caller must hold the folder's lock, and commit the manifest afterwards.
@@ -152,11 +155,11 @@ def build_engines(bundle: Bundle, builder: Builder, progress: Progress = SILENT)
         check_runs("trt", graph.precision, graph.int8_form)
         check_card_takes(graph.precision, builder.capability)
     if builder.is_rtx_on_turing and any(graph.precision == "int8" for graph in graphs.values()):
-        progress.warn("On Turing, TensorRT-RTX runs INT8 convolutions in FP16, and gains little.")
+        log.warning("On Turing, TensorRT-RTX runs INT8 convolutions in FP16, and gains little.")
     engines = {}
     for done, graph in enumerate(graphs.values()):
         progress.update(f"{graph.name}: building the engine", done, len(graphs))
-        engines[graph.name] = _engine(bundle, graph, builder, progress)
+        engines[graph.name] = _engine(bundle, graph, builder)
     manifest = bundle.manifest.model_copy(update={"target": "trt", "engines": engines})
     return Bundle(bundle.folder, manifest)
 
@@ -176,7 +179,7 @@ def build_job(bundle: Bundle, graph: Graph, builder: Builder) -> dict[str, objec
     }
 
 
-def _engine(bundle: Bundle, graph: Graph, builder: Builder, progress: Progress) -> EngineRecord:
+def _engine(bundle: Bundle, graph: Graph, builder: Builder) -> EngineRecord:
     job = build_job(bundle, graph, builder)
     sources = graph.onnx.sha256, graph.weights.sha256
     key = key_of(ENGINE_VERSION, sources, job["profile"], asdict(builder))
@@ -184,24 +187,24 @@ def _engine(bundle: Bundle, graph: Graph, builder: Builder, progress: Progress) 
     record_path = (bundle.folder / path).with_suffix(".json")
     record = read_record(EngineRecord, record_path)
     if record and not fault_in(bundle.folder, record.file):
-        progress.note(f"{graph.name} engine: up to date")
+        log.info(f"{graph.name} engine: up to date")
         return record
     started = time.monotonic()
     for file in (graph.onnx, graph.weights):
         bundle.path(file, verify=True)
     with staged(bundle.folder / path) as scratch:
-        log = _run_worker(job | {"engine": str(scratch)}, graph, builder)
+        said = _run_worker(job | {"engine": str(scratch)}, graph, builder)
         record = EngineRecord(
             file=StoredFile.of(scratch, path),
             library=builder.library,
             version=builder.version,
             gpu=builder.gpu,
             cards=builder.cards(graph.precision),
-            weights_bytes=_logged_bytes(log, "Weights"),
-            activation_bytes=_logged_bytes(log, "Activation"),
+            weights_bytes=_logged_bytes(said, "Weights"),
+            activation_bytes=_logged_bytes(said, "Activation"),
         )
     write_atomically(record_path, record.model_dump_json(indent=2))
-    progress.note(
+    log.info(
         f"{graph.name} engine: built in {time.monotonic() - started:.0f} s, "
         f"{record.file.size / 2**20:.1f} MiB"
     )
@@ -252,3 +255,13 @@ def _run_worker(job: dict[str, object], graph: Graph, builder: Builder) -> str:
             "--size; otherwise try the other --tensorrt, or --target torch. Its log ends:\n" + log
         )
     return worker.stdout
+
+
+def build_bundle(folder: Path, tensorrt: Flavour, gpu: str | None) -> Bundle:
+    """Build the TensorRT engines of an exported bundle, and store them in it."""
+    Bundle.open(folder)  # Before the lock, which would make a folder where there is none.
+    builder = find_builder(tensorrt, gpu)
+    with workspace.editing(folder):
+        built = build_engines(Bundle.open(folder), builder)
+        workspace.commit(built)
+    return built

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
+from onesdaug import progress
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.manifest import Graph, Target
 from onesdaug.engines.base import NO_CUDA_GRAPHS, Backend, BackendRequest
@@ -16,23 +18,17 @@ from onesdaug.engines.device import Device, Engine
 from onesdaug.engines.table import backend_info, check_runs
 from onesdaug.errors import BackendError, InputError, NumericalError, option, require
 from onesdaug.files import key_of, write_atomically
-from onesdaug.progress import SILENT, Progress
 
+log = logging.getLogger(__name__)
 BF16_TOLERANCE = 0.1
 """Added to a graph's own tolerance where it runs in BF16, which has 3 bits fewer than FP16."""
 _FP16_TOLERANCE = 0.03
 """Added where a graph that is stored in FP32 runs in FP16."""
 
 
-def open_device(
-    bundle: Bundle,
-    target: Target | None = None,
-    progress: Progress = SILENT,
-    *,
-    compile: bool = False,
-) -> Device:
+def open_device(bundle: Bundle, target: Target | None = None, *, compile: bool = False) -> Device:
     """Open the `target` backend, or else the bundle's own. It never falls back to another."""
-    backend = _open_backend(bundle, target or bundle.manifest.target, progress, compile)
+    backend = _open_backend(bundle, target or bundle.manifest.target, compile)
     if os.environ.get(NO_CUDA_GRAPHS):
         backend.records = "nothing"
     return Device(backend)
@@ -44,7 +40,7 @@ def create_backend(target: Target, request: BackendRequest) -> Backend:
     return getattr(import_module(module), name)(request)
 
 
-def _open_backend(bundle: Bundle, target: Target, progress: Progress, compile: bool) -> Backend:
+def _open_backend(bundle: Bundle, target: Target, compile: bool) -> Backend:
     info, gpu = backend_info(target), ""
     if compile and target != "torch":
         raise InputError(
@@ -69,7 +65,7 @@ def _open_backend(bundle: Bundle, target: Target, progress: Progress, compile: b
             ) from error
     if target != "trt":  # TensorRT engines name their own library, and need no builder to run.
         require(info.extra, f"The {target} backend")
-    request = BackendRequest(bundle.folder, info.form, progress, bundle, gpu, compile)
+    request = BackendRequest(bundle.folder, info.form, bundle, gpu, compile)
     return create_backend(target, request)
 
 
@@ -80,9 +76,7 @@ def probe_tolerance(graph: Graph, precision: str) -> float:
     return graph.tolerance + BF16_TOLERANCE * ("bf16" in precision)
 
 
-def load_engine(
-    device: Device, bundle: Bundle, name: str, batch: int, progress: Progress = SILENT
-) -> Engine:
+def load_engine(device: Device, bundle: Bundle, name: str, batch: int) -> Engine:
     """Load a graph. The first time on a device, check its files' digests and run its probe.
 
     A graph that fails its probe in 16 bits of the backend's own choosing is loaded in FP32.
@@ -121,8 +115,8 @@ def load_engine(
             remember(stamp)
             return engine
     backend.widen(graph)
-    progress.note(f"{name} fails its probe in {precision}, and runs in {backend.precision(graph)}.")
-    return load_engine(device, bundle, name, batch, progress)
+    log.info(f"{name} fails its probe in {precision}, and runs in {backend.precision(graph)}.")
+    return load_engine(device, bundle, name, batch)
 
 
 def _check_probe(engine: Engine, bundle: Bundle, backend: Backend, batch: int) -> None:

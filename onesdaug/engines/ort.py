@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import sys
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -29,6 +30,7 @@ from onesdaug.engines.host import HostMemory, describe_cpu, thread_limit
 from onesdaug.errors import BackendError, option
 from onesdaug.installation import install_command
 
+log = logging.getLogger(__name__)
 _CPU = "CPUExecutionProvider"
 _CUDA = "CUDAExecutionProvider"
 # The CUDA provider leaves arithmetic on shapes to the CPU by design, so its own switch against
@@ -203,7 +205,6 @@ class CudaBackend(_OrtBackend):
         with redirect_stdout(sys.stderr):  # `preload_dlls` prints its warnings to stdout.
             ort.preload_dlls()
         super().__init__(request)
-        self._progress = request.progress
         self.records = "loops"
         self.device = request.gpu
         self.memory = CudaMemory()
@@ -227,7 +228,7 @@ class CudaBackend(_OrtBackend):
         except Exception as error:
             if not record or "graph capture" not in str(error):
                 raise
-            self._progress.warn(f"{graph.name} runs without CUDA graphs, so more slowly: {error}")
+            log.warning(f"{graph.name} runs without CUDA graphs, so more slowly: {error}")
             session, record = self._session(graph, path, options, record=False), False
         opened = _Session(graph, session, "cuda")
         opened.can_record = record

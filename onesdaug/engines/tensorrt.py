@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import sys
 import zlib
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 from typing_extensions import override
 
+from onesdaug import progress
 from onesdaug.bundle.manifest import EngineRecord, Graph, StoredFile
 from onesdaug.engines.base import Backend, BackendRequest, Buffers, Launch, Program, shapes_of
 from onesdaug.engines.cards import (
@@ -27,6 +29,8 @@ from onesdaug.engines.cuda import CudaMemory
 from onesdaug.errors import BackendError, option
 from onesdaug.files import write_atomically
 from onesdaug.installation import install_command
+
+log = logging.getLogger(__name__)
 
 
 @cache
@@ -105,7 +109,6 @@ class TensorRTBackend(Backend):
         bundle, gpu = request.bundle, request.gpu
         assert bundle is not None  # Export checks no graph here.
         self._bundle = bundle
-        self._progress = request.progress
         for graph in bundle.manifest.graphs.values():
             check_card_takes(graph.precision, capability_of(gpu))
         self._rebuild = f"Rebuild its engines here with: onesdaug build --bundle {bundle.folder}"
@@ -242,7 +245,7 @@ class TensorRTBackend(Backend):
         if saved.is_file() and loaded.kernels.deserialize(kernels := saved.read_bytes()):
             loaded.saved_kernels = zlib.crc32(kernels)
         else:
-            self._progress.update(f"compiling the {loaded.graph.name} kernels for this GPU (once)")
+            progress.update(f"compiling the {loaded.graph.name} kernels for this GPU (once)")
         if not loaded.config.set_runtime_cache(loaded.kernels):
             raise BackendError(f"TensorRT refused its runtime cache. Delete {saved} and retry.")
 
@@ -260,7 +263,7 @@ class TensorRTBackend(Backend):
                 loaded.saved_kernels = checksum
         except OSError as error:
             if not self._warned_of_cache:
-                self._progress.warn(f"Cannot write {path} ({error}), so each run compiles kernels.")
+                log.warning(f"Cannot write {path} ({error}), so each run compiles kernels.")
             self._warned_of_cache = True
 
     def _reserve(self, nbytes: int) -> None:

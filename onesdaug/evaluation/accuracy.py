@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -11,20 +12,24 @@ from pathlib import Path
 
 import numpy as np
 
+from onesdaug import progress
+from onesdaug.bundle import Bundle
 from onesdaug.bundle.settings import Settings
-from onesdaug.evaluation.cache import FeatureCache
+from onesdaug.classifier.classifier import head_of
+from onesdaug.errors import InputError
+from onesdaug.evaluation.cache import FeatureCache, open_cache
 from onesdaug.evaluation.features import DatasetFeatures, name_vectors
 from onesdaug.evaluation.intervals import EpisodeTally, ImageTally
 from onesdaug.evaluation.scoring import EpisodeScorer, view_source
-from onesdaug.evaluation.variants import Origin, Variant
-from onesdaug.fewshot.heads import head_of
+from onesdaug.evaluation.variants import Origin, TableRequest, Variant
 from onesdaug.files import key_of
 from onesdaug.inputs.datasets import Dataset
 from onesdaug.inputs.sampling import EpisodeShape, draw_episodes
-from onesdaug.progress import SILENT, Progress
-from onesdaug.runtime.cluster import Workers
+from onesdaug.runtime.cluster import Workers, open_workers
+from onesdaug.runtime.shared import DeviceOptions
 from onesdaug.schema import Schema
 
+log = logging.getLogger(__name__)
 QUERIES = 15_000
 """The total number of queries to score, unless the number of episodes is given."""
 _IMAGES_AT_ONCE = 800
@@ -141,9 +146,7 @@ class EvaluationPlan:
             yield np.stack(chunk)
 
 
-def evaluate(
-    plan: EvaluationPlan, workers: Workers, cache: FeatureCache, progress: Progress = SILENT
-) -> Accuracy:
+def evaluate(plan: EvaluationPlan, workers: Workers, cache: FeatureCache) -> Accuracy:
     """Score every variant of the plan on the same episodes, computing any uncached features."""
     head, shape = head_of(workers.bundle, plan.settings), plan.shape
     head.check_installed()
@@ -153,18 +156,18 @@ def evaluate(
     used, in_episode = _images_used(plan)
     rows = np.cumsum(used) - 1
     paths = [path for path, wanted in zip(plan.dataset.paths, used, strict=True) if wanted]
-    features = DatasetFeatures(workers, cache, paths, progress, plan.dataset.bit_depth)
+    features = DatasetFeatures(workers, cache, plan.dataset.reader.files(paths))
     if copies := _copies(features.digests):
-        progress.warn(
+        log.warning(
             f"{len(copies)} images are copies of others, such as {paths[copies[0][1]]} of "
             f"{paths[copies[0][0]]}. A query may meet itself as a support, which inflates accuracy."
         )
     originals = features.originals()  # First, so that a bad image is found before the long work.
     views = _views(plan.scored, features, rows[in_episode].tolist())
-    pool = _pool(plan, features, workers, cache, progress) if plan.unlabelled else None
+    pool = _pool(plan, features, workers, cache) if plan.unlabelled else None
     scorer, names = EpisodeScorer(head, originals, views, shape.shot, pool), None
     if head.uses_names and plan.settings.names and workers.bundle.reads_names:
-        names = name_vectors(workers, cache, list(plan.dataset.classes), progress)
+        names = name_vectors(workers, cache, list(plan.dataset.classes))
 
     tallies: dict[tuple[str, int], EpisodeTally] = defaultdict(EpisodeTally)
     truth, done, scored = np.arange(shape.way)[:, None], 0, plan.scored
@@ -237,16 +240,12 @@ def evaluate(
 
 
 def _pool(
-    plan: EvaluationPlan,
-    labelled: DatasetFeatures,
-    workers: Workers,
-    cache: FeatureCache,
-    progress: Progress,
+    plan: EvaluationPlan, labelled: DatasetFeatures, workers: Workers, cache: FeatureCache
 ) -> np.ndarray:
     """Return the unlabelled images' features, each once, as an enrolment would hold them."""
-    pool = DatasetFeatures(workers, cache, plan.unlabelled, progress, plan.dataset.bit_depth)
+    pool = DatasetFeatures(workers, cache, plan.dataset.reader.files(plan.unlabelled))
     if shared := set(pool.digests) & set(labelled.digests):
-        progress.warn(
+        log.warning(
             f"{len(shared):,} unlabelled images are in the episodes too. A query is then in its "
             "own pool, which inflates the gain. Give other images as --unlabelled."
         )
@@ -278,3 +277,33 @@ def _views(
         for source, one in most.items()
         if one.views and one.origin in make
     }
+
+
+def evaluate_views(
+    bundle: Bundle,
+    settings: Settings,
+    dataset: Dataset,
+    shape: EpisodeShape,
+    table: TableRequest,
+    *,
+    episodes: int | None,
+    unlabelled: Sequence[Path] = (),
+    cache: Path,
+    run: DeviceOptions,
+) -> Accuracy:
+    """Score every row of the table on the same episodes, keeping the features in `cache`."""
+    generates = bundle.manifest.recipe.generates
+    rows = table.variants(settings, generates=generates)
+    split = table.views_from if table.split_gain else None
+    plan = EvaluationPlan(dataset, shape, rows, episodes, split, unlabelled=unlabelled)
+    if not generates and any(row.views and row.origin == "generator" for row in plan.scored):
+        raise InputError(
+            f"The bundle at {bundle.folder} has no generator, so it cannot make views. Add "
+            "--views-from classical or oracle, or export without `--generator none`."
+        )
+    for row in plan.scored:
+        bundle.check_trained(row.settings.replace(views=row.views * (row.origin == "generator")))
+    with open_workers(bundle, run) as workers, open_cache(cache) as stored:
+        if table.ablations and not generates:
+            log.info("This bundle has no generator, so the rows that need one are left out.")
+        return evaluate(plan, workers, stored)

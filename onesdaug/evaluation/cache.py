@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import sqlite3
 import time
 import zlib
@@ -15,9 +16,9 @@ import numpy as np
 from onesdaug.bundle import Bundle
 from onesdaug.errors import InputError, OnesdaugError
 from onesdaug.files import is_writable
-from onesdaug.progress import Progress
 from onesdaug.schema import refuse_newer
 
+log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 FILE = "features.sqlite"
 _WRITE_SECONDS = 2.0
@@ -72,12 +73,12 @@ class FeatureCache:
 
 
 @contextmanager
-def cache_folder(bundle: Bundle, given: Path | None, progress: Progress) -> Iterator[Path]:
+def cache_folder(bundle: Bundle, given: Path | None) -> Iterator[Path]:
     """Yield the given folder, else the bundle's cache, or a temporary one if that is read-only."""
     if given or (is_writable(bundle.cache) and is_writable(bundle.cache / FILE)):
         yield given or bundle.cache
         return
-    progress.note(
+    log.info(
         f"{bundle.folder} is read-only, so this run's results are not kept for the next. To keep "
         "them, give --cache DIR."
     )

@@ -6,18 +6,16 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib.metadata import version
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
+from onesdaug import progress
 from onesdaug.bundle.manifest import TEXT
 from onesdaug.bundle.settings import Settings
 from onesdaug.evaluation.cache import FeatureCache
-from onesdaug.fewshot.names import encode_names
 from onesdaug.files import key_of
 from onesdaug.inputs.decoding import ImageFile
-from onesdaug.progress import Progress
 from onesdaug.runtime import classical
 from onesdaug.runtime.chain import Chain
 from onesdaug.runtime.cluster import Workers
@@ -63,13 +61,11 @@ def _job(
 
 
 def _names_job(run: Chain, items: Sequence[tuple[int, str]]) -> Iterator[tuple[int, np.ndarray]]:
-    vectors = encode_names(run, [text for _, text in items])
+    vectors = run.text_encoder.encode_names([text for _, text in items])
     return zip((row for row, _ in items), vectors, strict=True)
 
 
-def name_vectors(
-    workers: Workers, cache: FeatureCache, names: Sequence[str], progress: Progress
-) -> np.ndarray:
+def name_vectors(workers: Workers, cache: FeatureCache, names: Sequence[str]) -> np.ndarray:
     """Return (names, width): each class name's vector, from the cache or computed into it."""
     info, graph = workers.run_info, workers.bundle.manifest.graphs[TEXT]
     files = [file.sha256 for file in graph.files]
@@ -90,23 +86,12 @@ class DatasetFeatures:
     Each method returns (images, vectors, width), with zeros for an image that is not wanted.
     """
 
-    def __init__(
-        self,
-        workers: Workers,
-        cache: FeatureCache,
-        paths: Sequence[Path],
-        progress: Progress,
-        bit_depth: int | None = None,
-    ) -> None:
+    def __init__(self, workers: Workers, cache: FeatureCache, files: Sequence[ImageFile]) -> None:
         self._workers = workers
         self._bundle = workers.bundle
         self._cache = cache
-        self._progress = progress
-        self._files = []
-        for done, path in enumerate(paths):
-            progress.update("reading the images", done, len(paths))
-            self._files.append(ImageFile.at(path, bit_depth))
-        self.digests = [file.digest for file in self._files]
+        self._files = files
+        self.digests = [file.digest for file in files]
         self.computed = 0
         """The number of vectors that were not in the cache."""
 
@@ -151,7 +136,7 @@ class DatasetFeatures:
         done = len(by_known.pop())
         for first, rows in enumerate(by_known):
             if rows:
-                self._progress.update(activity, done, len(wanted))
+                progress.update(activity, done, len(wanted))
             job, items = (
                 partial(_job, compute, settings, first),
                 [(r, self._files[r]) for r in rows],
@@ -161,6 +146,6 @@ class DatasetFeatures:
                 self._cache.put(key, self.digests[row], first, table[row, first:])
                 done += 1
                 self.computed += count - first
-                self._progress.update(activity, done, len(wanted))
+                progress.update(activity, done, len(wanted))
         self._cache.write()
         return table

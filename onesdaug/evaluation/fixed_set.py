@@ -5,32 +5,20 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from operator import attrgetter
 
 import numpy as np
 
 from onesdaug.evaluation.intervals import NORMAL_QUANTILE
-from onesdaug.fewshot.prediction import NearestExample
+from onesdaug.fewshot.result import Result
 from onesdaug.schema import Schema
 
 BINS = 10
 _SHARES = (100, 95, 90, 80, 70, 50, 30, 10)
 
 
-@dataclass(frozen=True, slots=True)
-class Outcome:
-    """What the classifier made of one labelled image."""
-
-    path: Path
-    truth: str
-    label: str
-    """The best class, whatever the threshold says."""
-    score: float
-    strangeness: float
-    """The figure that the threshold is on: the novelty or the distance."""
-    unknown: bool
-    nearest: NearestExample | None
+Outcome = tuple[str, Result[str]]
+"""An image's true class, and what the classifier made of it."""
 
 
 class ClassFigures(Schema):
@@ -103,17 +91,17 @@ class SetFigures(Schema):
 def figures_of(
     outcomes: Sequence[Outcome], classes: Sequence[str], score: str, threshold: float | None
 ) -> SetFigures:
-    """Work out every figure. `score` names the outcomes' `strangeness`, which `threshold` is on."""
+    """Work out every figure. `score` is `novelty` or `distance`, which `threshold` limits."""
     enrolled = set(classes)
-    known = [one for one in outcomes if one.truth in enrolled]
-    strangers = [one for one in outcomes if one.truth not in enrolled]
-    right = np.array([one.label == one.truth for one in known])
-    scores = np.array([one.score for one in known])
-    pairs = Counter((one.truth, one.label) for one in known)
-    truths, answers = Counter(one.truth for one in known), Counter(one.label for one in known)
+    known = [(truth, one) for truth, one in outcomes if truth in enrolled]
+    strangers = [one for truth, one in outcomes if truth not in enrolled]
+    right = np.array([one.best_label == truth for truth, one in known])
+    scores = np.array([one.confidence for _, one in known])
+    pairs = Counter((truth, one.best_label) for truth, one in known)
+    truths, answers = Counter(t for t, _ in known), Counter(one.best_label for _, one in known)
     interval = _wilson(int(right.sum()), len(right))
-    accepted, judged = [one for one in known if not one.unknown], threshold is not None
-    kept_right = sum(one.label == one.truth for one in accepted)
+    accepted = [one.best_label == truth for truth, one in known if not one.unknown]
+    judged, limited = threshold is not None, attrgetter(score)
     refused = sum(one.unknown for one in strangers)
     return SetFigures(
         images=len(known),
@@ -141,9 +129,9 @@ def figures_of(
             threshold=threshold,
             strangers=len(strangers),
             accepted=_percent(len(accepted), len(known) * judged),
-            accuracy_when_accepted=_percent(kept_right, len(accepted) * judged),
+            accuracy_when_accepted=_percent(sum(accepted), len(accepted) * judged),
             strangers_refused=_percent(refused, len(strangers) * judged),
-            auroc=auroc([one.strangeness for one in known], [one.strangeness for one in strangers]),
+            auroc=auroc([limited(one) for _, one in known], list(map(limited, strangers))),
         ),
     )
 

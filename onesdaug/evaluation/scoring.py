@@ -11,11 +11,9 @@ from typing import Any
 import numpy as np
 
 from onesdaug.evaluation.variants import Variant
+from onesdaug.fewshot.fitting import Examples, fit_with_unlabelled
 from onesdaug.fewshot.heads.auto import AutoHead
 from onesdaug.fewshot.heads.base import FittedEpisodes, FittedHead, Head
-from onesdaug.fewshot.heads.lda import LdaHead
-from onesdaug.fewshot.heads.ridge import RidgeHead
-from onesdaug.fewshot.unlabelled import class_shifts, shifted
 from onesdaug.fewshot.vectors import gated
 
 _Merge = Callable[[Any, np.ndarray], np.ndarray]
@@ -58,10 +56,9 @@ class Answers:
 
 
 def _described(head: Head) -> str:
-    if isinstance(head, RidgeHead):
-        return f"ridge {head.penalty:g}{' with names' * bool(head.name_weight)}"
-    assert isinstance(head, LdaHead)
-    return f"lda {head.shrinkage:g}"
+    choice = head.choice("rule")
+    assert choice is not None
+    return f"{choice.head} {choice.strength:g}{' with names' * bool(choice.name_weight)}"
 
 
 class EpisodeScorer:
@@ -96,12 +93,12 @@ class EpisodeScorer:
         `names` is the vectors of their classes' names, of (episodes, way, width).
         """
         support, queries = np.split(episodes, [self._shot], 2)
-        kind = type(self._head)
+        kind, shifts = type(self._head), dict[int, np.ndarray]()
 
         @cache
         def fitted(side: _Side) -> FittedHead:
             alone = to_examples(replace(side, unlabelled=False))
-            return self._corrected(side, support, alone, shifts()) if side.unlabelled else alone
+            return self._corrected(side, support, alone, shifts) if side.unlabelled else alone
 
         @cache
         def to_examples(side: _Side) -> FittedHead:
@@ -109,13 +106,6 @@ class EpisodeScorer:
             if side == _ORIGINALS and kind is AutoHead and isinstance(found, FittedEpisodes):
                 self.chosen.update(_described(one.head) for one in found.episodes)
             return found
-
-        @cache
-        def shifts() -> np.ndarray:
-            assert self._pool is not None
-            examples = self._originals[support[..., 0].reshape(len(support), -1), 0]
-            labels = np.arange(support.shape[1]).repeat(self._shot)
-            return np.array([class_shifts(one, labels, self._pool) for one in examples])
 
         @cache
         def merged(side: _Side) -> np.ndarray:
@@ -142,9 +132,9 @@ class EpisodeScorer:
         return [answer(one) for one in variants]
 
     def _corrected(
-        self, side: _Side, support: np.ndarray, before: FittedHead, shifts: np.ndarray
+        self, side: _Side, support: np.ndarray, before: FittedHead, shifts: dict[int, np.ndarray]
     ) -> FittedHead:
-        """Fit the heads that were chosen `before` to supports that are moved by `shifts`."""
+        """Fit the heads that were chosen `before` again, with the unlabelled images."""
         features = self._originals[support[..., : 1 + side.views * side.oracle], 0]
         if side.views and not side.oracle:
             views = self._views[side.source][support[..., 0], : side.views]
@@ -155,8 +145,10 @@ class EpisodeScorer:
             head = (
                 before.episodes[number].head if isinstance(before, FittedEpisodes) else self._head
             )
-            moved = shifted(np.concatenate(features[number]), shifts[number][labels])
-            fitted.append(replace(head, original_weight=side.original_weight).fit(moved, labels))
+            examples = Examples(np.concatenate(features[number]), labels, unlabelled=self._pool)
+            head = replace(head, original_weight=side.original_weight)
+            one, shifts[number] = fit_with_unlabelled(head, examples, shifts.get(number))
+            fitted.append(one)
         return FittedEpisodes(self._head, fitted)
 
     def _merged(self, side: _Side, merge: _Merge, images: np.ndarray) -> np.ndarray:

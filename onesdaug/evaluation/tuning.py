@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -11,6 +12,7 @@ from statistics import median
 
 import numpy as np
 
+from onesdaug import progress
 from onesdaug.bench.timing import Repeats, repeat
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.settings import Settings
@@ -22,12 +24,11 @@ from onesdaug.evaluation.features import DatasetFeatures
 from onesdaug.evaluation.variants import Variant, plain
 from onesdaug.fewshot.vectors import unit
 from onesdaug.inputs.datasets import Dataset
-from onesdaug.inputs.decoding import load_image
 from onesdaug.inputs.sampling import EpisodeShape
-from onesdaug.progress import SILENT, Progress
 from onesdaug.runtime.chain import Chain
 from onesdaug.schema import Schema
 
+log = logging.getLogger(__name__)
 Opener = Callable[[Bundle], AbstractContextManager[tuple[Chain, FeatureCache]]]
 SEARCH_IMAGES = 300
 _WEIGHTS = (0.3, 0.5, 0.7)
@@ -155,7 +156,6 @@ def tune(
     budget_ms: float,
     grid: SearchGrid,
     opened: Opener,
-    progress: Progress,
 ) -> Tuning:
     """Find the most accurate settings within `budget_ms`, and check them on held-out images.
 
@@ -168,7 +168,7 @@ def tune(
     encoders = []
     for bundle, base in bases:
         with opened(bundle) as (chain, cache):
-            found = _Judge(chain, cache, search, shape, progress).search(base, grid, budget_ms)
+            found = _Judge(chain, cache, search, shape).search(base, grid, budget_ms)
             files = chain.device.backend.files(bundle.manifest.graphs["encode"])
         searched += found
         encoders.append(
@@ -185,7 +185,7 @@ def tune(
     bundle, base = next(pair for pair in bases if str(pair[0].folder) == chosen.bundle)
     usual = grid.nearest(base) if bundle.manifest.recipe.generates else base
     with opened(bundle) as (chain, cache):
-        judge = _Judge(chain, cache, held, shape, progress)
+        judge = _Judge(chain, cache, held, shape)
         (without, best), gain = judge.compare(base.replace(views=0), chosen.settings)
         (default, _), on_default = judge.compare(usual, chosen.settings)
         device = chain.device.backend.device
@@ -232,20 +232,15 @@ class _Judge:
     """Measures the accuracy and the time of settings, with one bundle on one set of images."""
 
     def __init__(
-        self,
-        chain: Chain,
-        cache: FeatureCache,
-        data: Dataset,
-        shape: EpisodeShape,
-        progress: Progress,
+        self, chain: Chain, cache: FeatureCache, data: Dataset, shape: EpisodeShape
     ) -> None:
-        self._chain, self._cache, self._progress = chain, cache, progress
+        self._chain, self._cache = chain, cache
         self._data, self._shape = data, shape
         timed = [paths[0] for paths in data.classes.values()][:5]
-        self._images = cycle([load_image(path, data.bit_depth) for path in timed])
+        self._images = cycle([data.reader.load(path) for path in timed])
         self._times: dict[Settings, float] = {}
         few = [path for paths in data.classes.values() for path in paths[:2]][:_DRIFT_IMAGES]
-        self._few = DatasetFeatures(chain, cache, few, SILENT, data.bit_depth)
+        self._few = DatasetFeatures(chain, cache, data.reader.files(few))
 
     def search(self, base: Settings, grid: SearchGrid, budget_ms: float) -> list[Candidate]:
         """Return the candidate without views, and then any with them, if the first leaves time."""
@@ -260,7 +255,7 @@ class _Judge:
                 for views, weight, gate in product(grid.view_counts(base), _WEIGHTS, _GATES)
             ]
             scored = self._scored(variants, _SEARCH_EPISODES)[0]
-            self._progress.note(
+            log.info(
                 f"{number}/{len(distinct)}: noise {one.noise:g}, {len(schedule.plan(one).steps)} "
                 f"steps, guidance {one.guidance:g}: up to {max(c.accuracy for c in scored):.1f}%"
             )
@@ -276,8 +271,8 @@ class _Judge:
         self, variants: list[Variant], episodes: int, *, over_images: bool = False
     ) -> tuple[list[Candidate], list[AccuracyRow]]:
         plan = EvaluationPlan(self._data, self._shape, variants, episodes, over_images=over_images)
-        rows = evaluate(plan, self._chain, self._cache, self._progress).rows
-        self._progress.update("timing")
+        rows = evaluate(plan, self._chain, self._cache).rows
+        progress.update("timing")
         candidates = [
             Candidate(
                 bundle=str(self._chain.bundle.folder),
@@ -298,9 +293,10 @@ class _Judge:
         Both views of an image start from the same warp and the same noise.
         """
         usual, rows = self._chain.bundle.settings(seed=settings.seed), range(len(self._few.digests))
-        ours, theirs = (
-            unit(self._few.generated(rows, one.replace(views=1))) for one in (settings, usual)
-        )
+        with progress.hidden():
+            ours, theirs = (
+                unit(self._few.generated(rows, one.replace(views=1))) for one in (settings, usual)
+            )
         return float(np.square(ours - theirs).sum(-1).mean() / 2)
 
     def _ms(self, settings: Settings) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from functools import partial
 
 from onesdaug.bundle import Bundle
@@ -14,7 +15,8 @@ from onesdaug.export.precision.schemes import scheme_for
 from onesdaug.export.store import VERSIONS, GraphStore
 from onesdaug.files import key_of, refuse_hard_links
 from onesdaug.models.lookup import Models
-from onesdaug.progress import Progress
+
+log = logging.getLogger(__name__)
 
 
 class EightBitExport:
@@ -50,31 +52,31 @@ class EightBitExport:
 
     def graphs(self, source: Bundle) -> list[Graph]:
         """Return the 8-bit versions of the graphs of `source`, making any that are not stored."""
-        progress, graphs = self._store.progress, []
+        graphs = []
         for name in self._names:
             refuse_hard_links(source.path(source.manifest.graphs[name].weights))
-        quantiser = quantise.Quantiser(source, self._target, self._scheme, self._samples, progress)
+        quantiser = quantise.Quantiser(source, self._target, self._scheme, self._samples)
         for name in self._names:
             make = partial(quantiser.write, source.manifest.graphs[name])
             graphs.append(self._store.find_or_make(name, self._key, make))
-            _report(graphs[-1], progress)
+            _report(graphs[-1])
         return graphs
 
 
-def _report(graph: Graph, progress: Progress) -> None:
+def _report(graph: Graph) -> None:
     found = graph.quantisation
     assert found is not None
     if found.share:
-        progress.note(
+        log.info(
             f"{graph.name}: {found.share:.0%} of its convolution and linear work is in 8 bits. On "
             f"{found.held_out_images} held-out images it differs from the unquantised graph by "
             f"{found.error:.3f} (tolerance {found.tolerance:g}). Layers returned to higher "
             f"precision for that: {len(found.returned)}."
         )
     elif found.returned:
-        progress.warn(
+        log.warning(
             f"{graph.name} stays in {graph.precision}: with any layer in 8 bits it missed the "
             f"tolerance of {found.tolerance:g}. More varied --samples may help."
         )
     else:
-        progress.note(f"{graph.name} stays in {graph.precision}: it has no layer worth quantising.")
+        log.info(f"{graph.name} stays in {graph.precision}: it has no layer worth quantising.")

@@ -44,15 +44,15 @@ class GraphModule(nn.Module):
     dropped_tflop = 0.0
     """The TFLOP for each image that the written graph saves, compared with this module."""
 
-    def _keep_resize(self, side: int, how: Preprocessing) -> None:
+    def _keep_resize(self, side: int, sizing: Preprocessing) -> None:
         """Store Pillow's resize and crop as a matrix: TensorRT refuses an antialiased `Resize`."""
-        resample = Image.Resampling[how.filter.upper()]
+        resample = Image.Resampling[sizing.filter.upper()]
         eye = Image.fromarray(np.eye(side, dtype=np.float32))
-        matrix = np.array(eye.resize((side, how.resize), resample))
-        start = how.offset(how.resize)
-        unchanged = side == how.resize == how.crop
+        matrix = np.array(eye.resize((side, sizing.resize), resample))
+        start = sizing.offset(sizing.resize)
+        unchanged = side == sizing.resize == sizing.crop
         self.register_buffer(
-            "resize", None if unchanged else torch.from_numpy(matrix[start : start + how.crop])
+            "resize", None if unchanged else torch.from_numpy(matrix[start : start + sizing.crop])
         )
 
     def _resized(self, levels: Tensor) -> Tensor:

@@ -41,16 +41,14 @@ from onesdaug.export.store import GraphStore, Writer
 from onesdaug.export.tables import compute_tables
 from onesdaug.export.writing import ExportRequest, WrittenGraph, write_case
 from onesdaug.files import key_of
-from onesdaug.inputs.decoding import load_image
 from onesdaug.inputs.folders import walk
 from onesdaug.inputs.images import identity
-from onesdaug.inputs.options import DEFAULTS, ReadOptions
+from onesdaug.inputs.reader import DEFAULT_READER, Reader
 from onesdaug.inputs.samples import photos
 from onesdaug.models.lookup import GeneratorModels, find_models
 from onesdaug.models.onnx_encoders import OnnxEncoder
 from onesdaug.models.sources import FoundModel
 from onesdaug.models.text_towers import TextTower
-from onesdaug.progress import SILENT, Progress
 
 _LIBRARIES = ("torch", "onnxscript", "diffusers", "transformers", "timm", "spandrel")
 _MOST_SAMPLES = 16
@@ -71,8 +69,7 @@ def export(
     max_batch: int | None = None,
     random: Collection[Role] = (),
     sample_folder: Path | None = None,
-    how: ReadOptions = DEFAULTS,
-    progress: Progress = SILENT,
+    reader: Reader = DEFAULT_READER,
 ) -> Bundle:
     """Export the recipe's models as a bundle in `folder`, reusing graphs that are up to date.
 
@@ -95,15 +92,15 @@ def export(
     if precision in EIGHT_BITS:
         large = recipe.generates and recipe.generator.size > _SMALL_SIDE
         for_timing = "encoder" in random  # Every answer depends on the encoder.
-        range_samples = find_samples(sample_folder, how, large=large, random_weights=for_timing)
+        range_samples = find_samples(sample_folder, reader, large=large, random_weights=for_timing)
     # The graphs are traced in FP32 or FP16, and any other precision is made from those.
     default = backend_info(target).precisions[0]
     traced: Precision = "fp16" if (default if range_samples else precision) == "fp16" else "fp32"
     if range_samples:
         samples = _overflow_samples(range_samples, traced)
     else:
-        samples = _samples(sample_folder, how)
-    models = find_models(recipe, progress, random=random)
+        samples = _samples(sample_folder, reader)
+    models = find_models(recipe, random=random)
     libraries = {name: version(name) for name in _LIBRARIES}
     key = key_of(libraries, traced, [identity(sample) for sample in samples])
 
@@ -115,7 +112,7 @@ def export(
 
     with workspace.editing(folder):
         advice = builder.fp32_advice if builder else fp32_advice
-        store = GraphStore(folder, traced, frozenset(keep_fp32), key, progress, advice)
+        store = GraphStore(folder, traced, frozenset(keep_fp32), key, advice)
         eight_bits = None
         if range_samples:
             eight_bits = EightBitExport(store, target, precision, range_samples, recipe, models)
@@ -162,7 +159,7 @@ def export(
                 for graph in bundle.manifest.graphs.values()
             )
         if builder:
-            bundle = build_engines(bundle, builder, progress)
+            bundle = build_engines(bundle, builder)
         if target == "torch":
             for graph in graphs:
                 check_operators(bundle.path(graph.fused["gpu"]))
@@ -185,13 +182,13 @@ def _overflow_samples(samples: Samples, traced: Precision) -> list[Image.Image]:
     return [sample.load() for sample in samples.for_ranges[:shipped] + own]
 
 
-def _samples(folder: Path | None, how: ReadOptions) -> list[Image.Image]:
+def _samples(folder: Path | None, reader: Reader) -> list[Image.Image]:
     paths = photos()
     if folder is not None:
-        if not (own := list(walk(folder, how)) if folder.is_dir() else []):
+        if not (own := list(walk(folder, reader)) if folder.is_dir() else []):
             raise InputError(f"--samples needs a folder with images in it, and {folder} has none.")
         paths += spread(own, _MOST_SAMPLES)
-    return [load_image(path, how.bit_depth) for path in paths]
+    return [reader.load(path) for path in paths]
 
 
 def _generator_graphs(
@@ -245,8 +242,9 @@ def _generator_graphs(
     earlier = store.arrays(condition.probe) | store.arrays(perturb.probe)
     table_arrays = store.arrays(tables)
     forms = [settings.attention, settings.upsampling, settings.feature_reuse]
-    # The prompt is left out of this key: it changes what the graph is fed, and not the graph.
-    step_key = [unet_key, vae_key, condition_key, forms, table_arrays["text_kv"].shape]
+    # The prompt and the VAE are left out of this key: they change only what the graph is fed.
+    fed = [earlier["clean"].shape, table_arrays["text_kv"].shape]
+    step_key = [unet_key, condition_key, forms, fed]
     write = writer(denoising_cases.denoise, models, table_arrays, earlier, settings)
     steps = [store.graph("denoise", step_key, batch, write)]
     if settings.feature_reuse:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -12,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from onesdaug import progress
 from onesdaug.bundle.folder import fault_in, read_arrays
 from onesdaug.bundle.manifest import FP16_LIMIT, Graph, Precision, StoredFile
 from onesdaug.bundle.workspace import GRAPHS, read_record
@@ -25,8 +27,8 @@ from onesdaug.export.reference_cases import Arrays
 from onesdaug.export.to_onnx import marked_path
 from onesdaug.export.writing import ExportRequest, WrittenGraph
 from onesdaug.files import key_of, remove, staged
-from onesdaug.progress import Progress
 
+log = logging.getLogger(__name__)
 TOLERANCE = {"fp32": 1e-3, "fp16": 3e-2}
 """The largest `relative_error` allowed, for a graph at export and for its engine on first load."""
 VERSIONS = {
@@ -53,7 +55,6 @@ class GraphStore:
     keep_fp32: frozenset[str]
     common_key: str
     """A hash of what affects every item: the libraries, the precision and the sample images."""
-    progress: Progress
     fp32_advice: Callable[[str], str]
     """Gives the sentence that tells a user how to keep a kind of graph in FP32 on the target."""
     finished: Mapping[str, Graph] = field(default_factory=dict)
@@ -75,9 +76,9 @@ class GraphStore:
         key = key_of(VERSIONS[kind], self.common_key, key, max_batch, kept)
         graph = self.finished.get(name) or self.find_or_make(name, key, make)
         if graph.usage:
-            self.progress.note(f"{name}: {graph.usage}")
+            log.info(f"{name}: {graph.usage}")
         if graph.fp32_parts and not kept:
-            self.progress.warn(
+            log.warning(
                 f"{name} would overflow FP16 (limit {FP16_LIMIT:,.0f}), so this stays in "
                 f"FP32, which is slower: {', '.join(graph.fp32_parts)}."
             )
@@ -95,7 +96,7 @@ class GraphStore:
         `make` writes a graph's files in the folder that it is given.
         """
         if graph := self.find(name, key):
-            self.progress.note(f"{name}: up to date")
+            log.info(f"{name}: up to date")
             return graph
         item, started = f"{GRAPHS}/{name}-{key}", time.monotonic()
         remove(self.folder / item)
@@ -103,7 +104,7 @@ class GraphStore:
             scratch.mkdir()
             graph = _moved(make(scratch), item)
             (scratch / _RECORD).write_text(graph.model_dump_json(indent=2), "utf-8")
-        self.progress.note(
+        log.info(
             f"{name}: {graph.precision}, error {graph.error:.1e} (tolerance "
             f"{graph.tolerance:.2g}), largest activation {graph.largest_activation:,.0f}, "
             f"{time.monotonic() - started:.0f} s"
@@ -115,16 +116,16 @@ class GraphStore:
         item = f"{GRAPHS}/tables-{key_of(VERSIONS['tables'], self.common_key, key)}"
         file = read_record(StoredFile, self.folder / item / _RECORD)
         if file and not fault_in(self.folder, file):
-            self.progress.note("tables: up to date")
+            log.info("tables: up to date")
             return file
-        self.progress.update("tables: encoding the prompt and the timesteps")
+        progress.update("tables: encoding the prompt and the timesteps")
         remove(self.folder / item)
         with staged(self.folder / item) as scratch:
             scratch.mkdir()
             np.savez(scratch / "tables.npz", allow_pickle=False, **compute())
             file = StoredFile.of(scratch / "tables.npz", f"{item}/tables.npz")
             (scratch / _RECORD).write_text(file.model_dump_json(indent=2), "utf-8")
-        self.progress.note("tables: written")
+        log.info("tables: written")
         return file
 
     def arrays(self, file: StoredFile) -> Arrays:
@@ -134,15 +135,13 @@ class GraphStore:
     def _write(
         self, name: str, max_batch: int, write: Writer, scratch: Path, *, kept: bool
     ) -> Graph:
-        self.progress.update(f"{name}: loading")
+        progress.update(f"{name}: loading")
         files = {"onnx": f"{name}.onnx", "weights": f"{name}.onnx.data", "probe": "probe.npz"}
         narrow = self.precision == "fp16"
         path = scratch / files["onnx"]
         with torch.no_grad():
             written = write(
-                ExportRequest(
-                    name, path, files["weights"], max_batch, narrow and not kept, self.progress
-                )
+                ExportRequest(name, path, files["weights"], max_batch, narrow and not kept)
             )
         np.savez(scratch / files["probe"], allow_pickle=False, **written.probe)
         if written.head:
@@ -165,7 +164,7 @@ class GraphStore:
         )
 
     def _check(self, graph: Graph, scratch: Path) -> Graph:
-        self.progress.update(f"{graph.name}: comparing with the original")
+        progress.update(f"{graph.name}: comparing with the original")
         probe = read_arrays(scratch / graph.probe.path)
         # A second image tests the batch axis. On a large graph it would cost gigabytes and minutes.
         batch = 1 if graph.is_large else 2

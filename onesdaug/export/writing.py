@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from onesdaug import progress
 from onesdaug.bundle.manifest import Form
 from onesdaug.errors import NumericalError
 from onesdaug.export.fusions import MaskWatch
@@ -17,7 +18,6 @@ from onesdaug.export.precision import half
 from onesdaug.export.reference_cases import Arrays, ReferenceCase
 from onesdaug.export.rewrites import transpose_upsampling
 from onesdaug.export.to_onnx import describe, write_onnx
-from onesdaug.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,6 @@ class ExportRequest:
     max_batch: int
     narrow: bool
     """Whether to convert the graph to FP16."""
-    progress: Progress
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ def write_case(
     answers = []
     with torch.no_grad(), half.watch(case.graph) as ranges, MaskWatch() as masks:
         for i in range(count):
-            request.progress.update(f"{request.name}: running the original", i, count)
+            progress.update(f"{request.name}: running the original", i, count)
             answers.append(case.original(i))
     expected = {n: torch.cat([answer[n] for answer in answers]).numpy() for n in answers[0]}
     refuse_damaged(request.name, expected)
@@ -78,7 +77,7 @@ def write_case(
     if request.narrow:
         half.narrow(case.graph, fp32_parts)
 
-    request.progress.update(f"{request.name}: writing ONNX")
+    progress.update(f"{request.name}: writing ONNX")
     case.graph.masked = masks.masked
     fused = write_onnx(case.graph, case.inputs, request.max_batch, request.path, request.weights)
     fields = describe(case.graph, case.inputs) | {

@@ -1,1 +1,1 @@
-"""From features to answers: the heads, the predictor and the enrolment."""
+"""Arrays in and arrays out: the heads, their confidence, and when an image is unknown."""

@@ -11,7 +11,7 @@ import numpy as np
 from onesdaug.bundle.settings import Settings
 from onesdaug.errors import InputError, for_caller, option
 from onesdaug.fewshot.confidence import estimated_lead, fit_scale, lead
-from onesdaug.fewshot.head_fit import ChosenBy, HeadChoice, HeadFit
+from onesdaug.fewshot.head_fit import HeadChoice, HeadFit
 from onesdaug.fewshot.heads.auto import LEAST_HELD_OUT, AutoHead, default_penalty
 from onesdaug.fewshot.heads.base import FittedHead, Head
 from onesdaug.fewshot.heads.held_out import HeldOut, row_limit
@@ -40,12 +40,12 @@ class Examples:
 
 @dataclass(frozen=True, eq=False)
 class FittedModel:
-    """All that answers a query, and the values from which the same can be made again."""
+    """A fitted head, with its confidence and threshold, and what fitted them."""
 
     scorer: FittedHead
     without_views: FittedHead
     detector: FittedRidge | None
-    """It measures novelty. The heads of release 1 have one only for a fitted threshold."""
+    """It measures novelty. `prototype` and `logistic` have one only for a fitted threshold."""
     directions: np.ndarray
     """(classes, width): each class's mean at length 1, from which `distance` is measured."""
     fit: HeadFit
@@ -74,25 +74,23 @@ def fit_model(
         )
     chosen = _chosen(head, stored.choice) if stored and stored.choice else head
     condensed, numbered = head.condense(features, labels)
-    fitted = chosen.knowing(examples.names).fit(condensed, numbered)
+    fitted = chosen.with_names(examples.names).fit(condensed, numbered)
     directions = head.class_directions(condensed, numbered)
     detector = fitted if isinstance(fitted, FittedRidge) else None
     if not detector and (accept or head.always_calibrated):
         ridge = RidgeHead(penalty=default_penalty(labels), original_weight=head.original_weight)
-        ridge = ridge.knowing(examples.names if head.uses_names else None)
+        ridge = ridge.with_names(examples.names if head.uses_names else None)
         detector = ridge.fit_merged(ridge.merge_support(features), labels)
 
     scorer = fitted
     if examples.unlabelled is not None:
-        if shifts is None:
-            shifts = class_shifts(features[:, 0], labels, examples.unlabelled)
-        scorer = fitted.head.fit(*head.condense(shifted(features, shifts[labels]), labels))
+        scorer, shifts = fit_with_unlabelled(fitted.head, examples, shifts)
     plain = fitted.head.fit(condensed[:, :1], numbered) if features.shape[1] > 1 else scorer
     if stored:
         return FittedModel(scorer, plain, detector, directions, stored, shifts)
 
     values: dict[str, object] = {
-        "choice": _choice(head, fitted, examples.names is not None),
+        "choice": _choice(head, fitted),
         "unlabelled": 0 if examples.unlabelled is None else len(examples.unlabelled),
     }
     if accept and detector:
@@ -100,6 +98,20 @@ def fit_model(
     if calibrated:
         values |= _confidence(fitted, scorer, examples)
     return FittedModel(scorer, plain, detector, directions, HeadFit.model_validate(values), shifts)
+
+
+def fit_with_unlabelled(
+    head: Head, examples: Examples, shifts: np.ndarray | None = None
+) -> tuple[FittedHead, np.ndarray]:
+    """Fit a head to examples that the unlabelled images have moved, and return each class's shift.
+
+    The shifts depend only on the original images, so earlier ones can be given.
+    """
+    features, labels = examples.features, examples.labels
+    if shifts is None:
+        assert examples.unlabelled is not None
+        shifts = class_shifts(features[:, 0], labels, examples.unlabelled)
+    return head.fit(*head.condense(shifted(features, shifts[labels]), labels)), shifts
 
 
 def _chosen(head: Head, choice: HeadChoice) -> Head:
@@ -111,18 +123,11 @@ def _chosen(head: Head, choice: HeadChoice) -> Head:
     )
 
 
-def _choice(asked: Head, fitted: FittedHead, has_names: bool) -> HeadChoice | None:
-    if not isinstance(fitted, FittedInClosedForm):
-        return None
-    compared, head = len(fitted.left_out.labels) >= LEAST_HELD_OUT, fitted.head
-    how: ChosenBy = (
-        ("leave-one-out" if compared else "rule") if isinstance(asked, AutoHead) else "settings"
-    )
-    if isinstance(head, RidgeHead):
-        weight = head.name_weight if has_names else None
-        return HeadChoice(head="ridge", strength=head.penalty, name_weight=weight, chosen_by=how)
-    assert isinstance(head, LdaHead)
-    return HeadChoice(head="lda", strength=head.shrinkage, name_weight=None, chosen_by=how)
+def _choice(asked: Head, fitted: FittedHead) -> HeadChoice | None:
+    if not (isinstance(asked, AutoHead) and isinstance(fitted, FittedInClosedForm)):
+        return fitted.head.choice("settings")
+    compared = len(fitted.left_out.labels) >= LEAST_HELD_OUT
+    return fitted.head.choice("leave-one-out" if compared else "rule")
 
 
 def _confidence(fitted: FittedHead, scorer: FittedHead, examples: Examples) -> dict[str, object]:

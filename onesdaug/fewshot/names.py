@@ -1,40 +1,17 @@
-"""Class names as knowledge: their vectors, the prior that they give, and how far to trust it."""
+"""Class names as knowledge: the prior that their vectors give, and how far to trust it."""
 
 from __future__ import annotations
-
-import re
-from collections.abc import Sequence
 
 import numpy as np
 
 from onesdaug.fewshot.formulas import NamesAloneFormula
 from onesdaug.fewshot.vectors import softmax, unit
-from onesdaug.progress import SILENT, Progress
-from onesdaug.runtime.chain import Chain
 
-_PROMPTS = ("a photo of {}.", "{}")
-_WORD_BREAK = re.compile(r"[\s_/-]+|(?<=[a-z])(?=[A-Z])")
 PRIOR_SHARPNESS, _CHOICE_SHARPNESS = 40, 100
 _FULL_TRUST = 0.5
 """The correlation of the prior with the labels at which names get their whole weight."""
 _EXAMPLES_KEPT = 0.8
 """The least share of the examples that must not be taken for a class without photos."""
-
-
-def words_of(name: str) -> str:
-    """Turn a class's name, such as `Granny-Smith` or `ankleBoot`, into lower-case words."""
-    return _WORD_BREAK.sub(" ", name).strip().lower()
-
-
-def encode_names(chain: Chain, texts: Sequence[str], progress: Progress = SILENT) -> np.ndarray:
-    """Return (texts, width): a vector of length 1 for each class's name or description."""
-    vectors = np.zeros((len(texts), chain.bundle.width), np.float32)
-    for row, text in enumerate(texts):
-        progress.update("reading the class names", row, len(texts))
-        words = words_of(text).rstrip(".")
-        prompts = [prompt.format(words) for prompt in _PROMPTS]
-        vectors[row] = unit(unit(chain.text_encoder.encode(prompts)).mean(0))
-    return vectors
 
 
 def name_prior(vectors: np.ndarray, names: np.ndarray) -> np.ndarray:

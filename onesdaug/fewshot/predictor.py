@@ -1,34 +1,27 @@
-"""A head that has been fitted to its examples, answering a stream of images."""
+"""A head that has been fitted to its examples, which turns features into results."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import islice
 from numbers import Real
 
 import numpy as np
-from PIL import Image
 
 from onesdaug.bundle.settings import Settings
 from onesdaug.errors import InputError, for_caller
-from onesdaug.fewshot.enrolment import Enrolment
 from onesdaug.fewshot.fitting import FittedModel, fit_model
 from onesdaug.fewshot.formulas import ClassifierFormula
 from onesdaug.fewshot.head_fit import HeadFit
 from onesdaug.fewshot.heads.base import Head
 from onesdaug.fewshot.names import NamesAlone
-from onesdaug.fewshot.prediction import UNKNOWN, NearestExample, Prediction
+from onesdaug.fewshot.result import UNKNOWN, Result
 from onesdaug.fewshot.support import NamedExamples
 from onesdaug.fewshot.vectors import best_over_second, gated, softmax, spread_out, unit
-from onesdaug.runtime.chain import Chain, Embedding, PreparedImage
-
-_GROUP = 64
-"""The most images to collect before applying the gate, so that those it picks fill batches."""
 
 
 class Predictor:
-    """Classifies images with a head and its examples. It is immutable, so threads may share it."""
+    """Scores features with a head and its examples. It is immutable, so threads may share it."""
 
     def __init__(self, head: Head, settings: Settings, support: NamedExamples) -> None:
         head.check_installed()
@@ -58,21 +51,15 @@ class Predictor:
             directions += list(head.class_directions(examples.features, examples.labels))
         self._directions = np.array(directions)
 
-    @classmethod
-    def of(cls, head: Head, settings: Settings, enrolment: Enrolment) -> Predictor:
-        """Fit the head to an enrolment's examples, with the classes in the order of their names."""
-        return cls(head, settings, NamedExamples.of(enrolment, settings))
-
-    @classmethod
-    def if_ready(cls, head: Head, settings: Settings, enrolment: Enrolment) -> Predictor | None:
-        """Fit as `of` does, or return None if there are fewer than two classes."""
-        ready = len(head.classes_for(enrolment.counts)) > 1
-        return cls.of(head, settings, enrolment) if ready else None
-
     @property
     def measures_novelty(self) -> bool:
         """Whether its predictions have a `novelty`."""
         return bool(self._model and self._model.detector)
+
+    @property
+    def shifts(self) -> np.ndarray | None:
+        """(classes, width): how the unlabelled images moved each class, if there are any."""
+        return self._model.shifts if self._model else None
 
     def formula(self) -> ClassifierFormula:
         """Return, as arrays, how it answers for an image that has no views."""
@@ -84,14 +71,6 @@ class Predictor:
             model.detector.novelty_formula() if model and model.detector else None,
             self._directions,
         )
-
-    def stored_in(self, enrolment: Enrolment) -> Enrolment:
-        """Return the enrolment that this was made of with its fit, if that is for its settings."""
-        if not self.settings.scores_like(enrolment.header.settings):
-            return enrolment
-        if self._model and self._model.shifts is not None:
-            return enrolment.with_array("shifts", self._model.shifts, fit=self.fit)
-        return enrolment.changed(fit=self.fit)
 
     def check_threshold(self, threshold: object, answer: str = UNKNOWN) -> None:
         """Refuse a bad distance, or any threshold whose `answer` is also a class's name."""
@@ -107,53 +86,50 @@ class Predictor:
         if threshold is not None and self._names_alone:
             raise self._needs_photos("A threshold")
 
-    def predict(
-        self,
-        chain: Chain,
-        images: Iterable[Image.Image | PreparedImage],
-        *,
-        keep_pictures: bool = False,
-    ) -> Iterator[Prediction]:
-        """Yield each image's prediction in order, in constant memory however many there are."""
-        settings = self.settings
-        if settings.gate >= 1 or not settings.views:
-            embeddings = chain.embed(images, settings, keep_pictures=keep_pictures)
-            while batch := list(islice(embeddings, chain.batch_size)):
-                yield from self.answers(batch)
-            return
-        prepared = (chain.prepare(image, settings) for image in images)
-        while group := list(islice(prepared, min(_GROUP, 8 * chain.batch_size))):
-            found = list(chain.embed(group, settings.replace(views=0)))
-            originals = np.stack([embedding.features for embedding in found])
-            rows = np.flatnonzero(gated(self._margins(originals), settings.gate))
-            doubtful = [group[row] for row in rows]
-            more = chain.embed(doubtful, settings, keep_pictures=keep_pictures, skip=1)
-            for row, views in zip(rows, more, strict=True):
-                found[row] = Embedding(np.vstack([originals[row], views.features]), views.pictures)
-            yield from self.answers(found)
+    def wants_views(self, originals: np.ndarray) -> np.ndarray:
+        """Return which queries the gate gives views, from features of (queries, 1, width)."""
+        return gated(self._margins(originals), self.settings.gate)
 
-    def answers(self, embeddings: Sequence[Embedding]) -> Iterator[Prediction]:
-        """Yield the prediction for each image's features."""
-        originals = np.stack([one.features[:1] for one in embeddings])
-        merged = unit(np.stack([self._head.merge(one.features) for one in embeddings]))
+    def results(
+        self, features: Sequence[np.ndarray], threshold: float | None = None
+    ) -> Iterator[Result[str]]:
+        """Yield the result for each image's features, of (1 + views, width).
+
+        `threshold` is a distance, which takes the place of a fitted threshold.
+        """
+        originals = np.stack([one[:1] for one in features])
+        merged = unit(np.stack([self._head.merge(one) for one in features]))
         plain, margins = self._logits(originals, plain=True).argmax(-1), self._margins(originals)
-        cosines, nearest = (merged @ self._directions.T).max(-1), self._nearest(merged)
+        distances = np.maximum(1 - (merged @ self._directions.T).max(-1), 0).tolist()
         detector, limit = self._model and self._model.detector, self.fit.novelty_limit
-        for row, one in enumerate(embeddings):
-            (logits,), novelty = self._logits(one.features[None]), None
+        support = self._support
+        cosines = merged.astype(np.float32) @ self._examples.T if support.files else None
+        for row, one in enumerate(features):
+            (logits,), novelty = self._logits(one[None]), None
             if detector:
-                novelty = float(detector.novelty(detector.head.merge_queries(one.features)))
-            yield Prediction(
-                self.classes[logits.argmax()],
-                dict(zip(self.classes, softmax(logits).tolist(), strict=True)),
-                self.classes[plain[row]],
-                len(one.features) - 1,
-                float(margins[row]),
-                max(0.0, 1 - float(cosines[row])),
-                novelty,
-                novelty is not None and limit is not None and novelty > limit,
-                nearest[row],
-                one.pictures,
+                novelty = float(detector.novelty(detector.head.merge_queries(one)))
+            novel = novelty is not None and limit is not None and novelty > limit
+            unknown = novel if threshold is None else bool(distances[row] > threshold)
+            best = self.classes[logits.argmax()]
+            scores = dict(zip(self.classes, softmax(logits).tolist(), strict=True))
+            near = None if cosines is None else int(cosines[row].argmax())
+            yield Result(
+                label=UNKNOWN if unknown else best,
+                confidence=scores[best],
+                unknown=unknown,
+                scores=scores,
+                distance=distances[row],
+                novelty=novelty,
+                nearest_label=None if near is None else support.labels[near],
+                nearest_name=None if near is None else support.files[near],
+                nearest_distance=None
+                if cosines is None
+                else max(0.0, 1 - float(cosines[row, near])),
+                nearest_row=near,
+                best_label=best,
+                plain_label=self.classes[plain[row]],
+                views=len(one) - 1,
+                margin=float(margins[row]),
             )
 
     def _logits(self, features: np.ndarray, *, plain: bool = False) -> np.ndarray:
@@ -169,16 +145,6 @@ class Predictor:
         if self._model and not self._names_alone:
             return self._model.scorer.margins(self._head.merge_queries(originals))
         return best_over_second(softmax(self._logits(originals)))
-
-    def _nearest(self, merged: np.ndarray) -> Sequence[NearestExample | None]:
-        support = self._support
-        if not support.files:
-            return [None] * len(merged)
-        cosines = merged.astype(np.float32) @ self._examples.T
-        return [
-            NearestExample(support.labels[row], support.files[row], max(0.0, 1 - float(best)), row)
-            for row, best in zip(cosines.argmax(-1).tolist(), cosines.max(-1), strict=True)
-        ]
 
     @cached_property
     def _examples(self) -> np.ndarray:
@@ -202,20 +168,3 @@ class Predictor:
             f"{what} needs a photo of every class, and {first!r} has only a name. Enrol a photo "
             "of it, or remove it."
         )
-
-
-def describe(chain: Chain, settings: Settings, fit: HeadFit | None = None) -> dict[str, object]:
-    """Return how predictions are made, as the first fields of each JSON document of them."""
-    chain.load(settings)  # Only then is the precision known.
-    return {
-        "backend": chain.run_info.backend,
-        "device": chain.run_info.device,
-        "precision": chain.run_info.precision(views=settings.views > 0),
-        "weights": chain.bundle.manifest.weights,
-        "random_graphs": list(chain.bundle.manifest.random_graphs),
-        "noise": settings.noise,
-        "steps": chain.steps(settings),
-        "seed": settings.seed,
-        "settings": settings.model_dump(),
-        "fit": fit and fit.model_dump(),
-    }

@@ -1,4 +1,4 @@
-"""What a predictor learns from: the examples of an episode or an enrolment, by class name."""
+"""What a predictor learns from: examples and all else that is known, by class name."""
 
 from __future__ import annotations
 
@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onesdaug.bundle.settings import Settings
-from onesdaug.fewshot.enrolment import Enrolment
 from onesdaug.fewshot.fitting import Examples
 from onesdaug.fewshot.head_fit import HeadFit
 
@@ -33,27 +31,6 @@ class NamedExamples:
     fit: HeadFit | None = None
     """An earlier fit of all this under the same settings, with its `shifts`."""
     shifts: np.ndarray | None = None
-
-    @classmethod
-    def of(cls, enrolment: Enrolment, settings: Settings) -> NamedExamples:
-        """Collect what an enrolment holds. Its fit is left out if `settings` score differently."""
-        header, arrays = enrolment.header, enrolment.arrays
-        fit = header.fit if settings.scores_like(header.settings) else None
-        ids = {entry.id for entry in header.examples} if header.validation else ()
-        unseen = [row for row, entry in enumerate(header.validation) if entry.id not in ids]
-        checks = [header.validation[row].label for row in unseen]
-        return cls(
-            enrolment.features,
-            [entry.label for entry in header.examples],
-            [entry.name for entry in header.examples],
-            enrolment.counts,
-            enrolment.name_vectors,
-            arrays["unlabelled"] if header.unlabelled else None,
-            cls(arrays["validation"][unseen], checks) if checks else None,
-            header.accept,
-            fit,
-            arrays["shifts"] if fit and fit.unlabelled else None,
-        )
 
     def numbered(self, classes: Sequence[str], *, names: bool) -> Examples:
         """Return all this as arrays, with labels numbered by `classes`, which all have examples."""

@@ -9,36 +9,17 @@ their walks stop before they reach an example.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from random import Random
-from typing import TypeVar
 
 import numpy as np
 
-from onesdaug import limits
 from onesdaug.fewshot.vectors import class_means, ranks_in_class, unit
 
-T = TypeVar("T")
 NEIGHBOURS = 10
-GOING_ON = 0.9
+CONTINUE_PROBABILITY = 0.9
 """The probability that a walk takes another step."""
 WEIGHT = 2.0
 """At one shot, how many examples an image counts as if every walk from it reaches one class."""
 _MOST_EXAMPLES, _BLOCK = 2000, 1024
-
-
-def sample_pool(images: Iterable[T]) -> tuple[list[T], int]:
-    """Return a uniform sample of up to `limits.UNLABELLED` images, and how many there were.
-
-    It holds only the sample in memory, and is the same for the same images in the same order.
-    """
-    kept, count, random = list[T](), 0, Random(0)
-    for count, image in enumerate(images, 1):
-        if count <= limits.UNLABELLED:
-            kept.append(image)
-        elif (place := random.randrange(count)) < limits.UNLABELLED:
-            kept[place] = image
-    return kept, count
 
 
 def class_shifts(examples: np.ndarray, labels: np.ndarray, pool: np.ndarray) -> np.ndarray:
@@ -71,7 +52,7 @@ def _reached(examples: np.ndarray, labels: np.ndarray, pool: np.ndarray) -> np.n
         np.add.at(steps, (here[free], columns[there[free]]), strengths[free])
     steps /= steps.sum(1, keepdims=True)
     system = steps[:, :size]
-    system *= -GOING_ON
+    system *= -CONTINUE_PROBABILITY
     system[np.diag_indices(size)] += 1
     return np.maximum(np.linalg.solve(system, steps[:, size:]), 0)
 

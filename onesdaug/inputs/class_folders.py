@@ -9,8 +9,8 @@ from pathlib import Path
 
 from onesdaug.errors import InputError
 from onesdaug.inputs.folders import images_in, is_image, tree
-from onesdaug.inputs.options import ReadOptions
 from onesdaug.inputs.passed_over import PassedOver
+from onesdaug.inputs.reader import Reader
 from onesdaug.text import class_name
 
 Classes = dict[str, list[Path]]
@@ -43,42 +43,42 @@ def find_split(folder: Path, *names: str) -> Path | None:
     return None
 
 
-def read_class_folders(root: Path, how: ReadOptions, passed: PassedOver) -> Classes:
+def read_class_folders(root: Path, reader: Reader, passed: PassedOver) -> Classes:
     """Return the images under `root` by class, or refuse a tree that has several readings.
 
     A class is a folder that holds images, at any depth.
     """
-    held = _holders(root, how, passed)
-    if how.label is not None:
-        return {class_name(how.label): [path for paths in held.values() for path in paths]}
-    if not how.label_from:
-        _refuse_splits(root, [place for place in held if place], how)
+    held = _holders(root, reader, passed)
+    if reader.label is not None:
+        return {class_name(reader.label): [path for paths in held.values() for path in paths]}
+    if not reader.label_from:
+        _refuse_splits(root, [place for place in held if place], reader)
     for loose in held.pop((), []):
         passed.add("images in no class's folder", loose)
     # A lone `images` folder is no class: its labels are in a list beside it.
-    flat = len(held) == 1 and not how.label_from and "/".join(*held).lower() in _WRAPPERS
+    flat = len(held) == 1 and not reader.label_from and "/".join(*held).lower() in _WRAPPERS
     if flat or not held:
         raise InputError(
-            f"{root} has no subfolders of classes with images{how.among}. Put each class's images "
-            "in a folder of its own, or give a CSV file with the columns filename,label. For "
-            "`enroll`, --label gives them all one class."
+            f"{root} has no subfolders of classes with images{reader.among}. Put each class's "
+            "images in a folder of its own, or give a CSV file with the columns "
+            "filename,label. For `enroll`, --label gives them all one class."
         )
     places = _unwrapped(list(held))
-    if not how.label_from:
+    if not reader.label_from:
         _refuse_ambiguous(root, places)
     classes: Classes = defaultdict(list)
     for place, paths in zip(places, held.values(), strict=True):
-        classes[class_name(_NAMINGS[how.label_from or "folder"](place))] += paths
+        classes[class_name(_NAMINGS[reader.label_from or "folder"](place))] += paths
     return classes
 
 
-def _holders(root: Path, how: ReadOptions, passed: PassedOver) -> dict[_Place, list[Path]]:
+def _holders(root: Path, reader: Reader, passed: PassedOver) -> dict[_Place, list[Path]]:
     """Return the chosen images of each folder that has any, and refuse a class that is empty."""
     held: dict[_Place, list[Path]] = defaultdict(list)
     seen, reached = [], set[_Place]()
 
     def skips(folder: Path) -> bool:
-        if excluded := how.excludes(folder.relative_to(root)):
+        if excluded := reader.excludes(folder.relative_to(root)):
             passed.add("folders left out by --exclude", folder)
             reached.update(_lineage(folder.relative_to(root).parts))
         return excluded
@@ -93,7 +93,7 @@ def _holders(root: Path, how: ReadOptions, passed: PassedOver) -> dict[_Place, l
             else:
                 passed.add("files that are not images", file)
         for image in images:
-            if how.takes("/".join((*place, image.name))):
+            if reader.takes("/".join((*place, image.name))):
                 held[place].append(image)
             else:
                 passed.add("images left out by --include or --exclude", image)
@@ -101,7 +101,9 @@ def _holders(root: Path, how: ReadOptions, passed: PassedOver) -> dict[_Place, l
     for place in seen:
         if not place or place in reached or place[:-1] not in reached:
             continue
-        if len(place) == 1 and not (how.include or how.label or find_split(root, "test", "train")):
+        if len(place) == 1 and not (
+            reader.include or reader.label or find_split(root, "test", "train")
+        ):
             raise InputError(
                 f"The class {root / place[0]} has no images. Add some, or leave it out with "
                 "--exclude."
@@ -115,7 +117,7 @@ def _lineage(place: _Place) -> list[_Place]:
     return [place[:depth] for depth in range(len(place) + 1)]
 
 
-def _refuse_splits(root: Path, places: Collection[_Place], how: ReadOptions) -> None:
+def _refuse_splits(root: Path, places: Collection[_Place], reader: Reader) -> None:
     """Refuse a tree with folders such as `train` and `test` side by side, at any depth."""
     siblings: dict[tuple[_Place, str], list[str]] = defaultdict(list)
     for folder in sorted({above for place in places for above in _lineage(place)[1:]}):
@@ -128,7 +130,7 @@ def _refuse_splits(root: Path, places: Collection[_Place], how: ReadOptions) -> 
                 f"Choose one: name its folder or its CSV, or add --include {names[-1]}. If they "
                 "are classes, give --label-from folder."
             )
-    split = None if how.include else find_split(root, "test", "val", "train")
+    split = None if reader.include else find_split(root, "test", "val", "train")
     if split and split.is_dir():  # With one class in it, it is a class with a wrapper.
         inside = sum(place[0] == split.name for place in places)
         split = split if 1 < inside < len(places) else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Iterator, Sequence
 
@@ -9,9 +10,9 @@ from onesdaug import limits
 from onesdaug.errors import InputError
 from onesdaug.inputs.class_folders import is_split_name
 from onesdaug.inputs.csv_rows import FILE_HEADINGS, LABEL_HEADINGS, ImageList
-from onesdaug.inputs.options import ReadOptions
-from onesdaug.progress import Progress
+from onesdaug.inputs.reader import Reader
 
+log = logging.getLogger(__name__)
 _NO_LABELS = re.compile(r"split|set|subset|fold|usage|is_valid|width|height")
 _ROW_NUMBERS = re.compile(r"|(image[ _]?)?id|idx|index|no\.?|#|unnamed: \d+")
 _HOT = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False, "": False}
@@ -20,16 +21,16 @@ _HOT = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false":
 class LabelledList:
     """A list of images, with its file column and its label column or one-hot columns chosen."""
 
-    def __init__(self, found: ImageList, how: ReadOptions, progress: Progress) -> None:
+    def __init__(self, found: ImageList, reader: Reader) -> None:
         self._list, self._path = found, found.path
         self._headings = [heading.lower() for heading in found.header]
         self._width = max(len(found.header), *(len(row) for _, row in found.rows))
-        self._file = self._given("--file-column", how.file_column, self._width)
+        self._file = self._given("--file-column", reader.file_column, self._width)
         if self._file < 0:
             self._file = self._file_column()
-        self._labels = [self._given("--label-column", how.label_column, self._width)]
+        self._labels = [self._given("--label-column", reader.label_column, self._width)]
         if self._labels[0] < 0:
-            self._labels = self._label_columns(progress)
+            self._labels = self._label_columns()
 
     @property
     def source(self) -> str:
@@ -92,7 +93,7 @@ class LabelledList:
         # With no image in sight, the error to come names the file that is missing.
         return columns[0] if columns else int(_cell(self._headings, 0) in LABEL_HEADINGS)
 
-    def _label_columns(self, progress: Progress) -> list[int]:
+    def _label_columns(self) -> list[int]:
         header = self._headings
         others = [n for n in range(self._width) if n != self._file and self._values(n)]
         for heading in LABEL_HEADINGS:
@@ -111,7 +112,7 @@ class LabelledList:
         if header and likely and all(self._values(n) <= _HOT.keys() for n in likely):
             return likely
         if not (header or self._list.spaced) and self._file == 0 and likely[:1] == [1]:
-            progress.warn(
+            log.warning(
                 f"{self._path} has {self._width} columns and no header, so the second is taken "
                 "for the label. --label-column chooses another, by its number."
             )

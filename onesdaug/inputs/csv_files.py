@@ -16,9 +16,8 @@ from onesdaug.inputs.class_folders import Classes
 from onesdaug.inputs.csv_columns import LabelledList
 from onesdaug.inputs.csv_rows import read_list
 from onesdaug.inputs.folders import images_in
-from onesdaug.inputs.options import ReadOptions
 from onesdaug.inputs.passed_over import PassedOver
-from onesdaug.progress import Progress
+from onesdaug.inputs.reader import Reader
 from onesdaug.text import class_name
 
 _SPREADSHEETS = (".xls", ".xlsx", ".xlsm", ".ods", ".numbers")
@@ -26,7 +25,7 @@ _PACKED = ".tar .gz .tgz .bz2 .xz .zst .7z .rar .pkl .pickle .parquet .npz .h5".
 
 
 def read_csv(
-    path: Path, images: Path | None, how: ReadOptions, passed: PassedOver, progress: Progress
+    path: Path, images: Path | None, reader: Reader, passed: PassedOver
 ) -> tuple[Classes, str]:
     """Return the listed images by class, and words that say which columns gave the labels."""
     _refuse_other_files(path)
@@ -34,16 +33,16 @@ def read_csv(
     found = read_list(path, finder.is_file)
     if not found.rows:
         raise InputError(f"{path} lists no images. Give it a row of filename,label for each.")
-    table, rows = LabelledList(found, how, progress), []
+    table, rows = LabelledList(found, reader), []
     for column in table.unused():
         passed.add("columns", column)
     for line, name, label in table.examples():
-        if how.takes(name):
+        if reader.takes(name):
             rows.append((line, name, label))
         else:
             passed.add("images left out by --include or --exclude", name)
     if not rows:
-        raise InputError(f"{path} lists no images{how.among}. Change the patterns.")
+        raise InputError(f"{path} lists no images{reader.among}. Change the patterns.")
     # All files come from one folder: that of the first one that is found.
     root = next((r for _, *row in rows[:100] for r in finder.roots if finder.find(r, *row)), None)
     classes: Classes = defaultdict(list)

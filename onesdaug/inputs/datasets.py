@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,12 +15,12 @@ import numpy as np
 from onesdaug.errors import InputError
 from onesdaug.inputs.class_folders import Classes, read_class_folders
 from onesdaug.inputs.csv_files import read_csv
-from onesdaug.inputs.folders import is_image
-from onesdaug.inputs.options import DEFAULTS, ReadOptions
+from onesdaug.inputs.folders import images_under, is_image
 from onesdaug.inputs.passed_over import PassedOver
-from onesdaug.progress import SILENT, Progress
+from onesdaug.inputs.reader import DEFAULT_READER, Reader, Source
 from onesdaug.text import class_name
 
+log = logging.getLogger(__name__)
 _MASK_ENDING = re.compile(r"[-_. ](mask|seg|segmentation|gt)$", re.IGNORECASE)
 _SPELLING = re.compile(r"[\s\0_-]+(?!\d)|^0+(?=\d)|\.0*$")
 _SHOWN_CLASSES = 5
@@ -31,7 +32,7 @@ class Dataset:
 
     origin: Path
     classes: Classes
-    bit_depth: int | None = None
+    reader: Reader = DEFAULT_READER
 
     @cached_property
     def paths(self) -> list[Path]:
@@ -48,42 +49,47 @@ class Dataset:
         """The class number of each image in `paths`."""
         return np.repeat(np.arange(len(self.counts)), self.counts)
 
+    @property
+    def sources(self) -> list[Source]:
+        """Every image with its label, in the order of `paths`."""
+        return [Source(path, label) for label, paths in self.classes.items() for path in paths]
+
     def first(self, per_class: int | None) -> Dataset:
         """Return a copy with the first `per_class` images of each class, or all if it is None."""
         return replace(self, classes={n: paths[:per_class] for n, paths in self.classes.items()})
 
 
 def load_dataset(
-    path: Path, images: Path | None = None, how: ReadOptions = DEFAULTS, progress: Progress = SILENT
+    path: Path, images: Path | None = None, reader: Reader = DEFAULT_READER
 ) -> Dataset:
     """List the images of a folder per class or of a CSV file, and say what was understood.
 
     `images` is the folder of a CSV's files, where it is not in one of the usual places. No image is
     decoded.
     """
-    _check_options(path, images, how)
+    _check_options(path, images, reader)
     passed = PassedOver()
     if path.is_dir():
-        classes = read_class_folders(path, how, passed)
-        source = "their folders" if how.label is None else "--label"
-    elif how.label is not None:
-        classes, source = {class_name(how.label): [path]}, "--label"
+        classes = read_class_folders(path, reader, passed)
+        source = "their folders" if reader.label is None else "--label"
+    elif reader.label is not None:
+        classes, source = {class_name(reader.label): [path]}, "--label"
     else:
-        classes, source = read_csv(path, images, how, passed, progress)
+        classes, source = read_csv(path, images, reader, passed)
     by_name = {
         name: sorted(classes[name], key=lambda file: (file.name, str(file)))
         for name in sorted(classes)
     }
-    dataset = Dataset(path, by_name, how.bit_depth)
+    dataset = Dataset(path, by_name, reader)
     if not dataset.paths:
-        raise InputError(f"There are no images in {path}{how.among}. Give another folder.")
-    progress.note("\n".join([_summary(dataset, source), *passed.sentences()]))
+        raise InputError(f"There are no images in {path}{reader.among}. Give another folder.")
+    log.info("\n".join([_summary(dataset, source), *passed.sentences()]))
     for doubt in _doubts(dataset):
-        progress.warn(doubt)
+        log.warning(doubt)
     return dataset
 
 
-def _check_options(path: Path, images: Path | None, how: ReadOptions) -> None:
+def _check_options(path: Path, images: Path | None, reader: Reader) -> None:
     """Refuse a path that is no dataset, and an option that does not apply to its form."""
     if not path.exists():
         raise InputError(f"{path} does not exist. Give a folder per class, or a CSV file.")
@@ -93,18 +99,18 @@ def _check_options(path: Path, images: Path | None, how: ReadOptions) -> None:
             "Correct it or leave it out."
         )
     is_list = not path.is_dir() and not is_image(path)
-    if not (is_list or path.is_dir()) and how.label is None:
+    if not (is_list or path.is_dir()) and reader.label is None:
         raise InputError(
             f"{path} is one image, and has no class. Give a folder per class or a CSV file. For "
             "`enroll`, --label CLASS names its class."
         )
-    if is_list and (how.label is not None or how.label_from):
+    if is_list and (reader.label is not None or reader.label_from):
         raise InputError(
             f"--label and --label-from are for images and folders, and not for {path}."
         )
-    if not is_list and (how.label_column or how.file_column):
+    if not is_list and (reader.label_column or reader.file_column):
         raise InputError(f"--label-column and --file-column are for a CSV, and {path} is not one.")
-    if how.label is not None and (how.label_from or not how.label.strip()):
+    if reader.label is not None and (reader.label_from or not reader.label.strip()):
         raise InputError("--label needs the name of a class, and takes the place of --label-from.")
 
 
@@ -155,3 +161,11 @@ def plain_name(name: str) -> str:
 
 def _stem(path: Path) -> str:
     return _MASK_ENDING.sub("", str(path).removesuffix(path.suffix))
+
+
+def unlabelled_images(path: Path, reader: Reader) -> Iterable[Path]:
+    """Return the images of a folder tree, or of a dataset's CSV, whose labels are ignored."""
+    reader = reader.without_labels()
+    if path.is_file() and not is_image(path):
+        return load_dataset(path, None, reader).paths
+    return images_under([path], reader)

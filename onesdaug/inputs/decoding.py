@@ -6,7 +6,7 @@ import io
 import os
 import struct
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -23,8 +23,6 @@ from onesdaug.errors import InputError, InputWarning
 from onesdaug.files import open_limited
 from onesdaug.inputs import bit_depth as deep
 from onesdaug.inputs.opening import load_pixels, open_image, turn_to_upright
-from onesdaug.inputs.options import check_bit_depth
-from onesdaug.progress import Progress
 
 Encoded = bytes | bytearray | memoryview
 ImageLike = str | os.PathLike[str] | Encoded | IO[bytes] | Image.Image | np.ndarray
@@ -101,7 +99,6 @@ def as_image(source: ImageLike, bit_depth: int | None = None) -> Image.Image:
 
     The same pixels give the same picture, however they arrive.
     """
-    check_bit_depth(bit_depth)
     if isinstance(source, str | os.PathLike):
         return load_image(Path(source), bit_depth)
     name = "that was passed"
@@ -138,6 +135,8 @@ def _in_memory(source: Any) -> io.BytesIO:
     with _explained(file_name(source) or "<bytes>"):
         if isinstance(source, Encoded):
             data = io.BytesIO(source)
+        elif isinstance(source, io.BytesIO):
+            data = source
         else:
             if hasattr(source, "seekable") and source.seekable():
                 source.seek(0)
@@ -153,36 +152,6 @@ def uncertain_range(image: Image.Image) -> str | None:
     """Return the warning that decoding gave about the range of this image's pixels, if any."""
     warning: str | None = image.info.get(deep.UNCERTAIN)
     return warning
-
-
-def check_images(
-    paths: Iterable[Path], bit_depth: int | None, progress: Progress, remedy: str = ""
-) -> int:
-    """Decode each image, so that a bad one is named before any model loads. Return their number."""
-    count = 0
-    for count, path in enumerate(paths, 1):
-        progress.update("checking the images", count)
-        try:
-            load_image(path, bit_depth)
-        except InputError as error:
-            raise InputError(f"{error} {remedy}".strip()) from error
-    return count
-
-
-def readable(
-    paths: Iterable[Path], bit_depth: int | None, skipped: Callable[[Path, str], None] | None
-) -> Iterator[tuple[Path, Image.Image]]:
-    """Yield each path with its decoded image.
-
-    A bad file raises an error, unless there is a `skipped` to call with its path and the reason.
-    """
-    for path in paths:
-        try:
-            yield path, load_image(path, bit_depth)
-        except InputError as error:
-            if skipped is None:
-                raise
-            skipped(path, str(error))
 
 
 @contextmanager

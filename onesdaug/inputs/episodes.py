@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,17 +17,13 @@ from pydantic import BeforeValidator, Field
 from onesdaug import limits
 from onesdaug.errors import InputError
 from onesdaug.inputs.datasets import Dataset
-from onesdaug.inputs.decoding import check_images
 from onesdaug.inputs.folders import images_in
-from onesdaug.inputs.options import DEFAULTS, ReadOptions
-from onesdaug.progress import SILENT, Progress
+from onesdaug.inputs.reader import DEFAULT_READER, Reader
 from onesdaug.schema import Schema, refuse_newer, validate
 from onesdaug.text import class_name, parse_json, read_text
 
 FORMAT_VERSION = 1
-_ESCAPE = re.compile(r'(\\[\\"/]|\\u[0-9a-fA-F]{4})|\\')
-_TYPED = str.maketrans({"\\": "/", "\t": "/t", "\n": "/n", "\r": "/r", "\b": "/b", "\f": "/f"})
-"""Turns a Windows path's backslashes into slashes, even those that JSON read as escapes."""
+_BACKSLASHES = "In JSON, write a path with forward slashes, or double each backslash."
 
 
 @dataclass(frozen=True)
@@ -48,7 +43,7 @@ class Episode:
     classes: list[str]
     support: list[EpisodeImage]
     queries: list[EpisodeImage]
-    bit_depth: int | None = None
+    reader: Reader = DEFAULT_READER
 
 
 def _as_list(value: object) -> object:
@@ -110,22 +105,20 @@ def is_episode(path: Path) -> bool:
 
 
 def load_episode(
-    path: Path,
-    progress: Progress = SILENT,
-    how: ReadOptions = DEFAULTS,
-    *,
-    needs_queries: bool = True,
+    path: Path, reader: Reader = DEFAULT_READER, *, needs_queries: bool = True
 ) -> Episode:
     """Read an episode file, and decode each image so that a bad one is named before models load."""
-    episode = list_episode(path, how, needs_queries=needs_queries)
+    episode = list_episode(path, reader, needs_queries=needs_queries)
     paths = dict.fromkeys(one.path for one in episode.support + episode.queries)
-    check_images(paths, how.bit_depth, progress)
+    reader.check(paths)
     return episode
 
 
-def list_episode(path: Path, how: ReadOptions = DEFAULTS, *, needs_queries: bool = True) -> Episode:
+def list_episode(
+    path: Path, reader: Reader = DEFAULT_READER, *, needs_queries: bool = True
+) -> Episode:
     """Read an episode file and find its images, without opening them."""
-    parsed, finder = _parse(path), _Finder(path, how)
+    parsed, finder = _parse(path), _Finder(path, reader)
     entries = list(_support(parsed, path))
     classes = dict.fromkeys(label for _, _, label in entries)
     limits.check_size(len(classes), len(entries) + len(parsed.query), path)
@@ -143,18 +136,18 @@ def list_episode(path: Path, how: ReadOptions = DEFAULTS, *, needs_queries: bool
                 "leave it out."
             )
         queries += finder.examples(f"query.{index}", query.image, query.label)
-    return Episode(list(classes), support, queries, how.bit_depth)
+    return Episode(list(classes), support, queries, reader)
 
 
-def of_dataset(dataset: Dataset, progress: Progress = SILENT) -> Episode:
+def of_dataset(dataset: Dataset) -> Episode:
     """Make an episode with all of a dataset's images as the support, and no queries."""
     limits.check_size(len(dataset.classes), len(dataset.paths), dataset.origin)
     _check_choice(len(dataset.classes), dataset.origin)
-    check_images(dataset.paths, dataset.bit_depth, progress)
+    dataset.reader.check(dataset.paths)
     support = [
         EpisodeImage(str(p), p, name) for name, paths in dataset.classes.items() for p in paths
     ]
-    return Episode(list(dataset.classes), support, [], dataset.bit_depth)
+    return Episode(list(dataset.classes), support, [], dataset.reader)
 
 
 def _check_choice(classes: int, origin: object) -> None:
@@ -167,10 +160,7 @@ def _check_choice(classes: int, origin: object) -> None:
 def _parse(path: Path) -> _ByClass | _Listed:
     remedy = "`onesdaug demo` writes an example."
     text = read_text(path, f"Check the path; {remedy}")
-    try:
-        data = parse_json(text, path, remedy)
-    except InputError:  # People paste Windows paths without doubling their backslashes.
-        data = parse_json(_ESCAPE.sub(lambda found: found[1] or "\\\\", text), path, remedy)
+    data = parse_json(text, path, _BACKSLASHES if "\\" in text else remedy)
     if not isinstance(data, dict):
         raise InputError(f'{path} must hold one object, with the keys "support" and "query".')
     refuse_newer(path, data, FORMAT_VERSION)
@@ -202,26 +192,28 @@ def _support(parsed: _ByClass | _Listed, path: Path) -> Iterator[tuple[str, str,
 
 
 class _Finder:
-    def __init__(self, file: Path, how: ReadOptions) -> None:
-        self._file, self._how = file, how
-        self._images_in = cache(lambda folder: [p for p in images_in(folder) if how.takes(p.name)])
+    def __init__(self, file: Path, reader: Reader) -> None:
+        self._file, self._reader = file, reader
+        self._images_in = cache(
+            lambda folder: [p for p in images_in(folder) if reader.takes(p.name)]
+        )
         self._count = 0
 
     def examples(self, place: str, entry: str, label: str | None) -> list[EpisodeImage]:
-        file, typed = self._file, entry.translate(_TYPED)
+        file, typed = self._file, entry.replace("\\", "/")
         spellings = (entry, typed, *(unicodedata.normalize(form, typed) for form in ("NFC", "NFD")))
         name = next((one for one in spellings if os.path.exists(file.parent / one)), None)
         if name is None:
             raise InputError(
                 f"{file}: {place} names {entry!r}, but {file.parent / typed} does not exist. Paths "
-                "are relative to the episode file."
+                f"are relative to the episode file. {'' if entry.isprintable() else _BACKSLASHES}"
             )
         path = file.parent / name
         found = self._images_in(path) if path.is_dir() else None
         if found == []:
             raise InputError(
                 f"{file}: {place} names the folder {path}, which has no images directly in it"
-                f"{self._how.among}. Add some, or name its subfolders."
+                f"{self._reader.among}. Add some, or name its subfolders."
             )
         self._count += len(found or [path])
         limits.check_size(0, self._count, file)

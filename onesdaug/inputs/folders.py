@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from onesdaug.errors import InputError
-from onesdaug.inputs.options import DEFAULTS, ReadOptions
+from onesdaug.inputs.reader import DEFAULT_READER, Reader
+from onesdaug.inputs.skipping import SkippedFiles
 
 SUFFIXES = frozenset(
     ".avif .bmp .gif .heic .heif .jfif .jpe .jpeg .jpg .pgm .png .ppm .tif .tiff .webp".split()
@@ -19,8 +21,6 @@ _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System 
 _SIGNATURE = re.compile(
     rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP|....ftyp(avif|heic|heix|mif1)", re.DOTALL
 )
-OnUnreadable = Callable[[Path, str], None]
-"""Is given a path that cannot be read, and the reason."""
 
 
 def _entries(folder: Path) -> list[tuple[str, bool]]:
@@ -69,11 +69,11 @@ def images_in(folder: Path) -> list[Path]:
 
 
 def tree(
-    root: Path, skips: Callable[[Path], bool], unreadable: OnUnreadable | None = None
+    root: Path, skips: Callable[[Path], bool], reader: Reader = DEFAULT_READER
 ) -> Iterator[tuple[Path, list[Path]]]:
     """Yield each folder with its files, depth first and by name, less the subfolders to skip.
 
-    A folder that cannot be listed raises an error, unless there is an `unreadable` to call.
+    A folder that cannot be listed is an error, unless the reader skips what it cannot read.
     """
     pending = [(root, frozenset[Path]())]
     while pending:
@@ -83,9 +83,7 @@ def tree(
         try:
             entries = [(folder / name, is_folder) for name, is_folder in _entries(folder)]
         except InputError as error:
-            if unreadable is None:
-                raise
-            unreadable(folder, str(error))
+            reader.skip(folder, error)
             continue
         yield folder, [path for path, is_folder in entries if not is_folder]
         inner = [path for path, is_folder in entries if is_folder and not _leads_back(path, folder)]
@@ -93,13 +91,10 @@ def tree(
 
 
 def walk(
-    path: Path,
-    how: ReadOptions = DEFAULTS,
-    without: Path | None = None,
-    unreadable: OnUnreadable | None = None,
+    path: Path, reader: Reader = DEFAULT_READER, without: Path | None = None
 ) -> Iterator[Path]:
-    """Yield a file itself, or the images that `how` keeps under a folder, skipping `without`."""
-    if not os.path.lexists(path) and unreadable is None:
+    """Yield a file itself, or the images that the reader keeps under a folder, less `without`."""
+    if not os.path.lexists(path) and not reader.skipped:
         raise InputError(f"{path} does not exist. Give an image, or a folder of them.")
     if not os.path.isdir(path):
         yield path
@@ -107,17 +102,16 @@ def walk(
     closed = without and without.resolve()
 
     def skips(folder: Path) -> bool:
-        return folder.resolve() == closed or how.excludes(folder.relative_to(path))
+        return folder.resolve() == closed or reader.excludes(folder.relative_to(path))
 
-    for _, files in tree(path, skips, unreadable):
-        yield from (file for file in files if how.takes(file.relative_to(path)) and is_image(file))
+    for _, files in tree(path, skips, reader):
+        yield from (
+            file for file in files if reader.takes(file.relative_to(path)) and is_image(file)
+        )
 
 
 def images_under(
-    paths: Sequence[Path],
-    how: ReadOptions = DEFAULTS,
-    without: Path | None = None,
-    unreadable: OnUnreadable | None = None,
+    paths: Sequence[Path], reader: Reader = DEFAULT_READER, without: Path | None = None
 ) -> Iterable[Path]:
     """Return the images of several files and folders, listed anew and lazily on each iteration.
 
@@ -126,11 +120,11 @@ def images_under(
 
     class Listing:
         def __iter__(self) -> Iterator[Path]:
-            return (image for path in paths for image in walk(path, how, without, unreadable))
+            return (image for path in paths for image in walk(path, reader, without))
 
     for path in paths:
         # The listing itself reports what is unreadable.
-        quietly = (lambda *_: None) if unreadable and os.path.lexists(path) else None
-        if next(walk(path, how, without, quietly), None) is None:
-            raise InputError(f"There are no images in {path}{how.among}. Give another folder.")
+        unheard = SkippedFiles() if reader.skipped and os.path.lexists(path) else None
+        if next(walk(path, replace(reader, skipped=unheard), without), None) is None:
+            raise InputError(f"There are no images in {path}{reader.among}. Give another folder.")
     return Listing()

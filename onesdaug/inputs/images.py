@@ -12,36 +12,36 @@ from onesdaug.bundle.recipe import Fit
 BORDER_LEVEL = 128
 
 
-def fit(image: Image.Image, how: Preprocessing) -> np.ndarray:
+def fit(image: Image.Image, sizing: Preprocessing) -> np.ndarray:
     """Resize, and then crop or pad, to (crop, crop, 3) bytes."""
-    if image.size == (how.resize, how.resize) and how.crop == how.resize:
+    if image.size == (sizing.resize, sizing.resize) and sizing.crop == sizing.resize:
         return np.asarray(image)
-    resample = Image.Resampling[how.filter.upper()]
-    if how.pad:  # `ImageOps.pad` fails on a strip so thin that its short side rounds to nothing.
-        width, height = (max(1, round(how.crop * side / max(image.size))) for side in image.size)
-        padded = Image.new("RGB", (how.crop, how.crop), (BORDER_LEVEL,) * 3)
-        corner = round((how.crop - width) / 2), round((how.crop - height) / 2)
+    resample = Image.Resampling[sizing.filter.upper()]
+    if sizing.pad:  # `ImageOps.pad` fails on a strip so thin that its short side rounds to nothing.
+        width, height = (max(1, round(sizing.crop * side / max(image.size))) for side in image.size)
+        padded = Image.new("RGB", (sizing.crop, sizing.crop), (BORDER_LEVEL,) * 3)
+        corner = round((sizing.crop - width) / 2), round((sizing.crop - height) / 2)
         padded.paste(image.resize((width, height), resample), corner)
         return np.asarray(padded)
     short = min(image.size)
     width, height = (
-        how.resize if how.squash else how.resize * side // short for side in image.size
+        sizing.resize if sizing.squash else sizing.resize * side // short for side in image.size
     )
-    left, top = how.offset(width), how.offset(height)
-    if width * height <= 16 * how.resize**2:
+    left, top = sizing.offset(width), sizing.offset(height)
+    if width * height <= 16 * sizing.resize**2:
         resized = image.resize((width, height), resample)
-        return np.asarray(resized.crop((left, top, left + how.crop, top + how.crop)))
+        return np.asarray(resized.crop((left, top, left + sizing.crop, top + sizing.crop)))
     # Of a long strip, only the part that is kept is resized, which can differ by a grey level.
     across, down = image.width / width, image.height / height
-    box = (left * across, top * down, (left + how.crop) * across, (top + how.crop) * down)
+    box = (left * across, top * down, (left + sizing.crop) * across, (top + sizing.crop) * down)
     box = (box[0], box[1], min(box[2], image.width), min(box[3], image.height))
-    return np.asarray(image.resize((how.crop, how.crop), resample, box))
+    return np.asarray(image.resize((sizing.crop, sizing.crop), resample, box))
 
 
-def square(image: Image.Image, side: int, how: Fit = "crop") -> np.ndarray:
+def square(image: Image.Image, side: int, kind: Fit = "crop") -> np.ndarray:
     """Return (side, side, 3) bytes: the image's largest centred square, or all of it."""
     return fit(
-        image, Preprocessing(resize=side, crop=side, squash=how == "squash", pad=how == "pad")
+        image, Preprocessing(resize=side, crop=side, squash=kind == "squash", pad=kind == "pad")
     )
 
 

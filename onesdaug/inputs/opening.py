@@ -59,15 +59,29 @@ def open_image(file: IO[bytes], name: object) -> StoredImage:
 
 
 def load_pixels(stored: StoredImage, file: IO[bytes]) -> StoredImage:
-    """Decode the pixels of what `open_image` returned for `file`."""
+    """Decode the pixels of what `open_image` returned for `file`.
+
+    A JPEG may lack its end marker, as those of some webcams do, but none of its pixels.
+    """
+
+    def followed_by(ending: bytes) -> StoredImage:
+        file.seek(0)
+        again = _open_jpeg(io.BytesIO(file.read() + ending))
+        scale = round(again.width / stored.width)
+        again.draft(None, (again.width // scale, again.height // scale))
+        again.load()
+        return again
+
     try:
         stored.load()
     except OSError:
-        if not (isinstance(stored, _Jpeg) and stored.info.get("progressive")):
+        if stored.format != "JPEG":
             raise
-        # A progressive JPEG cannot be decoded without its end marker. With one, libjpeg takes any
-        # part of a file for the whole. It was whole if junk before the marker changes nothing.
-        ended, padded = (stored.again(file, junk + _END_OF_JPEG) for junk in (b"", _Jpeg.JUNK))
+        if not stored.info.get("progressive"):
+            return followed_by(bytes(8))  # libjpeg reads this far ahead, and no farther.
+        # A progressive JPEG cannot be decoded without the marker. With one, libjpeg takes any part
+        # of a file for the whole. It was whole if junk before the marker changes nothing.
+        ended, padded = (followed_by(junk + _END_OF_JPEG) for junk in (b"", bytes(range(255))))
         if ended.tobytes() != padded.tobytes():
             raise
         return ended
@@ -89,34 +103,10 @@ def _formats() -> list[str]:
     return [name for name in _FORMATS if name in Image.OPEN]
 
 
-class _Jpeg(JpegImagePlugin.JpegImageFile):
-    """A JPEG that may lack its end marker, as those of some webcams do."""
-
-    JUNK = bytes(range(255))
-    _ending = bytes(8)
-    """Follows the file. The decoder reads this far ahead, so a file cut shorter still fails."""
-
-    @override
-    def load_read(self, read_bytes: int) -> bytes:
-        data = super().load_read(read_bytes)
-        if not data:
-            data, self._ending = self._ending, b""
-        return data
-
-    def again(self, file: IO[bytes], ending: bytes) -> _Jpeg:
-        """Decode `file` anew at this image's size, as if `ending` followed it."""
-        other = _open_jpeg(file)
-        scale = round(other.width / self.width)
-        other.draft(None, (other.width // scale, other.height // scale))
-        other._ending = ending
-        other.load()
-        return other
-
-
-def _open_jpeg(file: IO[bytes]) -> _Jpeg:
+def _open_jpeg(file: IO[bytes]) -> StoredImage:
     file.seek(0)
     with suppress(SyntaxError):
-        return _Jpeg(file)
+        return JpegImagePlugin.JpegImageFile(file)
     # Mark its application segments as comments, except EXIF, and Adobe's, which shapes the colours.
     file.seek(0)
     data, place = bytearray(file.read()), 2
@@ -124,7 +114,7 @@ def _open_jpeg(file: IO[bytes]) -> _Jpeg:
         if head[1] >> 4 == 0xE and head[1] not in (0xE1, 0xEE):
             data[place + 1] = 0xFE
         place += 2 + int.from_bytes(head[2:])
-    return _Jpeg(io.BytesIO(data))
+    return JpegImagePlugin.JpegImageFile(io.BytesIO(data))
 
 
 def _open_avif(file: IO[bytes]) -> StoredImage:

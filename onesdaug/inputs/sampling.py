@@ -1,14 +1,23 @@
-"""Drawing random episodes from a dataset."""
+"""Drawing random episodes from a dataset, and a sample from a pool of unlabelled images."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+from typing import TypeVar
 
 import numpy as np
 
+from onesdaug import limits
 from onesdaug.errors import InputError
-from onesdaug.inputs.datasets import Dataset
+from onesdaug.inputs.datasets import Dataset, unlabelled_images
+from onesdaug.inputs.reader import Reader
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -67,3 +76,25 @@ def draw_episodes(
                 unused_before = np.sort(images[:, 0]) - np.arange(size)
                 images[:, 1:] = ranks + np.searchsorted(unused_before, ranks, "right")
         yield episode + starts[classes, None, None]
+
+
+def sample_pool(images: Iterable[T]) -> tuple[list[T], int]:
+    """Return a uniform sample of up to `limits.UNLABELLED` images, and how many there were.
+
+    It holds only the sample in memory, and is the same for the same images in the same order.
+    """
+    kept, count, random = list[T](), 0, Random(0)
+    for count, image in enumerate(images, 1):
+        if count <= limits.UNLABELLED:
+            kept.append(image)
+        elif (place := random.randrange(count)) < limits.UNLABELLED:
+            kept[place] = image
+    return kept, count
+
+
+def list_unlabelled(path: Path, reader: Reader) -> list[Path]:
+    """Return the images for `--unlabelled`, or a sample of them if they are many."""
+    kept, count = sample_pool(unlabelled_images(path, reader))
+    if len(kept) < count:
+        log.info(f"Using a random {len(kept):,} of the {count:,} unlabelled images in {path}.")
+    return kept

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+import logging
 
 from onesdaug.errors import InputError
-from onesdaug.progress import Progress
 
-SKIP_HINT = "--skip-unreadable goes on past such files."
+log = logging.getLogger(__name__)
 
 
 class SkippedFiles:
@@ -16,7 +15,7 @@ class SkippedFiles:
     def __init__(self) -> None:
         self.files: list[dict[str, str]] = []
 
-    def add(self, path: Path, reason: str) -> None:
+    def add(self, path: object, reason: str) -> None:
         """Record an image, and why it cannot be read."""
         self.files.append({"image": str(path), "reason": reason})
 
@@ -26,7 +25,7 @@ class SkippedFiles:
         reasons = [file["reason"] for file in self.files]
         return "\n".join([f"Skipped {count}:", *reasons]) if reasons else None
 
-    def refuse_all(self, progress: Progress) -> InputError:
+    def refuse_all(self) -> InputError:
         """List them, and return the error for a run that could read no image at all."""
-        progress.warn(str(self.warning()))
+        log.warning(str(self.warning()))
         return InputError("None of the images can be read. Give others.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import torch
@@ -15,6 +15,9 @@ from onesdaug.bundle.manifest import Preprocessing
 from onesdaug.models.blueprints import Blueprint
 from onesdaug.models.checkpoints import load_tensors, save_tensors
 from onesdaug.schema import Schema, refuse_newer, validate
+
+if TYPE_CHECKING:
+    from onesdaug.models.encoders import Encoder
 
 FORMAT_VERSION = 2
 _ABOUT = "onesdaug_adapted"
@@ -57,6 +60,25 @@ class AdaptedEncoder:
     network: nn.Module
     heads: Mapping[str, np.ndarray]
     """`NAME.rows` are a head's weights and biases, and `NAME.means` its classes' mean features."""
+
+    @classmethod
+    def of(
+        cls,
+        encoder: Encoder,
+        heads: Mapping[str, np.ndarray],
+        classes: dict[str, tuple[str, ...]],
+        teacher: TeacherRecord | None = None,
+    ) -> AdaptedEncoder:
+        """Describe a trained encoder, with the heads that go with it."""
+        about = AdaptedMetadata(
+            blueprint=encoder.blueprint,
+            preprocessing=encoder.pixels.preprocessing,
+            mean=tuple(encoder.pixels.mean),
+            std=tuple(encoder.pixels.std),
+            classes=classes,
+            teacher=teacher,
+        )
+        return cls(about, encoder.network, heads)
 
     def save(self, path: Path) -> None:
         """Write the encoder, heads and metadata to one file, which `load_adapted` reads."""

@@ -32,7 +32,6 @@ from onesdaug.models.pixels import (
 from onesdaug.models.pretrained import timm_models, transformers_models
 from onesdaug.models.pretrained.variants import TRANSFORMERS_FILES, half_names
 from onesdaug.models.sources import FoundModel, ModelSource
-from onesdaug.progress import SILENT, Progress
 
 _ONNX_FILES = ("model.onnx", "onnx/model.onnx")
 _HALF_FILES = half_names(TRANSFORMERS_FILES)
@@ -69,12 +68,10 @@ def check_encoder(recipe: EncoderRecipe) -> None:
             raise
 
 
-def find_encoder(
-    recipe: EncoderRecipe, progress: Progress = SILENT
-) -> FoundModel[Encoder | OnnxEncoder]:
+def find_encoder(recipe: EncoderRecipe) -> FoundModel[Encoder | OnnxEncoder]:
     """Find the recipe's encoder: an ONNX file, a checkpoint, or a timm or transformers model."""
     check_encoder(recipe)
-    source = ModelSource(recipe.model, "encoder", progress)
+    source = ModelSource(recipe.model, "encoder")
     weights = source.weights(*TRANSFORMERS_FILES, *_ONNX_FILES, *_HALF_FILES)
     if weights.suffix.lower() == ".onnx":
         return find_onnx_encoder(source, weights, recipe)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -34,8 +35,8 @@ from onesdaug.models.pretrained.variants import (
     half_names,
 )
 from onesdaug.models.sources import FoundModel, ModelSource
-from onesdaug.progress import SILENT, Progress
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 _OTHER_LORA_FILES = ("pytorch_lora_weights.bin", "adapter_model.safetensors", "adapter_model.bin")
 
@@ -64,8 +65,8 @@ class GeneratorCheckpoint:
     Creating one reads its `configs`, and refuses any other family. `find` fetches its weights.
     """
 
-    def __init__(self, spec: str, config: str | None = None, progress: Progress = SILENT) -> None:
-        self._source = ModelSource(spec, "generator", progress)
+    def __init__(self, spec: str, config: str | None = None) -> None:
+        self._source = ModelSource(spec, "generator")
         self._file = SingleFile(self._source, config) if self._source.is_one_file else None
         self.configs = self._file.configs if self._file else read_configs(self._source)
         if config and not self._file:
@@ -138,24 +139,22 @@ def find_adapter(recipe: AdapterRecipe) -> FoundModel[IpAdapter]:
     return source.part([weights], partial(load_adapter, weights))
 
 
-def find_image_encoder(
-    recipe: AdapterRecipe, progress: Progress = SILENT
-) -> FoundModel[CLIPVisionModelWithProjection]:
+def find_image_encoder(recipe: AdapterRecipe) -> FoundModel[CLIPVisionModelWithProjection]:
     """Find the CLIP image encoder that feeds the recipe's IP-Adapter.
 
     For a single-file adapter, that is the folder beside the file, or else the published one.
     """
-    source, folder = ModelSource(recipe.model, "adapter", progress), f"{recipe.image_encoder}/"
+    source, folder = ModelSource(recipe.model, "adapter"), f"{recipe.image_encoder}/"
     given = Path(recipe.image_encoder)
     if given.is_absolute():
-        source, folder = ModelSource(str(given), "image-encoder", progress), ""
+        source, folder = ModelSource(str(given), "image-encoder"), ""
     elif source.is_one_file:
         near = [source.local.parent / name for name in (given, given.name) if source.local]
         beside = next((str(path) for path in near if path.is_dir()), None)
         spec, folder = (beside, "") if beside else (load_recipe("paper").adapter.model, folder)
-        source = ModelSource(spec, "image-encoder", progress)
+        source = ModelSource(spec, "image-encoder")
     if source.role != "adapter":
-        progress.note(f"adapter: image encoder from {source.spec}/{folder}")
+        log.info(f"adapter: image encoder from {source.spec}/{folder}")
     files = source.files(folder, *TRANSFORMERS_FILES, *half_names(TRANSFORMERS_FILES))
     return source.part(
         files, partial(load_strictly, CLIPVisionModelWithProjection, source, files[1])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,6 +10,7 @@ from functools import partial
 from diffusers import AutoencoderKL
 from spandrel import ImageModelDescriptor
 
+from onesdaug import progress
 from onesdaug.bundle.recipe import NONE, EncoderRecipe, Recipe, Role, load_recipe
 from onesdaug.errors import InputError
 from onesdaug.files import key_of
@@ -24,7 +26,8 @@ from onesdaug.models.generator import Conditioner, Diffusion, GeneratorCheckpoin
 from onesdaug.models.onnx_encoders import OnnxEncoder
 from onesdaug.models.sources import FoundModel, ModelSource
 from onesdaug.models.text_towers import TextTower, find_text_tower
-from onesdaug.progress import Progress
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -56,22 +59,22 @@ class Models:
         return {name: part.digest for name, part in parts.items() if isinstance(part, FoundModel)}
 
 
-def find_models(recipe: Recipe, progress: Progress, *, random: Collection[Role] = ()) -> Models:
+def find_models(recipe: Recipe, *, random: Collection[Role] = ()) -> Models:
     """Find every model that a recipe uses, downloading any that is not cached.
 
     Every config is checked before any weights are fetched, and the small IP-Adapter and LoRA are
     checked before the large models. Each model in `random` is its bare architecture.
     """
-    _announce_downloads(recipe, random, progress)
+    _announce_downloads(recipe, random)
     progress.update("reading the models' configs")
     if "encoder" not in random:
         check_encoder(recipe.encoder)
-    found = _find_generator(recipe, random, progress) if recipe.generates else None
+    found = _find_generator(recipe, random) if recipe.generates else None
     progress.update("finding the encoder")
     if "encoder" in random:
         make = partial(random_timm_encoder, recipe.encoder)
         return Models(generator.random_part(recipe.encoder.model, make), found)
-    encoder = find_encoder(recipe.encoder, progress)
+    encoder = find_encoder(recipe.encoder)
     file = ModelSource(recipe.encoder.model, "encoder").local
     teacher = teacher_of(file) if file and file.is_file() else None
     if not recipe.encoder.text_tower:
@@ -84,10 +87,10 @@ def find_models(recipe: Recipe, progress: Progress, *, random: Collection[Role] 
                 f"{reader.model} no longer has the weights that taught {file}, so its text tower "
                 "does not fit. Restore them, or export with --no-names."
             )
-    return Models(encoder, found, find_text_tower(reader, progress), teacher)
+    return Models(encoder, found, find_text_tower(reader), teacher)
 
 
-def _announce_downloads(recipe: Recipe, random: Collection[Role], progress: Progress) -> None:
+def _announce_downloads(recipe: Recipe, random: Collection[Role]) -> None:
     sizes = {
         role: ModelSource(spec, role).megabytes_to_download()
         for role, spec in recipe.models.items()
@@ -95,14 +98,14 @@ def _announce_downloads(recipe: Recipe, random: Collection[Role], progress: Prog
     }
     if total := sum(sizes.values()):
         parts = ", ".join(f"{role} {size:,}" for role, size in sizes.items() if size)
-        progress.note(f"This export downloads about {total:,} MB, once ({parts}).")
+        log.info(f"This export downloads about {total:,} MB, once ({parts}).")
 
 
-def _find_generator(recipe: Recipe, random: Collection[str], progress: Progress) -> GeneratorModels:
+def _find_generator(recipe: Recipe, random: Collection[str]) -> GeneratorModels:
     """Find the models that generate views. Those whose roles are in `random` are stand-ins."""
     settings, checkpoint = recipe.generator, None
     if "generator" not in random:
-        checkpoint = GeneratorCheckpoint(settings.model, settings.config, progress)
+        checkpoint = GeneratorCheckpoint(settings.model, settings.config)
     configs = checkpoint.configs if checkpoint else generator.random_configs()
     _check_configs(recipe, configs, random)
 
@@ -119,15 +122,11 @@ def _find_generator(recipe: Recipe, random: Collection[str], progress: Progress)
         merge = generator.find_lora(recipe.lora, configs.unet)
 
     progress.update("finding the generator")
-    diffusion = _find_diffusion(recipe, checkpoint, configs, random, progress)
+    diffusion = _find_diffusion(recipe, checkpoint, configs, random)
     if merge:
         diffusion = replace(diffusion, unet=merge(diffusion.unet))
     progress.update("finding the image encoder")
-    clip = (
-        stand_in.image_encoder
-        if stand_in
-        else generator.find_image_encoder(recipe.adapter, progress)
-    )
+    clip = stand_in.image_encoder if stand_in else generator.find_image_encoder(recipe.adapter)
     upscaler = None
     if recipe.upscaler_sides:
         progress.update("finding the upscaler")
@@ -177,7 +176,6 @@ def _find_diffusion(
     checkpoint: GeneratorCheckpoint | None,
     configs: DiffusionConfigs,
     random: Collection[str],
-    progress: Progress,
 ) -> Diffusion:
     settings = recipe.generator
     if checkpoint:
@@ -187,7 +185,7 @@ def _find_diffusion(
     if "vae" in random:
         diffusion = replace(diffusion, vae=generator.random_part("tiny vae", tiny_vae))
     elif recipe.vae.model != NONE:
-        other = OtherVae(recipe.vae.model, configs.vae, progress)
+        other = OtherVae(recipe.vae.model, configs.vae)
         diffusion = replace(diffusion, vae=other.find(diffusion.vae if checkpoint else None))
     if settings.tiled_vae:
         whole = diffusion.vae

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,7 @@ from onesdaug.models.pixels import (
 )
 from onesdaug.models.sources import FoundModel, ModelSource
 
+log = logging.getLogger(__name__)
 _OUTPUTS = ("image_embeds", "features", "embedding", "last_hidden_state", "pooler_output")
 """Output names, by preference. A ViT's pooler is often untrained, so its class token is first."""
 _RESHAPES = frozenset("Cast Flatten Identity Reshape Squeeze Transpose Unsqueeze".split())
@@ -56,7 +58,7 @@ def find_onnx_encoder(
         output = _choose_output(stored.graph, recipe)
         features = _before_head(output, recipe)
     if features is not output:
-        source.progress.note(
+        log.info(
             f"encoder: {output.name} is a classifier's output, so the features are "
             f"{features.name}, which its last layer reads"
         )

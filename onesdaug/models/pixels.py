@@ -118,8 +118,8 @@ def stated_pixels(recipe: EncoderRecipe, side: int | None = None) -> PixelFormat
             f"unknown. Give {'' if side else '--crop, '}--mean and --std, for pixels from 0 to 1. "
             "ImageNet's are: --mean 0.485 0.456 0.406 --std 0.229 0.224 0.225"
         )
-    how = Preprocessing(resize=side, crop=side, filter="bilinear", odd_margin="round")
-    return PixelFormat(how, recipe.mean, recipe.std)
+    sizing = Preprocessing(resize=side, crop=side, filter="bilinear", odd_margin="round")
+    return PixelFormat(sizing, recipe.mean, recipe.std)
 
 
 def timm_pixels(data: Mapping[str, Any]) -> PixelFormat:

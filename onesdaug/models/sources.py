@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
@@ -25,8 +26,8 @@ from huggingface_hub.errors import (
 from onesdaug.errors import InputError, OnesdaugError, is_disk_full
 from onesdaug.files import file_digest, key_of, staged
 from onesdaug.models.pins import PINS
-from onesdaug.progress import SILENT, Progress
 
+log = logging.getLogger(__name__)
 T = TypeVar("T", covariant=True)
 _FILE_ENDINGS = (".pth", ".pt", ".onnx", ".tar", ".safetensors", ".ckpt", ".bin")
 _LONGEST_HEADER = 100 * 2**20
@@ -52,7 +53,6 @@ class ModelSource:
     """A hub id, a local path, or the URL of one file."""
     role: str
     """What the model is for, such as "encoder". Also the name of the option that sets it."""
-    progress: Progress = SILENT
     _warned: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
     _outage: list[Exception] = field(default_factory=list, init=False, repr=False, compare=False)
 
@@ -178,7 +178,7 @@ class ModelSource:
         """Show a warning once, however many times the model is loaded."""
         if message not in self._warned:
             self._warned.add(message)
-            self.progress.warn(message)
+            log.warning(message)
 
     @contextmanager
     def explaining(self) -> Iterator[None]:

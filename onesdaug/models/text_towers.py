@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,8 +17,8 @@ from onesdaug.errors import InputError, OnesdaugError
 from onesdaug.models.pretrained.strict import load_and_report
 from onesdaug.models.pretrained.variants import TRANSFORMERS_FILES, half_names
 from onesdaug.models.sources import FoundModel, ModelSource
-from onesdaug.progress import Progress
 
+log = logging.getLogger(__name__)
 _TOKENIZER, _SETTINGS = "tokenizer.json", "tokenizer_config.json"
 _WEIGHTS = (*TRANSFORMERS_FILES, *half_names(TRANSFORMERS_FILES))
 
@@ -36,13 +37,13 @@ class TextTower:
     """transformers' own way from token numbers to vectors, which export checks ours against."""
 
 
-def find_text_tower(recipe: EncoderRecipe, progress: Progress) -> FoundModel[TextTower] | None:
+def find_text_tower(recipe: EncoderRecipe) -> FoundModel[TextTower] | None:
     """Find the encoder's text tower. If it has none, say so and return None."""
-    source = ModelSource(recipe.model, "encoder", progress)
+    source = ModelSource(recipe.model, "encoder")
     file = source.first("config.json")
     config = source.read_json(file) if file else {}
     if config.get("model_type") not in ("clip", "siglip") or not source.has(*_WEIGHTS):
-        progress.note(
+        log.info(
             f"{recipe.model} is not a whole CLIP or SigLIP checkpoint. It has no text tower, so "
             "class names will not be used."
         )
@@ -54,7 +55,7 @@ def find_text_tower(recipe: EncoderRecipe, progress: Progress) -> FoundModel[Tex
             "need. Check that the hub has them and can be reached, or export with --no-names."
         )
     if len(needed) < 2:
-        progress.warn(
+        log.warning(
             f"{recipe.model} lacks {_TOKENIZER} or {_SETTINGS}, so class names will not be used. "
             "Copy both from the model that it was made from, and export again."
         )

@@ -12,14 +12,16 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
+from onesdaug import progress
+from onesdaug.classifier import Classifier
 from onesdaug.engines.compare import relative_error
 from onesdaug.engines.loading import probe_tolerance
 from onesdaug.engines.ort import plain_session
 from onesdaug.errors import NumericalError
-from onesdaug.fewshot.predictor import Predictor
+from onesdaug.fewshot.result import UNKNOWN
 from onesdaug.inputs.images import fit
 from onesdaug.packing.model import PackedModel
-from onesdaug.runtime.chain import Chain, Embedding, PreparedImage
+from onesdaug.runtime.chain import PreparedImage
 
 _SCORE_TOLERANCE = 0.005
 _PIXEL_TOLERANCE = 0.02
@@ -38,19 +40,15 @@ class PackingCheck:
 
 
 def check_model(
-    packed: PackedModel,
-    chain: Chain,
-    predictor: Predictor,
-    threshold: float | None,
-    images: Iterable[Image.Image],
+    packed: PackedModel, classifier: Classifier, images: Iterable[Image.Image]
 ) -> PackingCheck:
     """Run the model in ONNX Runtime, and raise `NumericalError` if any stage disagrees."""
-    encode, how = chain.bundle.manifest.graphs["encode"], chain.bundle.preprocessing
+    encode, sizing = classifier.bundle.manifest.graphs["encode"], classifier.bundle.preprocessing
     session = plain_session(packed.to_bytes(with_stages=True), encode)
-    names, settings = ["scores", "unknown", *packed.stages], predictor.settings.replace(views=0)
+    names, settings = ["scores", "unknown", *packed.stages], classifier.settings.replace(views=0)
     same, differences = 0, []
     for image in images:
-        picture = fit(image, how)
+        picture = fit(image, sizing)
         given = np.asarray(image) if "picture" in packed.stages else picture
         outputs = session.run(None, {"image": given[None]})
         found = {name: rows[0] for name, rows in zip(names, outputs, strict=True)}
@@ -58,15 +56,13 @@ def check_model(
         off = np.abs(own_picture.astype(int) - picture) > 1
         _expect("resize", float(off.mean()), _PIXEL_TOLERANCE)
 
-        pictures = [picture] if np.array_equal(own_picture, picture) else [picture, own_picture]
-        embedded = list(chain.embed([PreparedImage(one, None) for one in pictures], settings))
+        with classifier.chain.turn() as chain:
+            (embedded,) = chain.embed([PreparedImage(own_picture, None)], settings)
         # Both runtimes may be a probe's tolerance from the original model, on opposite sides.
         tolerance = 2 * probe_tolerance(encode, chain.run_info.precisions["encode"])
-        _expect("encoder", relative_error(found["features"], embedded[-1].features[0]), tolerance)
+        _expect("encoder", relative_error(found["features"], embedded.features[0]), tolerance)
 
-        whole, from_features = predictor.answers(
-            [embedded[0], Embedding(found["features"][None], [])]
-        )
+        (from_features,) = classifier.predictor.results([found["features"][None]])
         _expect(
             "head", _difference(found["scores"], from_features.scores.values()), _SCORE_TOLERANCE
         )
@@ -75,8 +71,10 @@ def check_model(
                 name, _difference(found[name], [getattr(from_features, name)]), _SCORE_TOLERANCE
             )
 
-        label = None if found["unknown"] else predictor.classes[found["scores"].argmax()]
-        same += label == (None if whole.is_unknown(threshold) else whole.label)
+        with progress.hidden():
+            (whole,) = classifier.classify([image])
+        best = classifier.classes[found["scores"].argmax()]
+        same += whole.label == (UNKNOWN if found["unknown"] else best)
         differences.append(_difference(found["scores"], whole.scores.values()))
     return PackingCheck(len(differences), same, max(differences))
 

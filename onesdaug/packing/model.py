@@ -11,11 +11,10 @@ import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
 from onesdaug import __version__
-from onesdaug.bundle import Bundle
 from onesdaug.bundle.caveats import caveat
 from onesdaug.bundle.manifest import HEALTH
+from onesdaug.classifier import Classifier
 from onesdaug.errors import InputError
-from onesdaug.fewshot.predictor import Predictor
 from onesdaug.files import refuse_hard_links
 from onesdaug.packing.nodes import NodeWriter
 from onesdaug.packing.resizing import write_resize
@@ -47,15 +46,11 @@ class PackedModel:
         return message.SerializeToString()
 
 
-def build_model(
-    bundle: Bundle, predictor: Predictor, threshold: float | None, *, fixed_size: bool
-) -> PackedModel:
-    """Make the model. `threshold` is a distance, which takes the place of a fitted threshold."""
-    encode, how, formula = (
-        bundle.manifest.graphs["encode"],
-        bundle.preprocessing,
-        predictor.formula(),
-    )
+def build_model(classifier: Classifier, *, fixed_size: bool) -> PackedModel:
+    """Make the ONNX model that answers as the classifier does for an image with no views."""
+    bundle, predictor, threshold = classifier.bundle, classifier.predictor, classifier.threshold
+    encode, sizing = bundle.manifest.graphs["encode"], bundle.preprocessing
+    formula = predictor.formula()
     refuse_hard_links(bundle.path(encode.weights, verify=True))
     model = ir.load(bundle.path(encode.onnx, verify=True))
     graph, op = model.graph, NodeWriter(model.graph)
@@ -65,7 +60,7 @@ def build_model(
     graph.outputs.clear()
     if not fixed_size:
         image = ir.val("image", ir.DataType.UINT8, ir.Shape([batch, "height", "width", 3]))
-        stages["picture"] = write_resize(op, image, how)
+        stages["picture"] = write_resize(op, image, sizing)
         picture.replace_all_uses_with(stages["picture"])
         graph.inputs[0] = image
 
@@ -97,7 +92,9 @@ def build_model(
     model.doc_string = caveat(bundle.manifest)
     model.metadata_props.update(
         classes=json.dumps(predictor.classes),
-        preprocessing=json.dumps(how.model_dump() | {"pad": how.pad, "included": not fixed_size}),
+        preprocessing=json.dumps(
+            sizing.model_dump() | {"pad": sizing.pad, "included": not fixed_size}
+        ),
     )
     ir.external_data.load_to_model(model)
     return PackedModel(model, stages)

@@ -17,15 +17,15 @@ from onesdaug.inputs.images import BORDER_LEVEL
 from onesdaug.packing.nodes import BYTE, FLOAT, NodeWriter, Operand
 
 
-def write_resize(op: NodeWriter, image: ir.Value, how: Preprocessing) -> ir.Value:
+def write_resize(op: NodeWriter, image: ir.Value, sizing: Preprocessing) -> ir.Value:
     """Map bytes of (batch, height, width, 3) to the encoder's (batch, crop, crop, 3)."""
     levels = op("Transpose", op("Cast", image, to=FLOAT), perm=[0, 3, 1, 2])
     sides = op("Cast", op("Shape", levels, start=2), to=FLOAT)
-    resized, starts = _placement(op, sides, how)
+    resized, starts = _placement(op, sides, sizing)
 
     def matrix(axis: int) -> tuple[ir.Value, ir.Value]:
         side, length, start = (op("Gather", one, [axis]) for one in (sides, resized, starts))
-        return _axis_weights(op, side, length, start, how)
+        return _axis_weights(op, side, length, start, sizing)
 
     def rounded(values: ir.Value) -> ir.Value:
         return op("Clip", op("Floor", op("Add", values, 0.5)), 0, 255)
@@ -34,36 +34,36 @@ def write_resize(op: NodeWriter, image: ir.Value, how: Preprocessing) -> ir.Valu
     (down, rows_inside), (across, columns_inside) = matrix(0), matrix(1)
     levels = rounded(op("MatMul", levels, op("Transpose", across, perm=[1, 0])))
     levels = rounded(op("MatMul", down, levels))
-    if how.pad:
+    if sizing.pad:
         inside = op("And", rows_inside, op("Transpose", columns_inside, perm=[1, 0]))
         levels = op("Where", inside, levels, BORDER_LEVEL)
     return op("Cast", op("Transpose", levels, perm=[0, 2, 3, 1]), to=BYTE)
 
 
-def _placement(op: NodeWriter, sides: ir.Value, how: Preprocessing) -> tuple[Operand, Operand]:
+def _placement(op: NodeWriter, sides: ir.Value, sizing: Preprocessing) -> tuple[Operand, Operand]:
     """Return the resized height and width, and where the square starts along each."""
-    if how.squash:
-        return np.full(2, float(how.resize)), np.full(2, float(how.offset(how.resize)))
-    if how.pad:
-        scaled = op("Div", op("Mul", sides, how.crop), op("ReduceMax", sides))
+    if sizing.squash:
+        return np.full(2, float(sizing.resize)), np.full(2, float(sizing.offset(sizing.resize)))
+    if sizing.pad:
+        scaled = op("Div", op("Mul", sides, sizing.crop), op("ReduceMax", sides))
         resized, halved = op("Max", op("Round", scaled), 1), "Round"
     else:
-        resized = op("Floor", op("Div", op("Mul", sides, how.resize), op("ReduceMin", sides)))
-        halved = how.odd_margin.capitalize()
-    return resized, op(halved, op("Div", op("Sub", resized, how.crop), 2))
+        resized = op("Floor", op("Div", op("Mul", sides, sizing.resize), op("ReduceMin", sides)))
+        halved = sizing.odd_margin.capitalize()
+    return resized, op(halved, op("Div", op("Sub", resized, sizing.crop), 2))
 
 
 def _axis_weights(
-    op: NodeWriter, side: ir.Value, resized: ir.Value, start: ir.Value, how: Preprocessing
+    op: NodeWriter, side: ir.Value, resized: ir.Value, start: ir.Value, sizing: Preprocessing
 ) -> tuple[ir.Value, ir.Value]:
     """Return the (crop, side) weights of one axis, and which of its rows fall within the image."""
-    places = op("Add", np.arange(how.crop)[:, None] + 0.5, start)
+    places = op("Add", np.arange(sizing.crop)[:, None] + 0.5, start)
     centres = op("Div", op("Mul", places, side), resized)
     pixels = op("Range", 0.5, op("Squeeze", side), 1)
     offsets = op("Sub", pixels, centres)
-    if how.filter != "nearest":  # A filter widens as the image shrinks, which prevents aliasing.
+    if sizing.filter != "nearest":  # A filter widens as the image shrinks, which prevents aliasing.
         offsets = op("Div", offsets, op("Max", op("Div", side, resized), 1))
-    weights = _filtered(op, offsets, how.filter)
+    weights = _filtered(op, offsets, sizing.filter)
     total = op("Max", op("ReduceSum", weights, [1]), 1e-12)
     return op("Div", weights, total), op(
         "And", op("Greater", places, 0), op("Less", places, resized)

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from onesdaug.fewshot.results import EpisodeResult
-from onesdaug.inputs.episodes import EpisodeImage
+from onesdaug.classifier.encoding import InputImage
+from onesdaug.classifier.episodes import EpisodeResult
 from onesdaug.reports.html import Thumbnail, write_page
 from onesdaug.reports.pages import Table
 
@@ -18,15 +18,11 @@ def summary(result: EpisodeResult) -> list[str]:
     """Return a few sentences on how the episode was run, and its accuracy if it has labels."""
     settings, steps = result.settings, result.about["steps"]
     views = f"{settings.views} view{'s' * (settings.views != 1)}"
-    how = (
-        f"{views} an image at noise {settings.noise:g} ({steps} steps, seed {settings.seed}), on"
-        if settings.views
-        else "No views, on"
-        if "denoise" in result.run_info.files
-        else "On"
-    )
-    run_info, precision = result.run_info, result.run_info.precision(views=settings.views > 0)
-    lines = [f"{how} {run_info.backend} ({run_info.device}), in {precision}."]
+    start = "No views, on" if steps is not None else "On"
+    if settings.views:
+        start = f"{views} an image at noise {settings.noise:g} "
+        start += f"({steps} steps, seed {settings.seed}), on"
+    lines = ["{} {backend} ({device}), in {precision}.".format(start, **result.about)]
     lines += result.fit.sentences()
     if settings.head in ("adapted", "pool"):
         lines.append(f"The bundle's {settings.head} head answered, so the support was not used.")
@@ -56,7 +52,7 @@ def prediction_table(result: EpisodeResult) -> Table:
         columns["without views"] = [marked(p.plain_label, query.label) for query, p in found]
     heading = "with views" if result.settings.views else "prediction"
     columns[heading] = [marked(p.label, query.label) for query, p in found]
-    columns["score"] = [f"{p.scores[p.label]:.2f}" for _, p in found]
+    columns["score"] = [f"{p.confidence:.2f}" for _, p in found]
     if result.settings.views and result.settings.gate < 1:
         columns["views"] = [str(p.views) for _, p in found]
     return Table(list(columns), [list(row) for row in zip(*columns.values(), strict=True)])
@@ -68,16 +64,18 @@ class EpisodeReport:
     def __init__(self) -> None:
         self._views: dict[Path, list[Thumbnail]] = {}
 
-    def add_views(self, image: EpisodeImage, pictures: Sequence[np.ndarray]) -> None:
+    def add_views(self, image: InputImage, pictures: Sequence[np.ndarray]) -> None:
         """Keep an image's generated views for the page."""
-        self._views[image.path] = [Thumbnail.of(Image.fromarray(one)) for one in pictures]
+        self._views[Path(str(image.path))] = [
+            Thumbnail.of(Image.fromarray(one)) for one in pictures
+        ]
 
     def write(self, path: Path, result: EpisodeResult, caveat: str | None) -> None:
         """Write the page, with every image beside its views and each query's answers."""
         write_page(
             path,
             "episode.html",
-            result.episode.bit_depth,
+            result.episode.reader,
             result=result,
             summary=summary(result),
             caveat=caveat,

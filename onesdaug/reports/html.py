@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
 from onesdaug.files import write_atomically
-from onesdaug.inputs.decoding import load_image
+from onesdaug.inputs.reader import Reader
 
 _THUMBNAIL_SIDE = 256
 _TEMPLATES = Environment(
@@ -43,9 +43,9 @@ class Thumbnail:
         )
 
 
-def write_page(path: Path, template: str, bit_depth: int | None, **values: object) -> None:
+def write_page(path: Path, template: str, reader: Reader, **values: object) -> None:
     """Fill in a file of `templates/`, which can call `thumbnail(path)`, and write the result."""
     page = _TEMPLATES.get_template(template).render(
-        values, thumbnail=lambda file: Thumbnail.of(load_image(file, bit_depth))
+        values, thumbnail=lambda file: Thumbnail.of(reader.load(file))
     )
     write_atomically(path, page.encode(errors="backslashreplace"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from html import escape
@@ -13,15 +13,17 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from onesdaug import progress
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.caveats import caveat
+from onesdaug.classifier.enrolment_file import EnrolledExample, EnrolmentHeader, image_id
 from onesdaug.errors import InputError
+from onesdaug.evaluation.classes import ClassesTest
 from onesdaug.evaluation.fixed_set import Outcome, SetFigures
-from onesdaug.fewshot.enrolment_file import EnrolledExample, EnrolmentHeader, image_id
-from onesdaug.fewshot.head_fit import HeadFit
+from onesdaug.fewshot.result import Result
 from onesdaug.inputs.datasets import Dataset
-from onesdaug.inputs.decoding import load_image
 from onesdaug.inputs.images import fit
+from onesdaug.inputs.reader import DEFAULT_READER, Reader
 from onesdaug.reports import classes_page
 from onesdaug.reports.html import Thumbnail, write_page
 from onesdaug.text import storable
@@ -49,26 +51,23 @@ class MistakesReport:
 
     def add(self, outcome: Outcome, pixels: np.ndarray) -> None:
         """Record a mistake, with the square picture that the encoder saw."""
-        rank, full = (outcome.score, -len(self._mistakes)), len(self._pictured) == MOST_PICTURED
+        rank, full = (
+            (outcome[1].confidence, -len(self._mistakes)),
+            len(self._pictured) == MOST_PICTURED,
+        )
         self._mistakes.append(outcome)
         if not full or rank > self._pictured[0][:2]:
             keep = heapq.heapreplace if full else heapq.heappush
             keep(self._pictured, (*rank, _small(pixels)))
 
-    def write(
-        self,
-        path: Path,
-        figures: SetFigures,
-        about: Mapping[str, object],
-        fit: HeadFit,
-        warnings: list[str],
-        bundle: Bundle,
-    ) -> list[str]:
+    def write(self, path: Path, tested: ClassesTest, bundle: Bundle) -> list[str]:
         """Write the page, and return a warning if some examples' files were not found."""
+        progress.update("writing the report")
+        figures = tested.figures
         cards = list(self._cards(bundle))
-        rest = sorted(self._mistakes, key=lambda one: -one.score)[len(cards) :]
-        sizes = np.cumsum([_row_bytes(one) for one in rest])
-        lost = {c.outcome.nearest.row for c in cards if c.outcome.nearest and not c.example}
+        rest = sorted(self._mistakes, key=lambda one: -one[1].confidence)[len(cards) :]
+        sizes = np.cumsum([_row_bytes(*one) for one in rest])
+        lost = {card.outcome[1].nearest_row for card in cards if not card.example} - {None}
         notes = [
             f"The report lacks the pictures of {len(lost):,} examples, whose files were not found. "
             "Give their folder or CSV as --examples."
@@ -76,14 +75,15 @@ class MistakesReport:
         write_page(
             path,
             "mistakes.html",
-            None,
+            DEFAULT_READER,
             figures=figures,
-            summary=classes_page.summary(figures, about, fit),
-            warnings=[*warnings, *notes, *filter(None, [caveat(bundle.manifest)])],
+            summary=classes_page.summary(figures, tested.about, tested.fit),
+            warnings=[*tested.warnings, *notes, *filter(None, [caveat(bundle.manifest)])],
             tables=classes_page.tables(figures),
             matrix=_matrix(figures),
             mistakes=len(self._mistakes),
             cards=cards,
+            file_name=lambda image: Path(image).name,
             listed=rest[: int(np.sum(sizes <= _TEXT_BYTES))],
         )
         return notes
@@ -92,12 +92,10 @@ class MistakesReport:
         examples, size = dict[int, Thumbnail | None](), 0
         for _, place, image in sorted(self._pictured, reverse=True):
             outcome, example = self._mistakes[-place], None
-            if nearest := outcome.nearest:
-                if nearest.row not in examples:
-                    examples[nearest.row] = self._example(
-                        self._header.examples[nearest.row], bundle
-                    )
-                example = examples[nearest.row]
+            if (row := outcome[1].nearest_row) is not None:
+                if row not in examples:
+                    examples[row] = self._example(self._header.examples[row], bundle)
+                example = examples[row]
             card = _Card(outcome, Thumbnail.of(image, _QUALITY), example)
             size += len(card.picture.uri) + len(example.uri if example else "") + 1000
             if size > _PICTURE_BYTES:
@@ -111,15 +109,15 @@ class MistakesReport:
         paths += [Path(folder, entry.name) for folder in self._header.folders.get(entry.label, ())]
         for path in paths:
             with suppress(InputError):
-                image = load_image(path, self._header.bit_depth)
+                image = Reader(self._header.bit_depth).load(path)
                 if image_id(image) == entry.id:
                     return Thumbnail.of(_small(fit(image, bundle.preprocessing)), _QUALITY)
         return None
 
 
-def _row_bytes(one: Outcome) -> int:
-    nearest = f"{one.nearest.label}{one.nearest.name}" if one.nearest else ""
-    return 50 + len(storable(escape(f"{one.path}{one.truth}{one.label}{nearest}")).encode())
+def _row_bytes(truth: str, one: Result[str]) -> int:
+    cells = (one.image, truth, one.best_label, one.nearest_label, one.nearest_name)
+    return 50 + len(storable(escape("".join(filter(None, cells)))).encode())
 
 
 def _small(pixels: np.ndarray) -> Image.Image:

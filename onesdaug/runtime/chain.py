@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,10 +20,10 @@ from onesdaug.engines.device import Device, Engine
 from onesdaug.engines.loading import load_engine, open_device
 from onesdaug.errors import InputError, for_caller, option
 from onesdaug.inputs.images import fit
-from onesdaug.progress import SILENT, Progress
 from onesdaug.runtime.text import TextEncoder
 from onesdaug.runtime.views import ViewGenerator, ViewSource, source_of
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 R = TypeVar("R")
 _MUCH_CUT = 0.4
@@ -46,12 +47,14 @@ def prepare(
     bundle: Bundle, image: Image.Image, settings: Settings, *, original: bool = True
 ) -> PreparedImage:
     """Resize an image for the graphs. It needs no device, and any thread may call it."""
-    recipe, how = bundle.manifest.recipe, bundle.preprocessing
+    recipe, sizing = bundle.manifest.recipe, bundle.preprocessing
     views_crop = settings.views and recipe.view_fit == "crop"
     return PreparedImage(
-        fit(image, how) if original else None,
+        fit(image, sizing) if original else None,
         source_of(image, recipe) if settings.views else None,
-        max(how.discarded(image.size), 1 - min(image.size) / max(image.size) if views_crop else 0),
+        max(
+            sizing.discarded(image.size), 1 - min(image.size) / max(image.size) if views_crop else 0
+        ),
     )
 
 
@@ -106,7 +109,6 @@ class Chain:
         bundle: Bundle,
         target: Target | None = None,
         batch_size: int | None = None,
-        progress: Progress = SILENT,
         *,
         compile: bool = False,
         allow_random: bool = False,
@@ -114,7 +116,6 @@ class Chain:
         if batch_size is not None and batch_size < 1:
             raise InputError(f"{option('batch_size')} must be at least 1 (got {batch_size}).")
         self.bundle = bundle
-        self._progress = progress
         self._allow_random = allow_random
         self._warned_of_crop = False
         graphs = bundle.manifest.graphs
@@ -122,7 +123,7 @@ class Chain:
         limit = bundle.max_batch
         self.batch_size = min(batch_size or (1 if heaviest.is_large else limit), limit)
         if batch_size and batch_size > limit:
-            progress.note(f"This bundle takes {limit} images at a time, so batches are that size.")
+            log.info(f"This bundle takes {limit} images at a time, so batches are that size.")
         self.device = self._open(target, compile)
 
     def __enter__(self) -> Chain:
@@ -299,7 +300,7 @@ class Chain:
     def _warn_of_crop(self, discarded: float) -> None:
         if discarded > _MUCH_CUT and not self._warned_of_crop:
             self._warned_of_crop = True
-            self._progress.warn(
+            log.warning(
                 f"This bundle's centre crop discards {discarded:.0%} of one of these images, and "
                 "perhaps as much of others. If what tells the classes apart can lie near an edge, "
                 "export a bundle that squashes or pads images, and enrol again"
@@ -315,12 +316,12 @@ class Chain:
         return {n: self._encoder.allocate(n, self.batch_size) for n in ("image", "features")}
 
     def _open(self, target: Target | None, compile: bool) -> Device:
-        return open_device(self.bundle, target, self._progress, compile=compile)
+        return open_device(self.bundle, target, compile=compile)
 
     def _load(self, name: str) -> Engine:
         if not self._allow_random:
             self.bundle.refuse_random([name])
-        return load_engine(self.device, self.bundle, name, self.batch_size, self._progress)
+        return load_engine(self.device, self.bundle, name, self.batch_size)
 
 
 def _by_image(chunks: list[np.ndarray], count: int) -> list[list[np.ndarray]]:

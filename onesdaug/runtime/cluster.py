@@ -9,20 +9,22 @@ import pickle
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
+from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from onesdaug import __version__
+from onesdaug import __version__, progress
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.manifest import Target
 from onesdaug.engines.table import backend_info
 from onesdaug.errors import BackendError, InputError, OnesdaugError, require
-from onesdaug.progress import Progress
 from onesdaug.runtime.chain import Chain, RunInfo
+from onesdaug.runtime.shared import DeviceOptions
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 R = TypeVar("R")
 Job = Callable[[Chain, Sequence[T]], Iterable[R]]
@@ -52,29 +54,19 @@ class Workers(Protocol):
         """
 
 
-@dataclass(frozen=True)
-class ChainOptions:
-    """How each worker opens its chain."""
-
-    bundle: Bundle
-    target: Target | None
-    batch_size: int | None
-    compile: bool
-    version: str = __version__
-
-    def open(self) -> Chain:
-        """Open the chain on a worker, which must have the same onesdaug and the same bundle."""
-        if self.version != __version__:
-            raise BackendError(
-                f"A worker has onesdaug {__version__}, and not {self.version}. Install the same "
-                "one on every node."
-            )
-        if Bundle.open(self.bundle.folder) != self.bundle:
-            raise InputError(
-                f"A worker finds another bundle at {self.bundle.folder}. Put the same one at that "
-                "path on every node."
-            )
-        return Chain(self.bundle, self.target, self.batch_size, compile=self.compile)
+def _open_on_worker(bundle: Bundle, options: DeviceOptions, version: str) -> Chain:
+    """Open the chain on a worker, which must have the same onesdaug and the same bundle."""
+    if version != __version__:
+        raise BackendError(
+            f"A worker has onesdaug {__version__}, and not {version}. Install the same one on "
+            "every node."
+        )
+    if Bundle.open(bundle.folder) != bundle:
+        raise InputError(
+            f"A worker finds another bundle at {bundle.folder}. Put the same one at that path on "
+            "every node."
+        )
+    return options.open(bundle)
 
 
 def _outcome(work: Callable[[], Iterable[object]]) -> tuple[list[object], OnesdaugError | None]:
@@ -91,9 +83,9 @@ def _outcome(work: Callable[[], Iterable[object]]) -> tuple[list[object], Onesda
     return results, None
 
 
-def _describe(options: ChainOptions) -> tuple[list[object], OnesdaugError | None]:
+def _describe(open_chain: Callable[[], Chain]) -> tuple[list[object], OnesdaugError | None]:
     def work() -> Iterator[object]:
-        with options.open() as chain:
+        with open_chain() as chain:
             yield from (chain.run_info, chain.batch_size)
 
     return _outcome(work)
@@ -115,8 +107,8 @@ class _Attempts:
 
 
 class _Actor:
-    def __init__(self, options: ChainOptions, job: Job[Any, Any], attempts: Any) -> None:
-        self._options, self._job, self._attempts = options, job, attempts
+    def __init__(self, open_chain: Callable[[], Chain], job: Job[Any, Any], attempts: Any) -> None:
+        self._open, self._job, self._attempts = open_chain, job, attempts
         self._chain: Chain | None = None
 
     def __call__(self, rows: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -126,7 +118,7 @@ class _Actor:
             def work() -> Iterable[object]:
                 if not ray.get(self._attempts.allows.remote(task)):
                     raise BackendError(f"Several workers died on the same images. {_REMEDY}")
-                self._chain = self._chain or self._options.open()
+                self._chain = self._chain or self._open()
                 return self._job(self._chain, pickle.loads(items))
 
             outcome = _outcome(work)
@@ -136,23 +128,20 @@ class _Actor:
 
 
 class _Cluster:
-    def __init__(self, options: ChainOptions, count: int | None, progress: Progress) -> None:
+    def __init__(self, bundle: Bundle, options: DeviceOptions) -> None:
         import ray
 
-        self.bundle = options.bundle
-        self._options = replace(
-            options, bundle=replace(self.bundle, folder=self.bundle.folder.resolve())
-        )
-        self._progress = progress
+        self.bundle, anywhere = bundle, replace(bundle, folder=bundle.folder.resolve())
+        self._open = partial(_open_on_worker, anywhere, options, __version__)
         self._count, self._needs = _shares(
-            options.target or self.bundle.manifest.target, count, ray.cluster_resources()
+            options.backend or bundle.manifest.target, options.workers, ray.cluster_resources()
         )
-        found, error = ray.get(ray.remote(_describe).options(**self._needs).remote(self._options))
+        found, error = ray.get(ray.remote(_describe).options(**self._needs).remote(self._open))
         if error:
             raise error
         self.run_info: RunInfo = found[0]
         self._batch_size: int = found[1]
-        progress.note(f"Running on Ray: {self._count} workers, each on {self.run_info.backend}.")
+        log.info(f"Running on Ray: {self._count} workers, each on {self.run_info.backend}.")
 
     def map(self, job: Job[T, R], items: Sequence[T]) -> Iterator[R]:
         import ray.data
@@ -165,7 +154,7 @@ class _Cluster:
         attempts = ray.remote(_Attempts).options(num_cpus=0).remote(ATTEMPTS)
         outcomes = ray.data.from_items(rows, override_num_blocks=len(rows)).map_batches(
             _Actor,
-            fn_constructor_args=(self._options, job, attempts),
+            fn_constructor_args=(self._open, job, attempts),
             batch_size=None,
             compute=ray.data.ActorPoolStrategy(size=min(self._count, len(rows))),
             **self._needs,
@@ -183,7 +172,7 @@ class _Cluster:
                     )
                 if theirs and (theirs.device, theirs.precision()) not in seen:
                     seen.add((theirs.device, theirs.precision()))
-                    self._progress.warn(
+                    log.warning(
                         f"Workers differ: some results come from {theirs.device}, "
                         f"in {theirs.precision()}."
                     )
@@ -213,14 +202,19 @@ def _shares(
     return count or cpus, {"num_cpus": 1}
 
 
+def open_workers(bundle: Bundle, options: DeviceOptions) -> AbstractContextManager[Workers]:
+    """Open the bundle on Ray if `ray` or `workers` is given, and otherwise in this process."""
+    on_ray = options.ray is not None or options.workers is not None
+    return _open_cluster(bundle, options) if on_ray else options.open(bundle)
+
+
 @contextmanager
-def open_cluster(
-    options: ChainOptions, address: str, count: int | None, progress: Progress
-) -> Iterator[Workers]:
-    """Connect to Ray at `address`, and yield workers that each load the bundle.
+def _open_cluster(bundle: Bundle, options: DeviceOptions) -> Iterator[Workers]:
+    """Connect to Ray, and yield workers that each load the bundle.
 
     `local` starts a cluster for this run, which listens on loopback only and asks for a token.
     """
+    address = options.ray or "local"
     require("ray", "Running on several workers")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     # Silence each run's warning that its actors' arguments might be lost. Ray Data keeps them.
@@ -252,7 +246,7 @@ def open_cluster(
             context = ray.data.DataContext.get_current()
             context.enable_progress_bars = context.print_on_execution_start = False
             logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-            yield _Cluster(options, count, progress)
+            yield _Cluster(bundle, options)
         except ray.exceptions.RayError as error:
             last = str(error).strip().splitlines()[-1]
             raise BackendError(f"A worker failed: {last}\n{_REMEDY}") from error

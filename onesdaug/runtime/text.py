@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
 
+from onesdaug import progress
 from onesdaug.bundle import Bundle
 from onesdaug.engines.device import Engine
 from onesdaug.errors import BackendError
+from onesdaug.fewshot.vectors import unit
+
+_PROMPTS = ("a photo of {}.", "{}")
+_WORD_BREAK = re.compile(r"[\s_/-]+|(?<=[a-z])(?=[A-Z])")
 
 
 def tokenize(tokenizer_json: str, sentences: Sequence[str]) -> np.ndarray:
@@ -37,3 +43,17 @@ class TextEncoder:
         """Return (sentences, width). Each runs alone, so no vector depends on its neighbours."""
         rows = tokenize(self._tokenizer, sentences)
         return np.vstack([self._engine.run_once({"tokens": r[None]})["features"] for r in rows])
+
+    def encode_names(self, texts: Sequence[str]) -> np.ndarray:
+        """Return (texts, width): a vector of length 1 for each class's name or description."""
+        vectors = []
+        for done, text in enumerate(texts):
+            progress.update("reading the class names", done, len(texts))
+            words = words_of(text).rstrip(".")
+            vectors.append(unit(unit(self.encode([one.format(words) for one in _PROMPTS])).mean(0)))
+        return np.array(vectors, np.float32)
+
+
+def words_of(name: str) -> str:
+    """Turn a class's name, such as `Granny-Smith` or `ankleBoot`, into lower-case words."""
+    return _WORD_BREAK.sub(" ", name).strip().lower()

@@ -2,33 +2,32 @@
 
 import asyncio
 import logging
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI, HTTPException, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi.security import HTTPBearer
-from PIL import Image
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic_core import to_json
 
 from onesdaug import __version__
 from onesdaug.bundle.caveats import caveat
+from onesdaug.classifier import Classifier
+from onesdaug.classifier.encoding import InputImage
+from onesdaug.classifier.enrolment import Enrolment, NotEnrolledError
 from onesdaug.errors import InputError, OnesdaugError, explain
-from onesdaug.fewshot.enrolment import Enrolment, NotEnrolledError
-from onesdaug.fewshot.enrolment_file import EnrolledExample
 from onesdaug.fewshot.heads.adapted import FixedClassesError
-from onesdaug.fewshot.knowledge import check_names
-from onesdaug.fewshot.prediction import UNKNOWN, Prediction
-from onesdaug.runtime.chain import PreparedImage
+from onesdaug.fewshot.result import UNKNOWN, Result
+from onesdaug.inputs.reader import Source
 from onesdaug.server.decoder import MeasuredUploads
 from onesdaug.server.documenting import add_documentation
 from onesdaug.server.guard import Guard, RequestRules
-from onesdaug.server.lanes import Lane, Rank
 from onesdaug.server.places import place_of
 from onesdaug.server.replies import ClassCounts, Classes, Classified, Health, Readiness
 from onesdaug.server.routing import StrictRoute, uploads_of
-from onesdaug.server.service import NotReadyError, Service
+from onesdaug.server.service import NotReadyError, Service, class_counts
 from onesdaug.text import class_name, storable
 
 _STATUS = {NotEnrolledError: 404, NotReadyError: 409, FixedClassesError: 409, InputError: 400}
@@ -37,12 +36,11 @@ _Short = Annotated[bool, Query(description="Reply with only each class's number 
 
 def create_app(service: Service, rules: RequestRules) -> FastAPI:
     """Build the FastAPI application for a service, with every request checked against `rules`."""
-    chain, bundle = service.chain, service.chain.bundle
     app = FastAPI(
         title="onesdaug",
         version=__version__,
         summary="Few-shot image classification among classes that you enrol.",
-        description=caveat(bundle.manifest) or "",
+        description=caveat(service.classifier.bundle.manifest) or "",
         openapi_url=None,
     )
     app.router.route_class = StrictRoute
@@ -52,20 +50,19 @@ def create_app(service: Service, rules: RequestRules) -> FastAPI:
     app.add_exception_handler(RequestValidationError, _malformed)
     # `Guard` checks the token. This only lets the OpenAPI page ask for it.
     token = [Depends(HTTPBearer(auto_error=False))] if rules.token else []
-    listings = Lane("listings")
 
     async def measured(request: Request) -> MeasuredUploads:
         uploads, place = uploads_of(request), place_of(request.scope)
         return await MeasuredUploads.of(service.decoding, uploads, rules, place)
 
-    async def listed(enrolment: Enrolment, short: bool, notes: dict[str, list[str]]) -> Response:
+    async def listed(classifier: Classifier, short: bool, notes: dict[str, list[str]]) -> Response:
         def listing() -> bytes:  # It can be megabytes long, so it is not validated again.
-            return to_json({"classes": service.listing(enrolment)} | notes)
+            own = dict.fromkeys(classifier.head.own_classes, ())
+            return to_json({"classes": own | classifier.enrolment.listing()} | notes)
 
         if short:
-            return JSONResponse({"counts": service.counts(enrolment)} | notes)
-        body = await asyncio.wrap_future(listings.call(Rank(0, 0), listing))
-        return Response(body, media_type="application/json")
+            return JSONResponse({"counts": class_counts(classifier)} | notes)
+        return Response(await asyncio.to_thread(listing), media_type="application/json")
 
     @app.post(
         "/classify",
@@ -83,49 +80,37 @@ def create_app(service: Service, rules: RequestRules) -> FastAPI:
         ] = None,
     ) -> Any:
         """Classify images among the enrolled classes."""
-
-        def prepared(name: str, image: Image.Image) -> PreparedImage:
-            return chain.prepare(image, service.settings)
-
-        threshold = rules.threshold if threshold is None else threshold
-        predictor, found = service.predictor(), list[Prediction]()
-        predictor.check_threshold(threshold)
+        classifier, found = service.ready(threshold), list[Result[str]]()
         images = await measured(request)
-        async for group in images.in_groups(chain.batch_size, prepared):
-            found += await asyncio.wrap_future(service.classify(images.by_count, predictor, group))
-        named = zip(images.uploads.images, found, strict=True)
-        answers = [one.document(upload.name, threshold, top) for upload, one in named]
-        return (
-            service.about
-            | {"fit": predictor.fit.model_dump(), "predictions": answers}
-            | images.notes
-        )
+        async for group in images.in_groups(service.batch_size, lambda one: classifier.read([one])):
+            found += await asyncio.wrap_future(service.classify(images.by_count, classifier, group))
+        fit, answers = classifier.predictor.fit.model_dump(), [one.document(top) for one in found]
+        return service.about | {"fit": fit, "predictions": answers} | images.notes
 
     @app.get("/classes", response_model=Classes | ClassCounts, dependencies=token)
     async def list_classes(short: _Short = False) -> Response:
         """Each enrolled class, with its examples."""
-        return await listed(service.enrolment, short, {})
+        return await listed(service.classifier, short, {})
 
     async def enrol(request: Request, label: str, short: _Short = False) -> Response:
         """Add examples to a class, which may be new. They are on disk before the reply."""
-
-        def example(name: str, image: Image.Image) -> tuple[EnrolledExample, PreparedImage]:
-            settings = service.enrolment.header.settings
-            return EnrolledExample.of(label, name, image), chain.prepare(image, settings)
-
-        label = _class_of(label, service.enrolment)
-        if label == UNKNOWN and (rules.threshold is not None or service.enrolment.header.accept):
+        classifier = service.classifier
+        label = _class_of(label, classifier.enrolment)
+        judges = classifier.threshold is not None or classifier.enrolment.header.accept
+        if label == UNKNOWN and judges:
             raise InputError(f"{UNKNOWN!r} is the threshold's answer. Give the class another name.")
         service.check_changeable()
-        service.enrolment.check(bundle, "The enrolment", adding=True)
-        check_names(service.enrolment, bundle, [class_name(label)])
+        classifier.check_can_add([label])
+
+        def read(upload: Source) -> Iterable[InputImage]:
+            return classifier.read_examples([upload._replace(label=label)])
+
         images = await measured(request)
-        additions = [
+        parts = [
             await asyncio.wrap_future(service.encode(images.by_count, group))
-            async for group in images.in_groups(chain.batch_size, example)
+            async for group in images.in_groups(service.batch_size, read)
         ]
-        names = await asyncio.wrap_future(service.read_names(images.by_count, class_name(label)))
-        changed = service.change(lambda enrolment: enrolment.joined(additions).with_names(names))
+        changed = service.change(lambda current: current.join(parts))
         return await listed(await asyncio.wrap_future(changed), short, images.notes)
 
     async def remove(
@@ -136,8 +121,8 @@ def create_app(service: Service, rules: RequestRules) -> FastAPI:
         short: _Short = False,
     ) -> Response:
         """Remove a class, or some of its examples."""
-        label = _class_of(label, service.enrolment)
-        changed = service.change(lambda enrolment: enrolment.without(label, example or ()))
+        label = _class_of(label, service.classifier.enrolment)
+        changed = service.change(lambda current: current.remove(label, example or ()))
         return await listed(await asyncio.wrap_future(changed), short, {})
 
     if not rules.read_only:
@@ -158,8 +143,8 @@ def create_app(service: Service, rules: RequestRules) -> FastAPI:
         response.status_code = 503 if service.failure else 200
         return {
             "status": "failing" if service.failure else "ok",
-            "backend": chain.run_info.backend,
-            "classes": len(service.counts(service.enrolment)),
+            "backend": service.about["backend"],
+            "classes": len(service.classifier.classes),
         }
 
     @app.get("/metrics", response_class=Response, dependencies=token)

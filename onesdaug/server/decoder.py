@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
 from fastapi import HTTPException
-from PIL import Image
 
-from onesdaug.inputs.decoding import decode, uncertain_range
+from onesdaug.classifier.encoding import InputImage
+from onesdaug.inputs.reader import Source
 from onesdaug.server.guard import RequestRules
 from onesdaug.server.lanes import Lane, Rank
 from onesdaug.server.pixel_count import memory_in_pixels
@@ -20,6 +20,7 @@ from onesdaug.server.places import Place
 from onesdaug.server.uploads import UploadedImage, Uploads
 
 T = TypeVar("T")
+_Read = Callable[[Source], Iterable[InputImage]]
 _PHOTO = 4_000_000
 """The most pixels of an image that is decoded beside others. A phone's JPEG decodes to fewer."""
 _TURN = 1_000_000
@@ -29,21 +30,18 @@ _LEAST_COST = 100_000
 
 
 class DecodingLanes:
-    """The threads that decode, whose number bounds the memory. Small requests have their own."""
+    """The threads that decode, whose number bounds the memory. Large images go one at a time."""
 
     def __init__(self) -> None:
-        cores = os.cpu_count() or 1
-        self._small = Lane("small requests", min(3, cores)), Lane("small requests, large images")
-        self._large = Lane("large requests", max(1, min(3, cores - 1))), Lane("largest images")
+        self._lanes = Lane("photos", min(4, os.cpu_count() or 1)), Lane("large images")
 
-    def call(self, place: Place, cost: int, rank: Rank, work: Callable[[], T]) -> asyncio.Future[T]:
+    def call(self, cost: int, rank: Rank, work: Callable[[], T]) -> asyncio.Future[T]:
         """Queue work in the lane for its cost, which is in pixels or, if they are more, bytes."""
-        lanes = self._large if place.is_large else self._small
-        return asyncio.wrap_future(lanes[cost > _PHOTO].call(rank, work))
+        return asyncio.wrap_future(self._lanes[cost > _PHOTO].call(rank, work))
 
     def close(self) -> None:
         """Drop the waiting work, and wait for that which has started."""
-        for lane in (*self._small, *self._large):
+        for lane in self._lanes:
             lane.close()
 
 
@@ -53,10 +51,8 @@ class MeasuredUploads:
 
     lanes: DecodingLanes
     uploads: Uploads
-    place: Place
     costs: list[int]
     rank: Rank
-    bit_depth: int | None
     _warnings: dict[int, str] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -71,12 +67,12 @@ class MeasuredUploads:
         sizes, pixels = [max(image.size, _LEAST_COST) for image in uploads.images], list[int]()
         rank = Rank(sum(sizes), place.arrival)
         for cost, rows in _turns(sizes, range(len(sizes))):
-            pixels += await lanes.call(place, cost, rank, partial(count, rows))
+            pixels += await lanes.call(cost, rank, partial(count, rows))
             if sum(pixels) > rules.request_pixels:
                 raise _too_many("These images count", rules.request_pixels, "fewer or smaller")
             place.weigh(pixels=sum(pixels))
         costs = [max(pair) for pair in zip(pixels, sizes, strict=True)]
-        return cls(lanes, uploads, place, costs, Rank(sum(costs), place.arrival), rules.bit_depth)
+        return cls(lanes, uploads, costs, Rank(sum(costs), place.arrival))
 
     @property
     def by_count(self) -> Rank:
@@ -89,13 +85,11 @@ class MeasuredUploads:
         warnings = [text for _, text in sorted(self._warnings.items())]
         return {"warnings": warnings} if warnings else {}
 
-    async def in_groups(
-        self, size: int, keep: Callable[[str, Image.Image], T]
-    ) -> AsyncIterator[list[T]]:
-        """Decode `size` images at a time, and yield what `keep` makes of each name and image."""
+    async def in_groups(self, size: int, read: _Read) -> AsyncIterator[list[InputImage]]:
+        """Decode `size` images at a time, by `read`, and yield each group."""
         for start in range(0, len(self.costs), size):
             turns = [
-                self.lanes.call(self.place, cost, self.rank, partial(self._decode, rows, keep))
+                self.lanes.call(cost, self.rank, partial(self._decode, rows, read))
                 for cost, rows in _turns(self.costs, range(len(self.costs))[start : start + size])
             ]
             try:
@@ -105,15 +99,14 @@ class MeasuredUploads:
                     turn.cancel()
             yield group
 
-    def _decode(self, rows: list[int], keep: Callable[[str, Image.Image], T]) -> list[T]:
-        kept = []
+    def _decode(self, rows: list[int], read: _Read) -> list[InputImage]:
+        found = list[InputImage]()
         for row in rows:
             upload = self.uploads.images[row]
-            image = decode(self.uploads.open(upload), upload.name, self.bit_depth)
-            if warning := uncertain_range(image):
+            found += read(Source(self.uploads.open(upload), name=upload.name))
+            if warning := found[-1].warning:
                 self._warnings[row] = warning
-            kept.append(keep(upload.name, image))
-        return kept
+        return found
 
 
 def _turns(costs: list[int], rows: range) -> Iterator[tuple[int, list[int]]]:

@@ -23,7 +23,7 @@ _ROUTES = ("classify", "classes", "health", "ready", "metrics")
 
 @dataclass(frozen=True)
 class RequestRules:
-    """The server's token, its limits on requests, and how it reads and answers them."""
+    """The server's token, and its limits on requests."""
 
     token: str | None = None
     queue: int = 64
@@ -31,10 +31,6 @@ class RequestRules:
     upload_bytes: int = 32 << 20
     upload_seconds: float = 120.0
     """The time allowed for an upload, so that a stalled client gives up its place in the queue."""
-    threshold: float | None = None
-    """The distance past which the answer is `unknown`, for a request that gives none."""
-    bit_depth: int | None = None
-    """How many bits of a 16- or 32-bit upload's pixels are used."""
     image_pixels: int = 52_000_000
     """The most that one image may count as, which bounds the memory for decoding."""
     read_only: bool = False

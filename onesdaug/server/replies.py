@@ -6,29 +6,7 @@ from pydantic import BaseModel, Field
 
 from onesdaug.bundle.settings import Settings
 from onesdaug.fewshot.head_fit import HeadFit
-
-
-class Nearest(BaseModel):
-    """The example that an image most resembles, and their cosine distance."""
-
-    label: str
-    name: str
-    distance: float
-
-
-class Answer(BaseModel):
-    """The prediction for one uploaded image."""
-
-    image: str = Field(description="The upload's file name.")
-    label: str = Field(description="A class, or `unknown` past the threshold.")
-    scores: dict[str, float] = Field(description="The probability of each class.")
-    views: int
-    margin: float
-    distance: float = Field(description="The cosine distance from the nearest class's mean.")
-    novelty: float | None = Field(description="How unlike every class it is, from 0 to 1.")
-    unknown: bool
-    plain_label: str = Field(description="The answer without views.")
-    nearest: Nearest | None
+from onesdaug.fewshot.result import ResultDocument
 
 
 class _Reply(BaseModel):
@@ -46,12 +24,12 @@ class Classified(_Reply):
     precision: str
     weights: Literal["trained", "random"]
     random_graphs: list[str] = Field(description="No answer depends on these graphs.")
-    noise: float
-    steps: int
-    seed: int
+    noise: float | None
+    steps: int | None
+    seed: int | None
     settings: Settings
     fit: HeadFit
-    predictions: list[Answer] = Field(description="In the order of the uploads.")
+    predictions: list[ResultDocument] = Field(description="In the order of the uploads.")
 
 
 class Example(BaseModel):

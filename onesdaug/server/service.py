@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-import numpy as np
-
-from onesdaug.bundle.settings import Settings
+from onesdaug.classifier import Classifier
+from onesdaug.classifier.encoding import InputImage
+from onesdaug.classifier.enrolment import EncodedExamples
 from onesdaug.errors import BackendError, InputError, NumericalError
-from onesdaug.fewshot.enrolment import Enrolment
-from onesdaug.fewshot.enrolment_file import EnrolledExample
-from onesdaug.fewshot.heads import head_of
-from onesdaug.fewshot.knowledge import missing_names
-from onesdaug.fewshot.prediction import Prediction
-from onesdaug.fewshot.predictor import Predictor, describe
-from onesdaug.runtime.chain import Chain, PreparedImage
+from onesdaug.fewshot.result import Result
+from onesdaug.inputs.reader import Stream
 from onesdaug.server.decoder import DecodingLanes
 from onesdaug.server.lanes import Lane, LaneJob, Rank
 from onesdaug.server.metrics import Metrics
@@ -30,9 +24,9 @@ class NotReadyError(InputError):
 
 
 @dataclass(eq=False)
-class _Query(LaneJob[list[Prediction]]):
-    predictor: Predictor
-    images: list[PreparedImage]
+class _Query(LaneJob[list[Result[str]]]):
+    classifier: Classifier
+    images: list[InputImage]
     answer: Callable[[_Query], None]
 
     def run(self) -> None:
@@ -45,106 +39,84 @@ class Service:
     Changes are applied one at a time on a thread of their own, so no query waits for the disk.
     """
 
-    def __init__(self, chain: Chain, settings: Settings, enrolment: Enrolment, path: Path) -> None:
-        self.chain = chain
-        self.settings = settings
-        self.enrolment = enrolment
-        self.metrics = Metrics(lambda: self.counts(self.enrolment))
+    def __init__(self, classifier: Classifier, path: Path) -> None:
+        self.classifier = classifier.fitted()
+        """The current classifier, which each change replaces once it is on disk."""
+        self.metrics = Metrics(lambda: class_counts(self.classifier))
         self.failure: str | None = None
         """The device's error message, if its latest work failed."""
         self._path = path
-        self._head = head_of(chain.bundle, settings)
-        self._predictor = Predictor.if_ready(self._head, settings, enrolment)
-        chain.warm_up(settings)
-        self.about = describe(chain, settings)
+        with classifier.chain.turn() as chain:
+            chain.warm_up(classifier.settings)
+            self.batch_size = chain.batch_size
+        self.about = classifier.describe()
         self.decoding = DecodingLanes()
-        self._jobs, self._changes = Lane("device"), Lane("changes")
+        self._jobs, self._changes = Lane("device"), ThreadPoolExecutor(1, "changes")
 
     def close(self) -> None:
         """Drop the waiting work, and wait for that which has started."""
-        for threads in (self._changes, self._jobs, self.decoding):
-            threads.close()
+        self._changes.shutdown(cancel_futures=True)
+        self._jobs.close()
+        self.decoding.close()
 
-    def predictor(self) -> Predictor:
-        """Return the current predictor, or raise `NotReadyError` if there are too few classes."""
-        if self._predictor is None:
+    def ready(self, threshold: float | None) -> Classifier:
+        """Return the classifier with a request's threshold, or raise if it has too few classes."""
+        if not (classifier := self.classifier).is_ready:
             raise NotReadyError(self.obstacle)
-        return self._predictor
+        return classifier.with_options(classifier.threshold if threshold is None else threshold)
 
     @property
     def obstacle(self) -> str | None:
         """Why it cannot classify now, or None if it can."""
-        if self._predictor is None:
+        if (count := len(self.classifier.classes)) < 2:
             return (
-                f"Classifying needs two classes, and {len(self.enrolment.counts)} are enrolled. "
-                "POST examples to /classes/NAME."
+                f"Classifying needs two classes, and {count} are enrolled. POST examples to "
+                "/classes/NAME."
             )
         return "The device failed. The server's log has the cause." if self.failure else None
 
-    def counts(self, enrolment: Enrolment) -> dict[str, int]:
-        """Return each class's number of examples, including an adapted head's own classes."""
-        return dict.fromkeys(self._head.own_classes, 0) | enrolment.counts
-
-    def listing(self, enrolment: Enrolment) -> dict[str, list[dict[str, str]]]:
-        """Return each class's examples by name and id, including an adapted head's own classes."""
-        return {name: [] for name in self._head.own_classes} | enrolment.listing()
-
     def classify(
-        self, rank: Rank, predictor: Predictor, images: list[PreparedImage]
-    ) -> Future[list[Prediction]]:
-        """Queue up to a batch of images, and return the future of their predictions."""
-        return self._jobs.add(_Query(rank, predictor, images, self._answer_with_others))
+        self, rank: Rank, classifier: Classifier, images: list[InputImage]
+    ) -> Future[list[Result[str]]]:
+        """Queue up to a batch of images, and return the future of their results."""
+        return self._jobs.add(_Query(rank, classifier, images, self._answer_with_others))
 
-    def encode(
-        self, rank: Rank, examples: list[tuple[EnrolledExample, PreparedImage]]
-    ) -> Future[Enrolment]:
-        """Queue up to a batch of examples. The future has them ready for `Enrolment.joined`."""
+    def encode(self, rank: Rank, examples: list[InputImage]) -> Future[EncodedExamples]:
+        """Queue up to a batch of examples. The future has them ready for `Classifier.join`."""
 
-        def encoded() -> Enrolment:
+        def encoded() -> EncodedExamples:
             try:
-                return self.enrolment.encoded(self.chain, examples)
+                return self.classifier.encode(Stream(iter(examples)))
             except BackendError as error:
                 self.failure = str(error)
                 raise
 
         return self._jobs.call(rank, encoded)
 
-    def read_names(self, rank: Rank, label: str) -> Future[dict[str, np.ndarray]]:
-        """Return the future of the vectors of names that adding to the class `label` calls for."""
-        enrolment = self.enrolment
-        if not self.chain.bundle.reads_names:  # Do not wait for the device.
-            nothing: Future[dict[str, np.ndarray]] = Future()
-            nothing.set_result({})
-            return nothing
-        classes = [*enrolment.counts, label]
-        return self._jobs.call(
-            rank, lambda: enrolment.name_vectors | missing_names(enrolment, self.chain, classes)
-        )
-
     def check_changeable(self) -> None:
         """Raise `FixedClassesError` if the head does not learn from examples."""
-        self._head.check_learns("Adapt again, or start the server with --head prototype.")
+        self.classifier.head.check_learns("Adapt again, or start the server with --head prototype.")
 
-    def change(self, apply: Callable[[Enrolment], Enrolment]) -> Future[Enrolment]:
-        """Queue a change to the enrolment. Its future resolves once the result is on disk."""
+    def change(self, apply: Callable[[Classifier], Classifier]) -> Future[Classifier]:
+        """Queue a change to the classifier. Its future resolves once the result is on disk."""
 
-        def changed() -> Enrolment:
-            enrolment = apply(self.enrolment)
-            predictor = Predictor.if_ready(self._head, self.settings, enrolment)
-            enrolment = predictor.stored_in(enrolment) if predictor else enrolment
-            enrolment.save(self._path)  # Save it before any reply reports it or uses it.
-            self.enrolment, self._predictor = enrolment, predictor
-            return enrolment
+        def changed() -> Classifier:
+            classifier = apply(self.classifier).fitted()
+            classifier.stored().save(self._path)  # Before any reply reports it or uses it.
+            self.classifier = classifier
+            return classifier
 
         self.check_changeable()
-        return self._changes.call(Rank(0, time.monotonic()), changed)
+        return self._changes.submit(changed)
 
     def _answer_with_others(self, first: _Query) -> None:
         """Run a query with the waiting ones that fit in its batch, without waiting for more."""
-        queries, room = [first], self.chain.batch_size - len(first.images)
+        queries, room = [first], self.batch_size - len(first.images)
 
         def fits(query: _Query) -> bool:
-            return query.predictor is first.predictor and len(query.images) <= room
+            ours, theirs = first.classifier, query.classifier
+            same = ours.predictor is theirs.predictor and ours.threshold == theirs.threshold
+            return same and len(query.images) <= room
 
         while other := self._jobs.take_along(_Query, fits):
             queries.append(other)
@@ -154,7 +126,7 @@ class Service:
     def _answer(self, queries: list[_Query]) -> None:
         images = [image for query in queries for image in query.images]
         try:
-            predictions = iter(list(queries[0].predictor.predict(self.chain, images)))
+            results = iter(list(queries[0].classifier.answer(images)))
         except Exception as error:
             if isinstance(error, NumericalError) and len(queries) > 1:
                 for query in queries:  # One image that overflows must not fail its neighbours.
@@ -168,4 +140,9 @@ class Service:
             self.failure = None
             self.metrics.batches.observe(len(images))
             for query in queries:
-                query.result.set_result(list(islice(predictions, len(query.images))))
+                query.result.set_result(list(islice(results, len(query.images))))
+
+
+def class_counts(classifier: Classifier) -> dict[str, int]:
+    """Return each class's number of examples, including an adapted head's own classes."""
+    return dict.fromkeys(classifier.head.own_classes, 0) | classifier.enrolment.counts

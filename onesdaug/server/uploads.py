@@ -60,7 +60,9 @@ class Uploads:
         """Return the content of one file. Any thread may call it."""
         with self._lock:
             self._spool.seek(image.start)
-            return io.BytesIO(self._spool.read(image.size))
+            file = io.BytesIO(self._spool.read(image.size))
+        file.name = image.name  # For messages.
+        return file
 
     async def receive(self, request: Request, place: Place) -> None:
         """Read a request's body. Raise `HTTPException` unless it is a form or an image."""

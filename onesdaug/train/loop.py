@@ -1,23 +1,26 @@
-"""The training loop of `train` and `distill`. It validates each epoch, and can be resumed."""
+"""The training loop of `train`, `adapt` and `distill`, and epochs of it that can be resumed."""
 
 from __future__ import annotations
 
+import logging
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import nn
 
+from onesdaug import progress
 from onesdaug.engines.torch_build import why_torch_misses_gpu
 from onesdaug.errors import BackendError, NumericalError
-from onesdaug.progress import SILENT, Progress
 from onesdaug.train.pretraining.batches import Batches, step_seed
 from onesdaug.train.runs import PhasePosition, TrainingRun
 
+log = logging.getLogger(__name__)
 SAVE_SECONDS = 60.0
 
 
@@ -58,7 +61,7 @@ class Trainable(nn.Module, ABC):
         return False
 
 
-def choose_device(device: str, progress: Progress = SILENT) -> torch.device:
+def choose_device(device: str) -> torch.device:
     """Return the device to train on. With `auto`, warn if there is a GPU that torch cannot use."""
     if device == "cpu" or torch.cuda.is_available():
         return torch.device("cpu" if device == "cpu" else "cuda")
@@ -67,8 +70,40 @@ def choose_device(device: str, progress: Progress = SILENT) -> torch.device:
         cause = cause or f"torch {torch.__version__} finds no GPU. Check nvidia-smi."
         raise BackendError(f"{cause} Or use --device cpu.")
     if cause:
-        progress.warn(f"This runs on the CPU. {cause}")
+        log.warning(f"This runs on the CPU. {cause}")
     return torch.device("cpu")
+
+
+@contextmanager
+def explaining_gpu_memory(remedy: str = "lower the batch size") -> Iterator[None]:
+    """Turn torch's error for a full GPU into one with a remedy."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise BackendError(
+            f"The GPU ran out of memory. Close other programs that use it, or {remedy}."
+        ) from error
+
+
+def descend(
+    optimizer: torch.optim.Optimizer,
+    losses: Iterable[Mapping[str, torch.Tensor]],
+    activity: str,
+    steps: range,
+    remedy: str,
+) -> Iterator[dict[str, float]]:
+    """Take a step on each of `losses`, which are computed lazily, and yield its terms by name."""
+    for step, terms in zip(steps, losses, strict=True):
+        progress.update(activity, step, steps.stop)
+        optimizer.zero_grad()
+        torch.stack(list(terms.values())).sum().backward()
+        optimizer.step()
+        values = {name: term.item() for name, term in terms.items()}
+        if not math.isfinite(sum(values.values())):
+            raise NumericalError(
+                f"The loss is not finite at step {step + 1} ({activity}). {remedy}"
+            )
+        yield values
 
 
 @dataclass(frozen=True)
@@ -77,7 +112,6 @@ class Trainer:
 
     run: TrainingRun
     device: torch.device
-    progress: Progress
 
     def finish(self, phase: Trainable) -> PhasePosition:
         """Run the phase's remaining epochs, and return its history."""
@@ -88,18 +122,15 @@ class Trainer:
             phase.load_state_dict(at.weights)
             optimizer.load_state_dict(at.optimizer)
             if at.epoch < phase.epochs:
-                self.progress.note(f"{phase.name}: resuming epoch {at.epoch + 1} at step {at.step}")
+                log.info(f"{phase.name}: resuming epoch {at.epoch + 1} at step {at.step}")
         elif phase.validates_start:
             self._validate(phase, at, {})
         while at.epoch < phase.epochs:
-            try:
-                with torch.backends.cudnn.flags(enabled=True, benchmark=True):
-                    self._epoch(phase, optimizer, at)
-            except torch.OutOfMemoryError as error:
-                raise BackendError(
-                    "The GPU ran out of memory. Close other programs that use it, or start a new "
-                    f"run with {phase.size_options}."
-                ) from error
+            with (
+                explaining_gpu_memory(f"start a new run with {phase.size_options}"),
+                torch.backends.cudnn.flags(enabled=True, benchmark=True),
+            ):
+                self._epoch(phase, optimizer, at)
         return at
 
     def _epoch(self, phase: Trainable, optimizer: torch.optim.Optimizer, at: PhasePosition) -> None:
@@ -110,24 +141,21 @@ class Trainer:
 
         batches, saved = phase.batches(at.epoch), time.monotonic()
         steps, activity = len(batches.groups), f"{phase.name}: epoch {at.epoch + 1}/{phase.epochs}"
+        remedy = f"The saved weights are kept. Start a new run with a lower {phase.rate_options}."
+
+        def losses() -> Iterator[dict[str, torch.Tensor]]:
+            for batch in batches.read(self.device, at.step):
+                done = at.epoch * steps + at.step
+                torch.manual_seed(step_seed(phase.seed, done))  # For dropout.
+                phase.before_step(done)
+                rates = phase.rates(done / steps)
+                for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                    group["lr"] = rate
+                yield {"loss": phase(*batch)}
+
         phase.train()
-        for batch in batches.read(self.device, at.step):
-            self.progress.update(activity, at.step, steps)
-            done = at.epoch * steps + at.step
-            torch.manual_seed(step_seed(phase.seed, done))  # For dropout.
-            phase.before_step(done)
-            for group, rate in zip(optimizer.param_groups, phase.rates(done / steps), strict=True):
-                group["lr"] = rate
-            loss = phase(*batch)
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            at.step, at.loss = at.step + 1, at.loss + loss.item()
-            if not math.isfinite(at.loss):
-                raise NumericalError(
-                    f"The loss is not finite ({activity}). The saved weights are kept. Start "
-                    f"a new run with a lower {phase.rate_options}."
-                )
+        for terms in descend(optimizer, losses(), activity, range(at.step, steps), remedy):
+            at.step, at.loss = at.step + 1, at.loss + terms["loss"]
             if time.monotonic() - saved > SAVE_SECONDS:
                 saved = save()
         mean = at.loss / steps
@@ -136,12 +164,12 @@ class Trainer:
         save()
 
     def _validate(self, phase: Trainable, at: PhasePosition, found: dict[str, float]) -> None:
-        self.progress.update(f"{phase.name}: validating")
+        progress.update(f"{phase.name}: validating")
         accuracy = phase.eval().validate(self.device)
         at.history.append({"epoch": at.epoch, **found, "accuracy": accuracy})
         improved = at.best is at.history[-1] and phase.keep_best(self.run.folder)
         loss = f"loss {found['loss']:.3f}, " if found else ""
-        self.progress.note(
+        log.info(
             f"{phase.name}, epoch {at.epoch}/{phase.epochs}: {loss}{phase.measure} {accuracy:.2f}%"
             + (" (best, saved)" if improved else "")
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,14 +18,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
+from onesdaug import progress
 from onesdaug.errors import InputError
 from onesdaug.files import write_atomically
 from onesdaug.models import layouts
 from onesdaug.models.adapter import IpAdapter, cross_attention_layers
 from onesdaug.models.architectures import POCKET, seeded
-from onesdaug.progress import SILENT, Progress
 from onesdaug.train import fashion
 
+log = logging.getLogger(__name__)
 ENCODER_CONFIG: dict[str, Any] = {
     "architecture": "test_resnet",
     "num_classes": len(fashion.SEEN),
@@ -49,7 +51,6 @@ class _Trainer:
 
     checkpoints: Path
     effort: float
-    progress: Progress
 
     def fit(
         self, name: str, model: nn.Module, loss: Callable[[], Tensor], steps: int, rate: float
@@ -59,14 +60,14 @@ class _Trainer:
         checkpoint = self.checkpoints / f"{name}-{steps}.pt"
         if checkpoint.exists():
             model.load_state_dict(torch.load(checkpoint, weights_only=True))
-            self.progress.note(f"{name}: already trained")
+            log.info(f"{name}: already trained")
         else:
             with seeded(0):
                 last = self._optimise(name, model, loss, steps, rate)
             saved = io.BytesIO()
             torch.save(model.state_dict(), saved)
             write_atomically(checkpoint, saved.getvalue())
-            self.progress.note(f"{name}: {steps} steps, loss {last:.4f}")
+            log.info(f"{name}: {steps} steps, loss {last:.4f}")
         model.eval().requires_grad_(False)
 
     def _optimise(
@@ -76,7 +77,7 @@ class _Trainer:
         history = []
         model.train()
         for step in range(steps):
-            self.progress.update(f"training the {name}", step, steps)
+            progress.update(f"training the {name}", step, steps)
             warm_up = min(1.0, (step + 1) / 100)
             optimiser.param_groups[0]["lr"] = rate * warm_up * (1 - step / steps)
             optimiser.zero_grad()
@@ -88,18 +89,12 @@ class _Trainer:
         return float(np.mean(history[-100:]))
 
 
-def train_pocket(
-    grey: np.ndarray,
-    labels: np.ndarray,
-    out: Path,
-    effort: float = 1.0,
-    progress: Progress = SILENT,
-) -> Path:
+def train_pocket(grey: np.ndarray, labels: np.ndarray, out: Path, effort: float = 1.0) -> Path:
     """Train every network on (n, 28, 28) images, and return the path of their recipe.
 
     `effort` scales the number of steps.
     """
-    trainer = _Trainer(out / "checkpoints", effort, progress)
+    trainer = _Trainer(out / "checkpoints", effort)
     if out.exists() and any(out.iterdir()) and not trainer.checkpoints.is_dir():
         raise InputError(f"{out} holds other files. Give --out a new or empty folder.")
     resized = [

@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 import onesdaug
 from onesdaug import Augmenter, Classifier, InputError, OnesdaugError
 from onesdaug.bundle.settings import Settings
-from onesdaug.cli import settings as cli_settings
+from onesdaug.cli import groups
 from tests.support.commands import assert_same_scores, run
 from tests.support.datasets import GARMENTS
 from tests.support.pictures import garment, view
@@ -139,7 +139,7 @@ def test_an_error_names_the_argument_and_no_flag(bundle, cpu_bundle, call, words
 def test_every_setting_is_a_parameter_and_a_flag(bundle):
     others = {"bundle", "threshold", "accept", "bit_depth"}
     assert Classifier(bundle).get_params().keys() == {*Settings.model_fields, *others}
-    assert cli_settings._OPTIONS.keys() == Settings.model_fields.keys()
+    assert groups.SETTINGS.keys() == Settings.model_fields.keys()
 
 
 def test_threads_with_different_settings_get_their_own_results(bundle, fitted, queries):

@@ -29,7 +29,7 @@ def same():
 
 in_child(lambda: "idle")
 in_child(same)
-with bundle._turn():
+with bundle._chain.turn():
     in_child(same)
 print(same())
 """

@@ -8,8 +8,8 @@ import pytest
 
 import onesdaug
 from onesdaug import Augmenter, Classifier, InputError
+from onesdaug.classifier.enrolment import Enrolment
 from onesdaug.errors import InputWarning
-from onesdaug.fewshot.enrolment import Enrolment
 from tests.support.pictures import garment
 
 

@@ -20,9 +20,9 @@ def jobs(monkeypatch):
     """Jobs run in this process, which has already imported torch."""
     given = []
 
-    def here(job, progress, python=None):
+    def here(job, python=None):
         given.append(job)
-        return worker.run_here(job, progress)
+        return worker.run_here(job)
 
     monkeypatch.setattr(worker, "run_apart", here)
     return given
@@ -52,7 +52,7 @@ def test_the_pipeline_through_openvino_makes_the_same_picture(cpu_bundle, jobs):
 
 
 def test_at_noise_0_the_peers_make_the_same_picture_with_no_unet(cpu_bundle, jobs, monkeypatch):
-    monkeypatch.delattr("diffusers.UNet2DConditionModel.__init__")
+    monkeypatch.delattr("diffusers.UNet2DConditionModel.forward")
     options = ("--against", "diffusers", "openvino", "--repeats", 1, "--batch-size", 1, "--json")
     found = run("bench", "--bundle", cpu_bundle.folder, "--noise", 0, *options).json()
     ours, theirs, stock = found["rows"]

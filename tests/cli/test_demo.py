@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 import onesdaug
+from onesdaug.bundle.pocket import ARCHIVE, unpack_pocket_bundle
 from onesdaug.inputs.samples import write_episode
-from onesdaug.workflows.demo import ARCHIVE, unpack_pocket_bundle
 from tests.support.commands import run, run_without_torch_or_network
 from tests.support.pictures import features, mixed_images
 

@@ -100,3 +100,10 @@ def test_a_bundle_with_no_generator_does_not_speak_of_one(edge_bundle, copy_of, 
     ):
         shown = run(*line, "--bundle", bundle.folder).succeeded()
         assert not re.search(r"noise|paper|view", shown.out + shown.err, re.IGNORECASE), line
+
+
+def test_the_help_imports_no_slow_library():
+    script = "import sys, onesdaug.cli.main; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "typer" in imported
+    assert {"numpy", "pydantic", "PIL", "jinja2", "torch"} & set(imported) == set()

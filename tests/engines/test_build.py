@@ -12,7 +12,6 @@ from onesdaug.engines import build, tensorrt
 from onesdaug.engines.cards import RTX_CARDS
 from onesdaug.errors import BackendError, InputError
 from onesdaug.installation import install_command
-from onesdaug.progress import SILENT
 from tests.support.builder import builder_log
 from tests.support.commands import run, run_without_torch_or_network
 
@@ -111,9 +110,7 @@ def test_a_precision_that_the_card_lacks_is_refused(export_plain, samples):
 def test_fp32_products_are_not_built_for_turing(cpu_bundle, copy_of, builder):
     bundle = copy_of(cpu_bundle)
     with pytest.raises(InputError, match=r"Turing.*the condition graph.*--target cuda"):
-        build._engine(
-            bundle, bundle.manifest.graphs["condition"], build.find_builder(card="sm75"), SILENT
-        )
+        build._engine(bundle, bundle.manifest.graphs["condition"], build.find_builder(card="sm75"))
 
 
 def test_a_new_prompt_builds_no_engine(trt_bundle, copy_of):
@@ -150,7 +147,7 @@ def test_a_builder_crash_is_reported_and_loses_nothing(trt_bundle, copy_of, monk
     )
     # Another version of TensorRT must not be given the stored engines.
     monkeypatch.setattr(
-        "onesdaug.workflows.export.find_builder",
+        "onesdaug.engines.build.find_builder",
         lambda *_: build.Builder("tensorrt_rtx", "9.9", None),
     )
     run("build", "--bundle", bundle.folder).failed(1, "signal 9", "encode graph", "last words")

@@ -91,5 +91,5 @@ class TestCudaNeverBecomesTheCpu:
     def test_when_real_work_is_placed_on_the_cpu(self, infer):
         cuda = ["CUDAExecutionProvider"]
         infer(cuda, cuda, ["Shape", "Conv"]).failed(
-            1, "would run Conv of condition.gpu.onnx on the CPU"
+            1, "would run Conv of encode.gpu.onnx on the CPU"
         )

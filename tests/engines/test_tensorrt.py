@@ -304,7 +304,7 @@ def test_engines_from_elsewhere_give_both_values_and_the_command(
 )
 def test_a_refusal_by_tensorrt_names_the_engine(bundle, trt, episode, call, phrase):
     trt.refuse = call
-    infer(episode, bundle).failed(1, phrase, "condition engine")
+    infer(episode, bundle).failed(1, phrase, "encode engine")
 
 
 def test_an_engine_of_another_graph_is_refused(bundle, trt, episode):

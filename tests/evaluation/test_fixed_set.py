@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +11,11 @@ from scipy.stats import binomtest
 from sklearn import metrics
 from sklearn.calibration import calibration_curve
 
-from onesdaug.evaluation.fixed_set import Outcome, figures_of
-from onesdaug.fewshot.enrolment import Enrolment
+from onesdaug.classifier.enrolment import Enrolment
+from onesdaug.evaluation.classes import ClassesTest
+from onesdaug.evaluation.fixed_set import figures_of
 from onesdaug.fewshot.head_fit import HeadFit
+from onesdaug.fewshot.result import Result
 from onesdaug.reports.mistakes import MistakesReport
 from tests.support.commands import run
 from tests.support.datasets import write_garments, write_samples
@@ -112,20 +115,15 @@ def test_ten_thousand_mistakes_fit_in_twenty_megabytes(edge_bundle, tmp_path):
     random, classes = np.random.default_rng(0), [f"{'long name ' * 9}{n}" for n in range(300)]
     noise = random.integers(0, 2, (128, 128, 1), np.uint8).repeat(3, 2) * 255
     report = MistakesReport(Enrolment.empty(edge_bundle, edge_bundle.settings()).header, None)
+    blank = Result("", 0, False, {}, 0, None, None, None, None, None, "", "", 0, 0)
     outcomes = [
-        Outcome(
-            Path(f"{'folder/' * 20}{n}.jpg"),
-            *random.choice(classes, 2),
-            random.random(),
-            0,
-            False,
-            None,
-        )
-        for n in range(10_000)
+        (truth, replace(blank, best_label=best, confidence=random.random(), image=image))
+        for image in (f"{'folder/' * 20}{n}.jpg" for n in range(10_000))
+        for truth, best in [random.choice(classes, 2)]
     ]
     for one in outcomes:
         report.add(one, noise)
     about = dict.fromkeys(("classes", "dataset", "backend", "precision"), "")
     figures = figures_of(outcomes, classes, "distance", None)
-    report.write(tmp_path / "r.html", figures, about, HeadFit(), [], edge_bundle)
+    report.write(tmp_path / "r.html", ClassesTest(about, HeadFit(), figures, []), edge_bundle)
     assert 10e6 < (tmp_path / "r.html").stat().st_size < 20e6

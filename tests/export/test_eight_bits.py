@@ -11,7 +11,6 @@ from onesdaug.bundle import Bundle
 from onesdaug.export.precision import comparison, mixing, quantise
 from onesdaug.export.precision.recording import record_runs
 from onesdaug.export.precision.samples import find_samples
-from onesdaug.progress import SILENT
 from onesdaug.runtime.chain import Chain
 from tests.support.builder import builder_log, operations, share_in_8_bits
 from tests.support.commands import QUICK, run, run_without_torch_or_network
@@ -99,9 +98,9 @@ def test_the_ranges_come_from_several_noise_levels_on_both_branches(lever_bundle
     found = find_samples(samples, large=False, random_weights=False)
     assert (len(found.for_ranges), len(found.held_out)) == (17, 5)
     assert {s.identity for s in found.for_ranges}.isdisjoint(s.identity for s in found.held_out)
-    for runs in record_runs(lever_bundle, found, SILENT):
+    for runs in record_runs(lever_bundle, found):
         assert runs.keys() == lever_bundle.manifest.graphs.keys()
-        assert len({tuple(one["mix"]) for one in runs["perturb"]}) == 4
+        assert len({tuple(one["mix"]) for one in runs["perturb"]}) == 5
         assert {tuple(one["conditioned"]) for one in runs["denoise"]} == {(0, 1)}
 
 

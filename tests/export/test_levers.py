@@ -141,7 +141,7 @@ def test_batches_torch_and_tensorrt_give_the_same(lever_bundle, copy_of, request
 
 @pytest.mark.parametrize("flags", [ALL, {"sampler": "lcm", "steps": 2, "guidance": 1}])
 def test_the_bench_has_the_papers_chain_and_the_same_levers(lever_bundle, monkeypatch, flags):
-    monkeypatch.setattr(worker, "run_apart", lambda job, log, _: worker.run_here(job, log))
+    monkeypatch.setattr(worker, "run_apart", lambda job, _: worker.run_here(job))
     options = [word for n, v in flags.items() for word in (f"--{n.replace('_', '-')}", v)]
     options += ["--noise", 0.7, "--repeats", 1, "--batch-size", 2, "--bundle", lever_bundle.folder]
     found = run("bench", *options, "--json", "--against", "diffusers", "diffusers-levers").json()

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from onesdaug.bundle import Bundle
 from onesdaug.export import graphs, pipeline, writing
-from onesdaug.inputs.options import DEFAULTS
+from onesdaug.inputs.reader import DEFAULT_READER
 from onesdaug.models.architectures import POCKET as SIZES
 from tests.support.commands import command, run
 from tests.support.pictures import POCKET, features, garment
@@ -171,7 +171,7 @@ def test_random_weights_need_no_download_and_infer_refuses_them(tmp_path, episod
 
 def test_samples_of_any_number_and_depth_are_taken(samples):
     assert len(list(samples.rglob("*.png"))) > 16
-    assert len(pipeline._samples(samples, DEFAULTS)) == 2 + 16
+    assert len(pipeline._samples(samples, DEFAULT_READER)) == 2 + 16
 
 
 def test_a_unet_that_predicts_velocity_is_refused_though_nothing_says_so(

@@ -112,6 +112,10 @@ def parts_of(network, x):
     return ranges.fp32_parts
 
 
+STALE = torch.full((1, 1, 4, 4), 1e9)
+"""Memory that an uninitialised tensor is given."""
+
+
 def huge_variance():
     norm = nn.BatchNorm2d(1)
     norm.running_var.fill_(1e6)
@@ -129,8 +133,9 @@ def huge_variance():
         (Step(torch.tanh, Step(lambda x: x * 1e4)), ("network.0",)),
         (Step(lambda x: x * 1e4), (half.WHOLE_GRAPH,)),
         (huge_variance(), ("network.0",)),
+        (Step(lambda x: torch.empty(x.shape, out=STALE).zero_() + x), ()),
     ],
-    ids=["none", "inside", "in place", "scores", "mask", "between", "escapes", "buffer"],
+    ids=["none", "inside", "in place", "scores", "mask", "between", "escapes", "buffer", "unset"],
 )
 def test_the_smallest_module_that_contains_an_overflow_is_chosen(layer, expected):
     assert parts_of(nn.Sequential(layer), torch.full((1, 1, 4, 4), 100.0)) == expected

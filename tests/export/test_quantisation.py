@@ -12,7 +12,6 @@ from onesdaug.export.precision.layers import find_layers
 from onesdaug.export.precision.mixing import LayerGroup, Mixer
 from onesdaug.export.precision.ranges import measure_ranges
 from onesdaug.export.precision.schemes import scheme_for
-from onesdaug.progress import SILENT
 from tests.support.pictures import relative
 
 RANDOM = np.random.default_rng(0)
@@ -34,9 +33,7 @@ def linear_layer(folder, weight=WEIGHT):
 def quantised(folder, inputs, weight=WEIGHT, target="cpu", precision="int8"):
     """The layer's output for the last of `inputs`, with ranges from the others."""
     runs, scheme = [{"x": x} for x in inputs[:-1]], scheme_for(target, precision)
-    mixer = Mixer.prepare(
-        linear_layer(folder, weight), folder, runs, scheme, ir.DataType.FLOAT, SILENT
-    )
+    mixer = Mixer.prepare(linear_layer(folder, weight), folder, runs, scheme, ir.DataType.FLOAT)
     ir.save(mixer.model(mixer.choices), folder / "mixed.onnx")
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.disable_quant_qdq", str(int(target == "trt")))

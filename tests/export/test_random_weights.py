@@ -12,7 +12,6 @@ from onesdaug.bundle.random_weights import graphs_of
 from onesdaug.bundle.recipe import load_recipe
 from onesdaug.export.precision.recording import record_runs
 from onesdaug.export.precision.samples import find_samples
-from onesdaug.progress import SILENT
 from onesdaug.runtime.chain import Chain
 from tests.support.commands import run
 from tests.support.pictures import POCKET, features, garment
@@ -49,7 +48,7 @@ def test_only_the_models_that_are_not_named_are_random(options, expected, tmp_pa
 
     monkeypatch.chdir(tmp_path)
     (tmp_path / "own.toml").write_text('[adapter]\nmodel = "h94/IP-Adapter"')
-    monkeypatch.setattr("onesdaug.workflows.export.export_bundle", export_bundle)
+    monkeypatch.setattr("onesdaug.export.job.export_bundle", export_bundle)
     run("export", "--target", "cpu", "--random-weights", *options.split()).failed(2, "far enough")
     assert sorted(asked) == sorted(expected.split())
 
@@ -123,7 +122,7 @@ def test_each_report_names_the_random_graphs(random_unet, support, line):
 
 def test_the_decoders_ranges_never_come_from_a_random_unet(random_unet):
     samples = find_samples(None, large=False, random_weights=True)
-    runs, _ = record_runs(random_unet, samples, SILENT)
+    runs, _ = record_runs(random_unet, samples)
     assert runs["denoise"]
     assert [one["mix"].tolist() for one in runs["perturb"]] == [[1, 0]] * 2
     assert len(runs["decode"]) == 2

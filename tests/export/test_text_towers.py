@@ -6,12 +6,11 @@ from PIL import Image, ImageOps
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.manifest import Preprocessing
 from onesdaug.bundle.recipe import EncoderRecipe, load_recipe
-from onesdaug.fewshot.names import encode_names, words_of
 from onesdaug.inputs.images import fit
 from onesdaug.models.text_towers import find_text_tower
 from onesdaug.runtime.chain import Chain
+from onesdaug.runtime.text import words_of
 from onesdaug.runtime.views import source_of
-from tests.models.published import Heard
 from tests.support.commands import run
 from tests.support.pictures import garment
 from tests.support.text_models import LENGTH, write_text_model
@@ -33,7 +32,7 @@ def transformers_vectors(model, tokenizer):
 @pytest.mark.parametrize("backend", ["cpu", "openvino", "torch"])
 def test_siglips_names_have_the_vectors_of_transformers(edge_bundle, tmp_path, backend):
     with Chain(edge_bundle, backend) as chain:
-        found = encode_names(chain, list(NAMES))
+        found = chain.text_encoder.encode_names(list(NAMES))
     expected = transformers_vectors(*write_text_model("Siglip", tmp_path))
     assert found == pytest.approx(expected, abs=0.03 if backend == "openvino" else 1e-4)
 
@@ -46,13 +45,13 @@ def test_clip_exports_in_half_precision_with_engines_and_pads_the_whole_image(tm
     bundle = Bundle.open(tmp_path / "bundle")
     assert set(bundle.manifest.engines) == {"encode", "text"}
     with Chain(bundle, "torch") as chain:
-        assert encode_names(chain, list(NAMES)) == pytest.approx(expected, abs=0.01)
+        assert chain.text_encoder.encode_names(list(NAMES)) == pytest.approx(expected, abs=0.01)
 
 
-def test_a_checkpoint_without_its_tokenizer_says_that_names_will_not_be_used(tmp_path):
+def test_a_checkpoint_without_its_tokenizer_says_that_names_will_not_be_used(heard, tmp_path):
     write_text_model("Siglip", tmp_path)
     (tmp_path / "tokenizer.json").unlink()
-    assert find_text_tower(EncoderRecipe(model=str(tmp_path)), heard := Heard()) is None
+    assert find_text_tower(EncoderRecipe(model=str(tmp_path))) is None
     assert "class names will not be used" in heard.warnings[0]
 
 
@@ -73,9 +72,10 @@ def test_squashing_and_padding_are_pillows_for_the_encoder_and_for_views(size):
         assert np.array_equal(source_of(image, recipe).pixels, expected)
 
 
-def test_a_crop_that_discards_much_is_warned_of_once(cpu_bundle, edge_bundle):
+def test_a_crop_that_discards_much_is_warned_of_once(heard, cpu_bundle, edge_bundle):
     images = [Image.new("RGB", (90, 30))] * 70
     for bundle, count in ((cpu_bundle, 1), (edge_bundle, 0)):
-        with Chain(bundle, progress=(heard := Heard())) as chain:
+        heard.clear()
+        with Chain(bundle) as chain:
             list(chain.embed(images, bundle.settings(views=0)))
         assert ["discards 67%" in one for one in heard.warnings] == [True] * count

@@ -11,7 +11,6 @@ from onesdaug.export.store import GraphStore
 from onesdaug.export.tiling import Tiling
 from onesdaug.export.writing import write_case
 from onesdaug.models.lookup import find_models
-from onesdaug.progress import SILENT
 from tests.support.commands import run
 from tests.support.pictures import POCKET, relative
 
@@ -33,11 +32,11 @@ def test_tiles_are_those_of_diffusers(side):
 
 def test_a_tiled_decoder_exports_with_its_weights_once(cpu_bundle, tmp_path):
     recipe = load_recipe("pocket").replace(generator={"size": 48, "tiled_vae": True})
-    diffusion = find_models(recipe, SILENT).generator.diffusion
+    diffusion = find_models(recipe).generator.diffusion
     latents = {"clean": np.random.default_rng(0).standard_normal((2, 4, 12, 12), np.float32)}
     case = reference_cases.decode(diffusion, latents, 48, Preprocessing(resize=32, crop=32))
     assert case.graph.tiling.pixels == 32
-    store = GraphStore(tmp_path, "fp32", frozenset(), "", SILENT, fp32_advice)
+    store = GraphStore(tmp_path, "fp32", frozenset(), "", fp32_advice)
     graph = store.graph("decode", "", 2, lambda request: write_case(case, request, transposed=True))
     assert graph.error < 1e-3
     assert graph.weights.size < 1.1 * cpu_bundle.manifest.graphs["decode"].weights.size

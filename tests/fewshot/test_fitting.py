@@ -13,9 +13,8 @@ from onesdaug.fewshot.heads.logistic import LogisticHead
 from onesdaug.fewshot.heads.prototype import PrototypeHead
 from onesdaug.fewshot.predictor import Predictor
 from onesdaug.fewshot.support import NamedExamples
-from onesdaug.fewshot.unlabelled import sample_pool
 from onesdaug.fewshot.vectors import unit
-from onesdaug.runtime.chain import Embedding
+from onesdaug.inputs.sampling import sample_pool
 
 SETTINGS = load_recipe("edge").defaults
 CENTRES = np.random.default_rng(0).normal(size=(30, 48))
@@ -32,7 +31,7 @@ def draw(classes, count, noise, seed):
 
 def answers(support, test, head=None, **changes):
     predictor = Predictor(head or AutoHead(), SETTINGS.replace(**changes), support)
-    return list(predictor.answers([Embedding(one, []) for one in test.features]))
+    return list(predictor.results(test.features))
 
 
 def accuracy(found, test):
@@ -40,7 +39,7 @@ def accuracy(found, test):
 
 
 def confidence(found):
-    return np.mean([one.scores[one.label] for one in found])
+    return np.mean([one.confidence for one in found])
 
 
 @pytest.mark.parametrize(
@@ -68,7 +67,7 @@ def test_validation_images_fit_the_confidence_to_harder_photos():
 def test_a_fitted_threshold_accepts_its_share_and_refuses_strangers(head, share):
     support = replace(draw(range(10), 40, 0.7, 1), accept=share)
     known, strangers = (
-        np.mean([not one.is_unknown(None) for one in answers(support, test, head)])
+        np.mean([not one.unknown for one in answers(support, test, head)])
         for test in (draw(range(10), 100, 0.7, 2), draw(range(10, 30), 20, 0.7, 3))
     )
     assert share <= known < min(share + 0.1, 1)

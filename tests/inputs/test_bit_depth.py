@@ -10,6 +10,7 @@ from PIL import Image
 
 from onesdaug.errors import InputError, InputWarning
 from onesdaug.inputs.decoding import ImageFile, as_image, decode
+from onesdaug.inputs.reader import Reader
 from tests.inputs.test_decoding import GREY, RGB, saved
 from tests.support.pictures import png
 
@@ -90,7 +91,7 @@ def test_an_array_takes_a_bit_depth_and_8_bit_images_ignore_it():
     assert np.array_equal(read(saved(RGB, "PNG"), 12), RGB)
     assert np.array_equal(read(tiff(widened(GREY, 32, np.uint32)), 32), GREY.convert("RGB"))
     with pytest.raises(InputError, match="from 8 to 32"):
-        as_image(RGB, 7)
+        Reader(7)
 
 
 def test_a_header_that_gives_the_depth_is_believed():

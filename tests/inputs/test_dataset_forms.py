@@ -10,23 +10,11 @@ import pytest
 from onesdaug.errors import InputError
 from onesdaug.inputs.datasets import load_dataset
 from onesdaug.inputs.folders import walk
-from onesdaug.inputs.options import ReadOptions
-from onesdaug.progress import Progress
+from onesdaug.inputs.reader import Reader
 from tests.inputs.test_datasets import names, touch
 
 EXPECTED = {"banana": ["a.jpg", "b.jpg"], "leek": ["d.jpg"], "lime": ["c.jpg"]}
 PAIRS = [("a.jpg", "banana"), ("b.jpg", "banana"), ("c.jpg", "lime"), ("d.jpg", "leek")]
-
-
-class Told(Progress):
-    def __init__(self):
-        self.notes, self.warnings = "", ""
-
-    def note(self, message):
-        self.notes += message
-
-    def warn(self, message):
-        self.warnings += message
 
 
 def listed(header, row):
@@ -46,13 +34,13 @@ def listed(header, row):
 
 
 @pytest.fixture
-def read(tmp_path):
+def read(heard, tmp_path):
     touch(tmp_path, *(name for name, _ in PAIRS))
 
     def call(text, **how):
         (tmp_path / "set.csv").write_bytes(text.encode() if isinstance(text, str) else text)
-        call.told = Told()
-        return names(load_dataset(tmp_path / "set.csv", None, ReadOptions(**how), call.told))
+        heard.clear()
+        return names(load_dataset(tmp_path / "set.csv", None, Reader(**how)))
 
     return call
 
@@ -82,9 +70,9 @@ def read(tmp_path):
         ("", "{stem},{label}"),
     ],
 )
-def test_a_list_with_one_sensible_reading_gets_it(read, header, row):
+def test_a_list_with_one_sensible_reading_gets_it(heard, read, header, row):
     assert read(listed(header, row)) == EXPECTED
-    assert not read.told.warnings
+    assert not heard.warnings
 
 
 @pytest.mark.parametrize(
@@ -110,15 +98,15 @@ def test_a_list_with_several_readings_is_refused_with_the_candidates(read, text,
         read(text)
 
 
-def test_options_choose_the_columns_and_the_rest_are_reported(read):
+def test_options_choose_the_columns_and_the_rest_are_reported(heard, read):
     text = listed("mask,photo,shop,kind", "{stem}.png,{name},x,{label}")
     assert read(text, file_column="Photo", label_column="4") == EXPECTED
-    assert "4 images in 3 classes, named by column 'kind': banana (2)," in read.told.notes
-    assert "Passed over columns: 'mask' and 1 more." in read.told.notes
+    assert "4 images in 3 classes, named by column 'kind': banana (2)," in "".join(heard.notes)
+    assert "Passed over columns: 'mask' and 1 more." in "".join(heard.notes)
     with pytest.raises(InputError, match=r"no single column 'knid'.*'kind'"):
         read(text, file_column="photo", label_column="knid")
     assert read(listed("", "{name},{label},7")) == EXPECTED
-    assert "the second is taken for the label" in read.told.warnings
+    assert "the second is taken for the label" in "".join(heard.warnings)
 
 
 def test_no_row_is_lost_where_files_have_no_extension(read, tmp_path):
@@ -138,14 +126,14 @@ def test_spaces_may_be_inside_the_names_of_a_spaced_list(read, tmp_path):
     assert read("my photo.jpg red apple\na.jpg lime\n") == expected
 
 
-def test_classes_that_differ_only_in_spelling_are_named(read):
+def test_classes_that_differ_only_in_spelling_are_named(heard, read):
     assert len(read("a.jpg,banana\nb.jpg,BANANA\nc.jpg,1\nd.jpg,1.0")) == 4
-    assert "'BANANA' and 'banana'" in read.told.warnings
-    assert "'1' and '1.0'" in read.told.warnings
+    assert "'BANANA' and 'banana'" in "".join(heard.warnings)
+    assert "'1' and '1.0'" in "".join(heard.warnings)
     read("a.jpg,lime\nb.jpg,lime.\nc.jpg,leek\nd.jpg,\uff4c\uff45\uff45\uff4b")
-    assert read.told.warnings.count(" and ") == 2
+    assert "".join(heard.warnings).count(" and ") == 2
     read("a.jpg,1-11\nb.jpg,11-1\nc.jpg,-1\nd.jpg,1")
-    assert not read.told.warnings
+    assert not heard.warnings
 
 
 def test_a_list_saved_in_any_way_is_read_alike(read, tmp_path):
@@ -172,13 +160,13 @@ def test_a_list_saved_in_any_way_is_read_alike(read, tmp_path):
         ("train/banana", "train/lime", "train/leek"),
     ],
 )
-def test_classes_are_the_folders_that_hold_images_at_any_depth(tmp_path, folders):
+def test_classes_are_the_folders_that_hold_images_at_any_depth(heard, tmp_path, folders):
     place = dict(zip(("banana", "lime", "leek"), folders, strict=True))
     touch(tmp_path, "cover.png", "README", *(f"{place[label]}/{name}" for name, label in PAIRS))
-    told = Told()
-    assert names(load_dataset(tmp_path, progress=told)) == EXPECTED
-    assert f"images in no class's folder: {tmp_path / 'cover.png'}." in told.notes
-    assert f"files that are not images: {tmp_path / 'README'}." in told.notes
+    heard.clear()
+    assert names(load_dataset(tmp_path)) == EXPECTED
+    assert f"images in no class's folder: {tmp_path / 'cover.png'}." in "".join(heard.notes)
+    assert f"files that are not images: {tmp_path / 'README'}." in "".join(heard.notes)
 
 
 def test_a_class_may_have_the_name_of_a_split(tmp_path):
@@ -199,23 +187,24 @@ def test_a_class_may_have_the_name_of_a_split(tmp_path):
 )
 def test_options_choose_among_the_readings_of_a_tree(tmp_path, how, counts):
     touch(tmp_path, "apple/ripe/a.jpg", "apple/rotten/b.jpg", "pear/ripe/c.jpg")
-    found = load_dataset(tmp_path, None, ReadOptions(**how))
+    found = load_dataset(tmp_path, None, Reader(**how))
     assert {name: len(paths) for name, paths in found.classes.items()} == counts
 
 
-def test_masks_are_pointed_out_and_can_be_excluded(tmp_path):
+def test_masks_are_pointed_out_and_can_be_excluded(heard, tmp_path):
     touch(tmp_path, "a/Imgs/0.jpg", "a/Imgs/0.png", "b/Imgs/0.jpg", "b/Imgs/0_mask.png")
-    told = Told()
-    assert len(load_dataset(tmp_path, progress=told).paths) == 4
-    assert "share a stem" in told.warnings
-    assert "0.png (2 in all)" in told.warnings
-    told, how = Told(), ReadOptions(exclude=["*.png"])
-    found = load_dataset(tmp_path, None, how, told)
+    heard.clear()
+    assert len(load_dataset(tmp_path).paths) == 4
+    assert "share a stem" in "".join(heard.warnings)
+    assert "0.png (2 in all)" in "".join(heard.warnings)
+    heard.clear()
+    how = Reader(exclude=["*.png"])
+    found = load_dataset(tmp_path, None, how)
     assert names(found) == {"a": ["0.jpg"], "b": ["0.jpg"]}
-    assert not told.warnings
+    assert not heard.warnings
     assert list(walk(tmp_path, how)) == found.paths
     with pytest.raises(InputError, match="that --include and --exclude keep"):
-        load_dataset(tmp_path, None, ReadOptions(include=["*.tif"]))
+        load_dataset(tmp_path, None, Reader(include=["*.tif"]))
 
 
 def test_an_archive_a_spreadsheet_and_a_photo_are_told_apart(tmp_path):
@@ -227,4 +216,4 @@ def test_an_archive_a_spreadsheet_and_a_photo_are_told_apart(tmp_path):
     touch(tmp_path, "a.jpg")
     with pytest.raises(InputError, match="--label CLASS"):
         load_dataset(tmp_path / "a.jpg")
-    assert names(load_dataset(tmp_path / "a.jpg", None, ReadOptions(label="x"))) == {"x": ["a.jpg"]}
+    assert names(load_dataset(tmp_path / "a.jpg", None, Reader(label="x"))) == {"x": ["a.jpg"]}

@@ -63,3 +63,10 @@ def test_files_as_windows_saves_them(load, tmp_path, encoding):
 def test_a_fault_is_given_with_its_place(load, content, message):
     with pytest.raises(InputError, match=message):
         load(content)
+
+
+@pytest.mark.parametrize("typed", [r"x\1.png", r"x\new.png"])
+def test_a_backslash_that_is_not_doubled_is_named(tmp_path, typed):
+    (tmp_path / "e.json").write_text(f'{{"support": {{"1": "{typed}", "2": "y"}}, "query": "y"}}')
+    with pytest.raises(InputError, match="double each backslash"):
+        load_episode(tmp_path / "e.json")

@@ -1,8 +1,8 @@
 import pytest
 
 from onesdaug.errors import InputError
-from onesdaug.inputs import decoding, reading
-from onesdaug.progress import SILENT
+from onesdaug.inputs import decoding, read_ahead
+from onesdaug.inputs.reader import Reader
 from tests.support.commands import run
 
 
@@ -30,26 +30,20 @@ def test_each_command_decodes_an_image_once(
 
 @pytest.mark.parametrize(("room", "read_twice"), [(10**6, 0), (2500, 17), (0, 20)])
 def test_what_does_not_fit_is_read_again_in_order(monkeypatch, room, read_twice):
-    monkeypatch.setattr(reading, "KEPT_BYTES", room)
+    monkeypatch.setattr(read_ahead, "KEPT_BYTES", room)
     calls = []
 
     def read(number):
         calls.append(number)
         return bytes([number]) * 1000
 
-    with reading.read_beforehand(range(20), read, SILENT) as (count, results):
-        assert count == len(calls) == 20
-        assert [result[0] for result in results] == list(range(20))
+    count, results = read_ahead.read_ahead(range(20), read)
+    assert count == len(calls) == 20
+    assert [result[0] for result in results] == list(range(20))
     assert len(calls) == 20 + read_twice
 
 
-def test_the_first_bad_item_is_named_with_the_remedy():
-    def read(number):
-        if number > 4:
-            raise InputError(f"{number} is bad.")
-
-    with (
-        pytest.raises(InputError, match=r"^5 is bad\. Skip it\.$"),
-        reading.read_beforehand(range(20), read, SILENT, "Skip it."),
-    ):
-        pass
+def test_the_first_bad_file_is_named_with_the_remedy(queries, tmp_path):
+    paths = [*sorted(queries.iterdir()), *(tmp_path / f"{n}.png" for n in range(20))]
+    with pytest.raises(InputError, match=r"\b0\.png: No such file.* Skip it\.$"):
+        Reader(checks_first=True, remedy="Skip it.").stream(paths, lambda *_: None)

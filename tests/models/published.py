@@ -10,7 +10,6 @@ from safetensors.torch import load_file, save_file
 
 from onesdaug.bundle.recipe import load_recipe
 from onesdaug.models.lookup import find_models
-from onesdaug.progress import SILENT, Progress
 from tests.support.pictures import POCKET
 
 UNET = "unet/diffusion_pytorch_model.fp16.safetensors"
@@ -18,17 +17,6 @@ VAE = "vae/diffusion_pytorch_model.fp16.safetensors"
 TEXT = "text_encoder/model.fp16.safetensors"
 SCHEDULER = "scheduler/scheduler_config.json"
 ADAPTER = POCKET / "adapter/models/ip-adapter_sd15.safetensors"
-
-
-class Heard(Progress):
-    def __init__(self):
-        self.notes, self.warnings = [], []
-
-    def note(self, message):
-        self.notes.append(message)
-
-    def warn(self, message):
-        self.warnings.append(message)
 
 
 def serve_as_hub(monkeypatch, **folders):
@@ -46,12 +34,12 @@ def serve_as_hub(monkeypatch, **folders):
     return fetched
 
 
-def pocket_with(progress=SILENT, **models):
+def pocket_with(**models):
     changes = {
         role: given if isinstance(given, dict) else {"model": str(given)}
         for role, given in models.items()
     }
-    return find_models(load_recipe("pocket").replace(**changes), progress)
+    return find_models(load_recipe("pocket").replace(**changes))
 
 
 def copied(part, tmp_path):

@@ -14,7 +14,6 @@ from onesdaug.errors import InputError
 from onesdaug.export.tables import compute_tables
 from onesdaug.models.adapter import load_adapter
 from onesdaug.models.lookup import find_models
-from onesdaug.progress import SILENT
 from tests.support.commands import run
 from tests.support.oracle import diffusers_view, load_pipeline, our_view
 from tests.support.pictures import POCKET, garment, relative
@@ -80,7 +79,7 @@ def test_the_light_adapter_is_a_plain_one_in_a_nested_bin_file(models):
         adapter={"model": str(models.parent), "weights": "models/ip-adapter_sd15_light_v11.bin"}
     )
     plain, halved = (
-        compute_tables(find_models(r, SILENT).generator, r.generator, torch.float32)["blank_kv"]
+        compute_tables(find_models(r).generator, r.generator, torch.float32)["blank_kv"]
         for r in (pocket, light)
     )
     width = len(PLAIN["ip_adapter.1.to_k_ip.weight"])

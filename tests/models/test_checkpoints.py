@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from onesdaug.bundle import Bundle
+from onesdaug.classifier.classifier import head_of
 from onesdaug.errors import InputError
-from onesdaug.fewshot.heads import head_of
 from onesdaug.fewshot.heads.prototype import PrototypeHead
 from onesdaug.inputs.images import fit
 from onesdaug.models.checkpoints import load_checkpoint

@@ -8,7 +8,7 @@ import transformers as tf
 from onesdaug.bundle.recipe import EncoderRecipe
 from onesdaug.errors import InputError
 from onesdaug.models.encoders import find_encoder
-from tests.models.published import Heard, edit_json, edit_weights
+from tests.models.published import edit_json, edit_weights
 from tests.models.test_encoders import SMALL, clip, dinov2, saved
 from tests.models.test_onnx_encoders import STATISTICS, export, found_by, maps, written
 from tests.support.pictures import relative
@@ -42,11 +42,11 @@ def tower_of(family, kind):
         ("CLIP", "ForImageClassification"),
     ],
 )
-def test_siglip_and_clip_give_the_features_of_their_image_towers(tmp_path, family, kind):
-    model, pixels, heard = tower_of(family, kind), torch.randn(2, 3, 32, 32), Heard()
+def test_siglip_and_clip_give_the_features_of_their_image_towers(heard, tmp_path, family, kind):
+    model, pixels = tower_of(family, kind), torch.randn(2, 3, 32, 32)
     model.save_pretrained(tmp_path)
     tf.SiglipImageProcessorPil(**SQUARE).save_pretrained(tmp_path)
-    encoder = find_encoder(EncoderRecipe(model=str(tmp_path)), heard).load()
+    encoder = find_encoder(EncoderRecipe(model=str(tmp_path))).load()
     expected = getattr(model, "vision_model", model)(pixels).pooler_output
     torch.testing.assert_close(encoder.network(pixels), expected)
     assert heard.warnings == []
@@ -159,11 +159,11 @@ def classifier(tmp_path, ending):
     ],
 )
 def test_an_onnx_classifier_that_ends_in_probabilities_is_cut_before_its_head(
-    tmp_path, ending, name
+    heard, tmp_path, ending, name
 ):
-    path, heard = classifier(tmp_path, ending), Heard()
+    path = classifier(tmp_path, ending)
     recipe = EncoderRecipe(model=str(path), **STATED | {"crop": 16})
-    (taken,) = find_encoder(recipe, heard).load().model.graph.outputs
+    (taken,) = find_encoder(recipe).load().model.graph.outputs
     pooled = next(n for n in onnx.load(path).graph.node if n.op_type == "ReduceMean").output[0]
     assert taken.name == (pooled if name else "y")
     assert [pooled in note for note in heard.notes] == [True] * bool(name)

@@ -15,7 +15,6 @@ from onesdaug.files import file_digest, key_of
 from onesdaug.models.diffusion.schedules import find_scheduler
 from onesdaug.models.lookup import find_models
 from onesdaug.models.sources import ModelSource
-from onesdaug.progress import SILENT
 from tests.models.published import ADAPTER, SCHEDULER, copied, edit_json, pocket_with, serve_as_hub
 from tests.support.commands import run
 from tests.support.pictures import POCKET
@@ -72,7 +71,7 @@ def refused(tmp_path, monkeypatch):
     def check(message, **changes):
         served = {part: {"model": f"owner/{part}"} for part in ("generator", "upscaler", "encoder")}
         with pytest.raises(InputError, match=message):
-            find_models(load_recipe("paper").replace(**served | changes), SILENT)
+            find_models(load_recipe("paper").replace(**served | changes))
         assert [name for name in fetched if not name.endswith(".json")] == []
 
     return check

@@ -17,7 +17,6 @@ from onesdaug.models.architectures import FULL_SIZE
 from onesdaug.models.architectures import POCKET as POCKET_SIZE
 from onesdaug.models.lookup import find_models
 from onesdaug.models.pins import PINS
-from onesdaug.progress import SILENT
 from tests.support.pictures import POCKET
 
 ADAPTER = POCKET / "adapter" / "models" / "ip-adapter_sd15.safetensors"
@@ -88,7 +87,7 @@ def assert_same_weights(first, second):
 
 def test_the_paper_recipe_loads_from_the_hub_cache(hub_cache):
     recipe = load_recipe("paper").replace(generator={"prompt": "a coat"})
-    hub, local = find_models(recipe, SILENT), find_models(load_recipe("pocket"), SILENT)
+    hub, local = find_models(recipe), find_models(load_recipe("pocket"))
     assert_same_weights(*(models.generator.diffusion.vae.load() for models in (hub, local)))
     assert_same_weights(*(models.generator.upscaler.load().model for models in (hub, local)))
     assert_same_weights(*(models.encoder.load().network for models in (hub, local)))

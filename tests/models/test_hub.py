@@ -10,7 +10,6 @@ from onesdaug.errors import OnesdaugError
 from onesdaug.models.lookup import find_models
 from onesdaug.models.pins import PINS
 from onesdaug.models.sources import ModelSource
-from tests.models.published import Heard
 from tests.support.text_models import write_text_model
 
 SIGLIP = "google/siglip-base-patch16-224"
@@ -44,10 +43,10 @@ def test_every_model_of_a_built_in_recipe_is_pinned():
     assert {spec for recipe in recipes for spec in recipe.models.values()} == PINS.keys()
 
 
-def test_the_size_is_announced_before_the_pinned_revision_is_asked_for(hub):
+def test_the_size_is_announced_before_the_pinned_revision_is_asked_for(heard, hub):
     hub.failures["config.json"] = status(503)
     with pytest.raises(OnesdaugError):
-        find_models(load_recipe("paper"), heard := Heard())
+        find_models(load_recipe("paper"))
     assert "downloads about 4,862 MB" in heard.notes[0]
     assert hub.revisions == {PINS["timm/vit_small_patch16_224.augreg_in1k"].version}
 
@@ -55,10 +54,10 @@ def test_the_size_is_announced_before_the_pinned_revision_is_asked_for(hub):
 @pytest.mark.parametrize("failure", [status(503), status(429), status(403), TimeoutError("slow")])
 def test_edge_is_never_exported_without_the_names_that_the_hub_failed_to_give(hub, failure):
     write_text_model("Siglip", hub.folder)
-    assert find_models(load_recipe("edge"), Heard()).text_tower
+    assert find_models(load_recipe("edge")).text_tower
     hub.failures["tokenizer.json"] = failure
     with pytest.raises(OnesdaugError, match="Cannot download"):
-        find_models(load_recipe("edge"), Heard())
+        find_models(load_recipe("edge"))
 
 
 @pytest.mark.parametrize("ask", [ModelSource.first, ModelSource.has])

@@ -17,7 +17,6 @@ from onesdaug.models.architectures import FULL_SIZE, POCKET, compact_upscaler
 from onesdaug.models.lookup import find_models
 from onesdaug.models.lora import merge_lora
 from onesdaug.models.pins import PINS, Pin
-from onesdaug.progress import SILENT
 
 LAYER = "mid_block.attentions.0.transformer_blocks.0.attn1.to_q"
 SMALL = {"layers_per_block": 1, "mid_block_type": None}
@@ -101,6 +100,6 @@ def test_the_compact_upscaler_is_downloaded_once(tmp_path, monkeypatch):
 
 def test_fast_and_turbo_have_full_size_stand_ins():
     for name in ("fast", "turbo"):
-        models = find_models(load_recipe(name), SILENT, random=load_recipe(name).models).generator
+        models = find_models(load_recipe(name), random=load_recipe(name).models).generator
         networks = models.diffusion.vae.load(), models.upscaler.load().model
         assert [sum(p.numel() for p in n.parameters()) for n in networks] == [2_445_063, 1_213_296]

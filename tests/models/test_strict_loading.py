@@ -16,7 +16,6 @@ from tests.models.published import (
     TEXT,
     UNET,
     VAE,
-    Heard,
     assert_same_weights,
     copied,
     edit_json,
@@ -128,11 +127,11 @@ def test_a_timm_checkpoint_deeper_than_its_config_is_refused(tmp_path):
         find_encoder(EncoderRecipe(model=str(tmp_path))).load()
 
 
-def test_layers_that_transformers_passes_over_get_one_warning_and_a_head_none(tmp_path):
+def test_layers_that_transformers_passes_over_get_one_warning_and_a_head_none(heard, tmp_path):
     saved(vit_classifier, tmp_path / "vit")
-    adapter, heard = copied("adapter", tmp_path), Heard()
+    adapter = copied("adapter", tmp_path)
     edit_json(adapter / "models/image_encoder/config.json", num_hidden_layers=2)
-    models = pocket_with(heard, adapter=adapter, encoder=tmp_path / "vit")
+    models = pocket_with(adapter=adapter, encoder=tmp_path / "vit")
     for part in (models.encoder, *[models.generator.conditioner.image_encoder] * 2):
         part.load()
     (warning,) = heard.warnings
@@ -140,8 +139,10 @@ def test_layers_that_transformers_passes_over_get_one_warning_and_a_head_none(tm
 
 
 @pytest.mark.parametrize("form", ["safetensors", "bin", "shards", "hub"])
-def test_a_fine_tuned_unet_beside_an_older_fp16_file_is_the_one_loaded(tmp_path, monkeypatch, form):
-    folder, heard = copied("generator", tmp_path), Heard()
+def test_a_fine_tuned_unet_beside_an_older_fp16_file_is_the_one_loaded(
+    heard, tmp_path, monkeypatch, form
+):
+    folder = copied("generator", tmp_path)
     unet = UNet2DConditionModel.from_pretrained(folder / "unet", variant="fp16")
     unet.conv_out.bias.data += 0.01
     size = "2MB" if form == "shards" else "1GB"
@@ -150,7 +151,7 @@ def test_a_fine_tuned_unet_beside_an_older_fp16_file_is_the_one_loaded(tmp_path,
         file.rename(folder / "unet" / file.name)
     serve_as_hub(monkeypatch, tuned=folder)
     spec = "owner/tuned" if form == "hub" else str(folder)
-    found = GeneratorCheckpoint(spec, progress=heard).find().unet
+    found = GeneratorCheckpoint(spec).find().unet
     assert_same_weights(found.load(), UNet2DConditionModel.from_pretrained(folder / "unet"))
     assert "diffusion_pytorch_model.fp16.safetensors holds other weights" in heard.warnings[0]
     assert "diffusion_pytorch_model." in heard.notes[0]
@@ -158,13 +159,13 @@ def test_a_fine_tuned_unet_beside_an_older_fp16_file_is_the_one_loaded(tmp_path,
     assert found.digest != find_diffusion(str(POCKET / "generator")).unet.digest
 
 
-def test_an_fp16_file_of_the_same_weights_keeps_its_digest(tmp_path):
-    folder, heard = copied("generator", tmp_path), Heard()
+def test_an_fp16_file_of_the_same_weights_keeps_its_digest(heard, tmp_path):
+    folder = copied("generator", tmp_path)
     for name in (UNET, TEXT):
         finer = {k: v.float() * (1 + 1e-5) for k, v in load_file(folder / name).items()}
         finer[f"text_model.{min(finer)}"] = finer.pop(min(finer))
         save_file(finer, folder / name.replace(".fp16", ""))
-    found = GeneratorCheckpoint(str(folder), progress=heard).find()
+    found = GeneratorCheckpoint(str(folder)).find()
     files = [folder / "unet/config.json", folder / UNET]
     assert found.unet.digest == key_of([file_digest(file) for file in files])
     assert (heard.warnings, UNET in heard.notes[0]) == ([], True)

@@ -63,7 +63,7 @@ def test_a_fine_tuned_vae_makes_the_views(cpu_bundle, copy_of, tmp_path):
     vae.decoder.conv_out.bias.data += 10 / 127.5
     vae.save_pretrained(tmp_path / "brighter")
     options = ("--recipe", "pocket", "--vae", tmp_path / "brighter", "--bundle", bundle.folder)
-    run("export", "--target", "cpu", *options).succeeded()
+    assert "denoise: up to date" in run("export", "--target", "cpu", *options).succeeded().err
     before, after = (
         view(one, garment(), noise=0).astype(int)
         for one in (cpu_bundle, bundle.open(bundle.folder))

@@ -82,7 +82,7 @@ def test_the_file_is_standard_and_has_the_documented_interface(edge_bundle):
     Path("photos/coat").rename('photos/猫 "coat"')
     onesdaug("enroll photos --out c.zip").succeeded()
     found = onesdaug("pack c.zip --out out/m.onnx --samples new --threshold 0.5 --json").json()
-    assert [path.name for path in Path("out").iterdir()] == ["m.onnx"]
+    assert {path.name for path in Path("out").iterdir()} == {"m.onnx", "m.classes.json"}
     assert (found["size"], found["check"]["images"]) == (None, 8 + 14)
     onnx.checker.check_model("out/m.onnx", full_check=True)
     stored = onnx.load("out/m.onnx")

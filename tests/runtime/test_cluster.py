@@ -11,9 +11,9 @@ from onesdaug.evaluation.cache import open_cache
 from onesdaug.evaluation.variants import by_views
 from onesdaug.inputs.datasets import load_dataset
 from onesdaug.inputs.sampling import EpisodeShape
-from onesdaug.progress import SILENT
 from onesdaug.runtime import cluster
 from onesdaug.runtime.chain import Chain
+from onesdaug.runtime.shared import DeviceOptions
 
 
 def test_eval_equals_one_process_and_a_fatal_task_ends_the_run(
@@ -25,8 +25,7 @@ def test_eval_equals_one_process_and_a_fatal_task_ends_the_run(
     study = EvaluationPlan(load_dataset(support), EpisodeShape(5, 1, 1), rows, 20)
     with Chain(cpu_bundle) as chain, open_cache(tmp_path / "alone") as cache:
         expected = evaluate(study, chain, cache)
-    opening = cluster.ChainOptions(cpu_bundle, None, None, False)
-    with cluster.open_cluster(opening, "local", 2, SILENT) as workers:
+    with cluster.open_workers(cpu_bundle, DeviceOptions(ray="local", workers=2)) as workers:
         sockets = [one for child in Process().children(True) for one in child.net_connections()]
         listening = {
             one.laddr.ip.removeprefix("::ffff:") for one in sockets if one.status == "LISTEN"

@@ -4,8 +4,10 @@ from dataclasses import replace
 import pytest
 from fastapi.testclient import TestClient
 
-from onesdaug.fewshot.enrolment import Enrolment
-from onesdaug.runtime.chain import Chain
+from onesdaug.classifier import Classifier
+from onesdaug.classifier.enrolment import Enrolment
+from onesdaug.inputs.reader import Reader
+from onesdaug.runtime.shared import DeviceOptions, SharedChain
 from onesdaug.server.app import create_app
 from onesdaug.server.guard import RequestRules
 from onesdaug.server.service import Service
@@ -13,22 +15,23 @@ from onesdaug.server.service import Service
 
 @pytest.fixture(scope="module")
 def chain(cpu_bundle):
-    with Chain(cpu_bundle) as opened:
+    with SharedChain(cpu_bundle.folder, DeviceOptions()) as opened:
         yield opened
 
 
 @pytest.fixture
 def start(chain, enrolled, tmp_path):
-    def started(*, empty=False, plain=False, **rules):
+    def started(*, empty=False, plain=False, threshold=None, bit_depth=None, **rules):
         enrolment = Enrolment.load(enrolled)
         settings = enrolment.header.settings
         enrolment = Enrolment.empty(chain.bundle, settings) if empty else enrolment
         if plain:  # Without views, for tests that send many images.
             settings = settings.replace(views=0)
             enrolment = replace(
-                enrolment.changed(settings=settings), features=enrolment.features[:, :1]
+                enrolment.with_header(settings=settings), features=enrolment.features[:, :1]
             )
-        service = Service(chain, settings, enrolment, tmp_path / "classes.zip")
+        classifier = Classifier(chain, enrolment, settings, threshold, Reader(bit_depth))
+        service = Service(classifier, tmp_path / "classes.zip")
         stack.enter_context(closing(service))
         app = create_app(service, RequestRules(**rules))
         client = stack.enter_context(TestClient(app, "http://localhost"))

@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from onesdaug.fewshot.enrolment import Enrolment
-from onesdaug.fewshot.enrolment_file import EnrolledExample
+from onesdaug.classifier.enrolment import Enrolment
+from onesdaug.classifier.enrolment_file import EnrolledExample
+from onesdaug.inputs import decoding
 from onesdaug.runtime.chain import Chain
-from onesdaug.server import decoder
 from onesdaug.server.lanes import Lane, Rank
 from tests.support.datasets import GARMENTS
 from tests.support.pictures import png
@@ -75,7 +75,7 @@ def test_an_image_counts_as_the_memory_that_its_decoding_takes(start):
 
 
 def test_a_small_query_is_answered_while_a_large_image_is_decoded(start, queries, monkeypatch):
-    client, decode, begun, go = start(plain=True), decoder.decode, [], threading.Event()
+    client, decode, begun, go = start(plain=True), decoding.decode, [], threading.Event()
 
     def held(file, name, bit_depth):
         if name != "large.png":
@@ -84,7 +84,7 @@ def test_a_small_query_is_answered_while_a_large_image_is_decoded(start, queries
         assert go.wait(60)
         return Image.new("RGB", (8, 8))
 
-    monkeypatch.setattr(decoder, "decode", held)
+    monkeypatch.setattr(decoding, "decode", held)
     large = [("images", ("large.png", png(5000, 5000, 8, [])))] * 2
     with ThreadPoolExecutor(5) as pool:
         replies = [pool.submit(client.post, "/classify", files=large) for _ in range(5)]
@@ -98,7 +98,7 @@ def test_a_small_query_is_answered_while_a_large_image_is_decoded(start, queries
 @pytest.mark.parametrize("path", ["/classify", "/classes/new"])
 def test_a_small_query_keeps_a_place_and_overtakes_large_requests(start, device, path):
     client = start(plain=True, queue=4)
-    (permits, batches), size = device(), client.service.chain.batch_size
+    (permits, batches), size = device(), client.service.batch_size
     with ThreadPoolExecutor(4) as pool:
         replies = [pool.submit(client.post, path, files=distinct(3 * size)) for _ in range(3)]
         until(lambda: batches and len(client.service._jobs) == 2)
@@ -139,7 +139,7 @@ def test_an_error_does_not_keep_the_image_that_caused_it():
 @pytest.mark.parametrize("path", ["/classify", "/classes/new"])
 def test_the_work_of_a_client_that_has_left_is_dropped(start, device, tmp_path, path):
     client = start(plain=True)
-    (permits, batches), size = device(), client.service.chain.batch_size
+    (permits, batches), size = device(), client.service.batch_size
     request = httpx.Request("POST", f"http://localhost{path}", files=distinct(3 * size))
     messages = [{"type": "http.request", "body": request.read()}]
     headers = [(name.lower(), value) for name, value in request.headers.raw]
@@ -168,10 +168,12 @@ def test_one_enrolment_among_many_examples_encodes_only_itself_and_can_have_a_sh
     start, device, tmp_path
 ):
     client = start(plain=True)
-    held = client.service.enrolment
+    classifier = client.service.classifier
+    held = classifier.enrolment
     many = [EnrolledExample(label=GARMENTS[n % 5], name="a", id=f"{n}") for n in range(5000)]
     features = np.repeat(held.features, 500, 0)
-    client.service.enrolment = replace(held.changed(examples=many), features=features)
+    grown = replace(held.with_header(examples=many), features=features)
+    client.service.classifier = replace(classifier, enrolment=grown)
     permits, batches = device()
     permits.release()
     counts = {"counts": dict.fromkeys(GARMENTS, 1000) | {"new": 1}}

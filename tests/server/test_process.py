@@ -11,7 +11,7 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from onesdaug.fewshot.enrolment import Enrolment
+from onesdaug.classifier.enrolment import Enrolment
 from tests.support.commands import assert_same_scores, run
 from tests.support.datasets import GARMENTS, write_garments
 from tests.support.pictures import png
@@ -19,7 +19,7 @@ from tests.support.servers import serving, until, uploads
 
 KILLED_AT = """
 import os, pathlib
-from onesdaug.fewshot.enrolment import Enrolment
+from onesdaug.classifier.enrolment import Enrolment
 owner, name, after = {}
 real = getattr(owner, name)
 def fatal(*arguments):
@@ -30,14 +30,14 @@ def fatal(*arguments):
 setattr(owner, name, fatal)
 """
 VAST_LISTING = """
-from onesdaug.fewshot.enrolment import Enrolment
+from onesdaug.classifier.enrolment import Enrolment
 Enrolment.listing = lambda self: {"coat": [{"name": "a" * 30_000_000, "id": "0"}]}
 """
 STUCK_DEVICE = """
 import threading
-from onesdaug.fewshot.predictor import Predictor
+from onesdaug.classifier import Classifier
 from onesdaug.server import listening
-Predictor.predict = lambda *arguments: threading.Event().wait()
+Classifier.answer = lambda *arguments: threading.Event().wait()
 listening._CLOSING_SECONDS = 1
 """
 

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
+from onesdaug.classifier import Classifier
 from onesdaug.errors import BackendError, NumericalError
-from onesdaug.fewshot.predictor import Predictor
 from tests.support.commands import assert_same_scores, run
 from tests.support.datasets import GARMENTS
 from tests.support.servers import refused, until, uploads
@@ -47,17 +47,17 @@ def test_classes_enrolled_by_upload_give_the_scores_of_infer(
 def test_waiting_requests_share_a_batch_and_a_full_queue_answers_503(
     start, queries, inferred, monkeypatch
 ):
-    client, predict, go, batches = start(queue=4), Predictor.predict, threading.Event(), []
+    client, predict, go, batches = start(queue=4), Classifier.answer, threading.Event(), []
 
-    def held(predictor, chain, images):
+    def held(classifier, images):
         batches.append(len(images))
         go.wait(60)
-        return predict(predictor, chain, images)
+        return predict(classifier, images)
 
     def ask(number):
         return client.post("/classify", files=uploads(queries / f"{number}.png"))
 
-    monkeypatch.setattr(Predictor, "predict", held)
+    monkeypatch.setattr(Classifier, "answer", held)
     with ThreadPoolExecutor(4) as pool:
         replies = [pool.submit(ask, 0)]
         until(lambda: batches)
@@ -128,9 +128,9 @@ def test_a_failure_is_reported_and_changes_nothing(start, queries, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("os.fsync", failing(OSError(28, "No space left on device")))
         refused(client.post("/classes/new", files=asked), 500, "Free some space")
-        patch.setattr(Predictor, "predict", failing(NumericalError("The decode stage gave NaN")))
+        patch.setattr(Classifier, "answer", failing(NumericalError("The decode stage gave NaN")))
         refused(client.post("/classify", files=asked), 500, "decode stage")
-        patch.setattr(Predictor, "predict", failing(BackendError("The GPU is gone")))
+        patch.setattr(Classifier, "answer", failing(BackendError("The GPU is gone")))
         refused(client.post("/classify", files=asked), 500, "GPU is gone")
         assert client.get("/health").status_code == 503
     assert (

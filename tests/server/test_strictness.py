@@ -1,6 +1,7 @@
 """The server refuses what it does not understand, and then changes nothing."""
 
 import io
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -92,9 +93,12 @@ def test_a_trailing_slash_is_no_part_of_a_class_name(start, queries):
 
 def test_a_class_that_was_stored_with_a_trailing_slash_can_be_removed_alone(start):
     client = start(plain=True)
-    first, *rest = client.service.enrolment.header.examples
+    held = client.service.classifier
+    first, *rest = held.enrolment.header.examples
     slashed = [first.model_copy(update={"label": "coat/"}), *rest]
-    client.service.enrolment = client.service.enrolment.changed(examples=slashed)
+    client.service.classifier = replace(
+        held, enrolment=held.enrolment.with_header(examples=slashed)
+    )
     assert list(client.delete("/classes/coat/").json()["classes"]) == GARMENTS
 
 

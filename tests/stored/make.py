@@ -21,7 +21,7 @@ import torch
 from onesdaug import Classifier, load_bundle
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.tuned import TunedSettings, models_key, save_tuned
-from onesdaug.fewshot.enrolment import Enrolment
+from onesdaug.classifier.enrolment import Enrolment
 from onesdaug.models import layouts
 from onesdaug.models.architectures import POCKET
 from tests.stored.questions import answers
@@ -93,7 +93,7 @@ def write_int8_bundle():
     )
     assert Bundle.open(Path("int8")).manifest.graphs["encode"].precision == "int8"
     onesdaug("enroll support --out int8.zip --bundle int8")
-    Enrolment.load(Path("int8.zip")).changed(folders={}).save(Path("int8.zip"))
+    Enrolment.load(Path("int8.zip")).with_header(folders={}).save(Path("int8.zip"))
 
 
 def write_edge_bundle():
@@ -109,7 +109,7 @@ def write_edge_bundle():
     for path in (Path("named.zip"), Path("edge.zip")):  # They hold this machine's folders.
         stored = Enrolment.load(path)
         folders = {name: [f"support/{name}"] for name in stored.header.folders}
-        stored.changed(folders=folders, fit=stored.header.fit).save(path)
+        stored.with_header(folders=folders, fit=stored.header.fit).save(path)
 
 
 def write_random_bundle():
@@ -156,7 +156,7 @@ def write_all():
     write_bundles()
     write_checkpoint()
     onesdaug("enroll support --out classes.zip --bundle bundle")
-    Enrolment.load(Path("classes.zip")).changed(folders={}).save(Path("classes.zip"))
+    Enrolment.load(Path("classes.zip")).with_header(folders={}).save(Path("classes.zip"))
     write_classifier()
     write_int8_bundle()
     write_edge_bundle()

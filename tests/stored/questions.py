@@ -6,7 +6,7 @@ import torch
 
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.recipe import EncoderRecipe
-from onesdaug.fewshot.enrolment import Enrolment
+from onesdaug.classifier.enrolment import Enrolment
 from onesdaug.inputs.decoding import load_image
 from onesdaug.models.encoders import find_encoder
 from tests.support.commands import run

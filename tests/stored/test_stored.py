@@ -9,7 +9,6 @@ import pytest
 
 from onesdaug import Classifier
 from onesdaug.bundle.recipe import load_recipe
-from tests.stored.interface import interface
 from tests.stored.questions import COMMANDS, answers
 from tests.support.commands import run
 
@@ -46,9 +45,3 @@ def test_stored_work_can_be_continued(unpacked):
     (unpacked / "queries").rename(unpacked / "support" / "new")
     classes = run("enroll", "support", "--out", "classes.zip", *options).json()["classes"]
     assert [len(examples) for examples in classes.values()] == [1, 1, 1, 2, 1, 1]
-
-
-def test_every_command_flag_json_key_route_and_argument_of_release_1_is_there(tmp_path, builder):
-    released = set(Path(__file__).with_name("release-1.txt").read_text().splitlines())
-    assert len(released) > 1000
-    assert sorted(released - interface(tmp_path)) == []

@@ -11,7 +11,6 @@ from torch import nn
 
 from onesdaug.bundle.manifest import Preprocessing
 from onesdaug.bundle.recipe import EncoderRecipe
-from onesdaug.progress import SILENT
 from onesdaug.train.adapt.adaptation import FineTuner, load_trainable
 from onesdaug.train.adapt.batches import StepBatches, Support, in_turns
 from onesdaug.train.adapt.inputs import pictures_of
@@ -83,7 +82,7 @@ def garments(support):
     paths = sorted(support.rglob("*.png"))
     labels = np.arange(5).repeat(2)
     encoder = load_trainable(EncoderRecipe(model=str(POCKET / "encoder")))
-    adapter = FineTuner(encoder, Pool(paths, tuple("abcde"), labels), torch.device("cpu"), SILENT)
+    adapter = FineTuner(encoder, Pool(paths, tuple("abcde"), labels), torch.device("cpu"))
     return adapter, Support(pictures_of(paths, encoder.pixels.preprocessing), labels)
 
 

@@ -6,7 +6,6 @@ import pytest
 
 from onesdaug.bundle.recipe import load_recipe
 from onesdaug.models.lookup import find_models
-from onesdaug.progress import SILENT
 from onesdaug.train import fashion
 from tests.support.commands import run
 from tests.support.oracle import load_pipeline
@@ -43,7 +42,7 @@ def test_the_last_5000_training_images_are_held_out(data):
 def test_training_writes_the_shipped_layout_and_resumes(data, tmp_path):
     def train():
         outcome = run("pocket", "train", data, "--out", tmp_path, "--effort", 0.0004).succeeded()
-        return outcome.err, find_models(load_recipe(tmp_path / "recipe.toml"), SILENT).digests()
+        return outcome.err, find_models(load_recipe(tmp_path / "recipe.toml")).digests()
 
     _, digests = train()
     for shipped in POCKET.rglob("*"):

@@ -26,20 +26,19 @@ from onesdaug.bundle import Bundle
 from onesdaug.bundle.recipe import NONE
 from onesdaug.models.counting import count_tflop
 from onesdaug.models.lookup import GeneratorModels, find_models
-from onesdaug.progress import SILENT
 from onesdaug.runtime.schedule import Step
 
 
 def find_generator(bundle: Bundle, *, baseline: bool = False) -> GeneratorModels:
     """Find the models of the bundle's generator. `baseline` leaves out a tiny VAE and the LoRA."""
     manifest = bundle.manifest
-    models = find_models(manifest.recipe, SILENT, random=manifest.random_models)
+    models = find_models(manifest.recipe, random=manifest.random_models)
     check_weights(bundle, models, [name for name in manifest.weight_digests if name != "encoder"])
     if baseline:
         vae = {"model": NONE} if manifest.has_tiny_vae else {}
         recipe = manifest.recipe.replace(vae=vae, lora={"model": NONE})
         random = recipe.models.keys() & set(manifest.random_models)
-        models = find_models(recipe, SILENT, random=random)
+        models = find_models(recipe, random=random)
     assert models.generator is not None
     return models.generator
 

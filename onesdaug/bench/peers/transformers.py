@@ -17,7 +17,6 @@ from onesdaug.errors import InputError
 from onesdaug.inputs.images import fit
 from onesdaug.models.encoders import Encoder
 from onesdaug.models.lookup import find_models
-from onesdaug.progress import SILENT
 
 
 class StockEncoder(torch.nn.Module):
@@ -26,7 +25,7 @@ class StockEncoder(torch.nn.Module):
     def __init__(self, bundle: Bundle) -> None:
         super().__init__()
         manifest = bundle.manifest
-        models = find_models(manifest.recipe, SILENT, random=manifest.random_models)
+        models = find_models(manifest.recipe, random=manifest.random_models)
         check_weights(bundle, models, ["encoder"])
         encoder = models.encoder.load()
         if not isinstance(encoder, Encoder):

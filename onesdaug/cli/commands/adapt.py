@@ -8,21 +8,23 @@ from typing import Annotated
 from typer import Argument, Option
 
 from onesdaug.cli import adapt_options, options
-from onesdaug.cli.display import (
-    progress_display,
-    show,
-    show_caveat,
-    show_json,
-    show_warning,
+from onesdaug.cli.display import show, show_caveat, show_json, show_warning
+from onesdaug.cli.groups import (
+    DATASETS,
+    Changes,
+    DeviceOptions,
+    Reader,
+    device_options,
+    grouped_options,
+    read_options,
+    settings_options,
 )
-from onesdaug.cli.read_options import DATASETS, read_options
-from onesdaug.cli.settings import Changes, grouped_options, settings_options
-from onesdaug.inputs.options import ReadOptions
 
 
 @settings_options("views", "noise", "guidance", "original_weight", default="no views")
 @grouped_options("training", adapt_options.OPTIONS, "Training (default: as published)")
 @read_options(*DATASETS)
+@device_options("backend")
 def adapt(
     episode: Annotated[Path, Argument(help="An episode file, a folder per class, or a CSV.")],
     out: Annotated[Path, Option(metavar="DIR", help="The new bundle's folder.")],
@@ -42,36 +44,34 @@ def adapt(
     ] = False,
     device: adapt_options.Device = "auto",
     seed: Annotated[int, Option(help="Seeds the head, the batches and the views.")] = 0,
-    backend: options.Backend = None,
     tensorrt: options.TensorRT = "auto",
     *,
+    run: DeviceOptions,
     training: Changes,
     changes: Changes,
-    reading: Changes,
+    reader: Reader,
     as_json: options.AsJson = False,
 ) -> None:
     """Fine-tune an encoder for one set of classes, and export it with its head."""
     from onesdaug.bundle.workspace import REPORT
+    from onesdaug.train.adapt.job import adapt_and_export
     from onesdaug.train.adapt.plan import make_plan
-    from onesdaug.workflows.adapt import adapt_and_export
 
     plan = make_plan(method=method, keep_pool=keep_pool, seed=seed, **training)
-    with progress_display() as progress:
-        found = adapt_and_export(
-            episode,
-            out,
-            plan,
-            pool=pool,
-            encoder=encoder,
-            bundle_folder=bundle,
-            changes=changes,
-            how=ReadOptions(**reading),
-            target=target,
-            device=device,
-            backend=backend,
-            tensorrt=tensorrt,
-            progress=progress,
-        )
+    found = adapt_and_export(
+        episode,
+        out,
+        plan,
+        pool=pool,
+        encoder=encoder,
+        bundle_folder=bundle,
+        changes=changes,
+        reader=reader,
+        target=target,
+        device=device,
+        run=run,
+        tensorrt=tensorrt,
+    )
     if as_json:
         show_json(found.document())
     else:

@@ -8,21 +8,23 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from onesdaug.cli import options
-from onesdaug.cli.display import (
-    progress_display,
-    show,
-    show_caveat,
-    show_json,
-    show_warning,
+from onesdaug.cli.display import show, show_caveat, show_json, show_warning
+from onesdaug.cli.groups import (
+    CLUSTER,
+    IMAGES,
+    Changes,
+    DeviceOptions,
+    Reader,
+    device_options,
+    read_options,
+    settings_options,
 )
-from onesdaug.cli.read_options import IMAGES, read_options
-from onesdaug.cli.settings import Changes, settings_options
-from onesdaug.inputs.options import ReadOptions
 from onesdaug.settings import SCORING
 
 
 @settings_options(without=SCORING)
-@read_options(*IMAGES)
+@read_options(*IMAGES, "skip_unreadable")
+@device_options(*CLUSTER)
 def augment(
     path: Annotated[Path, Argument(help="An image, or a folder to search for them.")],
     out: Annotated[Path, Option(metavar="DIR", help="Where the tree is mirrored.")],
@@ -37,38 +39,29 @@ def augment(
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace views that other settings or models made.")
     ] = False,
-    skip_unreadable: options.SkipUnreadable = False,
-    backend: options.Backend = None,
-    compile: options.Compile = False,
-    batch_size: options.BatchSize = None,
-    ray: options.Ray = None,
-    workers: options.Workers = None,
     *,
+    run: DeviceOptions,
     changes: Changes,
-    reading: Changes,
+    reader: Reader,
     as_json: options.AsJson = False,
 ) -> None:
     """Write generated views of images. Run it again to go on where it stopped."""
     from onesdaug.bundle import Bundle
-    from onesdaug.workflows.augmenting.outputs import LOG
-    from onesdaug.workflows.augmenting.rendering import ViewRequest
-    from onesdaug.workflows.augmenting.tree import augment_tree
-    from onesdaug.workflows.running import RunOptions
+    from onesdaug.runtime.augmenting.outputs import LOG
+    from onesdaug.runtime.augmenting.rendering import ViewRequest
+    from onesdaug.runtime.augmenting.tree import augment_tree
 
     opened = Bundle.open(bundle)
-    with progress_display() as progress:
-        found = augment_tree(
-            path,
-            out,
-            opened,
-            ViewRequest(opened.generating(**changes), format, warps),
-            RunOptions(backend, batch_size, compile, ray, workers),
-            how=ReadOptions(**reading),
-            contact_sheet=contact_sheet,
-            overwrite=overwrite,
-            skip_unreadable=skip_unreadable,
-            progress=progress,
-        )
+    found = augment_tree(
+        path,
+        out,
+        opened,
+        ViewRequest(opened.generating(**changes), format, warps),
+        run,
+        reader=reader,
+        contact_sheet=contact_sheet,
+        overwrite=overwrite,
+    )
     show_warning(found.skipped.warning())
     if as_json:
         show_json(vars(found) | {"skipped": found.skipped.files})

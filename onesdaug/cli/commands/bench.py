@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
+import logging
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
 from onesdaug.cli import options
-from onesdaug.cli.display import (
-    check_output,
-    progress_display,
-    show_json,
-    show_page,
-)
-from onesdaug.cli.settings import Changes, settings_options
+from onesdaug.cli.display import check_output, show_json, show_page
+from onesdaug.cli.groups import Changes, settings_options
 from onesdaug.errors import OnesdaugError
 
+log = logging.getLogger(__name__)
 _PEERS = "Peers"
 
 
@@ -78,28 +75,26 @@ def bench(
     check_output(plot, as_json=as_json, as_markdown=as_markdown)
     opened = Bundle.open(bundle)
     found: Latency | EncoderLatency
-    with progress_display() as progress:
-        how: dict[str, Any] = {
-            "target": backend,
-            "compile": compile,
-            "against": against or (),
-            "repeats": repeats,
-            "rounds": rounds,
-            "batch_size": batch_size,
-            "threads": threads,
-            "progress": progress,
-        }
-        if opened.manifest.recipe.generates:
-            settings, levels = opened.settings(**changes), noise or list(PUBLISHED_SECONDS)
-            found = measure_latency(opened, settings, levels, optimum_python=optimum_python, **how)
-            page = bench_page.page(found)
-        else:
-            if noise or changes:
-                progress.note(
-                    "This bundle has no generator, so only its encoder is timed, at no noise level."
-                )
-            found = measure_encoder_latency(opened, **how)
-            page = encoder_page.page(found)
+    timing: dict[str, Any] = {
+        "target": backend,
+        "compile": bool(compile),
+        "against": against or (),
+        "repeats": repeats,
+        "rounds": rounds,
+        "batch_size": batch_size,
+        "threads": threads,
+    }
+    if opened.manifest.recipe.generates:
+        settings, levels = opened.settings(**changes), noise or list(PUBLISHED_SECONDS)
+        found = measure_latency(opened, settings, levels, optimum_python=optimum_python, **timing)
+        page = bench_page.page(found)
+    else:
+        if noise or changes:
+            log.info(
+                "This bundle has no generator, so only its encoder is timed, at no noise level."
+            )
+        found = measure_encoder_latency(opened, **timing)
+        page = encoder_page.page(found)
     if as_json:
         show_json(found.model_dump(mode="json"))
     else:

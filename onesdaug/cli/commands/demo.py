@@ -21,8 +21,8 @@ def demo(
     as_json: options.AsJson = False,
 ) -> None:
     """Classify a few Fashion-MNIST images with the built-in model, offline on the CPU."""
+    from onesdaug.bundle.pocket import unpack_pocket_bundle
     from onesdaug.inputs.samples import write_episode
-    from onesdaug.workflows.demo import unpack_pocket_bundle
 
     require("cpu", "The demo")
     episode = write_episode(out, seed)

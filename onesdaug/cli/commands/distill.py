@@ -8,17 +8,17 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 from onesdaug.cli import adapt_options, options
-from onesdaug.cli.display import (
-    progress_display,
-    show,
-    show_caveat,
-    show_json,
-    show_page,
-    show_warning,
+from onesdaug.cli.display import show, show_caveat, show_json, show_page, show_warning
+from onesdaug.cli.groups import (
+    DATASETS,
+    Changes,
+    DeviceOptions,
+    Reader,
+    device_options,
+    grouped_options,
+    read_options,
+    settings_options,
 )
-from onesdaug.cli.read_options import DATASETS, read_options
-from onesdaug.cli.settings import Changes, grouped_options, settings_options
-from onesdaug.inputs.options import ReadOptions
 
 _STUDENT: dict[str, tuple[Any, str]] = {
     "into": (
@@ -37,6 +37,7 @@ _STUDENT: dict[str, tuple[Any, str]] = {
 @settings_options(without=("gate",), default="the teacher's")
 @grouped_options("student", _STUDENT, "The student")
 @read_options(*DATASETS)
+@device_options("backend", "batch_size", "ray", "workers")
 def distill(
     pool: Annotated[Path, Argument(help="Images like those to classify. They need no labels.")],
     out: Annotated[Path, Option(metavar="DIR", help="The new bundle's folder.")],
@@ -59,48 +60,41 @@ def distill(
     gpu: options.Gpu = None,
     device: adapt_options.Device = "auto",
     cache: options.Cache = None,
-    backend: options.Backend = None,
-    batch_size: options.BatchSize = None,
-    ray: options.Ray = None,
-    workers: options.Workers = None,
     *,
+    run: DeviceOptions,
     student: Changes,
     changes: Changes,
-    reading: Changes,
+    reader: Reader,
     as_json: options.AsJson = False,
 ) -> None:
     """Teach one encoder what a bundle's views or its larger encoder know, and export it."""
     from onesdaug.bundle import Bundle
     from onesdaug.inputs.datasets import load_dataset
     from onesdaug.inputs.sampling import EpisodeShape
-    from onesdaug.reports import distill_page
     from onesdaug.schema import validate
+    from onesdaug.train.distill import job, report
     from onesdaug.train.distill.plan import DistillationPlan
-    from onesdaug.workflows import distill as workflow
-    from onesdaug.workflows.running import RunOptions
 
-    teacher, how = Bundle.open(bundle), ReadOptions(**reading)
-    with progress_display() as progress:
-        labelled = load_dataset(validation, None, how, progress) if validation else None
-        found = workflow.distill(
-            pool,
-            teacher,
-            workflow.StudentBundle(out, target, precision, samples, tensorrt, gpu),
-            validate(DistillationPlan, student, "Invalid option"),
-            changes,
-            RunOptions(backend, batch_size, ray=ray, workers=workers),
-            validation=labelled.first(per_class) if labelled else None,
-            shape=EpisodeShape(way, shot),
-            episode_count=episodes,
-            how=how,
-            cache=cache,
-            device=device,
-            progress=progress,
-        )
+    teacher = Bundle.open(bundle)
+    labelled = load_dataset(validation, None, reader) if validation else None
+    found = job.distill(
+        pool,
+        teacher,
+        job.StudentBundle(out, target, precision, samples, tensorrt, gpu),
+        validate(DistillationPlan, student, "Invalid option"),
+        changes,
+        run,
+        validation=labelled.first(per_class) if labelled else None,
+        shape=EpisodeShape(way, shot),
+        episode_count=episodes,
+        reader=reader,
+        cache=cache,
+        device=device,
+    )
     if as_json:
         show_json(found.model_dump() | {"warnings": found.warnings()})
     else:
-        show_page(distill_page.page(found), as_markdown=False)
+        show_page(report.page(found), as_markdown=False)
         show(f"The {found.target} bundle is in {out}. Enrol your examples with --bundle {out}.")
     for warning in found.warnings():
         show_warning(warning)

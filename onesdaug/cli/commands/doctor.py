@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from onesdaug.cli import options
-from onesdaug.cli.display import progress_display, show, show_json, show_table
+from onesdaug.cli.display import show, show_json, show_table
 
 
 def doctor(
@@ -21,13 +21,12 @@ def doctor(
     as_json: options.AsJson = False,
 ) -> None:
     """Report what this machine has, whether a bundle runs on it, and what to do if not."""
-    from onesdaug.workflows.diagnosis import Finding, examine_bundle, examine_machine
+    from onesdaug.runtime.diagnosis import Finding, examine_bundle, examine_machine
 
     folder = bundle or (options.DEFAULT_BUNDLE if options.DEFAULT_BUNDLE.exists() else None)
     findings = list(examine_machine())
     if folder:
-        with progress_display() as progress:
-            findings += examine_bundle(folder, backend, progress, trial=trial)
+        findings += examine_bundle(folder, backend, trial=trial)
     else:
         findings.append(Finding("bundle", "absent", "Name one with --bundle, or export one."))
     problems = [finding.name for finding in findings if finding.status == "problem"]

@@ -10,23 +10,23 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from onesdaug.cli import options
-from onesdaug.cli.display import (
-    progress_display,
-    show,
-    show_caveat,
-    show_json,
-    show_table,
-    show_warning,
+from onesdaug.cli.display import show, show_caveat, show_json, show_table, show_warning
+from onesdaug.cli.groups import (
+    DATASETS,
+    LOCAL,
+    Changes,
+    DeviceOptions,
+    Reader,
+    device_options,
+    read_options,
+    settings_options,
 )
-from onesdaug.cli.read_options import DATASETS, read_options
-from onesdaug.cli.settings import Changes, settings_options
 from onesdaug.errors import InputError, option
-from onesdaug.inputs.options import ReadOptions
 
 if TYPE_CHECKING:
-    from onesdaug.fewshot.checks import Doubt
+    from onesdaug.classifier.checks import Doubt
+    from onesdaug.classifier.enrolment import Enrolment
     from onesdaug.inputs.datasets import Dataset
-    from onesdaug.workflows.enroll import EnrolmentUpdate
 
 _SHOWN_DOUBTS = 5
 _FORGETTABLE = ("unlabelled", "validation", "threshold")
@@ -37,7 +37,8 @@ def _more(metavar: str, help: str) -> object:
 
 
 @settings_options(default="the file's, else the recipe's")
-@read_options(*DATASETS, "label")
+@read_options(*DATASETS, "label", "skip_unreadable")
+@device_options(*LOCAL)
 def enroll(
     out: Annotated[
         Path, Option(metavar="FILE", help="The enrolment. One that exists is added to.")
@@ -80,68 +81,72 @@ def enroll(
     ] = None,
     images: options.Images = None,
     per_class: options.PerClass = None,
-    skip_unreadable: options.SkipUnreadable = False,
-    backend: options.Backend = None,
-    compile: options.Compile = False,
-    batch_size: options.BatchSize = None,
     tuned: options.Tuned = True,
     *,
+    run: DeviceOptions,
     changes: Changes,
-    reading: Changes,
+    reader: Reader,
     as_json: options.AsJson = False,
 ) -> None:
     """Learn classes from labelled examples, and save them for `classify` and `serve`."""
+    from onesdaug.classifier.checks import check_examples
+    from onesdaug.classifier.enrolling import EnrolmentRequest, update_enrolment
     from onesdaug.inputs.datasets import load_dataset
     from onesdaug.inputs.descriptions import parse_descriptions, read_descriptions
-    from onesdaug.workflows.enroll import EnrolmentRequest, update_enrolment
-    from onesdaug.workflows.running import RunOptions
-    from onesdaug.workflows.unlabelled import list_unlabelled
+    from onesdaug.inputs.sampling import list_unlabelled
+    from onesdaug.inputs.skipping import SkippedFiles
+    from onesdaug.runtime.shared import SharedChain
 
-    if reading and not (support or unlabelled or validation):
-        raise InputError(
-            f"{option(next(iter(reading)))} needs examples to enrol. Give a folder or a CSV."
-        )
+    given = [name for name in (*DATASETS, "label") if getattr(reader, name)]
+    if given and not (support or unlabelled or validation):
+        raise InputError(f"{option(given[0])} needs examples to enrol. Give a folder or a CSV.")
     if odd := set(forget or ()) - set(_FORGETTABLE):
         raise InputError(f"--forget takes {', '.join(_FORGETTABLE)} (got {min(odd)!r}).")
     if accept is not None and not 0 < accept < 1:
         raise InputError(f"--accept is a share between 0 and 1, such as 0.95 (got {accept:g}).")
-    how, texts = ReadOptions(**reading), read_descriptions(descriptions) if descriptions else {}
-    with progress_display() as progress:
+    texts = read_descriptions(descriptions) if descriptions else {}
 
-        def load(path: Path) -> Dataset:
-            # The options for a CSV do not apply to a folder beside it, nor the other way round.
-            alike = not support or path.is_dir() == support.is_dir()
-            own = how if alike else ReadOptions(how.bit_depth, how.include, how.exclude)
-            return load_dataset(path, images if alike else None, own, progress)
+    def load(path: Path) -> Dataset:
+        # The options for a CSV do not apply to a folder beside it, nor the other way round.
+        alike = not support or path.is_dir() == support.is_dir()
+        own = reader if alike else reader.without_labels()
+        return load_dataset(path, images if alike else None, own)
 
-        asked = EnrolmentRequest(
-            data=load(support).first(per_class) if support else None,
-            changes=changes,
-            remove=remove or (),
-            remove_examples=remove_example or (),
-            replace=replace,
-            descriptions=texts | parse_descriptions(describe or ()),
-            unlabelled=list_unlabelled(unlabelled, how, progress) if unlabelled else (),
-            validation=load(validation) if validation else None,
-            forget=forget or (),
-            threshold=_threshold(threshold),
-            accept=accept,
-            bit_depth=how.bit_depth,
+    asked = EnrolmentRequest(
+        data=load(support).first(per_class) if support else None,
+        changes=changes,
+        remove=remove or (),
+        remove_examples=remove_example or (),
+        replace=replace,
+        descriptions=texts | parse_descriptions(describe or ()),
+        unlabelled=list_unlabelled(unlabelled, reader) if unlabelled else (),
+        validation=load(validation) if validation else None,
+        forget=forget or (),
+        threshold=_threshold(threshold),
+        accept=accept,
+        bit_depth=reader.bit_depth,
+    )
+    with SharedChain(bundle, run) as chain:
+        enrolment = update_enrolment(out, asked, chain, reader, tuned=tuned)
+    doubts, skipped = check_examples(enrolment), reader.skipped or SkippedFiles()
+    if as_json:
+        header = enrolment.header
+        show_json(
+            {
+                "file": str(out),
+                **header.model_dump(include={"precision", "settings", "descriptions", "fit"}),
+                "threshold": "auto" if header.accept else header.threshold,
+                "classes": enrolment.listing(),
+                "checks": [asdict(doubt) for doubt in doubts],
+                "skipped": skipped.files,
+            }
         )
-        found = update_enrolment(
-            out,
-            asked,
-            bundle,
-            RunOptions(backend, batch_size, compile),
-            tuned=tuned,
-            skip_unreadable=skip_unreadable,
-            progress=progress,
-        )
-    _show(found, out, as_json)
-    _show_doubts(found.doubts)
-    show_warning(found.skipped.warning())
-    if found.bundle:
-        show_caveat(found.bundle)
+    else:
+        _show(enrolment, out)
+    _show_doubts(doubts)
+    show_warning(skipped.warning())
+    if asked.encodes:
+        show_caveat(chain.bundle)
 
 
 def _threshold(text: str | None) -> float | str | None:
@@ -155,20 +160,8 @@ def _threshold(text: str | None) -> float | str | None:
         ) from None
 
 
-def _show(found: EnrolmentUpdate, path: Path, as_json: bool) -> None:
-    enrolment, header = found.enrolment, found.enrolment.header
-    if as_json:
-        show_json(
-            {
-                "file": str(path),
-                **header.model_dump(include={"precision", "settings", "descriptions", "fit"}),
-                "threshold": "auto" if header.accept else header.threshold,
-                "classes": enrolment.listing(),
-                "checks": [asdict(doubt) for doubt in found.doubts],
-                "skipped": found.skipped.files,
-            }
-        )
-        return
+def _show(enrolment: Enrolment, path: Path) -> None:
+    header = enrolment.header
     show_table(["class", "examples"], [(name, str(n)) for name, n in enrolment.counts.items()])
     views = header.settings.views
     made = f", made in {header.precision}" if header.precision else ""

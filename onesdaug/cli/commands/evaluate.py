@@ -11,17 +11,24 @@ from onesdaug.cli import adapt_options, options, panels
 from onesdaug.cli.display import (
     check_output,
     check_report,
-    progress_display,
     show,
     show_caveat,
     show_json,
     show_page,
     show_warning,
 )
-from onesdaug.cli.read_options import DATASETS, read_options
-from onesdaug.cli.settings import Changes, grouped_options, settings_options
+from onesdaug.cli.groups import (
+    CLUSTER,
+    DATASETS,
+    Changes,
+    DeviceOptions,
+    Reader,
+    device_options,
+    grouped_options,
+    read_options,
+    settings_options,
+)
 from onesdaug.errors import InputError, option
-from onesdaug.inputs.options import ReadOptions
 from onesdaug.settings import SCORING
 
 _FOR_CLASSES = ("report", "examples", "threshold")
@@ -42,6 +49,7 @@ def _flag(name: str, help: str) -> object:
 @settings_options(without=("views", "temperature"))
 @grouped_options("training", adapt_options.OPTIONS, panels.ADAPTATION, "adapt_")
 @read_options(*DATASETS)
+@device_options(*CLUSTER)
 def evaluate(
     context: Context,
     dataset: Annotated[Path, Argument(help="A folder per class, or a CSV of filename,label.")],
@@ -96,11 +104,6 @@ def evaluate(
         ),
     ] = None,
     cache: options.Cache = None,
-    backend: options.Backend = None,
-    compile: options.Compile = False,
-    batch_size: options.BatchSize = None,
-    ray: options.Ray = None,
-    workers: options.Workers = None,
     pool: Annotated[
         Path | None,
         Option(metavar="DIR", help=adapt_options.POOL_HELP, rich_help_panel=panels.ADAPTATION),
@@ -118,45 +121,41 @@ def evaluate(
         Option(help=adapt_options.DEVICE_HELP, rich_help_panel=panels.ADAPTATION),
     ] = "auto",
     *,
+    run: DeviceOptions,
     training: Changes,
     changes: Changes,
-    reading: Changes,
+    reader: Reader,
     plot: options.Plot = None,
     as_markdown: options.AsMarkdown = False,
     as_json: options.AsJson = False,
 ) -> None:
     """Measure accuracy on labelled images: of an enrolment, or of a bundle on random episodes."""
     from onesdaug.bundle import Bundle
+    from onesdaug.evaluation.accuracy import evaluate_views
     from onesdaug.evaluation.cache import cache_folder
     from onesdaug.evaluation.variants import TableRequest
     from onesdaug.inputs.datasets import load_dataset
-    from onesdaug.inputs.sampling import EpisodeShape
+    from onesdaug.inputs.sampling import EpisodeShape, list_unlabelled
     from onesdaug.reports import eval_page
-    from onesdaug.workflows.evaluate import evaluate_views
-    from onesdaug.workflows.evaluate_adaptation import EPISODES, evaluate_adaptation
-    from onesdaug.workflows.running import RunOptions
-    from onesdaug.workflows.unlabelled import list_unlabelled
+    from onesdaug.train.adapt.comparison_job import EPISODES, evaluate_adaptation
 
     check_output(plot, as_json=as_json, as_markdown=as_markdown)
     check_report(report)
-    run, how = RunOptions(backend, batch_size, compile, ray, workers), ReadOptions(**reading)
     _check_mode(context)
     if classes:
+        from onesdaug.classifier import open_classifier
+        from onesdaug.evaluation.classes import evaluate_classes
         from onesdaug.reports import classes_page
-        from onesdaug.workflows.evaluate_classes import evaluate_classes
+        from onesdaug.reports.mistakes import MistakesReport
 
-        with progress_display() as progress:
-            tested = evaluate_classes(
-                classes,
-                load_dataset(dataset, images, how, progress).first(per_class),
-                bundle,
-                changes | ({"views": views[0]} if views else {}),
-                run,
-                threshold=threshold,
-                report=report,
-                examples=load_dataset(examples) if examples else None,
-                progress=progress,
-            )
+        data = load_dataset(dataset, images, reader).first(per_class)
+        moved = load_dataset(examples) if examples else None
+        changes |= {"views": views[0]} if views else {}
+        with open_classifier(classes, bundle, run, changes, threshold, reader) as classifier:
+            mistakes = MistakesReport(classifier.enrolment.header, moved)
+            tested = evaluate_classes(classifier, data, mistakes.add if report else None)
+        if report:
+            tested.warnings.extend(mistakes.write(report, tested, classifier.bundle))
         if as_json:
             show_json(tested.document())
         else:
@@ -167,7 +166,7 @@ def evaluate(
                 show(f"Report: {report}")
         for warning in tested.warnings:
             show_warning(warning)
-        show_caveat(tested.bundle)
+        show_caveat(classifier.bundle)
         return
 
     opened, shape = Bundle.open(bundle), EpisodeShape(way, shot, queries)
@@ -180,16 +179,16 @@ def evaluate(
     if pool or adapt or training:
         scoring = changes.keys() & set(SCORING) - {"original_weight"}
         other_table = table != TableRequest(table.views) or len(set(table.views) - {0}) > 1
-        if other_table or scoring or plot or ray or workers:
+        if other_table or scoring or plot or run.ray or run.workers:
             raise InputError(
                 "Adaptation has one table of its own, with one number of --views. Leave out the "
                 "other tables' options, those of the head, --gate, --plot, --ray and --workers."
             )
-        with progress_display() as progress, cache_folder(opened, cache, progress) as folder:
+        with cache_folder(opened, cache) as folder:
             document = evaluate_adaptation(
                 opened,
                 opened.settings(changes, views=max(table.views, default=0)),
-                load_dataset(dataset, images, how, progress).first(per_class),
+                load_dataset(dataset, images, reader).first(per_class),
                 shape,
                 episodes=episodes or EPISODES,
                 pool=pool,
@@ -197,25 +196,23 @@ def evaluate(
                 training=training,
                 device=device,
                 cache=folder,
-                how=how,
+                reader=reader,
                 run=run,
-                progress=progress,
             )
         page = eval_page.adaptation_page(document)
     else:
         layout = table.layout()
-        with progress_display() as progress, cache_folder(opened, cache, progress) as folder:
+        with cache_folder(opened, cache) as folder:
             found = evaluate_views(
                 opened,
                 settings,
-                load_dataset(dataset, images, how, progress).first(per_class),
+                load_dataset(dataset, images, reader).first(per_class),
                 shape,
                 table,
                 episodes=episodes,
-                unlabelled=list_unlabelled(unlabelled, how, progress) if unlabelled else (),
+                unlabelled=list_unlabelled(unlabelled, reader) if unlabelled else (),
                 cache=folder,
                 run=run,
-                progress=progress,
             )
         document, page = found.model_dump(), eval_page.page(found, layout)
 

@@ -8,15 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Option
 
 from onesdaug.cli import options, panels
-from onesdaug.cli.display import (
-    progress_display,
-    show,
-    show_json,
-)
-from onesdaug.cli.read_options import IMAGES, read_options
-from onesdaug.cli.settings import Changes
+from onesdaug.cli.display import show, show_json
+from onesdaug.cli.groups import IMAGES, Reader, read_options
 from onesdaug.engines.table import BACKENDS
-from onesdaug.inputs.options import ReadOptions
 
 if TYPE_CHECKING:
     from onesdaug.bundle import Bundle
@@ -144,12 +138,12 @@ def export(
     tensorrt: options.TensorRT = "auto",
     gpu: options.Gpu = None,
     *,
-    reading: Changes,
+    reader: Reader,
     as_json: options.AsJson = False,
 ) -> None:
     """Turn a recipe's models into a bundle, checking each graph against its original."""
     from onesdaug.bundle.recipe import Role, load_recipe, models_named_in
-    from onesdaug.workflows.export import choose_random_models, export_bundle
+    from onesdaug.export.job import choose_random_models, export_bundle
 
     chosen = load_recipe(recipe).replace(
         encoder={
@@ -191,21 +185,19 @@ def export(
         "lora": lora,
     }
     named = models_named_in(recipe) | {role for role, given in flags.items() if given}
-    with progress_display() as progress:
-        made = export_bundle(
-            chosen,
-            target,
-            bundle,
-            precision=precision,
-            keep_fp32=keep_fp32 or (),
-            samples=samples,
-            how=ReadOptions(**reading),
-            max_batch=max_batch,
-            random=choose_random_models(chosen, named) if random_weights else (),
-            tensorrt=tensorrt,
-            gpu=gpu,
-            progress=progress,
-        )
+    made = export_bundle(
+        chosen,
+        target,
+        bundle,
+        precision=precision,
+        keep_fp32=keep_fp32 or (),
+        samples=samples,
+        reader=reader,
+        max_batch=max_batch,
+        random=choose_random_models(chosen, named) if random_weights else (),
+        tensorrt=tensorrt,
+        gpu=gpu,
+    )
     _show_bundle(made, as_json)
 
 
@@ -216,10 +208,9 @@ def build(
     as_json: options.AsJson = False,
 ) -> None:
     """Build a bundle's TensorRT engines for this machine, from its ONNX files and without torch."""
-    from onesdaug.workflows.export import build_bundle
+    from onesdaug.engines.build import build_bundle
 
-    with progress_display() as progress:
-        built = build_bundle(bundle, tensorrt, gpu, progress)
+    built = build_bundle(bundle, tensorrt, gpu)
     _show_bundle(built, as_json)
 
 

@@ -8,55 +8,48 @@ from typing import Annotated
 from typer import Argument, Option
 
 from onesdaug.cli import options
-from onesdaug.cli.display import (
-    check_report,
-    progress_display,
-    show,
-    show_caveat,
-    show_json,
-    show_table,
+from onesdaug.cli.display import check_report, show, show_caveat, show_json, show_table
+from onesdaug.cli.groups import (
+    IMAGES,
+    LOCAL,
+    Changes,
+    DeviceOptions,
+    Reader,
+    device_options,
+    read_options,
+    settings_options,
 )
-from onesdaug.cli.read_options import IMAGES, read_options
-from onesdaug.cli.settings import Changes, settings_options
-from onesdaug.inputs.options import ReadOptions
 
 
 @settings_options()
 @read_options(*IMAGES)
+@device_options(*LOCAL)
 def infer(
     episode: Annotated[Path, Argument(help="A JSON file of support images and queries.")],
     bundle: options.BundleFolder = options.DEFAULT_BUNDLE,
-    backend: options.Backend = None,
-    compile: options.Compile = False,
-    batch_size: options.BatchSize = None,
     report: Annotated[
         Path | None, Option(metavar="FILE.html", help="Write a page of each image and its views.")
     ] = None,
     tuned: options.Tuned = True,
     *,
+    run: DeviceOptions,
     changes: Changes,
-    reading: Changes,
+    reader: Reader,
     as_json: options.AsJson = False,
 ) -> None:
     """Classify the queries of an episode."""
-    from onesdaug.bundle import Bundle
     from onesdaug.bundle.caveats import caveat
-    from onesdaug.bundle.tuned import tuned_settings
+    from onesdaug.classifier import Classifier, episodes
+    from onesdaug.inputs.episodes import list_episode
     from onesdaug.reports.episode_report import EpisodeReport, prediction_table, summary
-    from onesdaug.workflows.infer import infer as classify_episode
-    from onesdaug.workflows.running import RunOptions
+    from onesdaug.runtime.shared import SharedChain
 
     check_report(report)
-    opened, run, page = (
-        Bundle.open(bundle),
-        RunOptions(backend, batch_size, compile),
-        EpisodeReport(),
-    )
-    with progress_display() as progress:
-        settings = opened.settings(tuned_settings(opened, progress) if tuned else {}, **changes)
+    page = EpisodeReport()
+    with SharedChain(bundle, run) as chain:
+        empty = Classifier.new(chain, changes, reader=reader, tuned=tuned)
         on_views = page.add_views if report else None
-        how = ReadOptions(**reading)
-        result = classify_episode(episode, opened, settings, run, progress, on_views, how)
+        result = episodes.infer(list_episode(episode, reader), empty, on_views)
 
     if as_json:
         show_json(result.document())
@@ -64,7 +57,7 @@ def infer(
         show_table(**vars(prediction_table(result)))
         show("\n" + "\n".join(summary(result)))
     if report:
-        page.write(report, result, caveat(opened.manifest))
+        page.write(report, result, caveat(chain.bundle.manifest))
         if not as_json:
             show(f"Report: {report}")
-    show_caveat(opened)
+    show_caveat(chain.bundle)

@@ -7,18 +7,16 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option, Typer
 
-from onesdaug.cli.display import (
-    progress_display,
-    show,
-)
+from onesdaug.cli.display import show
+from onesdaug.cli.panels import PanelledCommand
 from onesdaug.errors import require
-from onesdaug.workflows.torch_setup import start_torch
+from onesdaug.models.torch_setup import start_torch
 
 app = Typer(no_args_is_help=True, help="Reproduce the built-in pocket model and its accuracy.")
 _Data = Annotated[Path, Argument(help="The folder of Fashion-MNIST's four .gz files.")]
 
 
-@app.command()
+@app.command(cls=PanelledCommand)
 def train(
     data: _Data,
     out: Annotated[Path, Option(metavar="DIR", help="Where the models and their recipe go.")],
@@ -29,15 +27,14 @@ def train(
 
     require("export", "Training")
     images, labels = fashion.load(data, "train")
-    with progress_display() as progress:
-        start_torch(progress)
-        from onesdaug.train.pocket import train_pocket
+    start_torch()
+    from onesdaug.train.pocket import train_pocket
 
-        recipe = train_pocket(images, labels, out, effort, progress)
+    recipe = train_pocket(images, labels, out, effort)
     show(f"Export it with: onesdaug export --target cpu --recipe {recipe}")
 
 
-@app.command()
+@app.command(cls=PanelledCommand)
 def images(
     data: _Data,
     out: Annotated[Path, Option(metavar="DIR", help="A new folder.")],

@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from onesdaug.cli import options
-from onesdaug.cli.display import (
-    progress_display,
+from onesdaug.cli.display import stop_progress
+from onesdaug.cli.groups import (
+    LOCAL,
+    Changes,
+    DeviceOptions,
+    Reader,
+    device_options,
+    read_options,
+    settings_options,
 )
-from onesdaug.cli.settings import Changes, settings_options
 from onesdaug.errors import require
 
 _LIMITS = "Limits"
 
 
 @settings_options(default="the file's, else the recipe's")
+@read_options("bit_depth")
+@device_options(*LOCAL)
 def serve(
     file: Annotated[
         Path, Argument(help="An enrolment, which need not exist yet, or the bundle from `adapt`.")
@@ -56,35 +64,29 @@ def serve(
         ),
     ] = 10,
     threshold: options.Threshold = None,
-    bit_depth: options.BitDepth = None,
-    backend: options.Backend = None,
-    compile: options.Compile = False,
-    batch_size: options.BatchSize = None,
     tuned: options.Tuned = True,
     *,
+    run: DeviceOptions,
     changes: Changes,
+    reader: Reader,
 ) -> None:
     """Keep a bundle loaded, and classify and enrol over HTTP."""
     require("serve", "Serving")
+    from onesdaug.classifier import bundle_for
+    from onesdaug.runtime.shared import SharedChain
     from onesdaug.server.guard import RequestRules
     from onesdaug.server.listening import answer, check_address
     from onesdaug.server.starting import start_server
-    from onesdaug.workflows.running import RunOptions
 
     check_address(host, token)
-    run = RunOptions(backend, batch_size, compile)
-    rules = RequestRules(
-        token,
-        queue,
-        max_upload_mib << 20,
-        threshold=threshold,
-        bit_depth=bit_depth,
-        read_only=read_only,
-        image_pixels=max_megapixels * 1_000_000,
-    )
-    with ExitStack() as stack:
-        with progress_display() as progress:
-            listener, service, rules = stack.enter_context(
-                start_server(file, bundle, (host, port), changes, rules, run, tuned, progress)
-            )
+    size, pixels = max_upload_mib << 20, max_megapixels * 1_000_000
+    rules = RequestRules(token, queue, size, image_pixels=pixels, read_only=read_only)
+    reader = replace(reader, checks_first=False)  # Uploads are decoded one at a time.
+    with (
+        SharedChain(bundle_for(file, bundle), run) as chain,
+        start_server(
+            file, chain, (host, port), changes, threshold, reader, read_only=read_only, tuned=tuned
+        ) as (listener, service),
+    ):
+        stop_progress()
         answer(listener, service, rules, stop_seconds)

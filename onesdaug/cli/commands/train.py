@@ -7,17 +7,12 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
+from onesdaug import progress
 from onesdaug.cli import options, panels
-from onesdaug.cli.display import (
-    progress_display,
-    show,
-    show_json,
-)
-from onesdaug.cli.read_options import DATASETS, read_options
-from onesdaug.cli.settings import Changes
+from onesdaug.cli.display import show, show_json
+from onesdaug.cli.groups import DATASETS, Reader, read_options
 from onesdaug.errors import InputError, require
-from onesdaug.inputs.options import ReadOptions
-from onesdaug.workflows.torch_setup import prefer_huge_pages
+from onesdaug.models.torch_setup import prefer_huge_pages
 
 
 def _first(help: str) -> object:
@@ -78,7 +73,7 @@ def train(
     auxiliary_temperature: Annotated[float | None, _second("Of FEAT's second loss.")] = None,
     auxiliary_weight: Annotated[float | None, _second("Of FEAT's second loss.")] = None,
     *,
-    reading: Changes,
+    reader: Reader,
     as_json: options.AsJson = False,
 ) -> None:
     """Train an encoder on your base classes. Run it again to resume."""
@@ -114,15 +109,13 @@ def train(
         auxiliary_temperature=auxiliary_temperature,
         auxiliary_weight=auxiliary_weight,
     )
-    with progress_display() as progress:
-        how = ReadOptions(**reading)
-        base, held = load_splits(dataset, validation, images, plan, per_class, how, progress)
-        require("export", "Training")
-        prefer_huge_pages()
-        progress.update("starting torch")
-        from onesdaug.train.pretraining.training import train as run_training
+    base, held = load_splits(dataset, validation, images, plan, per_class, reader)
+    require("export", "Training")
+    prefer_huge_pages()
+    progress.update("starting torch")
+    from onesdaug.train.pretraining.training import train as run_training
 
-        trained = run_training(plan, base, held, out, init=init, device=device, progress=progress)
+    trained = run_training(plan, base, held, out, init=init, device=device)
     if as_json:
         found = vars(trained) | {"checkpoint": str(trained.checkpoint)}
         show_json(found | {"plan": plan.model_dump(), "validation_classes": list(held.classes)})

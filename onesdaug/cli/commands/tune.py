@@ -11,19 +11,19 @@ from typing import Annotated
 from typer import Argument, Option
 
 from onesdaug.cli import options
-from onesdaug.cli.display import (
-    check_output,
-    progress_display,
-    show,
-    show_caveat,
-    show_json,
-    show_page,
+from onesdaug.cli.display import check_output, show, show_caveat, show_json, show_page
+from onesdaug.cli.groups import (
+    DATASETS,
+    LOCAL,
+    Changes,
+    DeviceOptions,
+    Reader,
+    device_options,
+    read_options,
+    settings_options,
 )
-from onesdaug.cli.read_options import DATASETS, read_options
-from onesdaug.cli.settings import Changes, settings_options
 from onesdaug.errors import InputError
 from onesdaug.files import is_writable
-from onesdaug.inputs.options import ReadOptions
 from onesdaug.installation import install_command
 
 
@@ -33,6 +33,7 @@ def _tried(help: str) -> object:
 
 @settings_options("sampler", "head", "names", "metric", "seed")
 @read_options(*DATASETS)
+@device_options(*LOCAL)
 def tune(
     dataset: Annotated[Path, Argument(help="Labelled validation images: a folder or a CSV.")],
     budget_ms: Annotated[float, Option(min=0, max=1e9, help="The most for a query, on average.")],
@@ -49,12 +50,10 @@ def tune(
     guidance: Annotated[list[float] | None, _tried("Default: 1, and the recipe's.")] = None,
     views: Annotated[list[int] | None, _tried("Default: 1 2, and the recipe's.")] = None,
     *,
+    run: DeviceOptions,
     changes: Changes,
-    reading: Changes,
+    reader: Reader,
     cache: options.Cache = None,
-    backend: options.Backend = None,
-    compile: options.Compile = False,
-    batch_size: options.BatchSize = None,
     save: Annotated[bool, Option(help="Save the recommendation, for `infer` to use.")] = True,
     plot: options.Plot = None,
     as_markdown: options.AsMarkdown = False,
@@ -81,25 +80,22 @@ def tune(
     seed = next(iter(opened.values())).settings(**changes).seed  # All get the same episodes.
     bases = [(one, one.settings(changes, seed=seed)) for one in opened.values()]
     grid = tuning.SearchGrid(noise or (), steps or (), guidance or (), views or ())
-    with progress_display() as progress, ExitStack() as stack:
+    with ExitStack() as stack:
         folders = {
-            one.folder: stack.enter_context(cache_folder(one, cache, progress))
-            for one in opened.values()
+            one.folder: stack.enter_context(cache_folder(one, cache)) for one in opened.values()
         }
-        data = load_dataset(dataset, images, ReadOptions(**reading), progress).first(per_class)
+        data = load_dataset(dataset, images, reader).first(per_class)
 
         @contextmanager
         def running(bundle: Bundle) -> Iterator[tuple[Chain, FeatureCache]]:
             with (
-                Chain(bundle, backend, batch_size, progress, compile=compile) as chain,
+                run.open(bundle) as chain,
                 open_cache(folders[bundle.folder]) as stored,
             ):
                 yield chain, stored
 
         try:
-            found = tuning.tune(
-                bases, data, EpisodeShape(way, shot), budget_ms, grid, running, progress
-            )
+            found = tuning.tune(bases, data, EpisodeShape(way, shot), budget_ms, grid, running)
         except tuning.NothingFitsError as error:
             if len(opened) > 1 and as_json:
                 show_json({"encoders": [one.model_dump() for one in error.encoders]})

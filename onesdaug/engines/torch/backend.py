@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
+from onesdaug import progress
 from onesdaug.bundle.manifest import Graph, StoredFile
 from onesdaug.engines.base import (
     Backend,
@@ -27,6 +29,8 @@ from onesdaug.errors import BackendError, option
 from onesdaug.files import refuse_hard_links
 from onesdaug.installation import install_command
 
+log = logging.getLogger(__name__)
+
 
 class TorchBackend(Backend):
     """The backend that translates ONNX graphs to torch, and can apply `torch.compile`."""
@@ -34,10 +38,9 @@ class TorchBackend(Backend):
     version = str(torch.__version__)
 
     def __init__(self, request: BackendRequest) -> None:
-        progress, compile = request.progress, request.compile
+        compile = request.compile
         self._request = request
         self._programs: list[_Module] = []
-        self.progress = progress
         self.compile = compile
         self.stream: torch.cuda.Stream | None = None
         try:
@@ -47,7 +50,7 @@ class TorchBackend(Backend):
                 raise BackendError(
                     f"PyTorch sees a GPU, but {error}. Run: {install_command('torch')}"
                 ) from error
-            progress.warn(f"No GPU can be used ({error}), so PyTorch runs on the CPU.")
+            log.warning(f"No GPU can be used ({error}), so PyTorch runs on the CPU.")
             self.place = torch.device("cpu")
             self.device = describe_cpu()
             self.memory = HostMemory()
@@ -145,7 +148,7 @@ class _Module(Program):
             with backend.running(graph):
                 function = self._translator.function(inputs)
             if backend.compile:
-                backend.progress.update(f"compiling {graph.name}")
+                progress.update(f"compiling {graph.name}")
                 function = torch.compile(function, fullgraph=True, dynamic=False)
             self._functions[sizes] = function
 

@@ -14,6 +14,7 @@ from onnx_ir.passes.common import NameFixPass
 from onnxscript import optimizer, version_converter
 from PIL import Image
 
+from onesdaug import progress
 from onesdaug.bundle.manifest import HEALTH, TensorSpec
 from onesdaug.engines.compare import relative_error
 from onesdaug.errors import InputError, OnesdaugError
@@ -46,13 +47,13 @@ def write_imported(
 def _write(encoder: OnnxEncoder, images: np.ndarray, request: ExportRequest) -> WrittenGraph:
     model, scratch = encoder.model, request.path.parent
     name = str(model.graph.outputs[0].name)
-    request.progress.update("encode: running the original")
+    progress.update("encode: running the original")
     answers, batches = _answers(encoder, images, scratch)
     pooling = _pooling(answers, name)
     features = _pooled(answers.astype(np.float32), pooling)
     refuse_damaged(request.name, {"features": features})
 
-    request.progress.update("encode: writing ONNX")
+    progress.update("encode: writing ONNX")
     if model.opset_imports[""] < OPSET:
         version_converter.convert_version(model, OPSET, fallback=True)
         if model.opset_imports[""] < OPSET:

@@ -23,6 +23,8 @@ from onesdaug.bundle.manifest import FP16_LIMIT
 from onesdaug.export.graphs import GraphModule
 
 WHOLE_GRAPH = "the whole graph"
+_UNINITIALISED = (torch.empty, torch.empty_like, Tensor.new_empty)
+"""Their results hold whatever was in memory, and are no activations."""
 
 
 def _magnitude(values: object) -> float:
@@ -65,6 +67,8 @@ class ActivationRanges(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
+        if func in _UNINITIALISED:
+            return result
         if self._calls and not (isinstance(result, Tensor) and _is_view_of_input(result, args)):
             self._saw(_magnitude(result))
             if func is functional.scaled_dot_product_attention:

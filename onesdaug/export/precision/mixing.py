@@ -12,12 +12,12 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
+from onesdaug import progress
 from onesdaug.export.precision import qdq
 from onesdaug.export.precision.layers import Layer, find_layers, find_sites, split_doublings
 from onesdaug.export.precision.ranges import key_of_value, measure_ranges
 from onesdaug.export.precision.schemes import Scheme
 from onesdaug.export.to_onnx import save_with_weights
-from onesdaug.progress import Progress
 
 _FEW_ROWS = 2
 """Layers with at most this many input rows, such as the time embedding's, are not quantised.
@@ -55,13 +55,12 @@ class Mixer:
         runs: Iterable[Mapping[str, np.ndarray]],
         scheme: Scheme,
         dtype: ir.DataType,
-        progress: Progress,
     ) -> Mixer:
         """Measure quantisation ranges on `runs`, and write the graph and its twins in `scratch`."""
         name = marked.name.partition(".")[0]
         plain, path = (scratch / f"{name}.{stage}.onnx" for stage in ("plain", "twins"))
         _write_plain(marked, plain)
-        choices = _write_twins(plain, path, runs, scheme, dtype, progress)
+        choices = _write_twins(plain, path, runs, scheme, dtype)
         unmap_weights()
         Path(f"{plain}.data").unlink(missing_ok=True)
         return cls(path, choices)
@@ -98,7 +97,6 @@ def _write_twins(
     runs: Iterable[Mapping[str, np.ndarray]],
     scheme: Scheme,
     dtype: ir.DataType,
-    progress: Progress,
 ) -> list[LayerGroup]:
     model, name = ir.load(plain), plain.name.partition(".")[0]
     layers = find_layers(model.graph)

@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 
 import onnx_ir as ir
 
+from onesdaug import progress
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.manifest import Graph, Quantisation, StoredFile, Target
 from onesdaug.engines.compare import Arrays, probe_error
@@ -24,7 +25,6 @@ from onesdaug.export.precision.recording import Runs, record_runs
 from onesdaug.export.precision.samples import Samples, spread
 from onesdaug.export.precision.schemes import Scheme
 from onesdaug.export.to_onnx import marked_path, quiet, save_forms
-from onesdaug.progress import Progress
 
 VERSION = 3
 """Raise it when a change to this package changes the 8-bit graphs, so that they are made again."""
@@ -49,7 +49,6 @@ class Quantiser:
     target: Target
     scheme: Scheme
     samples: Samples
-    progress: Progress
 
     def write(self, graph: Graph, folder: Path) -> Graph:
         """Write the 8-bit graph in `folder`. The paths in the result are relative to that."""
@@ -57,10 +56,10 @@ class Quantiser:
         range_runs, held_out_runs = (runs[graph.name] for runs in self._runs)
         dtype = ir.DataType.FLOAT16 if graph.precision == "fp16" else ir.DataType.FLOAT
         with TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch, quiet():
-            self.progress.update(f"{graph.name}: measuring the quantisation ranges")
+            progress.update(f"{graph.name}: measuring the quantisation ranges")
             runs = _affordable(range_runs, graph, _RANGES_BUDGET, 4, 1024)
             marked = self.source.path(graph.marked)
-            mixer = Mixer.prepare(marked, Path(scratch), runs, self.scheme, dtype, self.progress)
+            mixer = Mixer.prepare(marked, Path(scratch), runs, self.scheme, dtype)
             search = _Search(self, mixer, graph, range_runs, held_out_runs)
             kept = keep_within_tolerance(mixer.choices, search.excess, search.harm)
             path = folder / f"{graph.name}.onnx"
@@ -77,7 +76,7 @@ class Quantiser:
 
     @cached_property
     def _runs(self) -> tuple[Runs, Runs]:
-        return record_runs(self.source, self.samples, self.progress)
+        return record_runs(self.source, self.samples)
 
 
 def _affordable(
@@ -98,7 +97,6 @@ class _Search:
         held_out_runs: list[Arrays],
     ) -> None:
         self._quantiser, self._mixer, self._graph = quantiser, mixer, graph
-        self._progress = quantiser.progress
         self._range_runs = range_runs
         self._held_out_runs = _affordable(held_out_runs, graph, _COMPARISON_BUDGET, 4, 64)
         # Random weights say nothing of a trained model's error, so no layer is given up for them.
@@ -157,9 +155,7 @@ class _Search:
 
     def _excess(self, kept: Sequence[LayerGroup]) -> float:
         reference, graph = self._held_out, self._graph
-        self._progress.update(
-            f"{graph.name}: comparing, with {sum(c.share for c in kept):.0%} in 8 bits"
-        )
+        progress.update(f"{graph.name}: comparing, with {sum(c.share for c in kept):.0%} in 8 bits")
         with running(self._mixer, self.describe(kept), kept, self._backend) as run:
             try:
                 error = reference.error(run)
@@ -185,7 +181,7 @@ class _Search:
 
         def measure(group: Sequence[LayerGroup]) -> float:
             done = choices.index(group[0])
-            self._progress.update(f"{graph.name}: finding the worst layers", done, len(choices))
+            progress.update(f"{graph.name}: finding the worst layers", done, len(choices))
             with running(self._mixer, self.describe(group), group, "cpu") as run:
                 try:
                     return reference.error(run)

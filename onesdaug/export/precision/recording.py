@@ -9,6 +9,7 @@ from itertools import cycle
 import numpy as np
 from typing_extensions import override
 
+from onesdaug import progress
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.manifest import Graph, upscale_graph
 from onesdaug.bundle.random_weights import DENOISING
@@ -18,7 +19,6 @@ from onesdaug.engines.compare import Arrays
 from onesdaug.engines.device import Engine
 from onesdaug.export.precision.samples import Samples
 from onesdaug.inputs.images import square
-from onesdaug.progress import Progress
 from onesdaug.runtime.chain import Chain
 
 _NOISE_LEVELS = (1.0, 0.5, 0.75, 0.25, 0.0)
@@ -30,7 +30,7 @@ Runs = dict[str, list[Arrays]]
 """The inputs of each run, by the graph's name."""
 
 
-def record_runs(bundle: Bundle, samples: Samples, progress: Progress) -> tuple[Runs, Runs]:
+def record_runs(bundle: Bundle, samples: Samples) -> tuple[Runs, Runs]:
     """Run the unquantised chain, and return each graph's inputs for two sets of images.
 
     The first set is for the quantisation ranges, and the second is held out. A random UNet gives

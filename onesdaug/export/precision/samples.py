@@ -15,7 +15,7 @@ from onesdaug.errors import InputError
 from onesdaug.inputs.decoding import load_image
 from onesdaug.inputs.folders import walk
 from onesdaug.inputs.images import identity
-from onesdaug.inputs.options import DEFAULTS, ReadOptions
+from onesdaug.inputs.reader import DEFAULT_READER, Reader
 from onesdaug.inputs.samples import photos
 
 FEWEST, _MOST, _MOST_IF_LARGE = 16, 128, 32
@@ -46,7 +46,7 @@ def spread(items: Sequence[T], most: int) -> list[T]:
 
 
 def find_samples(
-    folder: Path | None, how: ReadOptions = DEFAULTS, *, large: bool, random_weights: bool
+    folder: Path | None, reader: Reader = DEFAULT_READER, *, large: bool, random_weights: bool
 ) -> Samples:
     """Search `folder` to any depth, and hold out every fourth image for the comparison.
 
@@ -56,8 +56,8 @@ def find_samples(
     shipped = [_sample(partial(load_image, path)) for path in photos()]
     if folder is None and random_weights:
         return Samples(shipped, [_sample(partial(_mirrored_part, one)) for one in shipped])
-    paths = spread(list(walk(folder, how)), 2 * most) if folder else []
-    read = (_sample(partial(load_image, path, how.bit_depth)) for path in paths)
+    paths = spread(list(walk(folder, reader)), 2 * most) if folder else []
+    read = (_sample(partial(reader.load, path)) for path in paths)
     known = {one.identity: one for one in read}
     own = spread(
         [one for one in known.values() if all(one.identity != s.identity for s in shipped)], most

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import numpy as np
 from typing_extensions import override
 
-from onesdaug.bundle import Bundle
 from onesdaug.bundle.settings import Settings
 from onesdaug.errors import InputError, option
-from onesdaug.fewshot.heads.base import Head
+from onesdaug.fewshot.heads.base import Head, TrainedClasses, Weights
 from onesdaug.fewshot.heads.linear import FittedLinear
 from onesdaug.fewshot.vectors import unit
 
@@ -26,25 +25,22 @@ class AdaptedHead(Head):
     """Answers with its stored weights, whatever examples it is given."""
 
     name: ClassVar[str] = "adapted"
+    takes_weights: ClassVar[bool] = True
     setting: str
     """Which of the bundle's heads this is: `adapted` or `pool`."""
-    classes: tuple[str, ...]
-    rows: np.ndarray
-    means: np.ndarray
-    """(classes, width): each class's mean features at the end of the training."""
+    classes: tuple[str, ...] = ()
+    weights: Weights = field(default_factory=dict)
+    """`NAME.rows` is the layer, and `NAME.means` each class's mean features after the training."""
 
     @classmethod
     @override
-    def from_bundle(cls, bundle: Bundle, settings: Settings) -> Head:
-        stored, which = bundle.head_weights(), settings.head
-        return cls(
-            temperature=settings.temperature,
-            original_weight=settings.original_weight,
-            setting=which,
-            classes=bundle.manifest.graphs["encode"].classes[which],  # type: ignore[index]
-            rows=stored[f"{which}.rows"],
-            means=stored[f"{which}.means"],
-        )
+    def from_settings(cls, settings: Settings) -> Head:
+        shared = settings.model_dump(include={"temperature", "original_weight"})
+        return cls(setting=settings.head, **shared)
+
+    @override
+    def with_weights(self, weights: Weights, classes: TrainedClasses) -> Head:
+        return replace(self, weights=weights, classes=classes[self.setting])
 
     @property
     @override
@@ -71,8 +67,8 @@ class AdaptedHead(Head):
 
     @override
     def fit_merged(self, vectors: np.ndarray, labels: np.ndarray) -> FittedLinear:
-        return FittedLinear(self, self.rows)
+        return FittedLinear(self, self.weights[f"{self.setting}.rows"])
 
     @override
     def class_directions(self, support: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        return unit(self.means)
+        return unit(self.weights[f"{self.setting}.means"])

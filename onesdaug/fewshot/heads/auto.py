@@ -47,7 +47,7 @@ class AutoHead(Head):
         return cls(original_weight=settings.original_weight)
 
     @override
-    def knowing(self, names: np.ndarray | None) -> AutoHead:
+    def with_names(self, names: np.ndarray | None) -> AutoHead:
         return replace(self, names=names)
 
     @override

@@ -8,20 +8,23 @@ image once and use it in thousands of episodes.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from typing_extensions import override
 
-from onesdaug.bundle import Bundle
 from onesdaug.bundle.settings import Settings
 from onesdaug.errors import InputError, option
 from onesdaug.fewshot.formulas import ScoreFormula
+from onesdaug.fewshot.head_fit import ChosenBy, HeadChoice
 from onesdaug.fewshot.heads.held_out import HeldOut, rows_to_hold_out
 from onesdaug.fewshot.vectors import class_means, ranks_in_class, unit, view_weights
 
+Weights = Mapping[str, np.ndarray]
+TrainedClasses = Mapping[Any, tuple[str, ...]]
+"""The classes of each head that `adapt` trained, by the head's name."""
 _FOLDS = 5
 
 
@@ -34,20 +37,25 @@ class Head(ABC):
     always_calibrated: ClassVar[bool] = False
     """Whether its scores have no scale of their own, so that its confidence is always fitted."""
     uses_names: ClassVar[bool] = False
+    takes_weights: ClassVar[bool] = False
+    """Whether it needs `with_weights`, and so a bundle."""
     temperature: float = 1.0
     original_weight: float = 0.5
 
     @classmethod
-    def from_bundle(cls, bundle: Bundle, settings: Settings) -> Head:
-        """Make this head from the settings, and from any weights that the bundle stores for it."""
-        return cls.from_settings(settings)
-
-    @classmethod
     def from_settings(cls, settings: Settings) -> Head:
-        """Make this head, if it needs nothing from a bundle."""
+        """Make this head as the settings ask."""
         return cls(temperature=settings.temperature, original_weight=settings.original_weight)
 
-    def knowing(self, names: np.ndarray | None) -> Head:
+    def with_weights(self, weights: Weights, classes: TrainedClasses) -> Head:
+        """Return a copy with the weights that came with the encoder, and the classes they know."""
+        return self
+
+    def choice(self, chosen_by: ChosenBy) -> HeadChoice | None:
+        """Describe this head and its strength, if it is one of those that `auto` can choose."""
+        return None
+
+    def with_names(self, names: np.ndarray | None) -> Head:
         """Return a copy that may use the vectors of the classes' names, of (classes, width)."""
         return self
 
@@ -99,7 +107,7 @@ class Head(ABC):
         _, way, shot, width = vectors.shape
         labels = np.arange(way).repeat(shot)
         fitted = [
-            self.knowing(None if names is None else names[number]).fit_merged(one, labels)
+            self.with_names(None if names is None else names[number]).fit_merged(one, labels)
             for number, one in enumerate(vectors.reshape(len(vectors), -1, width))
         ]
         return FittedEpisodes(self, fitted)

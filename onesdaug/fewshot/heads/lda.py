@@ -10,6 +10,7 @@ from typing_extensions import override
 
 from onesdaug.bundle.settings import Settings
 from onesdaug.fewshot.confidence import lead
+from onesdaug.fewshot.head_fit import ChosenBy, HeadChoice
 from onesdaug.fewshot.heads.base import Head
 from onesdaug.fewshot.heads.held_out import HeldOut, rows_to_hold_out
 from onesdaug.fewshot.heads.linear import FittedInClosedForm
@@ -31,6 +32,12 @@ class LdaHead(Head):
     @override
     def from_settings(cls, settings: Settings) -> Head:
         return cls(shrinkage=settings.lda_shrinkage, original_weight=settings.original_weight)
+
+    @override
+    def choice(self, chosen_by: ChosenBy) -> HeadChoice:
+        return HeadChoice(
+            head="lda", strength=self.shrinkage, name_weight=None, chosen_by=chosen_by
+        )
 
     @override
     def fit_merged(self, vectors: np.ndarray, labels: np.ndarray) -> FittedInClosedForm:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, Literal
@@ -10,11 +11,10 @@ from typing import ClassVar, Literal
 import numpy as np
 from typing_extensions import override
 
-from onesdaug.bundle import Bundle
 from onesdaug.bundle.settings import Settings
 from onesdaug.fewshot.formulas import ScoreFormula
-from onesdaug.fewshot.heads.base import FittedHead, Head
-from onesdaug.fewshot.vectors import class_means, unit
+from onesdaug.fewshot.heads.base import FittedHead, Head, TrainedClasses, Weights
+from onesdaug.fewshot.vectors import class_means, softmax, unit
 
 _BLOCK = 256
 """The number of prototypes whose distances to all others are held in memory at once."""
@@ -25,12 +25,18 @@ class PrototypeHead(Head):
     """Averages support features over their views, and query logits over theirs, as 1S-DAug does."""
 
     name: ClassVar[str] = "protonet"
+    takes_weights: ClassVar[bool] = True
     metric: Literal["euclidean", "cosine"] = "euclidean"
 
     @classmethod
     @override
-    def from_bundle(cls, bundle: Bundle, settings: Settings) -> Head:
+    def from_settings(cls, settings: Settings) -> Head:
         return cls(**settings.model_dump(include={"metric", "temperature", "original_weight"}))
+
+    @override
+    def with_weights(self, weights: Weights, classes: TrainedClasses) -> Head:
+        """Return FEAT if the encoder came with its weights."""
+        return FeatHead(attention=weights, **vars(self)) if weights and not classes else self
 
     @override
     def merge_support(self, features: np.ndarray) -> np.ndarray:
@@ -59,6 +65,36 @@ class PrototypeHead(Head):
     def fit_means(self, means: np.ndarray) -> FittedPrototypes:
         """Make the prototypes from (..., classes, width), each class's mean merged vector."""
         return FittedPrototypes(self, means)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeatHead(PrototypeHead):
+    """FEAT (Ye et al., 2020): one attention layer, trained with the encoder, moves each mean."""
+
+    name: ClassVar[str] = "feat"
+    attention: Mapping[str, np.ndarray]
+    """The layer's weights, under the names of FEAT's checkpoints."""
+
+    @override
+    def merge_support(self, features: np.ndarray) -> np.ndarray:
+        """Return each image's merged features, followed by their attention query and value.
+
+        The projections are linear, so they can run once an image and not once an episode.
+        """
+        merged, weights = self.merge(features), self.attention
+        flat = merged.reshape(-1, merged.shape[-1])
+        query = flat @ (weights["w_qs.weight"].T @ weights["w_ks.weight"])
+        value = flat @ (weights["fc.weight"] @ weights["w_vs.weight"]).T + weights["fc.bias"]
+        return np.hstack([flat, query, value]).reshape(*merged.shape[:-1], -1)
+
+    @override
+    def fit_means(self, means: np.ndarray) -> FittedPrototypes:
+        means, query, value = np.split(means, 3, -1)
+        summed = means + softmax(query @ means.swapaxes(-1, -2) / means.shape[-1] ** 0.5) @ value
+        centred = summed - summed.mean(-1, keepdims=True)
+        normal = centred / np.sqrt(np.square(centred).mean(-1, keepdims=True) + 1e-5)
+        points = normal * self.attention["layer_norm.weight"] + self.attention["layer_norm.bias"]
+        return FittedPrototypes(self, points)
 
 
 @dataclass(frozen=True, eq=False)

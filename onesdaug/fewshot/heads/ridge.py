@@ -12,6 +12,7 @@ from typing_extensions import override
 from onesdaug.bundle.settings import Settings
 from onesdaug.fewshot.confidence import lead
 from onesdaug.fewshot.formulas import NoveltyFormula, ScoreFormula, VarianceFormula
+from onesdaug.fewshot.head_fit import ChosenBy, HeadChoice
 from onesdaug.fewshot.heads.base import Head
 from onesdaug.fewshot.heads.held_out import HeldOut, row_limit, rows_to_hold_out
 from onesdaug.fewshot.heads.linear import FittedInClosedForm
@@ -42,8 +43,15 @@ class RidgeHead(Head):
         return cls(penalty=settings.ridge_penalty, original_weight=settings.original_weight)
 
     @override
-    def knowing(self, names: np.ndarray | None) -> RidgeHead:
+    def with_names(self, names: np.ndarray | None) -> RidgeHead:
         return replace(self, names=names)
+
+    @override
+    def choice(self, chosen_by: ChosenBy) -> HeadChoice:
+        weight = None if self.names is None else self.name_weight
+        return HeadChoice(
+            head="ridge", strength=self.penalty, name_weight=weight, chosen_by=chosen_by
+        )
 
     @override
     def fit_merged(self, vectors: np.ndarray, labels: np.ndarray) -> FittedRidge:

@@ -5,6 +5,7 @@ Such a file has no configs and no tokenizer. diffusers' converters rename its we
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -35,6 +36,7 @@ from onesdaug.models.pretrained.strict import LoadReport
 from onesdaug.models.pretrained.variants import STABLE_DIFFUSION
 from onesdaug.models.sources import FoundModel, ModelSource
 
+log = logging.getLogger(__name__)
 _FIRST_LAYER = "model.diffusion_model.input_blocks.0.0.weight"
 _SPECIAL_TOKENS = {"<|startoftext|>": 49406, "<|endoftext|>": 49407}
 
@@ -68,9 +70,7 @@ class SingleFile:
                 "a single file does not record its architecture. Give --generator-config a "
                 "diffusers folder or hub id of the same architecture. Its weights are not read."
             )
-        source.progress.note(
-            f"generator: weights from {self._path.name}, configs from {self._folder.spec}"
-        )
+        log.info(f"generator: weights from {self._path.name}, configs from {self._folder.spec}")
 
     def find(
         self, *, prompted: bool

@@ -20,7 +20,6 @@ from onesdaug.models.diffusion.families import family_of_vae
 from onesdaug.models.diffusion.single_file import load_vae
 from onesdaug.models.pretrained.variants import find_diffusers_model
 from onesdaug.models.sources import FoundModel, ModelSource
-from onesdaug.progress import SILENT, Progress
 
 Vae: TypeAlias = AutoencoderKL | AutoencoderTiny
 _LATENT_SIDE = 16
@@ -35,8 +34,8 @@ class OtherVae:
     A single file has no config, and is read with that one.
     """
 
-    def __init__(self, spec: str, own: Mapping[str, Any], progress: Progress = SILENT) -> None:
-        self._source = source = ModelSource(spec, "vae", progress)
+    def __init__(self, spec: str, own: Mapping[str, Any]) -> None:
+        self._source = source = ModelSource(spec, "vae")
         self._folder, self._config = "", dict(own)
         if not (family := family_of_vae(spec, {})) and not source.is_one_file:
             # A whole pipeline keeps its VAE in a folder of that name.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,8 @@ from torch import Tensor
 from onesdaug.models.checkpoints import load_tensors
 from onesdaug.models.pretrained.strict import load_strictly
 from onesdaug.models.sources import FoundModel, ModelSource
+
+log = logging.getLogger(__name__)
 
 # Each list is in the order in which its library looks.
 DIFFUSERS_FILES = [
@@ -55,7 +58,7 @@ def choose_files(source: ModelSource, folder: str, names: Sequence[str]) -> list
                 f"weights than {found.name}. It is passed over, as diffusers passes over it."
             )
             chosen = plain
-    source.progress.note(f"{source.role}: weights from {source.name_of(chosen[1])}{remark}")
+    log.info(f"{source.role}: weights from {source.name_of(chosen[1])}{remark}")
     return chosen
 
 

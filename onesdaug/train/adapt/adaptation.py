@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,16 +13,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from onesdaug import progress
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.recipe import EncoderRecipe
-from onesdaug.errors import BackendError, InputError, NumericalError
+from onesdaug.errors import InputError, NumericalError
 from onesdaug.fewshot.heads.linear import FittedLinear
 from onesdaug.fewshot.heads.logistic import LogisticHead
 from onesdaug.models.encoders import Encoder, find_encoder
-from onesdaug.progress import Progress
 from onesdaug.train.adapt.batches import FileBatches, StepBatches, Support
 from onesdaug.train.adapt.plan import AdaptationPlan, Pool
 from onesdaug.train.adapt.student import Student, rows_of
+from onesdaug.train.loop import descend, explaining_gpu_memory
 from onesdaug.train.pretraining.batches import normalised, prefetched
 
 _AT_ONCE = 64
@@ -71,19 +71,10 @@ class FineTuned:
 class FineTuner:
     """Fine-tunes copies of an encoder. The pool is encoded once, however many episodes follow."""
 
-    def __init__(
-        self,
-        encoder: Encoder,
-        pool: Pool,
-        device: torch.device,
-        progress: Progress,
-        bit_depth: int | None = None,
-    ) -> None:
-        self.bit_depth = bit_depth
+    def __init__(self, encoder: Encoder, pool: Pool, device: torch.device) -> None:
         self.encoder = encoder
         self.pool = pool
         self._device = device
-        self._progress = progress
         encoder.network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def features(self, pictures: np.ndarray, network: nn.Module | None = None) -> np.ndarray:
@@ -96,10 +87,10 @@ class FineTuner:
         self, paths: Sequence[Path], activity: str, network: nn.Module | None = None
     ) -> Iterator[tuple[slice, np.ndarray]]:
         """Yield each batch's slice of `paths` and features, by `network` or the frozen encoder."""
-        files = FileBatches(paths, self.encoder.pixels.preprocessing, _AT_ONCE, self.bit_depth)
+        files = FileBatches(paths, self.encoder.pixels.preprocessing, _AT_ONCE, self.pool.reader)
         batches = prefetched(files, range(math.ceil(len(paths) / _AT_ONCE)), self._device)
         for number, (pictures,) in enumerate(batches):
-            self._progress.update(activity, number * _AT_ONCE, len(paths))
+            progress.update(activity, number * _AT_ONCE, len(paths))
             yield slice(number * _AT_ONCE, (number + 1) * _AT_ONCE), self._encode(pictures, network)
 
     @cached_property
@@ -128,28 +119,22 @@ class FineTuner:
         features = self.features(support.pictures).astype(np.float64)
         teacher = head.fit_merged(head.merge_support(features), support.labels)
         frozen = self.pool_features if plan.pool_count else np.zeros((0, features.shape[-1]))
-        how = self.encoder.pixels.preprocessing
-        steps = StepBatches(support, self.pool.paths, how, plan, self.bit_depth)
+        sizing = self.encoder.pixels.preprocessing
+        steps = StepBatches(support, self.pool.paths, sizing, plan, self.pool.reader)
         torch.manual_seed(plan.seed)
         kept = len(self.pool.classes) * plan.keep_pool
         student = Student(self.encoder.network, teacher.rows, plan, kept).to(self._device).train()
-        optimizer, losses = student.optimizer(), list[dict[str, float]]()
-        for pictures, labels, rows in prefetched(steps, range(plan.steps), self._device):
-            self._progress.update(activity, len(losses), plan.steps)
-            drawn = rows.cpu().numpy()
-            own = None if self.pool.labels is None else self._tensor(self.pool.labels[drawn]).long()
-            with _memory():
-                terms = student(
-                    self._pixels(pictures), labels.long(), self._tensor(frozen[drawn]).float(), own
-                )
-                optimizer.zero_grad()
-                torch.stack(list(terms.values())).sum().backward()
-                optimizer.step()
-            losses.append({name: term.item() for name, term in terms.items()})
-            if not math.isfinite(sum(losses[-1].values())):
-                raise NumericalError(
-                    f"The loss is not finite at step {len(losses)}. Lower the learning rates."
-                )
+
+        def terms() -> Iterator[dict[str, Tensor]]:
+            for pictures, labels, rows in prefetched(steps, range(plan.steps), self._device):
+                drawn, classes = rows.cpu().numpy(), self.pool.labels
+                own = None if classes is None else self._tensor(classes[drawn]).long()
+                taught = self._tensor(frozen[drawn]).float()
+                yield student(self._pixels(pictures), labels.long(), taught, own)
+
+        optimizer, remedy = student.optimizer(), "Lower the learning rates."
+        with explaining_gpu_memory():
+            losses = list(descend(optimizer, terms(), activity, range(plan.steps), remedy))
         return FineTuned(student.eval(), teacher, losses)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
@@ -160,20 +145,10 @@ class FineTuner:
 
     @torch.no_grad()
     def _encode(self, pictures: Tensor, network: nn.Module | None) -> np.ndarray:
-        with _memory():
+        with explaining_gpu_memory():
             found = (self.encoder.network if network is None else network)(self._pixels(pictures))
         if not found.isfinite().all():
             raise NumericalError(
                 "The encoder gave NaN or infinity. Check its weights, or lower the learning rates."
             )
         return found.cpu().numpy()
-
-
-@contextmanager
-def _memory() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise BackendError(
-            "The GPU ran out of memory. Close other programs that use it, or lower the batch size."
-        ) from error

@@ -16,8 +16,8 @@ from torchvision import transforms
 from onesdaug.bundle.manifest import Preprocessing
 from onesdaug.errors import InputError
 from onesdaug.fewshot.vectors import view_weights
-from onesdaug.inputs.decoding import load_image
 from onesdaug.inputs.images import fit
+from onesdaug.inputs.reader import DEFAULT_READER, Reader
 from onesdaug.train.adapt.plan import AdaptationPlan
 from onesdaug.train.pretraining.batches import step_seed
 
@@ -38,14 +38,14 @@ class FileBatches(data.Dataset):
     """Batches of `size` preprocessed image files, in order, with each image once."""
 
     paths: Sequence[Path]
-    how: Preprocessing
+    sizing: Preprocessing
     size: int
-    bit_depth: int | None = None
+    reader: Reader = DEFAULT_READER
 
     def __getitem__(self, index: int) -> list[Tensor] | InputError:
         try:
             paths = self.paths[index * self.size : (index + 1) * self.size]
-            pictures = [fit(load_image(path, self.bit_depth), self.how) for path in paths]
+            pictures = [fit(self.reader.load(path), self.sizing) for path in paths]
             return [torch.from_numpy(np.stack(pictures))]
         except InputError as error:
             return error
@@ -61,9 +61,9 @@ class StepBatches(data.Dataset):
 
     support: Support
     pool: Sequence[Path]
-    how: Preprocessing
+    sizing: Preprocessing
     plan: AdaptationPlan
-    bit_depth: int | None = None
+    reader: Reader = DEFAULT_READER
 
     def __getitem__(self, step: int) -> list[Tensor] | InputError:
         plan, support = self.plan, self.support
@@ -75,11 +75,11 @@ class StepBatches(data.Dataset):
             1 + views, len(shots), p=weights
         )
         try:
-            others = [fit(load_image(self.pool[row], self.bit_depth), self.how) for row in rows]
+            others = [fit(self.reader.load(self.pool[row]), self.sizing) for row in rows]
         except InputError as error:
             return error
         harsh = [
-            transforms.RandomCrop(self.how.crop, padding=round(self.how.crop * 8 / 84)),
+            transforms.RandomCrop(self.sizing.crop, padding=round(self.sizing.crop * 8 / 84)),
             transforms.ColorJitter(0.4, 0.4, 0.4),
         ]
         augment = transforms.Compose(

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from onesdaug.fewshot.vectors import class_means, ranks_in_class, softmax
-from onesdaug.models.adapted import AdaptedEncoder, AdaptedMetadata
+from onesdaug.models.adapted import AdaptedEncoder
 from onesdaug.train.adapt.adaptation import FineTuned, FineTuner
 from onesdaug.train.adapt.batches import Support
 from onesdaug.train.adapt.student import rows_of
@@ -22,7 +23,7 @@ def package(
     tuner: FineTuner, tuned: FineTuned, support: Support, classes: Sequence[str]
 ) -> AdaptedEncoder:
     """Collect the fine-tuned network, its heads and its class means as an encoder to be saved."""
-    student, pool, pixels = tuned.student, tuner.pool, tuner.encoder.pixels
+    student, pool = tuned.student, tuner.pool
     features = tuner.features(support.pictures[:, 0], student.network)
     names = {"adapted": tuple(classes)}
     heads = {
@@ -35,14 +36,7 @@ def package(
         names["pool"] = pool.classes
         heads["pool.rows"] = rows_of(student.pool_head)
         heads["pool.means"] = class_means(np.vstack([f for _, f in found]), pool.labels[rows])
-    about = AdaptedMetadata(
-        blueprint=tuner.encoder.blueprint,
-        preprocessing=pixels.preprocessing,
-        mean=tuple(pixels.mean),
-        std=tuple(pixels.std),
-        classes=names,
-    )
-    return AdaptedEncoder(about, student.network, heads)
+    return AdaptedEncoder.of(replace(tuner.encoder, network=student.network), heads, names)
 
 
 def highest(tuner: FineTuner, tuned: FineTuned, count: int) -> list[list[tuple[Path, float]]]:

@@ -11,8 +11,8 @@ from PIL import Image
 
 from onesdaug.bundle.manifest import Preprocessing
 from onesdaug.bundle.settings import Settings
-from onesdaug.inputs.decoding import load_image
 from onesdaug.inputs.images import fit
+from onesdaug.inputs.reader import DEFAULT_READER, Reader
 from onesdaug.runtime.chain import Chain
 
 
@@ -26,15 +26,15 @@ class LoadedGenerator:
 
 def pictures_of(
     paths: Sequence[Path],
-    how: Preprocessing,
+    sizing: Preprocessing,
     generator: LoadedGenerator | None = None,
-    bit_depth: int | None = None,
+    reader: Reader = DEFAULT_READER,
 ) -> np.ndarray:
     """Load images and any generated views, as (images, 1 + views, side, side, 3) bytes."""
-    rows = [[fit(load_image(path, bit_depth), how)] for path in paths]
+    rows = [[fit(reader.load(path), sizing)] for path in paths]
     if generator:
-        images = (load_image(path, bit_depth) for path in paths)
+        images = (reader.load(path) for path in paths)
         generated = generator.chain.generate(images, generator.settings)
         for row, views in zip(rows, generated, strict=True):
-            row += [fit(Image.fromarray(picture), how) for picture in views.pictures]
+            row += [fit(Image.fromarray(picture), sizing) for picture in views.pictures]
     return np.array(rows)

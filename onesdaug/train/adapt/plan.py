@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -13,8 +13,7 @@ from onesdaug.errors import InputError
 from onesdaug.fewshot.vectors import spread_out
 from onesdaug.inputs.datasets import load_dataset
 from onesdaug.inputs.folders import walk
-from onesdaug.inputs.options import DEFAULTS, ReadOptions
-from onesdaug.progress import SILENT, Progress
+from onesdaug.inputs.reader import DEFAULT_READER, Reader
 from onesdaug.schema import Schema, validate
 
 Method = Literal["hallucinate", "features", "finetune"]
@@ -83,6 +82,7 @@ class Pool:
     classes: tuple[str, ...] = ()
     labels: np.ndarray | None = None
     """Each image's class number. This and `classes` are set only if the pool's classes are kept."""
+    reader: Reader = DEFAULT_READER
 
     def holding_out(self) -> tuple[Pool, list[Path]]:
         """Return the pool to train on, and a fifth of its images, up to a limit, to judge by."""
@@ -95,29 +95,27 @@ class Pool:
             return self, []
         kept = np.setdiff1d(np.arange(len(self.paths)), held)
         labels = None if self.labels is None else self.labels[kept]
-        rest = Pool([self.paths[row] for row in kept], self.classes, labels)
+        rest = replace(self, paths=[self.paths[row] for row in kept], labels=labels)
         return rest, [self.paths[row] for row in held]
 
 
-def load_pool(
-    path: Path, plan: AdaptationPlan, how: ReadOptions = DEFAULTS, progress: Progress = SILENT
-) -> Pool:
+def load_pool(path: Path, plan: AdaptationPlan, reader: Reader = DEFAULT_READER) -> Pool:
     """List the pool's images from any folder tree or a CSV, thinned to the plan's `pool_size`.
 
-    Keeping its classes needs a folder per class, or a CSV. Of `how`, only `exclude` applies.
+    Keeping its classes needs a folder per class, or a CSV. `include` does not apply.
     """
-    how = ReadOptions(exclude=how.exclude)
+    reader = Reader(reader.bit_depth, exclude=reader.exclude)
     if plan.keep_pool or path.is_file():
-        data = load_dataset(path, None, how, progress)
+        data = load_dataset(path, None, reader)
         if plan.pool_size:
             data = data.first(max(1, plan.pool_size // len(data.classes)))
         if not plan.keep_pool:
-            return Pool(data.paths)
+            return Pool(data.paths, reader=reader)
         if len(data.classes) < 2:
             raise InputError(f"--keep-pool needs two classes or more, and {path} has one.")
-        return Pool(data.paths, tuple(data.classes), data.labels)
-    paths = list(walk(path, how))
+        return Pool(data.paths, tuple(data.classes), data.labels, reader)
+    paths = list(walk(path, reader))
     if not paths:
-        raise InputError(f"There are no images in {path}{how.among}. Give another --pool.")
+        raise InputError(f"There are no images in {path}{reader.among}. Give another --pool.")
     kept = spread_out(len(paths), plan.pool_size or len(paths))
-    return Pool([paths[row] for row in kept])
+    return Pool([paths[row] for row in kept], reader=reader)

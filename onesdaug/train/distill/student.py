@@ -17,12 +17,13 @@ from torch import Tensor, nn
 from torchvision import transforms
 from typing_extensions import override
 
+from onesdaug import progress
 from onesdaug.engines.host import cpu_flags
 from onesdaug.inputs.datasets import Dataset
+from onesdaug.inputs.reader import Reader
 from onesdaug.models.blueprints import Blueprint, Pooled
 from onesdaug.models.encoders import Encoder
 from onesdaug.models.students import Projected
-from onesdaug.progress import SILENT
 from onesdaug.train.adapt.adaptation import FineTuner
 from onesdaug.train.adapt.plan import Pool
 from onesdaug.train.distill.plan import DistillationPlan
@@ -56,10 +57,11 @@ def projected(encoder: Encoder, weights: np.ndarray, bias: np.ndarray) -> Encode
 
 
 def features_of(
-    encoder: Encoder, paths: Sequence[Path], device: torch.device, bit_depth: int | None
+    encoder: Encoder, paths: Sequence[Path], device: torch.device, reader: Reader
 ) -> np.ndarray:
     """Return (images, width) in FP32."""
-    return FineTuner(encoder, Pool(list(paths)), device, SILENT, bit_depth).pool_features
+    with progress.hidden():
+        return FineTuner(encoder, Pool(list(paths), reader=reader), device).pool_features
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -76,7 +78,7 @@ class TrainingImages:
     paths: list[Path]
     targets: np.ndarray
     """(images, width), which may be mapped from a file."""
-    bit_depth: int | None
+    reader: Reader
 
 
 class _NumberedImages(Dataset):
@@ -109,7 +111,7 @@ class FeatureRegression(Trainable):
         self.seed, self.epochs = seed, plan.epochs_for(len(taught_on.paths))
         self._student, self._plan, self._taught_on = student, plan, taught_on
         self._agreement = agreement
-        self._images = _NumberedImages(Path(), {"": taught_on.paths}, taught_on.bit_depth)
+        self._images = _NumberedImages(Path(), {"": taught_on.paths}, taught_on.reader)
         self._variance = max(float(np.var(taught_on.targets[:4096], 0).mean()), 1e-12)
         normed = any(isinstance(one, nn.BatchNorm2d) for one in self.modules())
         self._rate = plan.rate or _RATES["batch norm" if normed else "other"]
@@ -163,15 +165,15 @@ def seconds_to_train(
     plan: DistillationPlan,
     paths: list[Path],
     device: torch.device,
-    depth: int | None,
+    reader: Reader,
 ) -> float:
     """Time a few steps of a copy of the encoder, and return the time that all should take."""
-    width = features_of(start, paths[:1], device, depth).shape[1]
+    width = features_of(start, paths[:1], device, reader).shape[1]
     student = projected(
         replace(start, network=deepcopy(start.network)), np.eye(width), np.zeros(width)
     )
     some = paths[: plan.train_batch_size]
-    taught_on = TrainingImages(some, np.zeros((len(some), width), np.float32), depth)
+    taught_on = TrainingImages(some, np.zeros((len(some), width), np.float32), reader)
     phase = FeatureRegression(student, plan, taught_on, lambda _: 0, 0).to(device).train()
     for _ in range(2):  # The first step also prepares the kernels.
         began = time.monotonic()

@@ -15,7 +15,6 @@ from torchvision import transforms
 
 from onesdaug.errors import InputError
 from onesdaug.inputs.datasets import Dataset
-from onesdaug.inputs.decoding import load_image
 from onesdaug.inputs.images import fit
 from onesdaug.models.checkpoints import Usage
 from onesdaug.models.pixels import PixelFormat
@@ -56,7 +55,7 @@ class Batches(data.Dataset):
         """
         try:
             paths = [self.dataset.paths[number] for number in self.groups[index]]
-            images = [load_image(path, self.dataset.bit_depth) for path in paths]
+            images = [self.dataset.reader.load(path) for path in paths]
         except InputError as error:
             return error
         if self.augment:

@@ -15,8 +15,7 @@ from torch.nn import functional
 from typing_extensions import override
 
 from onesdaug.errors import InputError
-from onesdaug.fewshot.heads.feat import FeatHead
-from onesdaug.fewshot.heads.prototype import PrototypeHead
+from onesdaug.fewshot.heads.prototype import FeatHead, PrototypeHead
 from onesdaug.inputs.datasets import Dataset
 from onesdaug.inputs.sampling import draw_episodes
 from onesdaug.models.checkpoints import Checkpoint, feat_usage

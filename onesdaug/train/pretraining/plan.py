@@ -12,9 +12,8 @@ from pydantic import Field
 from onesdaug.errors import InputError
 from onesdaug.inputs.class_folders import find_split
 from onesdaug.inputs.datasets import Dataset, load_dataset
-from onesdaug.inputs.options import DEFAULTS, ReadOptions
+from onesdaug.inputs.reader import DEFAULT_READER, Reader
 from onesdaug.inputs.sampling import EpisodeShape
-from onesdaug.progress import SILENT, Progress
 from onesdaug.schema import Schema, validate
 
 _VALIDATION_IMAGES = 100
@@ -104,8 +103,7 @@ def load_splits(
     images: Path | None,
     plan: TrainingPlan,
     per_class: int | None,
-    how: ReadOptions = DEFAULTS,
-    progress: Progress = SILENT,
+    reader: Reader = DEFAULT_READER,
 ) -> tuple[Dataset, Dataset]:
     """Return the base classes and the validation classes.
 
@@ -113,9 +111,9 @@ def load_splits(
     """
     if path.is_dir() and (split := find_split(path, "train")):
         path, validation = split, validation or find_split(path, "val", "validation", "valid")
-    base = load_dataset(path, images, how, progress).first(per_class)
+    base = load_dataset(path, images, reader).first(per_class)
     if validation:
-        held = load_dataset(validation, None if validation.is_dir() else images, how, progress)
+        held = load_dataset(validation, None if validation.is_dir() else images, reader)
         if shared := sorted(base.classes.keys() & held.classes.keys()):
             raise InputError(
                 f"{len(shared)} classes, such as {shared[0]}, are in both {path} and {validation}. "

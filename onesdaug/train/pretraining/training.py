@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,14 +11,14 @@ import torch
 from onesdaug.errors import InputError
 from onesdaug.files import file_digest, key_of
 from onesdaug.inputs.datasets import Dataset
-from onesdaug.inputs.decoding import check_images
 from onesdaug.models.checkpoints import load_checkpoint
 from onesdaug.models.fewshot import NETWORKS
-from onesdaug.progress import SILENT, Progress
 from onesdaug.train.loop import Trainer, choose_device
 from onesdaug.train.pretraining.phases import Distillation, EpisodicTraining, Phase, Pretraining
 from onesdaug.train.pretraining.plan import TrainingPlan
 from onesdaug.train.runs import BEST, open_run
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -39,13 +40,12 @@ def train(
     *,
     init: Path | None = None,
     device: str = "auto",
-    progress: Progress = SILENT,
 ) -> Trained:
     """Train an encoder through the plan's phases, resuming the run in `out` if there is one.
 
     `init` is a checkpoint to start from, which takes the place of pretraining.
     """
-    place = choose_device(device, progress)
+    place = choose_device(device)
     start = load_checkpoint(init) if init else None
     if start and not isinstance(start.network, NETWORKS[plan.arch]):
         raise InputError(f"{init} is not a {plan.arch}. Give the --arch that it has.")
@@ -59,17 +59,17 @@ def train(
     }
     name = torch.cuda.get_device_name(place) if place.type == "cuda" else "the CPU"
     with open_run(out, asked) as run:
-        progress.note(
+        log.info(
             f"Training on {name}: {len(base.paths):,} images of {len(base.classes)} classes, "
             f"validated on {len(validation.classes)} other classes."
         )
         if not run.positions:
-            check_images(base.paths + validation.paths, base.bit_depth, progress)
+            base.reader.check(base.paths + validation.paths)
             run.save()
 
         def finish(phase: Phase) -> tuple[Path, float]:
             phase.validation = validation
-            best = Trainer(run, place, progress).finish(phase).best
+            best = Trainer(run, place).finish(phase).best
             assert best is not None
             return out / BEST[phase.name], best["accuracy"]
 
@@ -91,5 +91,5 @@ def train(
 
 def _fingerprint(dataset: Dataset) -> str:
     names = {name: [path.name for path in paths] for name, paths in dataset.classes.items()}
-    depth = f" of {dataset.bit_depth} bits" if dataset.bit_depth else ""
+    depth = f" of {dataset.reader.bit_depth} bits" if dataset.reader.bit_depth else ""
     return f"{len(dataset.paths)} images{depth} ({key_of(names)})"

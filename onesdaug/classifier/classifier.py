@@ -1,0 +1,369 @@
+"""The classifier that the command line, the server and the Python API all call."""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from onesdaug import limits, progress
+from onesdaug.bundle import Bundle
+from onesdaug.bundle.manifest import MANIFEST
+from onesdaug.bundle.settings import Settings
+from onesdaug.bundle.tuned import tuned_settings
+from onesdaug.classifier import knowledge
+from onesdaug.classifier.encoding import InputImage, OnViews, encode_examples, precision_of
+from onesdaug.classifier.enrolment import EncodedExamples, Enrolment
+from onesdaug.classifier.enrolment_file import image_id
+from onesdaug.errors import InputError, option
+from onesdaug.fewshot.heads import make_head
+from onesdaug.fewshot.heads.base import Head
+from onesdaug.fewshot.predictor import Predictor
+from onesdaug.fewshot.result import Result
+from onesdaug.inputs.decoding import ImageLike, file_name, uncertain_range
+from onesdaug.inputs.reader import DEFAULT_READER, Reader, Source, Stream
+from onesdaug.runtime.chain import Chain, Embedding, PreparedImage, prepare
+from onesdaug.runtime.shared import DeviceOptions, SharedChain
+from onesdaug.text import class_name
+
+log = logging.getLogger(__name__)
+Sources = Iterable[Source | ImageLike]
+_GATED_AT_ONCE = 64
+"""The most waiting images to gate together, so that those which get views fill batches."""
+
+
+@dataclass(frozen=True, eq=False)
+class Classifier:
+    """A bundle, labelled examples and the head that is fitted to them.
+
+    It is immutable, so threads may share it, and a change that fails loses nothing. Each change
+    returns a new classifier. The device opens, and the head is fitted, when they are first needed.
+    """
+
+    chain: SharedChain
+    enrolment: Enrolment
+    settings: Settings
+    """The settings for queries. Those of the examples are in the enrolment."""
+    threshold: float | None = None
+    """The distance past which an image is unknown. With None, any fitted threshold applies."""
+    reader: Reader = DEFAULT_READER
+    origin: object = "This classifier"
+    """What to call it in messages."""
+    class_order: Sequence[str] = ()
+    """The order of the scores, if it is not that of the classes' names."""
+
+    @classmethod
+    def new(
+        cls,
+        chain: SharedChain,
+        changes: Mapping[str, object],
+        threshold: float | None = None,
+        reader: Reader = DEFAULT_READER,
+        *,
+        tuned: bool = True,
+    ) -> Classifier:
+        """Make one with no examples. `changes` override the tuned settings or the recipe's."""
+        bundle = chain.bundle
+        settings = bundle.settings(tuned_settings(bundle) if tuned else {}, **changes)
+        empty = Enrolment.empty(bundle, settings)
+        stored = empty.with_defaults(threshold=threshold, bit_depth=reader.bit_depth)
+        return cls(chain, stored, settings, threshold, reader)
+
+    @classmethod
+    def open(
+        cls,
+        file: Path,
+        chain: SharedChain,
+        changes: Mapping[str, object],
+        threshold: float | None = None,
+        reader: Reader = DEFAULT_READER,
+    ) -> Classifier:
+        """Open an enrolment, or the adapted bundle that `chain` runs.
+
+        `changes`, `threshold` and the reader's bit depth override what the file stores.
+        """
+        if file.is_dir() and file.resolve() == chain.folder.resolve():
+            enrolment = cls.new(chain, {}, tuned=False).enrolment
+            if not head_of(chain.bundle, enrolment.header.settings).own_classes:
+                raise InputError(
+                    f"{file} is a bundle with no classes of its own. Give it as "
+                    f"{option('bundle')}, with a file that `onesdaug enroll` wrote."
+                )
+        else:
+            enrolment = Enrolment.load(file)
+        return cls(
+            chain,
+            enrolment,
+            enrolment.settings_for(chain.bundle, file, changes),
+            enrolment.header.threshold if threshold is None else threshold,
+            replace(reader, bit_depth=reader.bit_depth or enrolment.header.bit_depth),
+            file,
+        )
+
+    @property
+    def bundle(self) -> Bundle:
+        """The stored bundle."""
+        return self.chain.bundle
+
+    @cached_property
+    def head(self) -> Head:
+        """The head, before it is fitted. Most need no bundle, so none is opened for them."""
+        head = make_head(self.settings)
+        return head_of(self.bundle, self.settings) if head.takes_weights else head
+
+    @property
+    def classes(self) -> list[str]:
+        """The classes, in the order of the scores."""
+        return self.head.classes_for(self.class_order or self.enrolment.counts)
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it has the two classes that classifying needs."""
+        return len(self.classes) > 1
+
+    @cached_property
+    def predictor(self) -> Predictor:
+        """The fitted head. Reading it raises `InputError` unless the classifier `is_ready`."""
+        examples = replace(self.enrolment.named_examples(self.settings), classes=self.classes)
+        return Predictor(self.head, self.settings, examples)
+
+    def fitted(self) -> Classifier:
+        """Fit the head now if there are enough classes, so that any failure shows here."""
+        if self.is_ready:
+            _ = self.predictor
+        return self
+
+    def with_options(self, threshold: float | None, reader: Reader | None = None) -> Classifier:
+        """Return a copy with this threshold and reader, which shares the fitted head."""
+        self.predictor.check_threshold(threshold)
+        other = replace(self, threshold=threshold, reader=reader or self.reader)
+        vars(other).update(head=self.head, predictor=self.predictor)
+        return other
+
+    def read(self, sources: Sources, *, identify: bool = False) -> Stream[InputImage]:
+        """Decode and resize queries, for `answer`. It needs no device."""
+        return self._read(sources, self.settings, identify)
+
+    def answer(
+        self, images: Iterable[InputImage], on_views: OnViews | None = None
+    ) -> Iterator[Result[str]]:
+        """Yield each image's result in order, in constant memory however many there are.
+
+        Images that are already waiting run in batches. One from a live source is answered before
+        the next is asked for.
+        """
+        self.enrolment.check(self.bundle, self.origin)
+        stream = images if isinstance(images, Stream) else Stream(iter(images))
+        runs: Iterable[Iterable[InputImage]] = (
+            ([one] for one in stream) if stream.live else [stream]
+        )
+        results = (
+            result
+            for run in runs
+            for result in self.chain.in_turns(partial(self._results, run, on_views))
+        )
+        for done, result in enumerate(results, 1):
+            progress.update("classifying", done, stream.total)
+            yield result
+
+    def classify(self, sources: Sources) -> Iterator[Result[str]]:
+        """Read images and yield their results. It is `read` followed by `answer`."""
+        return self.answer(self.read(sources))
+
+    def embed(self, sources: Sources) -> Iterator[np.ndarray]:
+        """Yield the features of each image and all its views, as (1 + views, width)."""
+        images = (image.prepared for image in self.read(sources))
+        embeddings = self.chain.in_turns(lambda chain: chain.embed(images, self.settings))
+        return (embedding.features for embedding in embeddings)
+
+    def describe(self) -> dict[str, Any]:
+        """Load the graphs, and return how results are made, as the first keys of their JSON."""
+        settings, then = self.settings, self.enrolment.header.precision
+        with self.chain.turn() as chain:
+            chain.load(settings)
+            now = precision_of(chain, self.enrolment.header.settings)
+            run_info, steps = chain.run_info, chain.steps(settings)
+        if then not in (None, now):
+            log.info(
+                f"{self.origin} was enrolled in {then}, and this run is in {now}. Scores will "
+                "differ a little. To enrol in this precision, run `enroll --replace` with this "
+                "bundle."
+            )
+        manifest = self.bundle.manifest
+        of_views = {"noise": settings.noise, "steps": steps, "seed": settings.seed}
+        return {
+            "backend": run_info.backend,
+            "device": run_info.device,
+            "precision": run_info.precision(views=settings.views > 0),
+            "weights": manifest.weights,
+            "random_graphs": list(manifest.random_graphs),
+            **(of_views if manifest.recipe.generates else dict.fromkeys(of_views)),
+            "settings": settings.model_dump(),
+            "fit": self.predictor.fit.model_dump() if self.is_ready else None,
+        }
+
+    def add(
+        self,
+        examples: Sequence[Source] = (),
+        *,
+        descriptions: Mapping[str, str] | None = None,
+        validation: Sequence[Source] = (),
+        unlabelled: Sequence[ImageLike] | None = None,
+        earlier: Enrolment | None = None,
+        on_views: OnViews | None = None,
+    ) -> Classifier:
+        """Return a copy that also knows these examples and descriptions.
+
+        Validation and unlabelled images replace any earlier ones. `earlier` is an enrolment whose
+        features may be reused.
+        """
+        self.check_can_add(
+            [str(one.label) for one in examples], encodes=bool(examples or validation)
+        )
+        described = knowledge.described(self.enrolment, self.bundle, descriptions or {})
+        grown = replace(self, enrolment=described)
+        new, checks = self.read_examples(examples), self.read_examples(validation)
+        pool = self._read(unlabelled or (), self.settings.replace(views=0), identify=False)
+        enrolment = grown.join([grown.encode(new, earlier, on_views)]).enrolment
+        with self.chain.turn() as chain:
+            if validation:
+                found = encode_examples(chain, enrolment, checks)
+                enrolment = knowledge.with_validation(enrolment, found)
+            if unlabelled is not None:
+                enrolment = knowledge.with_unlabelled(enrolment, chain, pool)
+        return replace(self, enrolment=enrolment)
+
+    def check_can_add(self, labels: Sequence[str], *, encodes: bool = True) -> None:
+        """Refuse new examples with these labels, if that can be known before any is read."""
+        classes = list(dict.fromkeys(map(class_name, labels)))
+        self.enrolment.check(self.bundle, self.origin, adding=encodes)
+        self.head.classes_for([*self.enrolment.counts, *classes])
+        limits.check_size(len(classes), len(labels), "The enrolment")
+        knowledge.check_names(self.enrolment, self.bundle, classes)
+
+    def read_examples(self, sources: Iterable[Source]) -> Stream[InputImage]:
+        """Decode and resize labelled images, for `encode`. It needs no device."""
+        return self._read(sources, self.enrolment.header.settings, identify=True)
+
+    def encode(
+        self,
+        examples: Stream[InputImage],
+        earlier: Enrolment | None = None,
+        on_views: OnViews | None = None,
+    ) -> EncodedExamples:
+        """Do the device's part of `add`: the examples' features, and the classes' names."""
+        with self.chain.turn() as chain:
+            found = encode_examples(chain, self.enrolment, examples, earlier, on_views)
+            labels = {entry.label for entry in found.entries}
+            return replace(found, names=knowledge.name_vectors(self.enrolment, chain, labels))
+
+    def join(self, parts: Sequence[EncodedExamples]) -> Classifier:
+        """Return a copy with the examples that `encode` gave. It needs no device."""
+        names = {name: vector for part in parts for name, vector in part.names.items()}
+        return replace(self, enrolment=self.enrolment.joined(parts).with_names(names))
+
+    def remove(self, label: str, examples: Collection[str] = ()) -> Classifier:
+        """Return a copy without a class, or without only its `examples`, given by name or id."""
+        return replace(self, enrolment=self.enrolment.without(label, examples))
+
+    def stored(self, *, with_settings: bool = False) -> Enrolment:
+        """Return the enrolment with the head's fit, so that opening it fits nothing again.
+
+        `with_settings` stores the settings in effect, in the place of the enrolment's own.
+        """
+        enrolment = self.enrolment.queried_with(self.settings) if with_settings else self.enrolment
+        header = enrolment.header
+        more = header.accept or header.unlabelled or header.validation or header.descriptions
+        has_fit = self.head.always_calibrated or self.settings.calibrate or more
+        if not (has_fit and self.is_ready and self.settings.scores_like(header.settings)):
+            return enrolment
+        if (shifts := self.predictor.shifts) is not None:
+            return enrolment.with_array("shifts", shifts, fit=self.predictor.fit)
+        return enrolment.with_header(fit=self.predictor.fit)
+
+    def _read(self, sources: Sources, settings: Settings, identify: bool) -> Stream[InputImage]:
+        bundle = self.bundle
+
+        def convert(source: Source, image: Image.Image) -> InputImage:
+            return InputImage(
+                prepare(bundle, image, settings),
+                file_name(source.image),
+                source.name,
+                source.label,
+                image_id(image) if identify else "",
+                uncertain_range(image),
+            )
+
+        return self.reader.stream(sources, convert)
+
+    def _results(
+        self, images: Iterable[InputImage], on_views: OnViews | None, chain: Chain
+    ) -> Iterator[Result[str]]:
+        predictor, waiting = self.predictor, deque[InputImage]()
+
+        def prepared() -> Iterator[PreparedImage]:
+            for image in images:
+                waiting.append(image)
+                yield image.prepared
+
+        embeddings = self._embeddings(chain, prepared(), keep_pictures=on_views is not None)
+        while batch := list(islice(embeddings, chain.batch_size)):
+            results = predictor.results([one.features for one in batch], self.threshold)
+            for embedding, result in zip(batch, results, strict=True):
+                image = waiting.popleft()
+                if on_views and embedding.pictures:
+                    on_views(image, embedding.pictures)
+                yield replace(result, image=image.name or image.path)
+
+    def _embeddings(
+        self, chain: Chain, images: Iterator[PreparedImage], *, keep_pictures: bool
+    ) -> Iterator[Embedding]:
+        """Yield each query's features, with those of its views if the gate gives it any."""
+        settings = self.settings
+        if settings.gate >= 1 or not settings.views:
+            yield from chain.embed(images, settings, keep_pictures=keep_pictures)
+            return
+        while group := list(islice(images, min(_GATED_AT_ONCE, 8 * chain.batch_size))):
+            found = list(chain.embed(group, settings.replace(views=0)))
+            originals = np.stack([embedding.features for embedding in found])
+            rows = np.flatnonzero(self.predictor.wants_views(originals))
+            doubtful = [group[row] for row in rows]
+            more = chain.embed(doubtful, settings, keep_pictures=keep_pictures, skip=1)
+            for row, views in zip(rows, more, strict=True):
+                found[row] = Embedding(np.vstack([originals[row], views.features]), views.pictures)
+            yield from found
+
+
+def head_of(bundle: Bundle, settings: Settings) -> Head:
+    """Make the head that the settings name, with any weights that the bundle stores for it."""
+    classes = bundle.manifest.graphs["encode"].classes
+    return make_head(settings).with_weights(bundle.head_weights(), classes)
+
+
+def bundle_for(file: Path, folder: Path) -> Path:
+    """Return the bundle that runs `file`: `folder`, unless `file` is itself an adapted bundle."""
+    return file if (file / MANIFEST).is_file() else folder
+
+
+@contextmanager
+def open_classifier(
+    file: Path,
+    bundle: Path,
+    device: DeviceOptions,
+    changes: Mapping[str, object],
+    threshold: float | None,
+    reader: Reader,
+) -> Iterator[Classifier]:
+    """Open and fit a classifier as `Classifier.open` does, on a device that closes afterwards."""
+    with SharedChain(bundle_for(file, bundle), device) as chain:
+        classifier = Classifier.open(file, chain, changes, threshold, reader)
+        yield classifier.with_options(classifier.threshold)

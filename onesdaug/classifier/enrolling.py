@@ -1,0 +1,190 @@
+"""Making an enrolment file, and adding to it or removing from it."""
+
+from __future__ import annotations
+
+import logging
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from onesdaug import limits
+from onesdaug.classifier import Classifier
+from onesdaug.classifier.enrolment import Enrolment
+from onesdaug.classifier.enrolment_file import lock_enrolment
+from onesdaug.errors import InputError
+from onesdaug.fewshot.heads import make_head
+from onesdaug.files import open_limited
+from onesdaug.inputs.datasets import Dataset
+from onesdaug.inputs.folders import SUFFIXES
+from onesdaug.inputs.reader import Reader
+from onesdaug.runtime.shared import SharedChain
+from onesdaug.text import storable
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class EnrolmentRequest:
+    """What `enroll` is to change. The fields are its options."""
+
+    data: Dataset | None = None
+    changes: Mapping[str, object] = field(default_factory=dict)
+    remove: Sequence[str] = ()
+    remove_examples: Sequence[str] = ()
+    replace: bool = False
+    descriptions: Mapping[str, str] = field(default_factory=dict)
+    unlabelled: Sequence[Path] = ()
+    validation: Dataset | None = None
+    forget: Sequence[str] = ()
+    """Which of `unlabelled`, `validation` and `threshold` to drop."""
+    threshold: float | str | None = None
+    accept: float | None = None
+    bit_depth: int | None = None
+
+    @property
+    def encodes(self) -> bool:
+        """Whether the bundle has to run."""
+        new = self.data or self.descriptions or self.unlabelled or self.validation
+        return bool(new or self.changes.get("names"))
+
+
+def update_enrolment(
+    path: Path, asked: EnrolmentRequest, chain: SharedChain, reader: Reader, *, tuned: bool = True
+) -> Enrolment:
+    """Apply the removals, add what is new, fit the head, and save the file at `path`.
+
+    With nothing to change, the file is only read. The bundle is opened only if it is needed.
+    """
+    adds_classes = bool(asked.data or asked.descriptions)
+    if asked.replace and not adds_classes:
+        raise InputError("--replace needs the examples to enrol. Give a folder per class.")
+    if asked == EnrolmentRequest():
+        return Enrolment.load(path)
+    if asked.encodes:
+        _ = chain.bundle  # Before the lock, which would make the file's folder.
+    with lock_enrolment(path):
+        earlier = _earlier(path, replace=asked.replace) if adds_classes else Enrolment.load(path)
+        if earlier and not asked.replace:
+            enrolment = _removed(earlier, asked).rescored(asked.changes, path)
+        else:
+            enrolment = _removed(Classifier.new(chain, asked.changes, tuned=tuned).enrolment, asked)
+        enrolment = _with_defaults(enrolment, asked)
+        header = enrolment.header
+        reader = replace(reader, bit_depth=header.bit_depth)
+        classifier = Classifier(chain, enrolment, header.settings, header.threshold, reader, path)
+        if asked.encodes:
+            classifier = _added(classifier, asked, earlier)
+        needs_bundle = make_head(header.settings).takes_weights
+        if needs_bundle and asked.threshold == "auto":
+            enrolment.check(chain.bundle, path)
+        # Without its bundle, such a head is fitted when the file is next used.
+        if asked.encodes or asked.threshold == "auto" or not needs_bundle:
+            enrolment = classifier.stored()
+            if enrolment.header.fit:
+                classifier.predictor.check_threshold(header.threshold)
+        enrolment.save(path)
+    return enrolment
+
+
+def _added(
+    classifier: Classifier, asked: EnrolmentRequest, earlier: Enrolment | None
+) -> Classifier:
+    """Add the examples, names, unlabelled images and validation images that are asked for."""
+    classifier.bundle.settings(head=classifier.settings.head)  # It refuses a head that it lacks.
+    if asked.data and classifier.head.own_classes:
+        log.warning("The adapted head answers, whatever the examples. See --head.")
+    classifier = classifier.add(
+        asked.data.sources if asked.data else (),
+        descriptions=asked.descriptions,
+        validation=asked.validation.sources if asked.validation else (),
+        unlabelled=asked.unlabelled or None,
+        earlier=earlier,
+    )
+    enrolment = _reviewed(classifier.enrolment, asked.data) if asked.data else classifier.enrolment
+    if new := [name for name in asked.descriptions if not enrolment.counts[name]]:
+        log.info(f"Described with no photo, and known by words alone: {', '.join(new[:10])}.")
+    return replace(classifier, enrolment=enrolment)
+
+
+def _with_defaults(enrolment: Enrolment, asked: EnrolmentRequest) -> Enrolment:
+    """Store the threshold and the bit depth that are asked for, or else keep the file's."""
+    header, threshold = enrolment.header, asked.threshold
+    if threshold is None and "threshold" not in asked.forget:
+        threshold = "auto" if header.accept else header.threshold
+    if asked.accept is not None and threshold != "auto":
+        raise InputError("--accept is for a fitted threshold. Add --threshold auto.")
+    return enrolment.with_defaults(
+        threshold=threshold,
+        accept=header.accept if asked.accept is None else asked.accept,
+        bit_depth=asked.bit_depth or header.bit_depth,
+    )
+
+
+def _earlier(path: Path, *, replace: bool) -> Enrolment | None:
+    """Read the file that is there, if any. A damaged enrolment may be replaced."""
+    if not path.exists():
+        return None
+    try:
+        return Enrolment.load(path)
+    except InputError as error:
+        if not replace:
+            raise
+        if not _is_damaged(path):
+            raise InputError(f"{error} To replace it all the same, delete it first.") from error
+    log.warning(f"{path} is damaged, so none of its features are reused.")
+    return None
+
+
+def _is_damaged(path: Path) -> bool:
+    """Return whether a file that fails to load is an enrolment cut short, emptied or garbled.
+
+    A whole one is from a newer onesdaug, and any other file may have been named by mistake.
+    """
+    with open_limited(path, limits.ENROLMENT_BYTES) as file:
+        start = file.read(44).rstrip(b"\0")
+    signature, first_name = start[:4], start[30:]  # Of a zip's first member.
+    if not (b"PK\3\4".startswith(signature) and b"enrolment.json".startswith(first_name)):
+        return False
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is not None
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError):
+        return True
+
+
+def _removed(enrolment: Enrolment, asked: EnrolmentRequest) -> Enrolment:
+    for example in asked.remove_examples:
+        label, _, name = example.rpartition("/")
+        if not (label and name):
+            raise InputError(f"--remove-example takes CLASS/FILE (got {example!r}).")
+        enrolment = enrolment.without(label, [name])
+    for label in asked.remove:
+        enrolment = enrolment.without(label)
+    nothing: dict[str, object] = {"unlabelled": 0, "validation": []}
+    return enrolment.with_header(
+        **{name: nothing[name] for name in nothing if name in asked.forget}
+    )
+
+
+def _reviewed(enrolment: Enrolment, data: Dataset) -> Enrolment:
+    """Refuse a class with no readable image, report left-over examples, and record the folders."""
+    if lost := [label for label in data.classes if not enrolment.counts.get(label)]:
+        raise InputError(f"No image of the class {lost[0]!r} can be read. Replace or remove it.")
+    unseen = {(label, storable(p.name)) for label, paths in data.classes.items() for p in paths}
+    stale = []
+    for entry in reversed(enrolment.header.examples):
+        if entry.label in data.classes and (entry.label, entry.name) not in unseen:
+            stale.append(f"{entry.label}/{entry.name}")
+        unseen.discard((entry.label, entry.name))
+    if stale and data.origin.suffix.lower() not in SUFFIXES:  # One photo is plainly an addition.
+        log.info(
+            f"Kept {len(stale)} earlier examples of these classes that {data.origin} does not "
+            f"have, such as {stale[-1]}. --replace drops all that it does not have."
+        )
+    folders = dict(enrolment.header.folders)
+    for label, paths in data.classes.items():
+        new = {storable(str(folder.absolute())) for folder in {path.parent for path in paths}}
+        folders[label] = sorted({*folders.get(label, ()), *new})
+    return enrolment.with_header(folders=folders)

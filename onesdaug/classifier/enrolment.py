@@ -1,0 +1,297 @@
+"""Labelled examples as features: made once, changed without redoing the rest, kept in a file."""
+
+from __future__ import annotations
+
+import io
+import logging
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from onesdaug import limits
+from onesdaug.bundle import Bundle
+from onesdaug.bundle.settings import Settings
+from onesdaug.classifier.enrolment_file import (
+    REMEDY,
+    EnrolledExample,
+    EnrolmentHeader,
+    read_enrolment,
+    write_enrolment,
+)
+from onesdaug.errors import InputError, option
+from onesdaug.fewshot.support import NamedExamples
+from onesdaug.files import open_limited, staged
+from onesdaug.schema import validate
+from onesdaug.settings import SCORING
+from onesdaug.text import class_name, storable
+
+log = logging.getLogger(__name__)
+ACCEPT = 0.95
+"""The share of known images that a fitted threshold accepts, unless another is given."""
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+
+
+@dataclass(frozen=True, eq=False)
+class EncodedExamples:
+    """New examples with their features, ready to join an enrolment."""
+
+    entries: list[EnrolledExample]
+    features: np.ndarray
+    precision: str | None
+    names: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """The vector of each class's name, where names are used."""
+
+
+@dataclass(frozen=True, eq=False)
+class Enrolment:
+    """Labelled examples with their features. It is immutable: each change returns a new one."""
+
+    header: EnrolmentHeader
+    features: np.ndarray
+    """(examples, 1 + views, width), in the order of the header's examples."""
+    arrays: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """The other arrays that `EnrolmentHeader.shapes` names."""
+
+    @classmethod
+    def empty(cls, bundle: Bundle, settings: Settings) -> Enrolment:
+        """Make an enrolment with no examples, for this bundle and these settings."""
+        header = EnrolmentHeader(
+            encoder=bundle.encoder_key,
+            generator=bundle.generator_key if settings.views else None,
+            encoder_name=storable(bundle.manifest.recipe.encoder.model),
+            settings=settings,
+            width=bundle.width,
+            examples=[],
+        )
+        return cls(header, np.zeros((0, 1 + settings.views, bundle.width), np.float32))
+
+    @cached_property
+    def counts(self) -> dict[str, int]:
+        """The number of examples of each class, in order of name. A described class may have 0."""
+        counts = Counter(entry.label for entry in self.header.examples)
+        return {name: counts[name] for name in sorted({*counts, *self.header.descriptions})}
+
+    @property
+    def name_vectors(self) -> dict[str, np.ndarray]:
+        """The vector of each class's name or description, for the classes that have one."""
+        return dict(zip(self.header.named, self.arrays.get("names", ()), strict=False))
+
+    def with_names(self, vectors: Mapping[str, np.ndarray]) -> Enrolment:
+        """Return a copy with these vectors of names too, and with none for a class that is gone."""
+        known = {**self.name_vectors, **vectors}
+        if not known:
+            return self
+        named = [name for name in self.counts if name in known]
+        return self.with_array("names", np.array([known[name] for name in named]), named=named)
+
+    def with_array(self, name: str, array: np.ndarray, **fields: object) -> Enrolment:
+        """Return a copy with one of `arrays` replaced, and the header fields that size it."""
+        return replace(self.with_header(**fields), arrays={**self.arrays, name: array})
+
+    def check(self, bundle: Bundle, origin: object, *, adding: bool = False) -> None:
+        """Refuse a bundle with another encoder or, if `adding`, another generator.
+
+        Features of two encoders cannot be compared, nor views of two generators mixed.
+        """
+        if (self.header.encoder, self.header.width) != (bundle.encoder_key, bundle.width):
+            raise InputError(
+                f"{origin} was made with another encoder ({self.header.encoder_name}) than that of "
+                f"{bundle.folder} ({bundle.manifest.recipe.encoder.model}): the weights or the "
+                f"preprocessing differ. Give the {option('bundle')} that made it, or enrol "
+                "again."
+            )
+        if adding and self.header.generator not in (None, bundle.generator_key):
+            raise InputError(
+                f"The views in {origin} came from another generator than that of {bundle.folder}. "
+                f"Add to it with the {option('bundle')} that made it, or enrol all its images "
+                "again."
+            )
+
+    def settings_for(
+        self, bundle: Bundle, origin: object, changes: Mapping[str, object]
+    ) -> Settings:
+        """Check the bundle, and return the settings for queries: the file's, with `changes`."""
+        self.check(bundle, origin)
+        stored = self.header.query_settings or self.header.settings
+        settings = bundle.settings(stored.model_dump(), **changes)
+        if settings.views and self.header.generator not in (None, bundle.generator_key):
+            log.warning(
+                f"The views in {origin} came from another generator than that of {bundle.folder}, "
+                f"which can cost accuracy. Enrol again, or give {option('views', 0)}."
+            )
+        if settings.names and not stored.names and self.counts.keys() - set(self.header.named):
+            log.warning(f"{origin} was enrolled without names. Enrol with {option('names')}.")
+        return settings
+
+    def rescored(self, changes: Mapping[str, object], origin: object) -> Enrolment:
+        """Return a copy with other scoring settings. Those that shaped the features are fixed."""
+        before, after = self.header.settings, self.header.settings.replace(**changes)
+        for name in changes.keys() - SCORING:
+            if getattr(before, name) != getattr(after, name):
+                raise InputError(
+                    f"{origin} was made with {name.replace('_', '-')} {getattr(before, name)}, and "
+                    "all its examples must be alike. Leave that option out, or enrol them all "
+                    "again with --replace."
+                )
+        return self.queried_with((self.header.query_settings or before).replace(**changes))
+
+    def queried_with(self, settings: Settings) -> Enrolment:
+        """Return a copy that stores `settings` as those for its queries."""
+        own = self.header.settings.replace(**settings.model_dump(include=set(SCORING)))
+        return self.with_header(settings=own, query_settings=None if own == settings else settings)
+
+    def with_defaults(
+        self, *, threshold: float | str | None, bit_depth: int | None, accept: float | None = None
+    ) -> Enrolment:
+        """Return a copy that stores this threshold and bit depth, or raise if one is invalid.
+
+        The threshold `auto` is fitted, to accept the share `accept` of known images.
+        """
+        auto = threshold == "auto"
+        share = (ACCEPT if accept is None else accept) if auto else None
+        changed = self if share == self.header.accept else self.with_header()
+        return changed.validated(
+            threshold=None if auto else threshold, accept=share, bit_depth=bit_depth
+        )
+
+    def validated(self, **fields: object) -> Enrolment:
+        """Return a copy with these fields of the header replaced, or raise if one is invalid."""
+        header = validate(EnrolmentHeader, dict(self.header) | fields, "Invalid setting")
+        return replace(self, header=header)
+
+    def listing(self) -> dict[str, list[dict[str, str]]]:
+        """Return the name and id of each example, by class."""
+        classes: dict[str, list[dict[str, str]]] = {label: [] for label in self.counts}
+        for entry in self.header.examples:
+            classes[entry.label].append({"name": entry.name, "id": entry.id})
+        return classes
+
+    def with_header(self, **fields: object) -> Enrolment:
+        """Return a copy with no fit, and with these fields of the header, which are not checked."""
+        return replace(self, header=self.header.model_copy(update={"fit": None} | fields))
+
+    def joined(self, additions: Sequence[EncodedExamples]) -> Enrolment:
+        """Return a copy with these examples too, less any that are here already."""
+        new = {
+            entry: features
+            for one in additions
+            for entry, features in zip(one.entries, one.features, strict=True)
+        }
+        if shared := {entry.id for entry in new if entry.id in self._rows}:
+            for entry in (entry for entry in self.header.examples if entry.id in shared):
+                new.pop(entry, None)
+        if not new:
+            return self
+        first, counts = len(self.features), Counter(self.counts)
+        counts.update(entry.label for entry in new)
+        limits.check_size(len(counts), first + len(new), "The enrolment")
+        header = self.with_header(
+            examples=[*self.header.examples, *new],
+            integer_labels=self.header.integer_labels and all(map(_INTEGER.fullmatch, counts)),
+            precision=_all_precisions(self.header, additions),
+        ).header
+        features = np.concatenate([self.features, np.array(list(new.values()))])
+        grown = Enrolment(header, features, self.arrays)
+        # Fill in the cached properties, which would otherwise visit every example again.
+        vars(grown)["counts"] = dict(sorted(counts.items()))
+        vars(grown)["_rows"] = self._rows | {e.id: row for row, e in enumerate(new, first)}
+        return grown
+
+    def without(self, label: str, examples: Collection[str] = ()) -> Enrolment:
+        """Return a copy without a class, or without only its `examples`, given by name or id."""
+        label = class_name(label)
+        _expect(label, list(self.counts), "class")
+        members = [entry for entry in self.header.examples if entry.label == label]
+        for example in examples:
+            _expect(example, [n for e in members for n in (e.name, e.id)], f"example of {label!r}")
+        described = {n: t for n, t in self.header.descriptions.items() if examples or n != label}
+        rest = self.with_header(descriptions=described)._where(
+            lambda e: e.label != label or bool(examples and {e.name, e.id}.isdisjoint(examples))
+        )
+        folders = {name: one for name, one in self.header.folders.items() if rest.counts.get(name)}
+        return rest.with_names({}).with_header(folders=folders)
+
+    def features_of(self, id: str) -> np.ndarray | None:
+        """Return the stored features of the image with this id, if it is an example."""
+        return self.features[self._rows[id]] if id in self._rows else None
+
+    def named_examples(self, settings: Settings) -> NamedExamples:
+        """Return what a head learns from. The fit is left out if `settings` score differently."""
+        header, arrays = self.header, self.arrays
+        fit = header.fit if settings.scores_like(header.settings) else None
+        unseen = [row for row, entry in enumerate(header.validation) if entry.id not in self._rows]
+        checks = [header.validation[row].label for row in unseen]
+        return NamedExamples(
+            self.features,
+            [entry.label for entry in header.examples],
+            [entry.name for entry in header.examples],
+            self.counts,
+            self.name_vectors,
+            arrays["unlabelled"] if header.unlabelled else None,
+            NamedExamples(arrays["validation"][unseen], checks) if checks else None,
+            header.accept,
+            fit,
+            arrays["shifts"] if fit and fit.unlabelled else None,
+        )
+
+    def to_bytes(self) -> bytes:
+        """Return the content of its file: a zip of the header and the arrays."""
+        file = io.BytesIO()
+        write_enrolment(file, self.header, {**self.arrays, "features": self.features})
+        return file.getvalue()
+
+    def save(self, path: Path) -> None:
+        """Write its file, whole or not at all."""
+        with staged(path) as scratch, scratch.open("wb") as file:
+            write_enrolment(file, self.header, {**self.arrays, "features": self.features})
+
+    @classmethod
+    def load(cls, path: Path) -> Enrolment:
+        """Read a file that `save` wrote."""
+        try:
+            with open_limited(path, limits.ENROLMENT_BYTES) as file:
+                data = file.read()
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror or error}. {REMEDY}") from error
+        return cls.from_bytes(data, path)
+
+    @classmethod
+    def from_bytes(cls, data: bytes, origin: object) -> Enrolment:
+        """Parse what `to_bytes` returned. `origin` names the data in an error."""
+        header, arrays = read_enrolment(data, origin)
+        return cls(header, arrays.pop("features"), arrays)
+
+    @cached_property
+    def _rows(self) -> dict[str, int]:
+        """The row of `features` for each id."""
+        return {entry.id: row for row, entry in enumerate(self.header.examples)}
+
+    def _where(self, keep: Callable[[EnrolledExample], bool]) -> Enrolment:
+        rows = [row for row, entry in enumerate(self.header.examples) if keep(entry)]
+        kept = self.with_header(examples=[self.header.examples[row] for row in rows])
+        return replace(kept, features=self.features[rows])
+
+
+class NotEnrolledError(InputError):
+    """A class or an example that is to be removed is not there."""
+
+
+def _all_precisions(header: EnrolmentHeader, additions: Sequence[EncodedExamples]) -> str | None:
+    """Return the precisions of all these examples, or None if that of some was not recorded."""
+    recorded = [one.precision or "" for one in additions if one.entries]
+    recorded += [header.precision or ""] * bool(header.examples)
+    names = {name for precision in recorded for name in precision.split(", ")}
+    return ", ".join(sorted(names)) if all(recorded) else None
+
+
+def _expect(name: str, names: Sequence[str], kind: str) -> None:
+    if name not in names:
+        close = get_close_matches(name, names, 1)
+        hint = f"Did you mean {close[0]!r}?" if close else "List them, and check the name."
+        raise NotEnrolledError(f"There is no {kind} named {name!r}. {hint}")

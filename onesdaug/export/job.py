@@ -1,0 +1,84 @@
+"""Exporting a bundle, with every quick check before torch is imported."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from pathlib import Path
+
+from onesdaug.bundle import Bundle
+from onesdaug.bundle.manifest import Precision, Target
+from onesdaug.bundle.random_weights import replaceable_models
+from onesdaug.bundle.recipe import Recipe, Role
+from onesdaug.engines.build import Builder, Flavour, find_builder
+from onesdaug.engines.table import backend_info, choose_precision
+from onesdaug.errors import InputError, require
+from onesdaug.inputs.reader import DEFAULT_READER, Reader
+from onesdaug.models.torch_setup import start_torch
+
+_GRAPHS = ("upscale", "condition", "perturb", "denoise", "decode", "encode", "text")
+
+
+def export_bundle(
+    recipe: Recipe,
+    target: Target,
+    folder: Path,
+    *,
+    precision: Precision | None = None,
+    keep_fp32: Collection[str] = (),
+    samples: Path | None = None,
+    reader: Reader = DEFAULT_READER,
+    max_batch: int | None = None,
+    random: Collection[Role] = (),
+    tensorrt: Flavour = "auto",
+    gpu: str | None = None,
+) -> Bundle:
+    """Make or update the bundle in `folder`. The arguments are those of `onesdaug export`.
+
+    The models in `random` are built with random weights.
+    """
+    for name in keep_fp32:
+        if name not in _GRAPHS:
+            raise InputError(f"--keep-fp32 takes {', '.join(_GRAPHS)} (got {name!r}).")
+    if reader != DEFAULT_READER and not samples:
+        raise InputError(
+            "For export, --bit-depth, --include and --exclude say how to read --samples. Give that "
+            "folder, or leave them out."
+        )
+    precision = choose_precision(target, precision)
+    builder = builder_for(target, tensorrt, gpu)
+    require("export", "Exporting")
+    require("cpu", "Checking the exported graphs")
+    if (info := backend_info(target)).device == "cpu":  # Export checks on its own kernels.
+        require(info.extra, f"The {target} target")
+    start_torch()
+    from onesdaug.export.pipeline import export
+
+    return export(
+        recipe,
+        target,
+        folder,
+        builder=builder,
+        precision=precision,
+        keep_fp32=keep_fp32,
+        max_batch=max_batch,
+        random=random,
+        sample_folder=samples,
+        reader=reader,
+    )
+
+
+def choose_random_models(recipe: Recipe, named: Collection[Role]) -> frozenset[Role]:
+    """Return the models that `--random-weights` stands in for: those that the user did not name."""
+    if roles := replaceable_models(recipe).difference(named):
+        return roles
+    raise InputError(
+        "--random-weights stands in for the models of the paper, fast and turbo recipes that you "
+        "do not name, and this export has none. Leave it out, or use --recipe paper."
+    )
+
+
+def builder_for(target: Target, tensorrt: Flavour, gpu: str | None) -> Builder | None:
+    """Return the engine builder for the `trt` target. Any other has none, and refuses a `gpu`."""
+    if gpu and target != "trt":
+        raise InputError(f"--gpu is for TensorRT's engines. Leave it out for --target {target}.")
+    return find_builder(tensorrt, gpu) if target == "trt" else None
