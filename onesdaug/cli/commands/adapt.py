@@ -7,24 +7,14 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from onesdaug.cli import adapt_options, options
+from onesdaug.cli import adapt_options, groups, options
 from onesdaug.cli.display import show, show_caveat, show_json, show_warning
-from onesdaug.cli.groups import (
-    DATASETS,
-    Changes,
-    DeviceOptions,
-    Reader,
-    device_options,
-    grouped_options,
-    read_options,
-    settings_options,
-)
 
 
-@settings_options("views", "noise", "guidance", "original_weight", default="no views")
-@grouped_options("training", adapt_options.OPTIONS, "Training (default: as published)")
-@read_options(*DATASETS)
-@device_options("backend")
+@groups.settings_options("views", "noise", "guidance", "original_weight", default="no views")
+@groups.grouped_options("training", adapt_options.OPTIONS, "Training (default: as published)")
+@groups.read_options(*groups.DATASETS)
+@groups.device_options("backend")
 def adapt(
     episode: Annotated[Path, Argument(help="An episode file, a folder per class, or a CSV.")],
     out: Annotated[Path, Option(metavar="DIR", help="The new bundle's folder.")],
@@ -46,10 +36,10 @@ def adapt(
     seed: Annotated[int, Option(help="Seeds the head, the batches and the views.")] = 0,
     tensorrt: options.TensorRT = "auto",
     *,
-    run: DeviceOptions,
-    training: Changes,
-    changes: Changes,
-    reader: Reader,
+    run: groups.DeviceOptions,
+    training: groups.Changes,
+    changes: groups.Changes,
+    reader: groups.Reader,
     as_json: options.AsJson = False,
 ) -> None:
     """Fine-tune an encoder for one set of classes, and export it with its head."""

@@ -7,24 +7,14 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from onesdaug.cli import options
+from onesdaug.cli import groups, options
 from onesdaug.cli.display import show, show_caveat, show_json, show_warning
-from onesdaug.cli.groups import (
-    CLUSTER,
-    IMAGES,
-    Changes,
-    DeviceOptions,
-    Reader,
-    device_options,
-    read_options,
-    settings_options,
-)
 from onesdaug.settings import SCORING
 
 
-@settings_options(without=SCORING)
-@read_options(*IMAGES, "skip_unreadable")
-@device_options(*CLUSTER)
+@groups.settings_options(without=SCORING)
+@groups.read_options(*groups.IMAGES, "skip_unreadable")
+@groups.device_options(*groups.CLUSTER)
 def augment(
     path: Annotated[Path, Argument(help="An image, or a folder to search for them.")],
     out: Annotated[Path, Option(metavar="DIR", help="Where the tree is mirrored.")],
@@ -40,9 +30,9 @@ def augment(
         bool, Option("--overwrite", help="Replace views that other settings or models made.")
     ] = False,
     *,
-    run: DeviceOptions,
-    changes: Changes,
-    reader: Reader,
+    run: groups.DeviceOptions,
+    changes: groups.Changes,
+    reader: groups.Reader,
     as_json: options.AsJson = False,
 ) -> None:
     """Write generated views of images. Run it again to go on where it stopped."""

@@ -8,16 +8,15 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from onesdaug.cli import options
+from onesdaug.cli import groups, options
 from onesdaug.cli.display import check_output, show_json, show_page
-from onesdaug.cli.groups import Changes, settings_options
 from onesdaug.errors import OnesdaugError
 
 log = logging.getLogger(__name__)
 _PEERS = "Peers"
 
 
-@settings_options(
+@groups.settings_options(
     "noise_map", "schedule_steps", "sampler", "steps", "guidance", "guided_share", "reuse_interval"
 )
 def bench(
@@ -61,7 +60,7 @@ def bench(
         ),
     ] = None,
     *,
-    changes: Changes,
+    changes: groups.Changes,
     plot: options.Plot = None,
     as_markdown: options.AsMarkdown = False,
     as_json: options.AsJson = False,

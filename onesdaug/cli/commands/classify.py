@@ -7,25 +7,15 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from onesdaug.cli import options
+from onesdaug.cli import groups, options
 from onesdaug.cli.display import show_caveat, show_warning
-from onesdaug.cli.groups import (
-    IMAGES,
-    LOCAL,
-    Changes,
-    DeviceOptions,
-    Reader,
-    device_options,
-    read_options,
-    settings_options,
-)
 from onesdaug.cli.printers import PRINTERS, Format
 from onesdaug.errors import InputError
 
 
-@settings_options(default="the file's")
-@read_options(*IMAGES, "skip_unreadable")
-@device_options(*LOCAL)
+@groups.settings_options(default="the file's")
+@groups.read_options(*groups.IMAGES, "skip_unreadable")
+@groups.device_options(*groups.LOCAL)
 def classify(
     file: Annotated[Path, Argument(help="What `enroll` wrote, or the bundle from `adapt`.")],
     paths: Annotated[list[Path], Argument(help="Images, and folders to search for them.")],
@@ -36,9 +26,9 @@ def classify(
         int | None, Option(min=1, metavar="K", help="Give only the K best scores, the best first.")
     ] = None,
     *,
-    run: DeviceOptions,
-    changes: Changes,
-    reader: Reader,
+    run: groups.DeviceOptions,
+    changes: groups.Changes,
+    reader: groups.Reader,
     as_json: options.AsJson = False,
 ) -> None:
     """Classify images among enrolled classes, printing each answer as it is ready."""

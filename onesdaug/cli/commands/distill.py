@@ -7,18 +7,8 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from onesdaug.cli import adapt_options, options
+from onesdaug.cli import adapt_options, groups, options
 from onesdaug.cli.display import show, show_caveat, show_json, show_page, show_warning
-from onesdaug.cli.groups import (
-    DATASETS,
-    Changes,
-    DeviceOptions,
-    Reader,
-    device_options,
-    grouped_options,
-    read_options,
-    settings_options,
-)
 
 _STUDENT: dict[str, tuple[Any, str]] = {
     "into": (
@@ -34,10 +24,10 @@ _STUDENT: dict[str, tuple[Any, str]] = {
 }
 
 
-@settings_options(without=("gate",), default="the teacher's")
-@grouped_options("student", _STUDENT, "The student")
-@read_options(*DATASETS)
-@device_options("backend", "batch_size", "ray", "workers")
+@groups.settings_options(without=("gate",), default="the teacher's")
+@groups.grouped_options("student", _STUDENT, "The student")
+@groups.read_options(*groups.DATASETS)
+@groups.device_options("backend", "batch_size", "ray", "workers")
 def distill(
     pool: Annotated[Path, Argument(help="Images like those to classify. They need no labels.")],
     out: Annotated[Path, Option(metavar="DIR", help="The new bundle's folder.")],
@@ -61,10 +51,10 @@ def distill(
     device: adapt_options.Device = "auto",
     cache: options.Cache = None,
     *,
-    run: DeviceOptions,
-    student: Changes,
-    changes: Changes,
-    reader: Reader,
+    run: groups.DeviceOptions,
+    student: groups.Changes,
+    changes: groups.Changes,
+    reader: groups.Reader,
     as_json: options.AsJson = False,
 ) -> None:
     """Teach one encoder what a bundle's views or its larger encoder know, and export it."""

@@ -9,18 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from onesdaug.cli import options
+from onesdaug.cli import groups, options
 from onesdaug.cli.display import show, show_caveat, show_json, show_table, show_warning
-from onesdaug.cli.groups import (
-    DATASETS,
-    LOCAL,
-    Changes,
-    DeviceOptions,
-    Reader,
-    device_options,
-    read_options,
-    settings_options,
-)
 from onesdaug.errors import InputError, option
 
 if TYPE_CHECKING:
@@ -36,9 +26,9 @@ def _more(metavar: str, help: str) -> object:
     return Option(metavar=metavar, help=help, rich_help_panel="Beside the examples")
 
 
-@settings_options(default="the file's, else the recipe's")
-@read_options(*DATASETS, "label", "skip_unreadable")
-@device_options(*LOCAL)
+@groups.settings_options(default="the file's, else the recipe's")
+@groups.read_options(*groups.DATASETS, "label", "skip_unreadable")
+@groups.device_options(*groups.LOCAL)
 def enroll(
     out: Annotated[
         Path, Option(metavar="FILE", help="The enrolment. One that exists is added to.")
@@ -83,9 +73,9 @@ def enroll(
     per_class: options.PerClass = None,
     tuned: options.Tuned = True,
     *,
-    run: DeviceOptions,
-    changes: Changes,
-    reader: Reader,
+    run: groups.DeviceOptions,
+    changes: groups.Changes,
+    reader: groups.Reader,
     as_json: options.AsJson = False,
 ) -> None:
     """Learn classes from labelled examples, and save them for `classify` and `serve`."""
@@ -97,7 +87,7 @@ def enroll(
     from onesdaug.inputs.skipping import SkippedFiles
     from onesdaug.runtime.shared import SharedChain
 
-    given = [name for name in (*DATASETS, "label") if getattr(reader, name)]
+    given = [name for name in (*groups.DATASETS, "label") if getattr(reader, name)]
     if given and not (support or unlabelled or validation):
         raise InputError(f"{option(given[0])} needs examples to enrol. Give a folder or a CSV.")
     if odd := set(forget or ()) - set(_FORGETTABLE):

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Context, Option
 
-from onesdaug.cli import adapt_options, options, panels
+from onesdaug.cli import adapt_options, groups, options, panels
 from onesdaug.cli.display import (
     check_output,
     check_report,
@@ -16,17 +16,6 @@ from onesdaug.cli.display import (
     show_json,
     show_page,
     show_warning,
-)
-from onesdaug.cli.groups import (
-    CLUSTER,
-    DATASETS,
-    Changes,
-    DeviceOptions,
-    Reader,
-    device_options,
-    grouped_options,
-    read_options,
-    settings_options,
 )
 from onesdaug.errors import InputError, option
 from onesdaug.settings import SCORING
@@ -46,10 +35,10 @@ def _flag(name: str, help: str) -> object:
     return Option(name, help=help, rich_help_panel=panels.TABLES)
 
 
-@settings_options(without=("views", "temperature"))
-@grouped_options("training", adapt_options.OPTIONS, panels.ADAPTATION, "adapt_")
-@read_options(*DATASETS)
-@device_options(*CLUSTER)
+@groups.settings_options(without=("views", "temperature"))
+@groups.grouped_options("training", adapt_options.OPTIONS, panels.ADAPTATION, "adapt_")
+@groups.read_options(*groups.DATASETS)
+@groups.device_options(*groups.CLUSTER)
 def evaluate(
     context: Context,
     dataset: Annotated[Path, Argument(help="A folder per class, or a CSV of filename,label.")],
@@ -121,10 +110,10 @@ def evaluate(
         Option(help=adapt_options.DEVICE_HELP, rich_help_panel=panels.ADAPTATION),
     ] = "auto",
     *,
-    run: DeviceOptions,
-    training: Changes,
-    changes: Changes,
-    reader: Reader,
+    run: groups.DeviceOptions,
+    training: groups.Changes,
+    changes: groups.Changes,
+    reader: groups.Reader,
     plot: options.Plot = None,
     as_markdown: options.AsMarkdown = False,
     as_json: options.AsJson = False,

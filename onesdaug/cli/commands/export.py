@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
-from onesdaug.cli import options, panels
+from onesdaug.cli import groups, options, panels
 from onesdaug.cli.display import show, show_json
-from onesdaug.cli.groups import IMAGES, Reader, read_options
 from onesdaug.engines.table import BACKENDS
 
 if TYPE_CHECKING:
@@ -29,7 +28,7 @@ def _encoder(metavar: str, help: str) -> object:
     return Option(metavar=metavar, help=help, rich_help_panel=_ENCODER)
 
 
-@read_options(*IMAGES)
+@groups.read_options(*groups.IMAGES)
 def export(
     target: Annotated[
         options.Target,
@@ -138,7 +137,7 @@ def export(
     tensorrt: options.TensorRT = "auto",
     gpu: options.Gpu = None,
     *,
-    reader: Reader,
+    reader: groups.Reader,
     as_json: options.AsJson = False,
 ) -> None:
     """Turn a recipe's models into a bundle, checking each graph against its original."""

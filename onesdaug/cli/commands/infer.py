@@ -7,23 +7,13 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from onesdaug.cli import options
+from onesdaug.cli import groups, options
 from onesdaug.cli.display import check_report, show, show_caveat, show_json, show_table
-from onesdaug.cli.groups import (
-    IMAGES,
-    LOCAL,
-    Changes,
-    DeviceOptions,
-    Reader,
-    device_options,
-    read_options,
-    settings_options,
-)
 
 
-@settings_options()
-@read_options(*IMAGES)
-@device_options(*LOCAL)
+@groups.settings_options()
+@groups.read_options(*groups.IMAGES)
+@groups.device_options(*groups.LOCAL)
 def infer(
     episode: Annotated[Path, Argument(help="A JSON file of support images and queries.")],
     bundle: options.BundleFolder = options.DEFAULT_BUNDLE,
@@ -32,9 +22,9 @@ def infer(
     ] = None,
     tuned: options.Tuned = True,
     *,
-    run: DeviceOptions,
-    changes: Changes,
-    reader: Reader,
+    run: groups.DeviceOptions,
+    changes: groups.Changes,
+    reader: groups.Reader,
     as_json: options.AsJson = False,
 ) -> None:
     """Classify the queries of an episode."""

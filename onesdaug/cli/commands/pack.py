@@ -8,20 +8,13 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from onesdaug.cli import options
+from onesdaug.cli import groups, options
 from onesdaug.cli.display import show, show_caveat, show_json
-from onesdaug.cli.groups import (
-    IMAGES,
-    DeviceOptions,
-    Reader,
-    device_options,
-    read_options,
-)
 from onesdaug.errors import require
 
 
-@read_options(*IMAGES)
-@device_options("backend")
+@groups.read_options(*groups.IMAGES)
+@groups.device_options("backend")
 def pack(
     file: Annotated[Path, Argument(help="What `enroll` wrote, or the bundle from `adapt`.")],
     out: Annotated[Path, Option(metavar="MODEL.onnx", help="The file to write.")],
@@ -34,8 +27,8 @@ def pack(
         Path | None, Option(metavar="DIR", help="Also compare it with `classify` on these images.")
     ] = None,
     *,
-    run: DeviceOptions,
-    reader: Reader,
+    run: groups.DeviceOptions,
+    reader: groups.Reader,
     as_json: options.AsJson = False,
 ) -> None:
     """Write a classifier as one standard ONNX file, for a program that has no onesdaug."""

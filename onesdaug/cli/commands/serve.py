@@ -8,25 +8,16 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from onesdaug.cli import options
+from onesdaug.cli import groups, options
 from onesdaug.cli.display import stop_progress
-from onesdaug.cli.groups import (
-    LOCAL,
-    Changes,
-    DeviceOptions,
-    Reader,
-    device_options,
-    read_options,
-    settings_options,
-)
 from onesdaug.errors import require
 
 _LIMITS = "Limits"
 
 
-@settings_options(default="the file's, else the recipe's")
-@read_options("bit_depth")
-@device_options(*LOCAL)
+@groups.settings_options(default="the file's, else the recipe's")
+@groups.read_options("bit_depth")
+@groups.device_options(*groups.LOCAL)
 def serve(
     file: Annotated[
         Path, Argument(help="An enrolment, which need not exist yet, or the bundle from `adapt`.")
@@ -66,9 +57,9 @@ def serve(
     threshold: options.Threshold = None,
     tuned: options.Tuned = True,
     *,
-    run: DeviceOptions,
-    changes: Changes,
-    reader: Reader,
+    run: groups.DeviceOptions,
+    changes: groups.Changes,
+    reader: groups.Reader,
 ) -> None:
     """Keep a bundle loaded, and classify and enrol over HTTP."""
     require("serve", "Serving")

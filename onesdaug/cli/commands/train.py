@@ -8,26 +8,39 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from onesdaug import progress
-from onesdaug.cli import options, panels
+from onesdaug.cli import groups, options, panels
 from onesdaug.cli.display import show, show_json
-from onesdaug.cli.groups import DATASETS, Reader, read_options
 from onesdaug.errors import InputError, require
 from onesdaug.models.torch_setup import prefer_huge_pages
 
+_PRETRAINING = {
+    "pretrain_epochs": (int, "Passes over the images. Default: 100."),
+    "pretrain_rate": (float, "Default: 0.001 for adam, 0.1 for sgd."),
+    "batch_size": (int, "Default: 16 for convnet, else 128."),
+    "augment": (Literal["full", "light", "none"], "Default: full. `light` suits short runs."),
+}
+_SKD = {
+    "skd": (bool, "Use both of its stages, and no episodes unless asked."),
+    "rotation_weight": (float, "In pretraining. With --skd: 2."),
+    "distill_epochs": (int, "After pretraining. With --skd: 8."),
+    "distill_rate": (float, "Default: 0.01 of the pretraining rate."),
+}
+_EPISODES = {
+    "epochs": (int, "Default: 200."),
+    "episodes": (int, "In an epoch. Default: 100."),
+    "rate": (float, "Default: 0.0001, or 0.0002 for feat."),
+    "decay": (float, "Scales the rate. Default: 0.2, or 0.5."),
+    "decay_every": (int, "Epochs between decays: 20 or 40."),
+    "temperature": (float, "Default: 1, or 64 for feat."),
+    "auxiliary_temperature": (float, "Of FEAT's second loss."),
+    "auxiliary_weight": (float, "Of FEAT's second loss."),
+}
 
-def _first(help: str) -> object:
-    return Option(help=help, rich_help_panel="Pretraining, as a classifier")
 
-
-def _skd(help: str) -> object:
-    return Option(help=help, rich_help_panel="Self-distillation with a rotation loss (SKD)")
-
-
-def _second(help: str) -> object:
-    return Option(help=help, rich_help_panel=panels.EPISODES)
-
-
-@read_options(*DATASETS)
+@groups.grouped_options("episodic", _EPISODES, panels.EPISODES)
+@groups.grouped_options("skd_stage", _SKD, "Self-distillation with a rotation loss (SKD)")
+@groups.grouped_options("pretraining", _PRETRAINING, "Pretraining, as a classifier")
+@groups.read_options(*groups.DATASETS)
 def train(
     dataset: Annotated[
         Path, Argument(help="A folder per class, a CSV, or a folder of `train` and `val` splits.")
@@ -51,64 +64,26 @@ def train(
         Literal["adam", "sgd"] | None, Option(help="Default: adam for convnet, else sgd.")
     ] = None,
     seed: Annotated[int, Option(help="Seeds the weights and the batches.")] = 0,
-    pretrain_epochs: Annotated[int | None, _first("Passes over the images. Default: 100.")] = None,
-    pretrain_rate: Annotated[float | None, _first("Default: 0.001 for adam, 0.1 for sgd.")] = None,
-    batch_size: Annotated[int | None, _first("Default: 16 for convnet, else 128.")] = None,
-    augment: Annotated[
-        Literal["full", "light", "none"] | None, _first("Default: full. `light` suits short runs.")
-    ] = None,
-    skd: Annotated[bool, _skd("Use both of its stages, and no episodes unless asked.")] = False,
-    rotation_weight: Annotated[float | None, _skd("In pretraining. With --skd: 2.")] = None,
-    distill_epochs: Annotated[int | None, _skd("After pretraining. With --skd: 8.")] = None,
-    distill_rate: Annotated[float | None, _skd("Default: 0.01 of the pretraining rate.")] = None,
-    epochs: Annotated[int | None, _second("Default: 200.")] = None,
-    episodes: Annotated[int | None, _second("In an epoch. Default: 100.")] = None,
     way: options.Way = 5,
     shot: options.Shot = 1,
     queries: options.Queries = 15,
-    rate: Annotated[float | None, _second("Default: 0.0001, or 0.0002 for feat.")] = None,
-    decay: Annotated[float | None, _second("Scales the rate. Default: 0.2, or 0.5.")] = None,
-    decay_every: Annotated[int | None, _second("Epochs between decays: 20 or 40.")] = None,
-    temperature: Annotated[float | None, _second("Default: 1, or 64 for feat.")] = None,
-    auxiliary_temperature: Annotated[float | None, _second("Of FEAT's second loss.")] = None,
-    auxiliary_weight: Annotated[float | None, _second("Of FEAT's second loss.")] = None,
     *,
-    reader: Reader,
+    pretraining: groups.Changes,
+    skd_stage: groups.Changes,
+    episodic: groups.Changes,
+    reader: groups.Reader,
     as_json: options.AsJson = False,
 ) -> None:
     """Train an encoder on your base classes. Run it again to resume."""
     from onesdaug.train.pretraining.plan import load_splits, make_plan
 
-    if init and pretrain_epochs:
+    if init and pretraining.get("pretrain_epochs"):
         raise InputError("--init takes the place of pretraining. Leave out --pretrain-epochs.")
     if init and size:
         raise InputError("A checkpoint keeps the size that it was trained at. Leave out --size.")
-    plan = make_plan(
-        arch,
-        head,
-        skd=skd,
-        size=size,
-        rotation_weight=rotation_weight,
-        distill_epochs=distill_epochs,
-        distill_rate=distill_rate,
-        optimizer=optimizer,
-        seed=seed,
-        pretrain_epochs=0 if init else pretrain_epochs,
-        pretrain_rate=pretrain_rate,
-        batch_size=batch_size,
-        augment=augment,
-        epochs=epochs,
-        episodes=episodes,
-        way=way,
-        shot=shot,
-        queries=queries,
-        rate=rate,
-        decay=decay,
-        decay_every=decay_every,
-        temperature=temperature,
-        auxiliary_temperature=auxiliary_temperature,
-        auxiliary_weight=auxiliary_weight,
-    )
+    given = pretraining | skd_stage | episodic | ({"pretrain_epochs": 0} if init else {})
+    given |= {"way": way, "shot": shot, "queries": queries}
+    plan = make_plan(arch, head, size=size, optimizer=optimizer, seed=seed, **given)
     base, held = load_splits(dataset, validation, images, plan, per_class, reader)
     require("export", "Training")
     prefer_huge_pages()

@@ -10,18 +10,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from onesdaug.cli import options
+from onesdaug.cli import groups, options
 from onesdaug.cli.display import check_output, show, show_caveat, show_json, show_page
-from onesdaug.cli.groups import (
-    DATASETS,
-    LOCAL,
-    Changes,
-    DeviceOptions,
-    Reader,
-    device_options,
-    read_options,
-    settings_options,
-)
 from onesdaug.errors import InputError
 from onesdaug.files import is_writable
 from onesdaug.installation import install_command
@@ -31,9 +21,9 @@ def _tried(help: str) -> object:
     return Option(metavar="X ...", help=help, rich_help_panel="Values to try")
 
 
-@settings_options("sampler", "head", "names", "metric", "seed")
-@read_options(*DATASETS)
-@device_options(*LOCAL)
+@groups.settings_options("sampler", "head", "names", "metric", "seed")
+@groups.read_options(*groups.DATASETS)
+@groups.device_options(*groups.LOCAL)
 def tune(
     dataset: Annotated[Path, Argument(help="Labelled validation images: a folder or a CSV.")],
     budget_ms: Annotated[float, Option(min=0, max=1e9, help="The most for a query, on average.")],
@@ -50,9 +40,9 @@ def tune(
     guidance: Annotated[list[float] | None, _tried("Default: 1, and the recipe's.")] = None,
     views: Annotated[list[int] | None, _tried("Default: 1 2, and the recipe's.")] = None,
     *,
-    run: DeviceOptions,
-    changes: Changes,
-    reader: Reader,
+    run: groups.DeviceOptions,
+    changes: groups.Changes,
+    reader: groups.Reader,
     cache: options.Cache = None,
     save: Annotated[bool, Option(help="Save the recommendation, for `infer` to use.")] = True,
     plot: options.Plot = None,
