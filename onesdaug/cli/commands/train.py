@@ -81,8 +81,10 @@ def train(
         raise InputError("--init takes the place of pretraining. Leave out --pretrain-epochs.")
     if init and size:
         raise InputError("A checkpoint keeps the size that it was trained at. Leave out --size.")
-    given = pretraining | skd_stage | episodic | ({"pretrain_epochs": 0} if init else {})
-    given |= {"way": way, "shot": shot, "queries": queries}
+    given = pretraining | skd_stage | episodic
+    given.update(way=way, shot=shot, queries=queries)
+    if init:
+        given["pretrain_epochs"] = 0
     plan = make_plan(arch, head, size=size, optimizer=optimizer, seed=seed, **given)
     base, held = load_splits(dataset, validation, images, plan, per_class, reader)
     require("export", "Training")
