@@ -11,6 +11,7 @@ from onesdaug.bundle.recipe import EncoderRecipe
 from onesdaug.inputs.images import fit
 from onesdaug.models.adapted import load_adapted
 from onesdaug.train.adapt import adaptation
+from onesdaug.train.adapt.verdict import Verdict
 from tests.support.commands import QUICK, assert_same_scores, run
 from tests.support.datasets import GARMENTS, write_garments, write_stripes
 from tests.support.encoders import write_encoder
@@ -40,6 +41,7 @@ def adapt(*arguments):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(adaptation.FineTuner, "adapt", keeping)
+        patch.setattr(Verdict, "harm", None)  # A few steps need not pass the check.
         found = run("adapt", *arguments, "--json").json()
     encoder, outcome = made[0]
 
@@ -59,16 +61,24 @@ def table(predictions):
     return np.array([list(one["scores"].values()) for one in predictions])
 
 
-def test_a_run_that_does_harm_warns_and_a_gentle_one_does_not(support, tmp_path, monkeypatch):
+def test_a_model_that_fails_its_check_is_not_the_result(support, tmp_path, monkeypatch):
     monkeypatch.setattr("onesdaug.train.adapt.job._export", lambda *_: None)
     pool = write_garments(tmp_path / "pool", 12)
+    first = adaptation.load_trainable(EncoderRecipe(model=str(POCKET / "encoder"))).network
+
+    def changed():
+        written = load_adapted(tmp_path / "out" / "adapted.pt").network.state_dict()
+        return any(not torch.equal(written[name], one) for name, one in first.state_dict().items())
+
     line = ("adapt", support, "--pool", pool, "--encoder", POCKET / "encoder", "--json")
     line += ("--out", tmp_path / "out", "--steps", 1, "--batch-size", 8)
-    harmful = run(*line)
+    harmful = run(*line, "--published")
     assert (harmful.json()["held_out_images"], harmful.json()["agreement"] < 60) == (12, True)
     assert "WARNING: Adapting may have made the classifier worse" in harmful.err
-    gentle = run(*line, "--head-start", "teacher", "--batch-norm", "frozen", "--rate", 1e-5).json()
-    assert (gentle["agreement"], gentle["warning"]) == (100, None)
+    assert (harmful.json()["encoder"], changed()) == ("frozen", False)
+    gentle = run(*line, "--batch-norm", "frozen", "--rate", 1e-5).json()
+    assert (gentle["agreement"], gentle["warning"], gentle["encoder"]) == (100, None, "adapted")
+    assert changed()
 
 
 def test_the_bundle_predicts_as_the_adapted_model_in_every_command(
@@ -131,6 +141,7 @@ def test_other_encoders_train_and_load_again_without_their_source(
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr("onesdaug.export.pipeline.export", full_disk)
+    monkeypatch.setattr(Verdict, "harm", None)
     source = POCKET / "adapter/models/image_encoder"
     source = write_encoder(kind, tmp_path / "source")[0] if kind == "resnet12" else source
     options = ("--encoder", source, "--method", "finetune", "--steps", 1, "--batch-size", 4)

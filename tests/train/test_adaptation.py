@@ -50,8 +50,20 @@ def test_the_loss_by_hand():
     assert by_hand(method="finetune") == pytest.approx({"support": support})
 
 
-def test_the_defaults_are_the_published_ones():
+def test_the_defaults_are_those_that_gained():
     plan, quick = make_plan(), make_plan(quick=True)
+    assert (plan.steps, plan.support_count, plan.pool_count) == (200, 25, 75)
+    assert (plan.augment, plan.head_start, quick.steps, quick.rate) == (
+        "flip",
+        "teacher",
+        50,
+        0.025,
+    )
+
+
+def test_the_published_settings_have_a_name():
+    plan, quick = make_plan(published=True), make_plan(published=True, quick=True)
+    assert (plan.augment, plan.head_start) == ("full", "random")
     assert (plan.steps, plan.support_count, plan.pool_count, plan.temperature) == (300, 125, 125, 4)
     assert (quick.steps, quick.rate, quick.pool_size) == (50, 0.1, 300 * 64)
     assert make_plan(ratio=3, batch_size=200).support_count == 50
@@ -65,7 +77,12 @@ def test_the_defaults_are_the_published_ones():
 
 
 def test_the_second_heads_gradient_stops_before_the_encoder():
-    student = Student(nn.Linear(4, 3), np.ones((2, 4)), make_plan(keep_pool=True), pool_classes=5)
+    student = Student(
+        nn.Linear(4, 3),
+        np.eye(2, 4),
+        make_plan(keep_pool=True, head_start="random"),
+        pool_classes=5,
+    )
     terms = student(torch.randn(6, 4), torch.tensor([0, 1]), torch.randn(4, 3), torch.arange(4))
     weights = [student.network.weight, student.head.weight, student.pool_head.weight]
 
@@ -122,7 +139,7 @@ def test_a_support_of_any_size_is_drawn_evenly(total, count):
 @pytest.mark.parametrize(("augment", "forms"), [("flip", 2), ("full", 20)])
 def test_flip_only_mirrors_a_picture(augment, forms):
     picture = np.random.default_rng(0).integers(0, 256, (16, 16, 3), np.uint8)
-    plan = make_plan(method="finetune", batch_size=40, augment=augment)
+    plan = make_plan(method="finetune", batch_size=40, ratio=1, augment=augment)
     support = Support(picture[None, None], np.zeros(1, int))
     batch, _, _ = StepBatches(support, [], Preprocessing(resize=16, crop=16), plan)[0]
     seen = {one.tobytes() for one in batch.numpy()}

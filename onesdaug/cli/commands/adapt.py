@@ -12,7 +12,7 @@ from onesdaug.cli.display import show, show_caveat, show_json, show_warning
 
 
 @groups.settings_options("views", "noise", "guidance", "original_weight", default="no views")
-@groups.grouped_options("training", adapt_options.OPTIONS, "Training (default: as published)")
+@groups.grouped_options("training", adapt_options.OPTIONS, "Training")
 @groups.read_options(*groups.DATASETS)
 @groups.device_options("backend")
 def adapt(

@@ -39,6 +39,15 @@ def package(
     return AdaptedEncoder.of(replace(tuner.encoder, network=student.network), heads, names)
 
 
+def package_frozen(
+    tuner: FineTuner, tuned: FineTuned, support: Support, classes: Sequence[str]
+) -> AdaptedEncoder:
+    """Collect the frozen encoder and the teacher, which stand in for a student that did harm."""
+    means = class_means(tuner.features(support.pictures[:, 0]), support.labels)
+    heads = {"adapted.rows": tuned.teacher.rows, "adapted.means": means}
+    return AdaptedEncoder.of(tuner.encoder, heads, {"adapted": tuple(classes)})
+
+
 def highest(tuner: FineTuner, tuned: FineTuned, count: int) -> list[list[tuple[Path, float]]]:
     """Return each class's `count` most probable pool images by the teacher, with probabilities."""
     features, classes = tuner.pool_features, len(tuned.teacher.rows)

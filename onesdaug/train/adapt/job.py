@@ -75,6 +75,7 @@ class AdaptationResult:
             "device": self.device,
             "classes": self.episode.classes,
             "plan": self.plan.model_dump(),
+            "encoder": "frozen" if self.verdict.harm else "adapted",
             "accuracy": self.verdict.accuracy,
             "frozen_accuracy": self.verdict.frozen_accuracy,
             "agreement": self.verdict.agreement,
@@ -152,9 +153,10 @@ def adapt_and_export(
         labels = np.array([numbers[str(example.label)] for example in episode.support])
         support = Support(pictures, labels, settings.original_weight if settings else 1.0)
         tuned = tuner.adapt(support, plan)
-        findings.package(tuner, tuned, support, episode.classes).save(out / workspace.ADAPTED)
         highest = findings.highest(tuner, tuned, _SHOWN) if others.paths else []
         verdict = findings.judge(tuner, tuned, support, known, held_out)
+        package = findings.package_frozen if verdict.harm else findings.package
+        package(tuner, tuned, support, episode.classes).save(out / workspace.ADAPTED)
         result = AdaptationResult(
             out=out,
             source=source,

@@ -17,25 +17,33 @@ from onesdaug.inputs.reader import DEFAULT_READER, Reader
 from onesdaug.schema import Schema, validate
 
 Method = Literal["hallucinate", "features", "finetune"]
-_QUICK = {"steps": 50, "rate": 0.1, "pool_size": 300 * 64}
+_QUICK = {"steps": 50, "pool_size": 300 * 64}
+_PUBLISHED = {
+    "steps": 300,
+    "batch_size": 250,
+    "ratio": 1,
+    "augment": "full",
+    "head_start": "random",
+}
+_PUBLISHED_QUICK = {"rate": 0.1}
 LEAST_HELD_OUT, _MOST_HELD_OUT = 10, 256
 
 
 class AdaptationPlan(Schema):
-    """The hyperparameters of fine-tuning. The defaults are the published ones."""
+    """The hyperparameters of fine-tuning."""
 
     method: Method = "hallucinate"
-    steps: int = Field(default=300, ge=1, le=1_000_000)
+    steps: int = Field(default=200, ge=1, le=1_000_000)
     rate: float = Field(default=0.025, gt=0)
     head_rate: float = Field(gt=0)
     temperature: float = Field(default=4.0, ge=1e-3)
-    batch_size: int = Field(default=250, ge=2, le=65_536)
-    ratio: float = Field(default=1.0, gt=0)
+    batch_size: int = Field(default=100, ge=2, le=65_536)
+    ratio: float = Field(default=3.0, gt=0)
     """Pool images for each support image."""
     pool_size: int | None = Field(default=None, ge=1)
-    augment: Literal["full", "flip"] = "full"
+    augment: Literal["full", "flip"] = "flip"
     teacher_c: float | None = Field(default=None, gt=0)
-    head_start: Literal["random", "teacher"] = "random"
+    head_start: Literal["random", "teacher"] = "teacher"
     batch_norm: Literal["train", "frozen"] = "train"
     keep_pool: bool = False
     seed: int = Field(default=0, ge=0, lt=2**63)
@@ -59,12 +67,17 @@ class AdaptationPlan(Schema):
         return self.teacher_c or max(1.0, 125 / supports)
 
 
-def make_plan(*, quick: bool = False, **changes: object) -> AdaptationPlan:
-    """Build a validated plan from the defaults, the `quick` preset if asked, and `changes`.
+def make_plan(*, quick: bool = False, published: bool = False, **changes: object) -> AdaptationPlan:
+    """Build a validated plan from the defaults, the presets that are asked for, and `changes`.
 
     Unless it is given, the head's learning rate is twice the network's.
     """
-    fields = (_QUICK if quick else {}) | changes
+    fields: dict[str, object] = {
+        **(_PUBLISHED if published else {}),
+        **(_QUICK if quick else {}),
+        **(_PUBLISHED_QUICK if published and quick else {}),
+        **changes,
+    }
     rate = fields.get("rate", AdaptationPlan.model_fields["rate"].default)
     plan = validate(AdaptationPlan, {"head_rate": 2 * rate} | fields, "Invalid option")  # type: ignore[operator]
     if plan.keep_pool and plan.method == "finetune":

@@ -43,16 +43,16 @@ class Verdict:
 
     def warning(self, plan: AdaptationPlan) -> str | None:
         """Return a warning with its remedy, if the student is worse or cannot be judged."""
-        if harm := self._harm():
+        if self.harm:
             remedies = [
                 *["--head-start teacher"] * (plan.head_start != "teacher"),
                 *["--batch-norm frozen"] * (plan.batch_norm != "frozen"),
                 f"--rate {plan.rate / 10:g}",
             ]
             return (
-                f"{harm} Do not deploy it as it is. Adapt again with {' '.join(remedies)}, or with "
-                "more --steps. Or keep the frozen encoder, and use the pool with "
-                "`onesdaug enroll --head auto --unlabelled DIR`."
+                f"{self.harm} So the bundle holds the frozen encoder with a logistic head"
+                f"{', and no pool head' * plan.keep_pool}. Adapt again with {' '.join(remedies)}, "
+                "or use the pool with `onesdaug enroll --head auto --unlabelled DIR`."
             )
         if self.agreement is None and self.queries < ENOUGH_QUERIES:
             return (
@@ -62,7 +62,9 @@ class Verdict:
             )
         return None
 
-    def _harm(self) -> str | None:
+    @property
+    def harm(self) -> str | None:
+        """A sentence on how the student fails its check, or None if it passes."""
         if (self.accuracy or 0) < (self.frozen_accuracy or 0):
             return (
                 f"Adapting made the classifier worse on the {self.queries} labelled queries: "
