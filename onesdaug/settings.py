@@ -102,14 +102,14 @@ class ClassifierSettings(ViewSettings[Unset]):
         "Let auto and ridge use class names, if the bundle has a text tower.", True, scoring=True
     )
     calibrate: bool | Unset = _setting(
-        "Fit the confidence of prototype and logistic, as the other heads do.", False, scoring=True
+        "Make the scores probabilities. auto, ridge and lda always do.", True, scoring=True
     )
     metric: Literal["euclidean", "cosine"] | Unset = _setting(
         "How a query is compared with a class.", scoring=True
     )
     # Where a recipe leaves it out, export takes the one that the encoder was trained with.
     temperature: float | Unset = _setting(
-        "Divides the logits, unless their confidence is fitted.", 1.0, scoring=True, ge=1e-6
+        "Divides the logits, in the place of --calibrate.", 1.0, scoring=True, ge=1e-6
     )
 
 

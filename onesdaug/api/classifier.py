@@ -17,8 +17,8 @@ from onesdaug.api.images import Images, is_grey_stack, several
 from onesdaug.api.labels import Label, label_names, labelled
 from onesdaug.api.loaded import LoadedBundle, chain_of
 from onesdaug.api.parameters import Parameters
-from onesdaug.bundle.settings import Settings
-from onesdaug.classifier.enrolment import ACCEPT, Enrolment
+from onesdaug.bundle.settings import EARLIER_DEFAULTS_NOW, Settings
+from onesdaug.classifier.enrolment import Enrolment
 from onesdaug.classifier.enrolment_file import lock_enrolment
 from onesdaug.errors import InputError, InputWarning, naming_arguments
 from onesdaug.fewshot.result import Result
@@ -29,7 +29,7 @@ from onesdaug.inputs.sampling import sample_pool
 from onesdaug.schema import refuse_newer, validate
 from onesdaug.settings import ClassifierSettings
 
-_PICKLE_VERSION = 3
+_PICKLE_VERSION = 4
 _NO_IMAGES = "There are 0 images and 0 labels. Give some images, with a label for each."
 
 
@@ -54,9 +54,10 @@ class Classifier(Parameters, ClassifierSettings[None]):
 
     Args:
         bundle: What `load_bundle` returned.
-        threshold: `predict` answers "unknown", or -1 among integers, for an image whose `distance`
-            is greater than this. "auto" fits a threshold on a better score.
-        accept: The share of known images that the threshold "auto" accepts. The default is 0.95.
+        threshold: When `predict` answers "unknown", or -1 among integers. With "auto", which is the
+            default, it does so for a blank frame or an image unlike every class. A number limits
+            `distance`, and with "off" every image gets a class.
+        accept: The share of known images that "auto" accepts. By default it is nearly all.
         bit_depth: How many bits of a 16- or 32-bit image's pixels the camera fills, from 8 to 32.
         **settings: `views`, `noise`, `head` and the other settings of `onesdaug infer`, with
             underscores. They take effect at `fit`. Those that are left out are the tuned ones,
@@ -65,7 +66,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
 
     bundle: LoadedBundle
     _: KW_ONLY
-    threshold: float | Literal["auto"] | None = None
+    threshold: float | Literal["auto", "off"] | None = None
     accept: float | None = None
     bit_depth: int | None = None
 
@@ -163,7 +164,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
 
         Raises:
             InputError: An image cannot be read, fewer than two classes have been fitted, or
-                `threshold` is not from 0 to 2.
+                `threshold` is invalid.
             OnesdaugError: The backend failed, or a graph gave NaN or infinity.
         """
         return np.array([one.label for one in self.classify(X)], _label_type(self._state()))
@@ -262,7 +263,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
         return np.array([one.distance for one in self.classify(X)])
 
     def score(self, X: Images, y: Iterable[Label]) -> float:
-        """Measure the accuracy of `predict`.
+        """Measure how often an image's best class is its label, whatever the threshold says.
 
         Args:
             X: The images.
@@ -277,8 +278,8 @@ class Classifier(Parameters, ClassifierSettings[None]):
         truth, _ = label_names(y)
         if not (sources := labelled(X, truth)):
             raise InputError(_NO_IMAGES)
-        answers = self.predict([source.image for source in sources])
-        return float(np.mean(answers.astype(str) == truth))
+        results = self.classify([source.image for source in sources])
+        return float(np.mean(np.array([str(one.best_label) for one in results]) == truth))
 
     @naming_arguments()
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -328,7 +329,6 @@ class Classifier(Parameters, ClassifierSettings[None]):
         changes = cls(bundle).set_params(**params)._changes()
         opened = core.Classifier.open(Path(path), chain_of(bundle), changes)
         saved = opened.enrolment.header.model_dump(include={"threshold", "accept", "bit_depth"})
-        saved |= {"threshold": "auto"} if saved["accept"] else {}
         self = cls(bundle).set_params(**saved | params | opened.settings.model_dump())
         self._keep(opened)
         return self
@@ -343,7 +343,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         origin, state, fitted = "The pickled Classifier", dict(state), None
-        refuse_newer(origin, {"version": state.pop("_version", 1)}, _PICKLE_VERSION)
+        refuse_newer(origin, {"version": (version := state.pop("_version", 1))}, _PICKLE_VERSION)
         if "_fitted" in state:
             fitted = first_pickles.upgrade(state.pop("_fitted"))
         elif "_enrolment" in state:
@@ -351,7 +351,10 @@ class Classifier(Parameters, ClassifierSettings[None]):
             fitted = enrolment, validate(Settings, state.pop("_settings"), origin)
         vars(self).update(state)
         if fitted:
-            self._fitted = core.Classifier(chain_of(self.bundle), *fitted)
+            enrolment, settings = fitted
+            if version < 4:
+                settings = settings.replace(**EARLIER_DEFAULTS_NOW)
+            self._fitted = core.Classifier(chain_of(self.bundle), enrolment, settings)
 
     def __sklearn_is_fitted__(self) -> bool:
         """Return whether it has examples, or uses an adapted bundle's head, which needs none."""
@@ -392,13 +395,10 @@ class Classifier(Parameters, ClassifierSettings[None]):
         return self._fitted
 
     def _updated(self, state: core.Classifier) -> core.Classifier:
-        """Return `state` with this bundle and reader, and a fitted threshold only for "auto"."""
-        enrolment, auto = state.enrolment, self.threshold == "auto"
-        accept = (ACCEPT if self.accept is None else self.accept) if auto else None
-        chain, reader = chain_of(self.bundle), Reader(self.bit_depth)
-        if accept != enrolment.header.accept:
-            wanted = "auto" if auto else None
-            enrolment = enrolment.with_defaults(threshold=wanted, accept=accept, bit_depth=None)
+        """Return `state` with this bundle, reader and `accept`."""
+        enrolment, chain, reader = state.enrolment, chain_of(self.bundle), Reader(self.bit_depth)
+        if self.accept != enrolment.header.accept:
+            enrolment = enrolment.with_defaults(threshold=None, accept=self.accept, bit_depth=None)
         elif (chain, reader) == (state.chain, state.reader):
             return state
         return replace(state, chain=chain, enrolment=enrolment, reader=reader)
@@ -407,13 +407,10 @@ class Classifier(Parameters, ClassifierSettings[None]):
         self._fitted = self._updated(state).fitted()  # A failure leaves the earlier state.
 
     def _ready(self) -> core.Classifier:
-        """Return the state with the distance that `threshold` gives, if it is one."""
-        state, threshold = self._state(), None if self.threshold == "auto" else self.threshold
-        if not state.is_ready:
+        """Return the state with this `threshold`."""
+        if not (state := self._state()).is_ready:
             raise NotFittedError("Classifying needs two classes. Call partial_fit with another.")
-        if state.enrolment.header.integer_labels:
-            state.predictor.check_threshold(threshold, "-1")
-        return state.with_options(threshold)
+        return state.with_options("auto" if self.threshold is None else self.threshold)
 
     def _add(
         self,

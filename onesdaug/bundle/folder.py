@@ -23,7 +23,7 @@ from onesdaug.bundle.manifest import (
 )
 from onesdaug.bundle.random_weights import DENOISING, graphs_of, replaceable_models
 from onesdaug.bundle.recipe import Role
-from onesdaug.bundle.settings import Settings
+from onesdaug.bundle.settings import EARLIER_DEFAULTS_NOW, Settings
 from onesdaug.errors import InputError, for_caller, option
 from onesdaug.files import file_digest, key_of, write_atomically
 from onesdaug.schema import refuse_newer, validate
@@ -57,6 +57,9 @@ class Bundle:
             )
         if manifest.weights == "random" and manifest.format_version < 4:
             manifest = _with_random_parts(manifest)
+        if manifest.format_version < 4:
+            recipe = manifest.recipe.replace(defaults=EARLIER_DEFAULTS_NOW)
+            manifest = manifest.model_copy(update={"recipe": recipe})
         return cls(folder, manifest)
 
     def save(self) -> None:

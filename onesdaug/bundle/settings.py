@@ -9,6 +9,9 @@ from pydantic import Field, create_model, field_validator
 from onesdaug.schema import Schema, validate
 from onesdaug.settings import DEFINITIONS, HEADS, SCORING, ClassifierSettings
 
+EARLIER_DEFAULTS_NOW = {"calibrate": True}
+"""What replaces the defaults that bundles and enrolments before version 4 wrote out in full."""
+
 if TYPE_CHECKING:  # A type checker cannot see the fields of `create_model`.
 
     class _Fields(ClassifierSettings[NoReturn], Schema): ...
@@ -46,4 +49,6 @@ class Settings(_Fields):
     def replace(self, **changes: object) -> Settings:
         """Return a validated copy with these changes. A value of None changes nothing."""
         given = {name: value for name, value in changes.items() if value is not None}
+        if "temperature" in given:  # A fitted confidence would undo it.
+            given.setdefault("calibrate", False)
         return validate(Settings, self.model_dump() | given, "Invalid setting")

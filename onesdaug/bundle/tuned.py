@@ -6,20 +6,20 @@ import logging
 from typing import Literal
 
 from onesdaug.bundle import Bundle
-from onesdaug.bundle.settings import Settings
+from onesdaug.bundle.settings import EARLIER_DEFAULTS_NOW, Settings
 from onesdaug.files import key_of, write_atomically
 from onesdaug.schema import Schema, refuse_newer, validate
 from onesdaug.text import read_json
 
 log = logging.getLogger(__name__)
 FILE = "tuned.json"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class TunedSettings(Schema):
     """The contents of `tuned.json`: the chosen settings, and what they were tuned for."""
 
-    version: Literal[1, 2] = 2
+    version: Literal[1, 2, 3] = 3
     models: str
     """A key of the weights and the recipe that were tuned."""
     dataset: str
@@ -57,4 +57,4 @@ def tuned_settings(bundle: Bundle) -> dict[str, object]:
         f"Using the settings tuned on {tuned.dataset} for {tuned.budget_ms:g} ms a query on "
         f"{tuned.device}. --no-tuned uses the recipe's."
     )
-    return tuned.settings.model_dump()
+    return tuned.settings.model_dump() | (EARLIER_DEFAULTS_NOW if tuned.version < 3 else {})

@@ -10,13 +10,19 @@ from typing import Literal
 
 import numpy as np
 
+from onesdaug.classifier.advice import advice
 from onesdaug.classifier.enrolment import Enrolment
-from onesdaug.fewshot.heads.auto import default_penalty
+from onesdaug.fewshot.balance import Balance
+from onesdaug.fewshot.heads.held_out import HeldOut
 from onesdaug.fewshot.heads.ridge import RidgeHead, RidgeSystem
 from onesdaug.fewshot.vectors import class_means, spread_out, unit
 
-_CLEAR_LEAD = 0.25
-"""How far another class must lead a held-out example's own, where the usual lead is 1."""
+_CLEAR_LEAD = 0.7
+"""How far another class must lead a held-out example's own, where the examples' lead is 1."""
+_LEAST_TO_DOUBT = 3
+"""The distinct examples that a class needs, for one of them to be the odd one out."""
+_ABOVE_CHANCE, _LEAST_TO_JUDGE = 0.3, 6
+"""Classes are told apart from this share of the way from chance to 100%, on this many examples."""
 _CONFUSED_SHARE = 0.3
 _CLOSE = 0.2
 """Two classes are too close within this share of the usual cosine distance between two."""
@@ -27,67 +33,86 @@ _MOST_SCORES, _BLOCK = 10_000_000, 512
 class Doubt:
     """Something about the examples that the user should look at."""
 
-    kind: Literal["same image", "looks like another class", "hard to tell apart"]
-    classes: tuple[str, str]
+    kind: Literal["same image", "not told apart", "looks like another class", "hard to tell apart"]
+    classes: tuple[str, ...]
     example: str | None
     """The file name of the example that it is about, which is in the first class."""
     message: str
 
 
-def check_examples(enrolment: Enrolment) -> list[Doubt]:
-    """Return the doubts of each kind, the gravest first. They are judged by ridge, for any head."""
-    doubts = list(_in_two_classes(enrolment))
-    classes, settings = (
-        [n for n, count in enrolment.counts.items() if count],
-        enrolment.header.settings,
-    )
+@dataclass(frozen=True)
+class Review:
+    """What the examples of an enrolment are worth."""
+
+    distinct: dict[str, int]
+    """How many of each class's examples are not near copies."""
+    doubts: list[Doubt]
+    """Those of each kind, the gravest first."""
+    advice: list[str]
+
+
+def review(enrolment: Enrolment) -> Review:
+    """Check an enrolment's examples. They are judged by ridge, for any head."""
+    doubts, settings = list(_in_two_classes(enrolment)), enrolment.header.settings
+    classes, distinct = [n for n, c in enrolment.counts.items() if c], dict(enrolment.counts)
+    if not classes:
+        return Review(distinct, doubts, [])
+    given = enrolment.named_examples(settings).numbered(classes, names=settings.names)
+    labels, sizes = given.distinct.labels, np.bincount(given.distinct.labels)
+    distinct |= dict(zip(classes, sizes.tolist(), strict=True))
     if len(classes) < 2:
-        return doubts
-    examples = enrolment.named_examples(settings).numbered(classes, names=settings.names)
-    labels, head = examples.labels, RidgeHead(original_weight=settings.original_weight)
-    vectors = head.merge_support(examples.features)
-    system = RidgeSystem(vectors, labels, examples.names, _MOST_SCORES // len(classes))
-    held = system.solve(RidgeHead(penalty=default_penalty(labels))).left_out
-    answers, tried = held.scores.argmax(-1), np.bincount(held.labels, minlength=len(classes))
-    leads = held.scores.max(-1) - held.scores[np.arange(len(answers)), held.labels]
+        return Review(distinct, doubts, ["Classifying needs a second class."][: len(distinct) < 2])
 
-    mistaken = Counter(
-        (min(pair), max(pair))
-        for pair in zip(held.labels, answers, strict=True)
-        if pair[0] != pair[1]
-    )
-    pairs = {
-        (
-            a,
-            b,
-        ): f"{count} of their {tried[a] + tried[b]} examples are taken for the other when held out"
-        for (a, b), count in mistaken.most_common()
-        if count >= max(2, _CONFUSED_SHARE * (tried[a] + tried[b]))
-    }
-    for a, b in _close_pairs(class_means(vectors, labels)):
-        if not (tried[a] and tried[b]):  # Leave-one-out has judged the others.
-            pairs.setdefault(
-                (a, b), "their examples are far more alike than those of other classes"
-            )
-
-    for row in np.argsort(-leads)[: np.sum(leads > _CLEAR_LEAD)]:
-        own, other = held.labels[row], answers[row]
-        if (min(own, other), max(own, other)) not in pairs:
-            name = enrolment.header.examples[system.held_rows[row]].name
-            message = (
-                f"{classes[own]}/{name} looks like {classes[other]}. Check its label. If that is "
-                "right, add another photo like it."
-            )
-            doubts.append(
-                Doubt("looks like another class", (classes[own], classes[other]), name, message)
-            )
-    for (a, b), reason in pairs.items():
+    head = RidgeHead(original_weight=settings.original_weight, penalty=1.0)
+    vectors = head.merge_support(given.distinct.features)
+    system = RidgeSystem(vectors, labels, given.names, _MOST_SCORES // len(classes))
+    fitted = system.solve(head)
+    held = Balance.of(fitted, given.distinct.features, labels).fair(fitted.left_out)
+    accuracy, chance = held.accuracy, 100 / len(classes)
+    judged = len(held.labels) >= _LEAST_TO_JUDGE
+    if judged and (accuracy or 0) < chance + _ABOVE_CHANCE * (100 - chance):
         message = (
-            f"{classes[a]} and {classes[b]} are hard to tell apart: {reason}. Add photos of both "
-            "that show how they differ."
+            f"These classes are not being told apart: {accuracy:.0f}% of the held-out examples are "
+            f"right, where chance is {chance:.0f}%. Do not rely on the answers."
         )
-        doubts.append(Doubt("hard to tell apart", (classes[a], classes[b]), None, message))
-    return doubts
+        doubts.append(Doubt("not told apart", tuple(classes), None, message))
+    else:
+        rows = np.unique(given.groups, return_index=True)[1][system.held_rows]
+        leads = held.scores.max(-1) - held.scores[np.arange(len(rows)), held.labels]
+        odd = (leads > _CLEAR_LEAD) & (sizes[held.labels] >= _LEAST_TO_DOUBT)
+        for row in sorted(np.flatnonzero(odd), key=lambda row: -leads[row]):
+            own, other = classes[held.labels[row]], classes[held.scores[row].argmax()]
+            name = enrolment.header.examples[rows[row]].name
+            message = (
+                f"{own}/{name} looks like {other}. Check its label. If that is right, add another "
+                "photo like it."
+            )
+            doubts.append(Doubt("looks like another class", (own, other), name, message))
+        rest = HeldOut(held.labels[~odd], held.scores[~odd])
+        pairs = _confused_pairs(rest, class_means(vectors, labels))
+        for (a, b), reason in pairs.items():
+            message = (
+                f"{classes[a]} and {classes[b]} are hard to tell apart: {reason}. Add photos of "
+                "both that show how they differ."
+            )
+            doubts.append(Doubt("hard to tell apart", (classes[a], classes[b]), None, message))
+    trust = None if given.names is None else system.trust
+    return Review(distinct, doubts, list(advice(enrolment, distinct, accuracy, trust)))
+
+
+def _confused_pairs(held: HeldOut, means: np.ndarray) -> dict[tuple[int, ...], str]:
+    """Return the pairs of classes that are hard to tell apart, each with the evidence."""
+    tried = np.bincount(held.labels, minlength=len(means))
+    answers = zip(held.labels.tolist(), held.scores.argmax(-1).tolist(), strict=True)
+    mistaken = Counter(tuple(sorted(pair)) for pair in answers if pair[0] != pair[1])
+    pairs = {}
+    for pair, count in mistaken.most_common():
+        if count >= max(2, _CONFUSED_SHARE * (both := tried[list(pair)].sum())):
+            pairs[pair] = f"{count} of their {both} examples are taken for the other when held out"
+    for pair in _close_pairs(means):
+        if not tried[list(pair)].all():  # Leave-one-out has judged the others.
+            pairs.setdefault(pair, "their examples are far more alike than those of other classes")
+    return pairs
 
 
 def _in_two_classes(enrolment: Enrolment) -> Iterator[Doubt]:

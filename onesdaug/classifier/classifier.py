@@ -24,11 +24,13 @@ from onesdaug.classifier import knowledge
 from onesdaug.classifier.encoding import InputImage, OnViews, encode_examples, precision_of
 from onesdaug.classifier.enrolment import EncodedExamples, Enrolment
 from onesdaug.classifier.enrolment_file import image_id
+from onesdaug.classifier.references import reference_features
 from onesdaug.errors import InputError, option
 from onesdaug.fewshot.heads import make_head
 from onesdaug.fewshot.heads.base import Head
 from onesdaug.fewshot.predictor import Predictor
 from onesdaug.fewshot.result import Result
+from onesdaug.fewshot.unknown import Threshold, checked_threshold
 from onesdaug.inputs.decoding import ImageLike, file_name, uncertain_range
 from onesdaug.inputs.reader import DEFAULT_READER, Reader, Source, Stream
 from onesdaug.runtime.chain import Chain, Embedding, PreparedImage, prepare
@@ -53,20 +55,22 @@ class Classifier:
     enrolment: Enrolment
     settings: Settings
     """The settings for queries. Those of the examples are in the enrolment."""
-    threshold: float | None = None
-    """The distance past which an image is unknown. With None, any fitted threshold applies."""
+    threshold: Threshold = "auto"
+    """When an image is unknown."""
     reader: Reader = DEFAULT_READER
     origin: object = "This classifier"
     """What to call it in messages."""
     class_order: Sequence[str] = ()
     """The order of the scores, if it is not that of the classes' names."""
+    as_published: bool = False
+    """Whether the head gets every example, near copies too, as in the papers' episodes."""
 
     @classmethod
     def new(
         cls,
         chain: SharedChain,
         changes: Mapping[str, object],
-        threshold: float | None = None,
+        threshold: object = None,
         reader: Reader = DEFAULT_READER,
         *,
         tuned: bool = True,
@@ -76,7 +80,7 @@ class Classifier:
         settings = bundle.settings(tuned_settings(bundle) if tuned else {}, **changes)
         empty = Enrolment.empty(bundle, settings)
         stored = empty.with_defaults(threshold=threshold, bit_depth=reader.bit_depth)
-        return cls(chain, stored, settings, threshold, reader)
+        return cls(chain, stored, settings, stored.header.threshold, reader)
 
     @classmethod
     def open(
@@ -84,7 +88,7 @@ class Classifier:
         file: Path,
         chain: SharedChain,
         changes: Mapping[str, object],
-        threshold: float | None = None,
+        threshold: object = None,
         reader: Reader = DEFAULT_READER,
     ) -> Classifier:
         """Open an enrolment, or the adapted bundle that `chain` runs.
@@ -104,7 +108,7 @@ class Classifier:
             chain,
             enrolment,
             enrolment.settings_for(chain.bundle, file, changes),
-            enrolment.header.threshold if threshold is None else threshold,
+            enrolment.header.threshold if threshold is None else checked_threshold(threshold),
             replace(reader, bit_depth=reader.bit_depth or enrolment.header.bit_depth),
             file,
         )
@@ -133,8 +137,18 @@ class Classifier:
     @cached_property
     def predictor(self) -> Predictor:
         """The fitted head. Reading it raises `InputError` unless the classifier `is_ready`."""
-        examples = replace(self.enrolment.named_examples(self.settings), classes=self.classes)
+        examples = self._with_references.named_examples(self.settings)
+        examples = replace(examples, classes=self.classes, as_published=self.as_published)
         return Predictor(self.head, self.settings, examples)
+
+    @cached_property
+    def _with_references(self) -> Enrolment:
+        """The enrolment with its references. A file from before version 4 needs the device."""
+        if self.enrolment.header.references:
+            return self.enrolment
+        self.enrolment.check(self.bundle, self.origin)
+        with self.chain.turn() as chain:
+            return self.enrolment.with_references(reference_features(chain))
 
     def fitted(self) -> Classifier:
         """Fit the head now if there are enough classes, so that any failure shows here."""
@@ -142,10 +156,11 @@ class Classifier:
             _ = self.predictor
         return self
 
-    def with_options(self, threshold: float | None, reader: Reader | None = None) -> Classifier:
+    def with_options(self, threshold: object, reader: Reader | None = None) -> Classifier:
         """Return a copy with this threshold and reader, which shares the fitted head."""
-        self.predictor.check_threshold(threshold)
-        other = replace(self, threshold=threshold, reader=reader or self.reader)
+        checked = checked_threshold(threshold)
+        self.predictor.boundary(checked)
+        other = replace(self, threshold=checked, reader=reader or self.reader)
         vars(other).update(head=self.head, predictor=self.predictor)
         return other
 
@@ -162,6 +177,7 @@ class Classifier:
         the next is asked for.
         """
         self.enrolment.check(self.bundle, self.origin)
+        _ = self.predictor  # Before any turn, since fitting may take one.
         stream = images if isinstance(images, Stream) else Stream(iter(images))
         runs: Iterable[Iterable[InputImage]] = (
             ([one] for one in stream) if stream.live else [stream]
@@ -264,12 +280,17 @@ class Classifier:
         with self.chain.turn() as chain:
             found = encode_examples(chain, self.enrolment, examples, earlier, on_views)
             labels = {entry.label for entry in found.entries}
-            return replace(found, names=knowledge.name_vectors(self.enrolment, chain, labels))
+            names = knowledge.name_vectors(self.enrolment, chain, labels)
+            references = None if self.enrolment.header.references else reference_features(chain)
+            return replace(found, names=names, references=references)
 
     def join(self, parts: Sequence[EncodedExamples]) -> Classifier:
         """Return a copy with the examples that `encode` gave. It needs no device."""
         names = {name: vector for part in parts for name, vector in part.names.items()}
-        return replace(self, enrolment=self.enrolment.joined(parts).with_names(names))
+        enrolment = self.enrolment.joined(parts).with_names(names)
+        for references in (part.references for part in parts if part.references is not None):
+            enrolment = enrolment.with_references(references)
+        return replace(self, enrolment=enrolment)
 
     def remove(self, label: str, examples: Collection[str] = ()) -> Classifier:
         """Return a copy without a class, or without only its `examples`, given by name or id."""
@@ -281,10 +302,8 @@ class Classifier:
         `with_settings` stores the settings in effect, in the place of the enrolment's own.
         """
         enrolment = self.enrolment.queried_with(self.settings) if with_settings else self.enrolment
-        header = enrolment.header
-        more = header.accept or header.unlabelled or header.validation or header.descriptions
-        has_fit = self.head.always_calibrated or self.settings.calibrate or more
-        if not (has_fit and self.is_ready and self.settings.scores_like(header.settings)):
+        scored_alike = self.settings.scores_like(enrolment.header.settings)
+        if not (enrolment.header.references and self.is_ready and scored_alike):
             return enrolment
         if (shifts := self.predictor.shifts) is not None:
             return enrolment.with_array("shifts", shifts, fit=self.predictor.fit)
@@ -360,7 +379,7 @@ def open_classifier(
     bundle: Path,
     device: DeviceOptions,
     changes: Mapping[str, object],
-    threshold: float | None,
+    threshold: object,
     reader: Reader,
 ) -> Iterator[Classifier]:
     """Open and fit a classifier as `Classifier.open` does, on a device that closes afterwards."""

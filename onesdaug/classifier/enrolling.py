@@ -15,6 +15,7 @@ from onesdaug.classifier.enrolment import Enrolment
 from onesdaug.classifier.enrolment_file import lock_enrolment
 from onesdaug.errors import InputError
 from onesdaug.fewshot.heads import make_head
+from onesdaug.fewshot.unknown import Threshold
 from onesdaug.files import open_limited
 from onesdaug.inputs.datasets import Dataset
 from onesdaug.inputs.folders import SUFFIXES
@@ -39,7 +40,7 @@ class EnrolmentRequest:
     validation: Dataset | None = None
     forget: Sequence[str] = ()
     """Which of `unlabelled`, `validation` and `threshold` to drop."""
-    threshold: float | str | None = None
+    threshold: Threshold | None = None
     accept: float | None = None
     bit_depth: int | None = None
 
@@ -76,14 +77,11 @@ def update_enrolment(
         classifier = Classifier(chain, enrolment, header.settings, header.threshold, reader, path)
         if asked.encodes:
             classifier = _added(classifier, asked, earlier)
-        needs_bundle = make_head(header.settings).takes_weights
-        if needs_bundle and asked.threshold == "auto":
-            enrolment.check(chain.bundle, path)
-        # Without its bundle, such a head is fitted when the file is next used.
-        if asked.encodes or asked.threshold == "auto" or not needs_bundle:
+        # Without its bundle, a head that takes weights is fitted when the file is next used.
+        if asked.encodes or not make_head(header.settings).takes_weights:
             enrolment = classifier.stored()
             if enrolment.header.fit:
-                classifier.predictor.check_threshold(header.threshold)
+                classifier.predictor.boundary(header.threshold)
         enrolment.save(path)
     return enrolment
 
@@ -111,13 +109,14 @@ def _added(
 def _with_defaults(enrolment: Enrolment, asked: EnrolmentRequest) -> Enrolment:
     """Store the threshold and the bit depth that are asked for, or else keep the file's."""
     header, threshold = enrolment.header, asked.threshold
-    if threshold is None and "threshold" not in asked.forget:
-        threshold = "auto" if header.accept else header.threshold
-    if asked.accept is not None and threshold != "auto":
-        raise InputError("--accept is for a fitted threshold. Add --threshold auto.")
+    keeps = threshold is None and "threshold" not in asked.forget
+    if asked.accept is not None and threshold not in (None, "auto"):
+        raise InputError(
+            f"--accept is for the threshold `auto`. Leave out --threshold {threshold}."
+        )
     return enrolment.with_defaults(
-        threshold=threshold,
-        accept=header.accept if asked.accept is None else asked.accept,
+        threshold=header.threshold if keeps and asked.accept is None else threshold,
+        accept=asked.accept or (header.accept if keeps else None),
         bit_depth=asked.bit_depth or header.bit_depth,
     )
 

@@ -26,14 +26,13 @@ from onesdaug.classifier.enrolment_file import (
 )
 from onesdaug.errors import InputError, option
 from onesdaug.fewshot.support import NamedExamples
+from onesdaug.fewshot.unknown import checked_threshold
 from onesdaug.files import open_limited, staged
 from onesdaug.schema import validate
 from onesdaug.settings import SCORING
 from onesdaug.text import class_name, storable
 
 log = logging.getLogger(__name__)
-ACCEPT = 0.95
-"""The share of known images that a fitted threshold accepts, unless another is given."""
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
@@ -46,6 +45,8 @@ class EncodedExamples:
     precision: str | None
     names: Mapping[str, np.ndarray] = field(default_factory=dict)
     """The vector of each class's name, where names are used."""
+    references: np.ndarray | None = None
+    """The features of the reference pictures, if the enrolment lacked them."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,18 +148,18 @@ class Enrolment:
         return self.with_header(settings=own, query_settings=None if own == settings else settings)
 
     def with_defaults(
-        self, *, threshold: float | str | None, bit_depth: int | None, accept: float | None = None
+        self, *, threshold: object, bit_depth: int | None, accept: float | None = None
     ) -> Enrolment:
-        """Return a copy that stores this threshold and bit depth, or raise if one is invalid.
+        """Return a copy that stores these defaults for a run, or raise if one is invalid."""
+        changed = self if accept == self.header.accept else self.with_header()
+        threshold = checked_threshold("auto" if threshold is None else threshold)
+        return changed.validated(threshold=threshold, accept=accept, bit_depth=bit_depth)
 
-        The threshold `auto` is fitted, to accept the share `accept` of known images.
-        """
-        auto = threshold == "auto"
-        share = (ACCEPT if accept is None else accept) if auto else None
-        changed = self if share == self.header.accept else self.with_header()
-        return changed.validated(
-            threshold=None if auto else threshold, accept=share, bit_depth=bit_depth
-        )
+    def with_references(self, features: np.ndarray) -> Enrolment:
+        """Return a copy with these features of the reference pictures, unless it has some."""
+        if self.header.references:
+            return self
+        return self.with_array("references", features, references=len(features))
 
     def validated(self, **fields: object) -> Enrolment:
         """Return a copy with these fields of the header replaced, or raise if one is invalid."""
@@ -238,6 +239,7 @@ class Enrolment:
             header.accept,
             fit,
             arrays["shifts"] if fit and fit.unlabelled else None,
+            arrays.get("references"),
         )
 
     def to_bytes(self) -> bytes:

@@ -10,14 +10,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from glob import escape as glob_escape
 from pathlib import Path
-from typing import IO, Annotated, Final, Literal
+from typing import IO, Annotated, Any, Final, Literal
 
 import numpy as np
 from PIL import Image
 from pydantic import Field, model_validator
 
 from onesdaug import limits
-from onesdaug.bundle.settings import Settings
+from onesdaug.bundle.settings import EARLIER_DEFAULTS_NOW, Settings
 from onesdaug.errors import InputError
 from onesdaug.fewshot.head_fit import HeadFit
 from onesdaug.files import link_target, locked
@@ -25,8 +25,9 @@ from onesdaug.inputs.images import identity
 from onesdaug.schema import Schema, refuse_newer, validate
 from onesdaug.text import class_name, parse_json, storable
 
-FORMAT_VERSION: Final = 3
+FORMAT_VERSION: Final = 4
 REMEDY = "Give a file that `onesdaug enroll` wrote, or copy it again."
+_EARLIER_ACCEPT = 0.95
 _HEADER = "enrolment.json"
 _Label = Annotated[str, Field(min_length=1, max_length=limits.NAME_LENGTH)]
 _Description = Annotated[str, Field(min_length=1, max_length=limits.DESCRIPTION_LENGTH)]
@@ -56,7 +57,7 @@ class EnrolledExample(Schema):
 class EnrolmentHeader(Schema):
     """The JSON part of an enrolment file: its examples, and how their features were made."""
 
-    version: Literal[1, 2, 3] = FORMAT_VERSION
+    version: Literal[1, 2, 3, 4] = FORMAT_VERSION
     encoder: str
     """The `encoder_key` of the bundle that made the features."""
     generator: str | None
@@ -74,12 +75,12 @@ class EnrolmentHeader(Schema):
     """Whether the images were given to the Python API as one array of (images, height, width)."""
     precision: Annotated[str, Field(pattern=r"^[a-z0-9+, ]{1,100}$")] | None = None
     """The precisions that the graphs ran in, joined by commas. Version 1 did not record it."""
-    threshold: float | None = Field(default=None, ge=0, le=2)
-    """The distance past which the answer is `unknown`, for a run that gives none."""
+    threshold: Annotated[float, Field(ge=0, le=2)] | Literal["auto", "off"] = "auto"
+    """When the answer is `unknown`, for a run that gives no threshold."""
     bit_depth: int | None = Field(default=None, ge=8, le=32)
     """The bits that the camera filled in 16- and 32-bit images, for a run that gives none."""
     accept: float | None = Field(default=None, gt=0, lt=1)
-    """In the place of `threshold`: the share of known images that a fitted one is to accept."""
+    """The share of known images that the threshold `auto` is to accept, if not nearly all."""
     descriptions: dict[_Label, _Description] = Field(default_factory=dict)
     """By class, the words that stand for its name. A class that has them needs no example."""
     named: list[_Label] = Field(default_factory=list)
@@ -90,9 +91,27 @@ class EnrolmentHeader(Schema):
     """Labelled images that only measure the head, for its confidence and its threshold."""
     folders: dict[str, list[str]] = Field(default_factory=dict)
     """By class, where `enroll` read its examples, so that a report can show them."""
+    references: int = Field(default=0, ge=0, le=100)
+    """The number of reference pictures whose features are stored. Version 3 had none."""
     fit: HeadFit | None = None
     """What was fitted to all this under `settings`. Any change drops it until the next fit."""
     examples: list[EnrolledExample]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgrade(cls, data: Any) -> Any:
+        """Give a file from before version 4 today's defaults, where it has those of its time."""
+        if not (isinstance(data, dict) and data.get("version") in (1, 2, 3)):
+            return data
+        changes: dict[str, object] = {"version": FORMAT_VERSION, "fit": None}
+        if data.get("threshold") is None:
+            changes["threshold"] = "auto"
+        if data.get("accept") == _EARLIER_ACCEPT:
+            changes["accept"] = None
+        for name in ("settings", "query_settings"):
+            if isinstance(data.get(name), dict):
+                changes[name] = data[name] | EARLIER_DEFAULTS_NOW
+        return data | changes
 
     @model_validator(mode="after")
     def _check_names(self) -> EnrolmentHeader:
@@ -106,6 +125,7 @@ class EnrolmentHeader(Schema):
         rows = {
             "names": (len(self.named),),
             "unlabelled": (self.unlabelled,),
+            "references": (self.references,),
             "validation": (len(self.validation), vectors),
             "shifts": (len({entry.label for entry in self.examples}) if moved else 0,),
         }
@@ -118,9 +138,8 @@ def write_enrolment(
 ) -> None:
     """Write a header with those of the arrays that it names."""
     # The server writes all of this at each change, so nothing is compressed or copied.
-    text = header.model_copy(update={"version": FORMAT_VERSION}).model_dump_json()
     with zipfile.ZipFile(file, "w") as archive:
-        archive.writestr(zipfile.ZipInfo(_HEADER), text)
+        archive.writestr(zipfile.ZipInfo(_HEADER), header.model_dump_json())
         for name in header.shapes():
             data = np.ascontiguousarray(arrays[name], "<f4").reshape(-1).view(np.uint8)
             archive.writestr(zipfile.ZipInfo(f"{name}.f32"), data.data)

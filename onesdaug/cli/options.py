@@ -89,10 +89,9 @@ Queries = Annotated[
     int, Option(min=1, help="Queries of each class in an episode.", rich_help_panel=panels.EPISODES)
 ]
 Tuned = Annotated[bool, Option(help="Start from what `onesdaug tune` saved, if it did.")]
-Threshold = Annotated[
-    float | None,
-    Option(min=0, max=2, help="Answer `unknown` past this distance from every class."),
-]
+THRESHOLDS = "auto|off|X"
+THRESHOLD_HELP = "When to answer `unknown`. X is a distance from 0 to 2. Default: the file's."
+Threshold = Annotated[str | None, Option(metavar=THRESHOLDS, help=THRESHOLD_HELP)]
 Ray = Annotated[
     str | None,
     Option(metavar="ADDRESS", help="`local`, `auto` or a cluster's.", rich_help_panel=panels.RAY),

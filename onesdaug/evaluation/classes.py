@@ -39,14 +39,11 @@ def evaluate_classes(
 
     `on_mistake` is given each wrong answer, with the square picture that the encoder saw.
     """
-    header, predictor, threshold = (
-        classifier.enrolment.header,
-        classifier.predictor,
-        classifier.threshold,
-    )
+    header, predictor = classifier.enrolment.header, classifier.predictor
+    threshold = classifier.threshold
     seen = {"examples": header.examples, "validation images": header.validation}
     kinds = {entry.id: kind for kind in reversed(seen) for entry in seen[kind]}
-    enrolled, judged = set(predictor.classes), threshold is not None or header.accept
+    enrolled, judged = set(predictor.classes), threshold != "off"
     outcomes, overlaps = list[Outcome](), dict[str, list[Path]]()
     images, asked = tee(classifier.read(data.sources, identify=True))
     about = classifier.describe() | {"classes": str(classifier.origin), "dataset": str(data.origin)}
@@ -60,10 +57,9 @@ def evaluate_classes(
         wrong = result.best_label != truth if truth in enrolled else judged and not result.unknown
         if on_mistake and wrong and image.prepared.for_encoder is not None:
             on_mistake(outcomes[-1], image.prepared.for_encoder)
-    by_novelty = threshold is None and predictor.measures_novelty
-    score, limit = (
-        ("novelty", predictor.fit.novelty_limit) if by_novelty else ("distance", threshold)
-    )
+    score, limit = "novelty", predictor.fit.novelty_limit if judged else None
+    if not isinstance(threshold, str):
+        score, limit = "distance", threshold
     figures = figures_of(outcomes, predictor.classes, score, limit)
     return ClassesTest(about, predictor.fit, figures, [*_doubts(data, predictor.classes, overlaps)])
 

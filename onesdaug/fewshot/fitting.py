@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from onesdaug.bundle.settings import Settings
-from onesdaug.errors import InputError, for_caller, option
-from onesdaug.fewshot.confidence import estimated_lead, fit_scale, lead
+from onesdaug.errors import InputError, option
+from onesdaug.fewshot import unknown
+from onesdaug.fewshot.balance import Balance
+from onesdaug.fewshot.confidence import class_lead, estimated_lead, fit_scale
+from onesdaug.fewshot.copies import group_copies
 from onesdaug.fewshot.head_fit import HeadChoice, HeadFit
-from onesdaug.fewshot.heads.auto import LEAST_HELD_OUT, AutoHead, default_penalty
+from onesdaug.fewshot.heads.auto import LEAST_HELD_OUT, AutoHead
 from onesdaug.fewshot.heads.base import FittedHead, Head
-from onesdaug.fewshot.heads.held_out import HeldOut, row_limit
+from onesdaug.fewshot.heads.held_out import HeldOut, row_limit, rows_to_hold_out
 from onesdaug.fewshot.heads.lda import LdaHead
 from onesdaug.fewshot.heads.linear import FittedInClosedForm
-from onesdaug.fewshot.heads.ridge import FittedRidge, RidgeHead
+from onesdaug.fewshot.heads.ridge import RidgeHead
 from onesdaug.fewshot.unlabelled import class_shifts, shifted
-from onesdaug.fewshot.vectors import spread_out
-
-_ONE_SIDED = 1.645
+from onesdaug.fewshot.vectors import class_means, ranks_in_class, spread_out, unit
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +36,30 @@ class Examples:
     """(classes, width): the vectors of the classes' names."""
     unlabelled: np.ndarray | None = None
     validation: Examples | None = None
+    references: np.ndarray | None = None
+    """(pictures, width): the features of the reference pictures that `unknown` describes."""
+
+    @cached_property
+    def groups(self) -> np.ndarray:
+        """A number for each image, which only its near copies share."""
+        cohort = None if self.references is None else unit(self.references).mean(0)
+        return group_copies(unit(self.features[:, 0]), self.labels, cohort)
+
+    @cached_property
+    def distinct(self) -> Examples:
+        """These examples, with each group of near copies replaced by its mean."""
+        first = np.unique(self.groups, return_index=True)[1]
+        if len(first) == len(self.labels):
+            return self
+        means = class_means(self.features.reshape(len(self.labels), -1), self.groups)
+        shape = len(first), *self.features.shape[1:]
+        return replace(self, features=means.reshape(shape), labels=self.labels[first])
+
+    def ruler(self, head: Head) -> unknown.Ruler | None:
+        """Return what measures an image's novelty, if there are references."""
+        if self.references is None:
+            return None
+        return unknown.Ruler.relative(unit(head.merge(self.features)), self.labels, self.references)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,8 +68,9 @@ class FittedModel:
 
     scorer: FittedHead
     without_views: FittedHead
-    detector: FittedRidge | None
-    """It measures novelty. `prototype` and `logistic` have one only for a fitted threshold."""
+    offsets: np.ndarray
+    """What is added to each class's score, so that none gains by having more examples."""
+    ruler: unknown.Ruler | None
     directions: np.ndarray
     """(classes, width): each class's mean at length 1, from which `distance` is measured."""
     fit: HeadFit
@@ -56,48 +81,49 @@ class FittedModel:
 def fit_model(
     head: Head,
     settings: Settings,
-    examples: Examples,
+    given: Examples,
     accept: float | None = None,
     stored: HeadFit | None = None,
     shifts: np.ndarray | None = None,
+    *,
+    as_published: bool = False,
 ) -> FittedModel:
     """Fit a head, with a threshold that accepts the share `accept` of known images, if given.
 
     With the `stored` fit of these examples and its `shifts`, nothing is chosen or measured again.
+    `as_published` gives the head every example, and merges near copies only for its confidence.
     """
-    features, labels = examples.features, examples.labels
-    calibrated = head.always_calibrated or settings.calibrate or examples.validation is not None
-    if head.own_classes and (calibrated or accept or examples.unlabelled is not None):
-        raise InputError(
-            "An adapted head is not fitted to examples, so it takes no unlabelled or validation "
-            f"images and no fitted confidence or threshold. Give {option('head', 'auto')}."
-        )
+    if head.own_classes:
+        given = _own_examples(head, given)
+    examples = given.distinct
+    taught = given if as_published else examples
     chosen = _chosen(head, stored.choice) if stored and stored.choice else head
-    condensed, numbered = head.condense(features, labels)
-    fitted = chosen.with_names(examples.names).fit(condensed, numbered)
-    directions = head.class_directions(condensed, numbered)
-    detector = fitted if isinstance(fitted, FittedRidge) else None
-    if not detector and (accept or head.always_calibrated):
-        ridge = RidgeHead(penalty=default_penalty(labels), original_weight=head.original_weight)
-        ridge = ridge.with_names(examples.names if head.uses_names else None)
-        detector = ridge.fit_merged(ridge.merge_support(features), labels)
 
-    scorer = fitted
+    def fit_to(some: Examples) -> FittedHead:
+        return chosen.with_names(some.names).fit(*head.condense(some.features, some.labels))
+
+    scorer = fitted = fit_to(taught)
     if examples.unlabelled is not None:
-        scorer, shifts = fit_with_unlabelled(fitted.head, examples, shifts)
-    plain = fitted.head.fit(condensed[:, :1], numbered) if features.shape[1] > 1 else scorer
-    if stored:
-        return FittedModel(scorer, plain, detector, directions, stored, shifts)
-
-    values: dict[str, object] = {
-        "choice": _choice(head, fitted),
-        "unlabelled": 0 if examples.unlabelled is None else len(examples.unlabelled),
-    }
-    if accept and detector:
-        values |= _threshold(detector, examples.validation, accept)
-    if calibrated:
-        values |= _confidence(fitted, scorer, examples)
-    return FittedModel(scorer, plain, detector, directions, HeadFit.model_validate(values), shifts)
+        scorer, shifts = fit_with_unlabelled(fitted.head, taught, shifts)
+    plain = scorer
+    if taught.features.shape[1] > 1:
+        plain = fitted.head.fit(*head.condense(taught.features[:, :1], taught.labels))
+    ruler, fit = examples.ruler(head), stored
+    offsets = np.zeros(examples.labels.max() + 1)
+    if np.ptp(np.bincount(taught.labels)):
+        offsets = Balance.of(fitted, taught.features, taught.labels).offsets
+    if fit is None:
+        values: dict[str, object] = {}
+        if head.always_calibrated or settings.calibrate or examples.validation:
+            measured = fitted if taught is examples else fit_to(examples)
+            values = _confidence(measured, scorer, examples, ruler)
+        if ruler:
+            values |= _threshold(head, ruler, examples, accept)
+        pooled = 0 if examples.unlabelled is None else len(examples.unlabelled)
+        values |= {"unlabelled": pooled, "moved": shifts is not None and bool(shifts.any())}
+        fit = HeadFit.model_validate(values | {"choice": _choice(head, fitted)})
+    directions = head.class_directions(taught.features, taught.labels)
+    return FittedModel(scorer, plain, offsets, ruler, directions, fit, shifts)
 
 
 def fit_with_unlabelled(
@@ -112,6 +138,17 @@ def fit_with_unlabelled(
         assert examples.unlabelled is not None
         shifts = class_shifts(features[:, 0], labels, examples.unlabelled)
     return head.fit(*head.condense(shifted(features, shifts[labels]), labels)), shifts
+
+
+def _own_examples(head: Head, given: Examples) -> Examples:
+    """Return a trained head's class means, which stand for one example of each class."""
+    if given.unlabelled is not None or given.validation:
+        raise InputError(
+            "An adapted head is not fitted to examples, so it takes no unlabelled or validation "
+            f"images. Give {option('head', 'auto')}."
+        )
+    means = head.class_directions(given.features, given.labels)
+    return Examples(means[:, None], np.arange(len(means)), references=given.references)
 
 
 def _chosen(head: Head, choice: HeadChoice) -> Head:
@@ -130,47 +167,60 @@ def _choice(asked: Head, fitted: FittedHead) -> HeadChoice | None:
     return fitted.head.choice("leave-one-out" if compared else "rule")
 
 
-def _confidence(fitted: FittedHead, scorer: FittedHead, examples: Examples) -> dict[str, object]:
+def _confidence(
+    fitted: FittedHead, scorer: FittedHead, examples: Examples, ruler: unknown.Ruler | None
+) -> dict[str, object]:
     """Start from the one-shot rule, and correct it by the examples and then by any validation.
 
     The examples are held out of `fitted`, which the unlabelled images have not moved: each example
     has a part in that move, so it could not be held out of `scorer`.
     """
     features, labels, validation = examples.features, examples.labels, examples.validation
-    rows = spread_out(len(labels), row_limit(labels))
-    scale = estimated_lead(labels.max() + 1) / lead(fitted.logits(features[rows]), labels[rows])
-    measures = {"examples": fitted.held_out(features, labels)}
+    sizes = np.bincount(labels)
+    rows = np.flatnonzero(ranks_in_class(labels) < max(1, row_limit(labels) // len(sizes)))
+    rows = rows[spread_out(len(rows), row_limit(labels))]
+    lead = class_lead(fitted.logits(features[rows]), labels[rows])
+    balance, values = Balance.of(fitted, features, labels), dict[str, object]()
+
+    def corrected(scale: float, held: HeldOut, source: str) -> float:
+        if not len(held.labels):
+            return scale
+        values.update(measured_on=source, images=len(held.labels), accuracy=held.accuracy)
+        # Classes that were not measured keep their share of the estimate.
+        share = len(np.unique(held.labels)) / len(sizes) if source == "examples" else 1
+        found = float(fit_scale(held.scores, held.labels, scale))
+        return scale * (found / scale) ** (share if found > scale else 1)
+
+    scale = estimated_lead(len(sizes), ruler.between_classes() if ruler else None) / lead
+    scale = corrected(scale, balance.fair(fitted.held_out(features, labels)), "examples")
+    if examples.unlabelled is not None and len(examples.unlabelled):
+        # Moving the classes into the pool widens every lead there, whether or not it is right.
+        pool = examples.unlabelled[spread_out(len(examples.unlabelled), row_limit(labels)), None]
+        before, after = (one.logits(pool).std(-1).mean() + 1e-12 for one in (fitted, scorer))
+        scale *= before / after
     if validation:
         rows = spread_out(len(validation.labels), 10 * row_limit(labels))
-        scores = scorer.logits(validation.features[rows])
-        measures["validation"] = HeldOut(validation.labels[rows], scores)
-    values: dict[str, object] = {}
-    for source, held in measures.items():
-        if len(held.labels):
-            scale = float(fit_scale(held.scores, held.labels, scale))
-            values = {"measured_on": source, "images": len(held.labels), "accuracy": held.accuracy}
+        scores = scorer.logits(validation.features[rows]) + balance.offsets
+        scale = corrected(scale, HeldOut(validation.labels[rows], scores), "validation")
     return values | {"scale": scale}
 
 
 def _threshold(
-    detector: FittedRidge, validation: Examples | None, accept: float
+    head: Head, ruler: unknown.Ruler, examples: Examples, accept: float | None
 ) -> dict[str, object]:
-    """Take a limit that, with 95% confidence, a share `accept` of images like these are within."""
-    found: Sequence[float] | np.ndarray = detector.left_out_novelty
+    """Fit the limit on novelty to any validation images, and else to held-out examples."""
+    sizes, validation = np.bincount(examples.labels), examples.validation
     if validation:
-        found = detector.novelty(detector.head.merge_queries(validation.features))
-    if not len(found):
-        photos = for_caller("--validation DATA", "validation=(X, y)")
-        raise InputError(
-            "The threshold `auto` is fitted on images that are held out, and no class has two "
-            f"different examples. Add a second photo of the classes, give {photos}, or give the "
-            "threshold as a distance."
-        )
-    expected = accept * len(found)
-    rank = min(math.ceil(expected + _ONE_SIDED * math.sqrt(expected * (1 - accept))), len(found))
-    return {
-        "accept": min(accept, rank / (len(found) + 1)),  # A few images cannot promise more.
-        "novelty_limit": float(np.sort(found)[rank - 1]),
-        "measured_on": "validation" if validation else "examples",
-        "images": len(found),
-    }
+        found = ruler.measure(unit(head.merge(validation.features)))
+        found, labels = found[found < unknown.BLANK], validation.labels
+    else:
+        rows = rows_to_hold_out(examples.labels)
+        labels = examples.labels[rows]
+        found = ruler.held_out(unit(head.merge(examples.features[rows])), labels, sizes)
+    if accept and len(found):
+        limit, share = unknown.limit_accepting(found, accept)
+        return {"novelty_limit": unknown.as_novelty(limit), "accept": share}
+    unmeasured = 1 - len(np.unique(labels)) / len(sizes) if validation else np.mean(sizes == 1)
+    spacing = float(ruler.between_classes().mean())
+    limit = unknown.lenient_limit(found, spacing, len(sizes), float(unmeasured))
+    return {"novelty_limit": unknown.as_novelty(limit)}

@@ -26,31 +26,6 @@ class ScoreFormula:
 
 
 @dataclass(frozen=True, eq=False)
-class VarianceFormula:
-    """`floor + max(|c|² - explained @ (axes @ c)², 0) / ridge`, where c is x less `centre`."""
-
-    centre: np.ndarray
-    axes: np.ndarray
-    explained: np.ndarray
-    ridge: float
-    floor: float
-
-
-@dataclass(frozen=True, eq=False)
-class NoveltyFormula:
-    """`1 / (1 + exp(match) * max(p, 0) / sqrt(penalty * variance))`, for the best prediction p.
-
-    The predictions are `lead * scores`. `match` is the best class's entry of `name_match`, or 0.
-    """
-
-    scores: ScoreFormula
-    lead: float
-    variance: VarianceFormula
-    penalty: float
-    name_match: ScoreFormula | None
-
-
-@dataclass(frozen=True, eq=False)
 class NamesAloneFormula:
     """How the names divide the probability when some classes have no photo: see `NamesAlone`."""
 
@@ -62,13 +37,10 @@ class NamesAloneFormula:
 
 @dataclass(frozen=True, eq=False)
 class ClassifierFormula:
-    """All that gives an image's probabilities, and its novelty and distance."""
+    """All that gives an image's probabilities."""
 
     scores: ScoreFormula | None
     """Of the classes that have photos. None if there are fewer than two."""
     scale: float
     """The factor that makes those scores logits."""
     names_alone: NamesAloneFormula | None
-    novelty: NoveltyFormula | None
-    directions: np.ndarray
-    """(classes, width): the vectors of length 1 from which `distance` is measured."""

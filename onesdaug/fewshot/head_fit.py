@@ -37,11 +37,14 @@ class HeadFit(Schema):
     """The images that gave `scale` and `novelty_limit`. With None, `scale` is an estimate."""
     images: int = Field(default=0, ge=0)
     accuracy: float | None = None
-    """The percentage of those images that are right."""
+    """The mean percentage of a class's images that are right, among those."""
     accept: float | None = None
-    novelty_limit: float | None = None
-    """The novelty past which the answer is `unknown`, which accepts that share of those images."""
+    """The share of those images that `novelty_limit` accepts, if one was asked for."""
+    novelty_limit: float | None = Field(default=None, ge=0, lt=1)
+    """The novelty past which the answer is `unknown`, unless a threshold is given."""
     unlabelled: int = Field(default=0, ge=0)
+    moved: bool = False
+    """Whether the unlabelled images were like enough to the examples to be used."""
     without_photos: int = Field(default=0, ge=0)
     """The number of classes that have only a name."""
 
@@ -57,15 +60,23 @@ class HeadFit(Schema):
         elif choice:
             lines.append(f"The head is {choice}.")
         if self.unlabelled:
-            lines.append(f"{self.unlabelled:,} unlabelled images corrected the classes' centres.")
+            lines.append(
+                f"{self.unlabelled:,} unlabelled images corrected the classes' centres."
+                if self.moved
+                else f"The {self.unlabelled:,} unlabelled images are too few or too unlike the "
+                "examples to be used."
+            )
         if self.scale and self.measured_on:
-            lines.append(f"Confidence is fitted on {measured}, {self.accuracy:.1f}% of them right.")
+            lines.append(
+                f"Confidence is fitted on {measured}, of which {self.accuracy:.1f}% are right with "
+                "classes weighted alike."
+            )
         elif self.scale:
             lines.append(
                 "Confidence is an estimate, since no example can be held out. A second photo of "
                 "each class, or validation photos, would let it be fitted."
             )
-        if self.novelty_limit is not None:
+        if self.accept is not None:
             lines.append(
                 f"An image is unknown past a novelty of {self.novelty_limit:.3f}, which is fitted "
                 f"on {measured} to accept {self.accept:.1%} of known images."

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
-from numbers import Real
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from onesdaug.fewshot.heads.base import Head
 from onesdaug.fewshot.names import NamesAlone
 from onesdaug.fewshot.result import UNKNOWN, Result
 from onesdaug.fewshot.support import NamedExamples
+from onesdaug.fewshot.unknown import ONLY_BLANKS, Ruler, Threshold, as_distance, as_novelty
 from onesdaug.fewshot.vectors import best_over_second, gated, softmax, spread_out, unit
 
 
@@ -39,9 +40,13 @@ class Predictor:
         self._names_alone = self._classes_without_photos()
         self._model: FittedModel | None = None
         if len(self._with_photos) > 1:
-            stored = support.fit, support.shifts
-            self._model = fit_model(head, settings, examples, support.accept, *stored)
-        counted = {"without_photos": len(self.classes) - len(self._with_photos)}
+            given = support.accept, support.fit, support.shifts
+            self._model = fit_model(
+                head, settings, examples, *given, as_published=support.as_published
+            )
+        counted: dict[str, float] = {"without_photos": len(self.classes) - len(self._with_photos)}
+        if self._names_alone:  # A class with no photo may look like anything.
+            counted["novelty_limit"] = as_novelty(ONLY_BLANKS)
         self.fit = (self._model.fit if self._model else HeadFit()).model_copy(update=counted)
         """What was chosen and measured in fitting."""
         directions = [support.names[name] for name in self.classes if name not in taught]
@@ -49,12 +54,8 @@ class Predictor:
             directions += list(self._model.directions)
         elif taught:
             directions += list(head.class_directions(examples.features, examples.labels))
-        self._directions = np.array(directions)
-
-    @property
-    def measures_novelty(self) -> bool:
-        """Whether its predictions have a `novelty`."""
-        return bool(self._model and self._model.detector)
+        self._distance = Ruler.plain(np.array(directions))
+        self._novelty = self._model.ruler if self._model else examples.ruler(head)
 
     @property
     def shifts(self) -> np.ndarray | None:
@@ -63,53 +64,41 @@ class Predictor:
 
     def formula(self) -> ClassifierFormula:
         """Return, as arrays, how it answers for an image that has no views."""
-        model = self._model
-        return ClassifierFormula(
-            model.scorer.formula() if model else None,
-            self.fit.scale or 1,
-            self._names_alone.formula() if self._names_alone else None,
-            model.detector.novelty_formula() if model and model.detector else None,
-            self._directions,
-        )
+        scores = None
+        if model := self._model:
+            scores = model.scorer.formula()
+            scores = replace(scores, bias=scores.bias + model.offsets)
+        names = self._names_alone.formula() if self._names_alone else None
+        return ClassifierFormula(scores, self.fit.scale or 1, names)
 
-    def check_threshold(self, threshold: object, answer: str = UNKNOWN) -> None:
-        """Refuse a bad distance, or any threshold whose `answer` is also a class's name."""
-        if threshold is not None and not (
-            isinstance(threshold, Real) and 0 <= float(threshold) <= 2
-        ):
-            raise InputError(f"The threshold is a distance from 0 to 2 (got {threshold}).")
-        if (threshold is not None or self._support.accept) and answer in self.classes:
-            raise InputError(
-                f"A class is named {answer!r}, which is also the threshold's answer. Rename the "
-                "class, or leave out the threshold."
-            )
-        if threshold is not None and self._names_alone:
-            raise self._needs_photos("A threshold")
+    def boundary(self, threshold: Threshold) -> tuple[Ruler, float] | None:
+        """Return what a threshold measures, and the limit past which an image is unknown."""
+        if not isinstance(threshold, str):
+            if self._names_alone:
+                raise self._needs_photos("A distance as the threshold")
+            return self._distance, threshold
+        if threshold == "off" or not self._novelty or self.fit.novelty_limit is None:
+            return None
+        return self._novelty, as_distance(self.fit.novelty_limit)
 
     def wants_views(self, originals: np.ndarray) -> np.ndarray:
         """Return which queries the gate gives views, from features of (queries, 1, width)."""
         return gated(self._margins(originals), self.settings.gate)
 
     def results(
-        self, features: Sequence[np.ndarray], threshold: float | None = None
+        self, features: Sequence[np.ndarray], threshold: Threshold = "auto"
     ) -> Iterator[Result[str]]:
-        """Yield the result for each image's features, of (1 + views, width).
-
-        `threshold` is a distance, which takes the place of a fitted threshold.
-        """
+        """Yield the result for each image's features, of (1 + views, width)."""
         originals = np.stack([one[:1] for one in features])
         merged = unit(np.stack([self._head.merge(one) for one in features]))
         plain, margins = self._logits(originals, plain=True).argmax(-1), self._margins(originals)
-        distances = np.maximum(1 - (merged @ self._directions.T).max(-1), 0).tolist()
-        detector, limit = self._model and self._model.detector, self.fit.novelty_limit
-        support = self._support
+        rulers = filter(None, (self._distance, self._novelty))
+        measured = {ruler: ruler.measure(merged).tolist() for ruler in rulers}
+        boundary, support = self.boundary(threshold), self._support
         cosines = merged.astype(np.float32) @ self._examples.T if support.files else None
         for row, one in enumerate(features):
-            (logits,), novelty = self._logits(one[None]), None
-            if detector:
-                novelty = float(detector.novelty(detector.head.merge_queries(one)))
-            novel = novelty is not None and limit is not None and novelty > limit
-            unknown = novel if threshold is None else bool(distances[row] > threshold)
+            (logits,) = self._logits(one[None])
+            unknown = boundary is not None and measured[boundary[0]][row] > boundary[1]
             best = self.classes[logits.argmax()]
             scores = dict(zip(self.classes, softmax(logits).tolist(), strict=True))
             near = None if cosines is None else int(cosines[row].argmax())
@@ -118,8 +107,8 @@ class Predictor:
                 confidence=scores[best],
                 unknown=unknown,
                 scores=scores,
-                distance=distances[row],
-                novelty=novelty,
+                distance=measured[self._distance][row],
+                novelty=as_novelty(measured[self._novelty][row]) if self._novelty else None,
                 nearest_label=None if near is None else support.labels[near],
                 nearest_name=None if near is None else support.files[near],
                 nearest_distance=None
@@ -136,7 +125,7 @@ class Predictor:
         logits = np.zeros((len(features), len(self._with_photos)))
         if self._model:
             fitted = self._model.without_views if plain else self._model.scorer
-            logits = fitted.logits(features) * (self.fit.scale or 1)
+            logits = (fitted.logits(features) + self._model.offsets) * (self.fit.scale or 1)
         if self._names_alone:
             return self._names_alone.logits(self._head.merge(unit(features)), logits)
         return logits
@@ -157,7 +146,7 @@ class Predictor:
         if not (self.settings.names and set(self.classes) <= support.names.keys()):
             raise self._needs_photos(for_caller("--no-names", "names=False"))
         if support.accept:
-            raise self._needs_photos("A threshold")
+            raise self._needs_photos(for_caller("--accept", "accept"))
         names = np.array([support.names[name] for name in self.classes])
         some = support.features[spread_out(len(support.features), 1000)]
         return NamesAlone(names, has_photos, self._head.merge(unit(some)))

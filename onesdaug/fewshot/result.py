@@ -50,7 +50,7 @@ class Result(Generic[Label]):
     distance: float
     """The cosine distance to the nearest class mean, which a numeric threshold limits."""
     novelty: float | None
-    """How unlike every class it is, from 0 to 1, if the head measures that."""
+    """How unlike every class it is, from 0 to 1. An unrelated image has about a half."""
     nearest_label: Label | None
     """The class of the example that it most resembles. None if there are no examples."""
     nearest_name: str | None

@@ -27,10 +27,14 @@ class NamedExamples:
     unlabelled: np.ndarray | None = None
     validation: NamedExamples | None = None
     accept: float | None = None
-    """The share of known images that a fitted threshold is to accept, if there is to be one."""
+    """The share of known images that the threshold is to accept, if not nearly all."""
     fit: HeadFit | None = None
     """An earlier fit of all this under the same settings, with its `shifts`."""
     shifts: np.ndarray | None = None
+    references: np.ndarray | None = None
+    """The features of the reference pictures. Without them, `auto` refuses nothing."""
+    as_published: bool = False
+    """Whether the head gets every example, near copies too, as in the papers' episodes."""
 
     def numbered(self, classes: Sequence[str], *, names: bool) -> Examples:
         """Return all this as arrays, with labels numbered by `classes`, which all have examples."""
@@ -47,4 +51,5 @@ class NamedExamples:
             np.array([self.names[name] for name in classes]) if named else None,
             self.unlabelled,
             validation,
+            self.references,
         )

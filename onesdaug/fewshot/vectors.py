@@ -62,3 +62,8 @@ def class_means(vectors: np.ndarray, labels: np.ndarray) -> np.ndarray:
     counts = np.bincount(labels)
     in_order = vectors[np.argsort(labels, kind="stable")]
     return np.add.reduceat(in_order, np.cumsum(counts) - counts) / counts[:, None]
+
+
+def members_of(labels: np.ndarray) -> list[np.ndarray]:
+    """Return the rows of each class, in order. `labels` number the classes from 0."""
+    return np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1])

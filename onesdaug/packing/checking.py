@@ -19,6 +19,8 @@ from onesdaug.engines.loading import probe_tolerance
 from onesdaug.engines.ort import plain_session
 from onesdaug.errors import NumericalError
 from onesdaug.fewshot.result import UNKNOWN
+from onesdaug.fewshot.unknown import as_novelty
+from onesdaug.fewshot.vectors import unit
 from onesdaug.inputs.images import fit
 from onesdaug.packing.model import PackedModel
 from onesdaug.runtime.chain import PreparedImage
@@ -66,10 +68,10 @@ def check_model(
         _expect(
             "head", _difference(found["scores"], from_features.scores.values()), _SCORE_TOLERANCE
         )
-        for name in packed.stages.keys() & {"distance", "novelty"}:
-            _expect(
-                name, _difference(found[name], [getattr(from_features, name)]), _SCORE_TOLERANCE
-            )
+        if boundary := classifier.predictor.boundary(classifier.threshold):
+            expected = boundary[0].measure(unit(found["features"][None])).item()
+            error = abs(as_novelty(found["distance"].item()) - as_novelty(expected))
+            _expect("distance", error, _SCORE_TOLERANCE)
 
         with progress.hidden():
             (whole,) = classifier.classify([image])

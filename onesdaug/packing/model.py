@@ -30,7 +30,7 @@ class PackedModel:
 
     model: ir.Model
     stages: dict[str, ir.Value]
-    """`picture` unless the size is fixed, `features`, and what any threshold limits."""
+    """`picture` unless the size is fixed, `features`, and any threshold's `distance`."""
 
     def to_bytes(self, *, with_stages: bool = False) -> bytes:
         """Return the file's content. `with_stages` adds those values as further outputs."""
@@ -48,7 +48,7 @@ class PackedModel:
 
 def build_model(classifier: Classifier, *, fixed_size: bool) -> PackedModel:
     """Make the ONNX model that answers as the classifier does for an image with no views."""
-    bundle, predictor, threshold = classifier.bundle, classifier.predictor, classifier.threshold
+    bundle, predictor = classifier.bundle, classifier.predictor
     encode, sizing = bundle.manifest.graphs["encode"], bundle.preprocessing
     formula = predictor.formula()
     refuse_hard_links(bundle.path(encode.weights, verify=True))
@@ -65,16 +65,13 @@ def build_model(classifier: Classifier, *, fixed_size: bool) -> PackedModel:
         graph.inputs[0] = image
 
     nodes = ScoringNodes(op, stages["features"], elementwise=fixed_size)
-    scores, limit = nodes.probabilities(formula), threshold
+    scores = nodes.probabilities(formula)
     # The file cannot raise an error, so an image whose features are not finite is unknown.
     known = op("LessOrEqual", op("Abs", results[HEALTH]), float(np.finfo(np.float32).max))
-    limited = None
-    if threshold is not None:
-        limited = stages["distance"] = nodes.distance(formula.directions)
-    elif formula.novelty and (limit := predictor.fit.novelty_limit) is not None:
-        limited = stages["novelty"] = nodes.novelty(formula.novelty)
-    if limited is not None:
-        known = op("And", known, op("LessOrEqual", op("Squeeze", limited, [1]), limit))
+    if boundary := predictor.boundary(classifier.threshold):
+        ruler, limit = boundary
+        stages["distance"] = nodes.distance(ruler)
+        known = op("And", known, op("LessOrEqual", op("Squeeze", stages["distance"], [1]), limit))
     for value, name, dtype, shape in (
         (scores, "scores", ir.DataType.FLOAT, [batch, len(predictor.classes)]),
         (op("Not", known), "unknown", ir.DataType.BOOL, [batch]),

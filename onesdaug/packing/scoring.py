@@ -5,13 +5,8 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onesdaug.fewshot.formulas import (
-    ClassifierFormula,
-    NamesAloneFormula,
-    NoveltyFormula,
-    ScoreFormula,
-    VarianceFormula,
-)
+from onesdaug.fewshot.formulas import ClassifierFormula, NamesAloneFormula, ScoreFormula
+from onesdaug.fewshot.unknown import BLANK, LEAST_LEVEL, Ruler
 from onesdaug.packing.nodes import NodeWriter, Operand
 
 
@@ -19,7 +14,7 @@ class ScoringNodes:
     """Writes the nodes that score features of (batch, width).
 
     With `elementwise`, it writes no matrix product. TensorRT runs FP32 ones in TF32, which is too
-    coarse for the variance, and on Turing TensorRT-RTX can give zeros for them.
+    coarse for small distances, and on Turing TensorRT-RTX can give zeros for them.
     """
 
     def __init__(self, op: NodeWriter, features: ir.Value, *, elementwise: bool) -> None:
@@ -37,21 +32,16 @@ class ScoringNodes:
         assert of_head is not None
         return of_head
 
-    def distance(self, directions: np.ndarray) -> ir.Value:
-        """Return (batch, 1): the cosine distance to the nearest of the directions."""
-        op = self._op
-        return op("Sub", 1, op("ReduceMax", self._products(self._unit, directions), [1]))
-
-    def novelty(self, formula: NoveltyFormula) -> ir.Value:
-        """Return (batch, 1): how unlike every class each image is, from 0 to 1."""
-        op, scores = self._op, self._scores(formula.scores)
-        best = op("Max", op("Mul", op("ReduceMax", scores, [1]), formula.lead), 0)
-        if formula.name_match:
-            chosen = op("ArgMax", scores, axis=1)
-            match = op("GatherElements", self._scores(formula.name_match), chosen, axis=1)
-            best = op("Mul", best, op("Exp", match))
-        deviation = op("Sqrt", op("Mul", self._variance(formula.variance), formula.penalty))
-        return op("Div", 1, op("Add", 1, op("Div", best, deviation)))
+    def distance(self, ruler: Ruler) -> ir.Value:
+        """Return (batch, 1): what the ruler measures."""
+        op, unit = self._op, self._unit
+        levels = op("Sub", ruler.levels, self._products(unit, ruler.cohort[None]))
+        away = op("Sub", 1, self._products(unit, ruler.centres))
+        nearest = op("ReduceMin", op("Div", away, op("Max", levels, LEAST_LEVEL)), [1])
+        if not len(ruler.blanks):
+            return nearest
+        past = op("Sub", self._products(unit, ruler.blanks), ruler.blank_cosines)
+        return op("Where", op("Greater", op("ReduceMax", past, [1]), 0), BLANK, nearest)
 
     def _scores(self, formula: ScoreFormula) -> ir.Value:
         op, given = self._op, self._unit if formula.takes_unit else self._features
@@ -61,13 +51,6 @@ class ScoringNodes:
             return scores
         prior = op("Softmax", self._products(given, formula.prior_rows), axis=-1)
         return op("Add", scores, op("Mul", prior, formula.prior_weight))
-
-    def _variance(self, formula: VarianceFormula) -> ir.Value:
-        op = self._op
-        centred = op("Sub", self._unit, formula.centre)
-        along = self._products(centred, formula.axes * np.sqrt(formula.explained)[:, None])
-        left = op("Sub", *(self._sum(op("Mul", one, one)) for one in (centred, along)))
-        return op("Add", op("Div", op("Max", left, 0), formula.ridge), formula.floor)
 
     def _beside_names(self, formula: NamesAloneFormula, of_head: ir.Value | None) -> ir.Value:
         """Give the classes with photos their share by name, and let the head divide it."""

@@ -37,7 +37,7 @@ def summary(figures: SetFigures, about: Mapping[str, object], fit: HeadFit) -> l
         lines.append(
             f"{unknown.strangers:,} images are of classes that are not enrolled. "
             + (
-                "There is no threshold to refuse them: enrol with --threshold auto."
+                "The threshold is off, so none is refused."
                 if refused is None
                 else f"The threshold refuses {refused:.1f}% of them."
             )

@@ -19,7 +19,7 @@ from onesdaug.classifier.encoding import InputImage
 from onesdaug.classifier.enrolment import Enrolment, NotEnrolledError
 from onesdaug.errors import InputError, OnesdaugError, explain
 from onesdaug.fewshot.heads.adapted import FixedClassesError
-from onesdaug.fewshot.result import UNKNOWN, Result
+from onesdaug.fewshot.result import Result
 from onesdaug.inputs.reader import Source
 from onesdaug.server.decoder import MeasuredUploads
 from onesdaug.server.documenting import add_documentation
@@ -73,7 +73,7 @@ def create_app(service: Service, rules: RequestRules) -> FastAPI:
     async def classify(
         request: Request,
         threshold: Annotated[
-            float | None, Query(description="Answer `unknown` past this distance from every class.")
+            str | None, Query(description="When to answer `unknown`: auto, off or a distance.")
         ] = None,
         top: Annotated[
             int | None, Query(ge=1, description="Give only this many scores, the best first.")
@@ -96,9 +96,6 @@ def create_app(service: Service, rules: RequestRules) -> FastAPI:
         """Add examples to a class, which may be new. They are on disk before the reply."""
         classifier = service.classifier
         label = _class_of(label, classifier.enrolment)
-        judges = classifier.threshold is not None or classifier.enrolment.header.accept
-        if label == UNKNOWN and judges:
-            raise InputError(f"{UNKNOWN!r} is the threshold's answer. Give the class another name.")
         service.check_changeable()
         classifier.check_can_add([label])
 

@@ -59,7 +59,7 @@ class Service:
         self._jobs.close()
         self.decoding.close()
 
-    def ready(self, threshold: float | None) -> Classifier:
+    def ready(self, threshold: str | None) -> Classifier:
         """Return the classifier with a request's threshold, or raise if it has too few classes."""
         if not (classifier := self.classifier).is_ready:
             raise NotReadyError(self.obstacle)

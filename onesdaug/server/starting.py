@@ -28,7 +28,7 @@ def start_server(
     chain: SharedChain,
     address: tuple[str, int],
     changes: Mapping[str, object],
-    threshold: float | None,
+    threshold: str | None,
     reader: Reader,
     *,
     read_only: bool,

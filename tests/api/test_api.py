@@ -51,7 +51,7 @@ def test_paths_images_and_arrays_give_the_scores_of_infer(fitted, queries, infer
     images = [form(path) for path in sorted(queries.iterdir())]
     assert fitted.classes_.tolist() == GARMENTS
     assert fitted.predict_proba(images) == pytest.approx(table(inferred), abs=1e-3)
-    assert fitted.predict(images).tolist() == [one["label"] for one in inferred]
+    assert [one.best_label for one in fitted.classify(images)] == [one["label"] for one in inferred]
 
 
 def test_its_files_are_those_of_enroll(
@@ -116,7 +116,7 @@ def test_a_pickle_names_only_public_classes(fitted, queries):
     assert named == {"Classifier", "load_bundle"}
     assert np.array_equal(copy.predict_proba(images), fitted.predict_proba(images))
     with pytest.raises(InputError, match="Upgrade onesdaug"):
-        copy.__setstate__(fitted.__getstate__() | {"_version": 4})
+        copy.__setstate__(fitted.__getstate__() | {"_version": 5})
 
 
 @pytest.mark.parametrize(
@@ -210,7 +210,9 @@ def test_a_stack_of_images_with_one_reading_is_taken(bundle, enrolled):
     for shape in [(1, 28, 28), (2, 28, 28), (5, 28, 28), (3, 28, 28, 3)]:
         assert len(classifier.predict(torch.zeros(shape))) == shape[0]
     greys = np.zeros((3, 28, 28), np.uint8)
-    assert classifier.score(greys, classifier.predict(list(greys))) == 1
+    assert (
+        classifier.score(greys, [one.best_label for one in classifier.classify(list(greys))]) == 1
+    )
 
 
 def test_a_closed_bundle_says_so(cpu_bundle, enrolled):

@@ -61,7 +61,7 @@ def test_integer_labels_stay_integers(bundle, paths):
 
 def test_features_feed_a_pipeline_that_answers_as_prototypes_do(bundle, paths, queries):
     labels, asked = [path.parent.name for path in paths], sorted(queries.iterdir())
-    classifier = Classifier(bundle, views=1, steps=1)
+    classifier = Classifier(bundle, views=1, steps=1, threshold="off")
     unfitted = classifier.transform(asked)
     assert (unfitted.dtype, len(unfitted)) == (np.float32, 7)
     pipeline = make_pipeline(classifier, NearestCentroid()).fit(paths, labels)

@@ -117,9 +117,9 @@ def test_a_closed_form_head_can_be_added_from_outside(
     known, new = (classifier.transform(paths) for paths in (examples, asked))
     sums = (known / np.linalg.norm(known, axis=1, keepdims=True)).reshape(5, 2, -1).sum(1)
     expected = [GARMENTS[number] for number in (new @ sums.T).argmax(1)]
-    assert classifier.predict(asked).tolist() == expected
+    assert [one.best_label for one in classifier.classify(asked)] == expected
     given = (tmp_path / "c.zip", "--bundle", cpu_bundle.folder)
-    found = run("classify", *given, queries, "--json").json()
+    found = run("classify", *given, queries, "--threshold", "off", "--json").json()
     assert [one["label"] for one in found["predictions"]] == expected
     assert found["fit"]["measured_on"] == "examples"
     run("pack", *given, "--out", tmp_path / "model.onnx").succeeded()

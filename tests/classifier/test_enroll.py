@@ -63,7 +63,8 @@ def test_the_scores_are_those_of_infer_and_only_queries_are_augmented(
 
 def test_every_format_carries_the_same_answers(classify, queries, inferred):
     def shown(format):
-        return classify(queries / "0.png", queries, "--format", format).succeeded().out
+        given = (queries / "0.png", queries, "--threshold", "off")
+        return classify(*given, "--format", format).succeeded().out
 
     expected = [inferred[0], *inferred]
     assert_same_scores([json.loads(line) for line in shown("jsonl").splitlines()], expected)
@@ -146,8 +147,8 @@ def test_a_damaged_or_newer_file_is_explained(classify, file, queries):
         file.write_bytes(damaged)
         classify(queries).failed(2, "damaged")
     with zipfile.ZipFile(file, "w") as archive:
-        archive.writestr("enrolment.json", '{"version": 4}')
-    classify(queries).failed(2, "version 4", "Upgrade")
+        archive.writestr("enrolment.json", '{"version": 5}')
+    classify(queries).failed(2, "version 5", "Upgrade")
 
 
 def test_the_threshold_answers_unknown_far_from_every_class(
@@ -167,7 +168,9 @@ def test_the_threshold_answers_unknown_far_from_every_class(
 
     shutil.copytree(queries, tmp_path / "more" / "unknown")
     enroll(tmp_path / "more").succeeded()
-    classify(*paths, "--threshold", 0.5).failed(2, "Rename the class")
+    found = classify(queries / "1.png", paths[1], "--json").json()["predictions"]
+    assert "unknown" in found[0]["scores"]
+    assert [one["unknown"] for one in found] == [False, True]
 
 
 def test_a_bad_image_stops_the_run_at_once_or_is_listed(classify, queries, inferred, tmp_path):

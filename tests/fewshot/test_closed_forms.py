@@ -90,12 +90,10 @@ def test_auto_leaves_its_default_when_that_clearly_loses():
 
 
 @pytest.mark.parametrize("head", [AutoHead(), LdaHead(), PrototypeHead()], ids=lambda h: h.name)
-def test_neither_views_nor_copies_of_an_image_are_held_out_for_it(head):
+def test_an_image_is_held_out_with_its_views(head):
     noise, labels = np.random.default_rng(0).normal(size=(120, 1, 200)), np.arange(4).repeat(30)
     views = noise.repeat(4, 1)
     assert head.fit(views, labels).held_out(views, labels).accuracy < 45  # Chance is 25.
-    twice, both = np.vstack([noise, noise]), np.tile(labels, 2)
-    assert head.fit(twice, both).held_out(twice, both).accuracy is None
 
 
 def test_names_count_if_they_explain_the_examples_and_not_otherwise():

@@ -18,15 +18,15 @@ from onesdaug.inputs.sampling import sample_pool
 
 SETTINGS = load_recipe("edge").defaults
 CENTRES = np.random.default_rng(0).normal(size=(30, 48))
+REFERENCES = np.random.default_rng(1).normal(size=(10, 48))
 NAMES = {str(label): vector for label, vector in enumerate(unit(CENTRES))}
 
 
 def draw(classes, count, noise, seed):
     labels = np.repeat(classes, count)
     scatter = noise * np.random.default_rng(seed).normal(size=(len(labels), 48))
-    return NamedExamples(
-        (CENTRES[labels] + scatter)[:, None].astype("f4"), [str(n) for n in labels]
-    )
+    features = (CENTRES[labels] + scatter)[:, None].astype("f4")
+    return NamedExamples(features, [str(n) for n in labels], references=REFERENCES)
 
 
 def answers(support, test, head=None, **changes):
@@ -35,7 +35,7 @@ def answers(support, test, head=None, **changes):
 
 
 def accuracy(found, test):
-    return np.mean([one.label == label for one, label in zip(found, test.labels, strict=True)])
+    return np.mean([one.best_label == label for one, label in zip(found, test.labels, strict=True)])
 
 
 def confidence(found):
@@ -45,18 +45,18 @@ def confidence(found):
 @pytest.mark.parametrize(
     "head", [AutoHead(), PrototypeHead(), LogisticHead()], ids=lambda h: h.name
 )
-def test_fitted_scores_are_right_as_often_as_they_say_and_released_ones_stay(head):
+def test_fitted_scores_are_right_as_often_as_they_say(head):
     support, test = draw(range(10), 20, 2.5, 1), draw(range(10), 100, 2.5, 2)
-    found, as_is = answers(support, test, head, calibrate=True), answers(support, test, head)
+    found, as_is = answers(support, test, head), answers(support, test, head, calibrate=False)
     assert accuracy(found, test) < 0.85
     assert confidence(found) == pytest.approx(accuracy(found, test), abs=0.08)
-    assert [one.label for one in found] == [one.label for one in as_is]
+    assert [one.best_label for one in found] == [one.best_label for one in as_is]
     assert (abs(confidence(as_is) - confidence(found)) > 0.1) == (head.name != "auto")
 
 
 def test_validation_images_fit_the_confidence_to_harder_photos():
-    support, test = draw(range(10), 1, 1, 1), draw(range(10), 100, 3.5, 2)
-    found = answers(replace(support, validation=draw(range(12), 40, 3.5, 3)), test)
+    support, test = draw(range(10), 1, 1, 1), draw(range(10), 100, 5, 2)
+    found = answers(replace(support, validation=draw(range(12), 40, 5, 3)), test)
     assert confidence(found) == pytest.approx(accuracy(found, test), abs=0.05)
     assert confidence(answers(support, test)) > accuracy(found, test) + 0.05
     assert "is an estimate" in " ".join(Predictor(AutoHead(), SETTINGS, support).fit.sentences())
@@ -65,27 +65,22 @@ def test_validation_images_fit_the_confidence_to_harder_photos():
 @pytest.mark.parametrize("head", [AutoHead(), PrototypeHead()], ids=lambda h: h.name)
 @pytest.mark.parametrize("share", [0.7, 0.95])
 def test_a_fitted_threshold_accepts_its_share_and_refuses_strangers(head, share):
-    support = replace(draw(range(10), 40, 0.7, 1), accept=share)
+    support = replace(draw(range(10), 40, 0.9, 1), accept=share)
     known, strangers = (
         np.mean([not one.unknown for one in answers(support, test, head)])
-        for test in (draw(range(10), 100, 0.7, 2), draw(range(10, 30), 20, 0.7, 3))
+        for test in (draw(range(10), 100, 0.9, 2), draw(range(10, 30), 20, 0.9, 3))
     )
     assert share <= known < min(share + 0.1, 1)
     assert strangers < 0.1
 
 
-def test_a_threshold_is_not_guessed_from_one_photo_a_class():
-    with pytest.raises(InputError, match="second photo"):
-        Predictor(AutoHead(), SETTINGS, replace(draw(range(3), 1, 1, 1), accept=0.95))
-
-
 @pytest.mark.parametrize("head", [AutoHead(), PrototypeHead()], ids=lambda h: h.name)
 @pytest.mark.parametrize(
     ("pool", "least"),
-    [(range(5), 0.08), ([0] * 6 + [1, 1, 2], 0), (range(10), 0.06), (range(5, 10), -0.1)],
+    [(range(5), 0.08), ([0] * 6 + [1, 1, 2], 0), (range(10), 0.06), (range(5, 10), -0.01)],
     ids=["balanced", "skewed", "half strangers", "strangers"],
 )
-def test_unlabelled_images_help_and_strangers_do_little_harm(head, pool, least):
+def test_unlabelled_images_help_and_strangers_do_no_harm(head, pool, least):
     test, unlabelled, gains = draw(range(5), 30, 1.4, 0), draw(pool, 30, 1.4, 1).features[:, 0], []
     for seed in range(2, 8):
         support = draw(range(5), 1, 1.4, seed)

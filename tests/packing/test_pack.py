@@ -46,9 +46,9 @@ def assert_answers_as_classify(onesdaug, tolerance=2e-3):
 @pytest.mark.parametrize(
     ("options", "flags"),
     [
-        ("--head prototype --temperature 20", {False}),
+        ("--head prototype --temperature 20 --threshold off", {False}),
         ("--head prototype --metric cosine --calibrate --threshold 0.3", {False, True}),
-        ("--head logistic --logistic-c 50", {False}),
+        ("--head logistic --logistic-c 50", {False, True}),
         ("--head lda --threshold auto --accept 0.7", {False, True}),
         ("--head ridge --threshold auto --accept 0.7 --unlabelled new", {False, True}),
     ],

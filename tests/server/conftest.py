@@ -21,7 +21,7 @@ def chain(cpu_bundle):
 
 @pytest.fixture
 def start(chain, enrolled, tmp_path):
-    def started(*, empty=False, plain=False, threshold=None, bit_depth=None, **rules):
+    def started(*, empty=False, plain=False, threshold="auto", bit_depth=None, **rules):
         enrolment = Enrolment.load(enrolled)
         settings = enrolment.header.settings
         enrolment = Enrolment.empty(chain.bundle, settings) if empty else enrolment

@@ -77,10 +77,10 @@ def test_a_multipart_body_that_is_cut_short_enrols_nothing(client, queries):
         refused(reply, 400, "The form ")
 
 
-def test_a_class_name_that_is_not_utf_8_or_is_the_thresholds_answer_is_refused(start, queries):
+def test_a_class_name_that_is_not_utf_8_is_refused_and_unknown_is_not(start, queries):
     client, files = start(plain=True, threshold=0.5), uploads(queries / "0.png")
     refused(client.post("/classes/caf%E9", files=files), 422, "UTF-8")
-    refused(client.post("/classes/unknown", files=files), 400, "another name")
+    assert "unknown" in client.post("/classes/unknown", files=files).json()["classes"]
 
 
 def test_a_trailing_slash_is_no_part_of_a_class_name(start, queries):

@@ -11,7 +11,6 @@ import sys
 import tarfile
 from contextlib import chdir
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
@@ -130,8 +129,9 @@ def write_student():
 def write_classifier():
     """Pickled with a relative path to its bundle, so that it opens wherever it is unpacked."""
     with load_bundle("bundle") as bundle:
-        bundle._reopen = partial(load_bundle, Path("bundle"), **bundle._reopen.keywords)
-        Path("classifier.pickle").write_bytes(pickle.dumps(Classifier.load("classes.zip", bundle)))
+        classifier = Classifier.load("classes.zip", bundle)
+        bundle._chain.folder = Path("bundle")
+        Path("classifier.pickle").write_bytes(pickle.dumps(classifier))
 
 
 def write_checkpoint():

@@ -25,7 +25,7 @@ def answers():
     for line in COMMANDS:
         found[line] = [
             number
-            for one in run(*line.split(), "--json").json()["predictions"]
+            for one in run(*line.split(), "--no-calibrate", "--json").json()["predictions"]
             for number in (*one["scores"].values(), one["distance"], one["views"])
         ]
     for file in ("encoder.pth", "adapted/adapted.pt", *map(str, Path().glob("map.pt"))):

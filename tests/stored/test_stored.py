@@ -1,14 +1,22 @@
-"""Files that earlier versions stored must open, and answer as they did then."""
+"""Files that earlier versions stored must open, and answer as they did then.
+
+Before version 4, `prototype` was not calibrated, and the edge recipe had another confidence and
+another novelty. So the first is asked without calibration, and the second must give the same class.
+"""
 
 import json
 import pickle
 import tarfile
+import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from onesdaug import Classifier
 from onesdaug.bundle.recipe import load_recipe
+from onesdaug.classifier.enrolment import Enrolment
 from tests.stored.questions import COMMANDS, answers
 from tests.support.commands import run
 
@@ -21,9 +29,17 @@ def unpacked(request, tmp_path, monkeypatch):
     return tmp_path
 
 
+def best_classes(numbers):
+    """Of two queries, each with its scores, its novelty and its flag."""
+    return np.reshape(numbers, (2, -1))[:, :-2].argmax(1).tolist()
+
+
 def test_bundles_enrolments_and_checkpoints_answer_as_they_did(unpacked):
-    found = answers()
+    found, earlier = answers(), not (unpacked / "random").exists()
     for question, then in json.loads((unpacked / "answers.json").read_text()).items():
+        if earlier and question.endswith("edge"):
+            assert best_classes(found[question]) == best_classes(then), question
+            continue
         assert found[question] == pytest.approx(then, abs=5e-3), question
     assert load_recipe("recipe.toml").generator.size == 16
 
@@ -32,10 +48,29 @@ def test_a_pickled_classifier_answers_as_its_enrolment_did_and_learns_more(unpac
     own = unpacked / "classifier.pickle"  # Version 1's lies beside its archive.
     file = own if own.exists() else Path(__file__).with_name("version-1.pickle")
     classifier = pickle.loads(file.read_bytes())
-    then = json.loads((unpacked / "answers.json").read_text())[COMMANDS[1]]
-    assert classifier.predict_proba(["queries/coat.png"])[0] == pytest.approx(then[:5], abs=5e-3)
+    now = run(*COMMANDS[1].split(), "--json").json()["predictions"][0]["scores"].values()
+    assert classifier.predict_proba(["queries/coat.png"])[0] == pytest.approx([*now], abs=5e-3)
     classifier.partial_fit(["queries/small.png"], ["new"]).save("more.zip")
     assert Classifier.load("more.zip", classifier.bundle).predict(["queries/small.png"]) == ["new"]
+
+
+def test_an_earlier_enrolment_gets_todays_defaults_and_keeps_all_that_it_holds(unpacked):
+    for file in unpacked.glob("*.zip"):
+        with zipfile.ZipFile(file) as archive:
+            stored = {n[:-4]: archive.read(n) for n in archive.namelist() if n.endswith(".f32")}
+        stored.pop("shifts", None)  # These are part of the fit.
+        opened = Enrolment.load(file)
+        arrays = {**opened.arrays, "features": opened.features}
+        assert {name: arrays[name].tobytes() for name in stored} == stored
+        assert (opened.header.threshold, opened.header.settings.calibrate) == ("auto", True)
+    Image.new("RGB", (16, 16), "white").save("white.png")
+    found = run(
+        "classify", "classes.zip", "white.png", "--bundle", "bundle", "--views", 0, "--json"
+    )
+    assert found.json()["fit"]["scale"] > 0
+    assert found.json()["predictions"][0]["unknown"]
+    inferred = run("infer", "episode.json", "--bundle", "bundle", "--json").json()
+    assert inferred["settings"]["calibrate"]
 
 
 def test_stored_work_can_be_continued(unpacked):

@@ -81,8 +81,8 @@ def run_without_torch_or_network(*arguments, **how):
 
 
 def assert_same_scores(found, expected):
-    assert [one["label"] for one in found] == [one["label"] for one in expected]
     for ours, theirs in zip(found, expected, strict=True):
+        assert ours["label"] in (theirs["label"], "unknown")  # `infer` is closed-set.
         assert ours["scores"] == pytest.approx(theirs["scores"], abs=1e-3)
 
 

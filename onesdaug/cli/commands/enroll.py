@@ -14,7 +14,7 @@ from onesdaug.cli.display import show, show_caveat, show_json, show_table, show_
 from onesdaug.errors import InputError, option
 
 if TYPE_CHECKING:
-    from onesdaug.classifier.checks import Doubt
+    from onesdaug.classifier.checks import Doubt, Review
     from onesdaug.classifier.enrolment import Enrolment
     from onesdaug.inputs.datasets import Dataset
 
@@ -59,11 +59,11 @@ def enroll(
         Path | None, _more("DATA", "Other labelled photos, to fit confidence and threshold on.")
     ] = None,
     threshold: Annotated[
-        str | None, _more("X|auto", "Answer `unknown` past this distance, or fit a threshold.")
+        str | None, _more(options.THRESHOLDS, "When to answer `unknown`. Default: auto.")
     ] = None,
     accept: Annotated[
         float | None,
-        _more("SHARE", "The share of known images that `auto` accepts. Default: 0.95."),
+        _more("SHARE", "The share of known images that `auto` accepts. Default: nearly all."),
     ] = None,
     forget: Annotated[
         list[str] | None,
@@ -79,8 +79,9 @@ def enroll(
     as_json: options.AsJson = False,
 ) -> None:
     """Learn classes from labelled examples, and save them for `classify` and `serve`."""
-    from onesdaug.classifier.checks import check_examples
+    from onesdaug.classifier.checks import review
     from onesdaug.classifier.enrolling import EnrolmentRequest, update_enrolment
+    from onesdaug.fewshot.unknown import checked_threshold
     from onesdaug.inputs.datasets import load_dataset
     from onesdaug.inputs.descriptions import parse_descriptions, read_descriptions
     from onesdaug.inputs.sampling import list_unlabelled
@@ -112,55 +113,53 @@ def enroll(
         unlabelled=list_unlabelled(unlabelled, reader) if unlabelled else (),
         validation=load(validation) if validation else None,
         forget=forget or (),
-        threshold=_threshold(threshold),
+        threshold=None if threshold is None else checked_threshold(threshold),
         accept=accept,
         bit_depth=reader.bit_depth,
     )
     with SharedChain(bundle, run) as chain:
         enrolment = update_enrolment(out, asked, chain, reader, tuned=tuned)
-    doubts, skipped = check_examples(enrolment), reader.skipped or SkippedFiles()
+    found, skipped = review(enrolment), reader.skipped or SkippedFiles()
     if as_json:
         header = enrolment.header
         show_json(
             {
                 "file": str(out),
                 **header.model_dump(include={"precision", "settings", "descriptions", "fit"}),
-                "threshold": "auto" if header.accept else header.threshold,
+                "threshold": header.threshold,
                 "classes": enrolment.listing(),
-                "checks": [asdict(doubt) for doubt in doubts],
+                "distinct": found.distinct,
+                "checks": [asdict(doubt) for doubt in found.doubts],
+                "advice": found.advice,
                 "skipped": skipped.files,
             }
         )
     else:
-        _show(enrolment, out)
-    _show_doubts(doubts)
+        _show(enrolment, found, out)
+    _show_doubts(found.doubts)
     show_warning(skipped.warning())
     if asked.encodes:
         show_caveat(chain.bundle)
 
 
-def _threshold(text: str | None) -> float | str | None:
-    if text in (None, "auto"):
-        return text
-    try:
-        return float(str(text))
-    except ValueError:
-        raise InputError(
-            f"--threshold is `auto`, or a distance from 0 to 2 (got {text})."
-        ) from None
-
-
-def _show(enrolment: Enrolment, path: Path) -> None:
+def _show(enrolment: Enrolment, found: Review, path: Path) -> None:
     header = enrolment.header
-    show_table(["class", "examples"], [(name, str(n)) for name, n in enrolment.counts.items()])
+    rows = [(name, str(n), str(found.distinct[name])) for name, n in enrolment.counts.items()]
+    show_table(["class", "examples", "distinct"], rows)
     views = header.settings.views
     made = f", made in {header.precision}" if header.precision else ""
     with_views = f", with {views} view{'s' * (views != 1)} of each example" if views else ""
     show(f"\n{path} holds these{with_views}{made}.")
     for sentence in header.fit.sentences() if header.fit else ():
         show(sentence)
-    if header.threshold is not None:
+    if header.threshold == "off":
+        show("Every image gets a class, since the threshold is off.")
+    elif header.threshold != "auto":
         show(f"An image is unknown past a distance of {header.threshold:g}.")
+    elif not (header.fit and header.fit.accept):
+        show("A blank frame, or an image that is unlike every class, is unknown.")
+    for sentence in found.advice:
+        show(sentence)
 
 
 def _show_doubts(doubts: list[Doubt]) -> None:

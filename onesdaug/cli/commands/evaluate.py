@@ -50,9 +50,7 @@ def evaluate(
     examples: Annotated[
         Path | None, _test("DATA", "Where its examples are now, for the page.")
     ] = None,
-    threshold: Annotated[
-        float | None, _test("X", "A distance, in the place of its threshold.", min=0, max=2)
-    ] = None,
+    threshold: Annotated[str | None, _test(options.THRESHOLDS, options.THRESHOLD_HELP)] = None,
     images: options.Images = None,
     per_class: options.PerClass = None,
     way: options.Way = 5,

@@ -40,7 +40,7 @@ def pack(
     with open_classifier(file, bundle, run, {}, threshold, reader) as packed:
         check = pack_classifier(packed, out, fixed_size=fixed_size, samples=samples)
     size, sizing = out.stat().st_size, packed.bundle.preprocessing
-    has_threshold = packed.threshold is not None or packed.predictor.fit.novelty_limit is not None
+    has_threshold = packed.threshold != "off"
     if as_json:
         about = {"file": str(out), "bytes": size, "classes": packed.classes}
         about["classes_file"] = str(classes_path(out))

@@ -26,6 +26,8 @@ Weights = Mapping[str, np.ndarray]
 TrainedClasses = Mapping[Any, tuple[str, ...]]
 """The classes of each head that `adapt` trained, by the head's name."""
 _FOLDS = 5
+_ENOUGH = 100
+"""The examples of a class past which more would hardly change the scores of a fold."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +39,8 @@ class Head(ABC):
     always_calibrated: ClassVar[bool] = False
     """Whether its scores have no scale of their own, so that its confidence is always fitted."""
     uses_names: ClassVar[bool] = False
+    size_bias: ClassVar[float] = 1.0
+    """How much it favours classes with more examples, where ridge has 1. `balance` undoes it."""
     takes_weights: ClassVar[bool] = False
     """Whether it needs `with_weights`, and so a bundle."""
     temperature: float = 1.0
@@ -153,16 +157,17 @@ class FittedHead(ABC):
 
         This is five-fold cross-validation. A head that has a closed form leaves out one at a time.
         """
-        rows = rows_to_hold_out(self.head.merge(support), labels)
-        folds, scores = (
-            ranks_in_class(labels[rows]) % _FOLDS,
-            np.zeros((len(rows), labels.max() + 1)),
-        )
+        rows, classes = rows_to_hold_out(labels), labels.max() + 1
+        kept = ranks_in_class(labels) < _ENOUGH
+        kept[rows] = True
+        folds = ranks_in_class(labels[rows]) % _FOLDS
+        scores, sizes = np.zeros((2, len(rows), classes))
         for fold in np.unique(folds):
-            out = rows[folds == fold]
-            rest = self.head.fit(np.delete(support, out, 0), np.delete(labels, out))
-            scores[folds == fold] = rest.logits(support[out])
-        return HeldOut(labels[rows], scores)
+            out, rest = folds == fold, kept.copy()
+            rest[rows[out]] = False
+            fitted = self.head.fit(*self.head.condense(support[rest], labels[rest]))
+            scores[out], sizes[out] = fitted.logits(support[rows[out]]), np.bincount(labels[rest])
+        return HeldOut(labels[rows], scores, sizes)
 
     def accuracy(self, features: np.ndarray, labels: np.ndarray) -> float:
         """Return the percentage of the queries whose best class is their label."""

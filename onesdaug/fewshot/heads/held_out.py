@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onesdaug.fewshot.vectors import spread_out
+from onesdaug.fewshot.vectors import ranks_in_class
 
 _MOST_SCORES, _LEAST_ROWS, _MOST_ROWS = 200_000, 200, 1000
 
@@ -21,12 +21,16 @@ class HeldOut:
     labels: np.ndarray
     scores: np.ndarray
     """(images, classes)."""
+    sizes: np.ndarray | None = None
+    """(images, classes): the examples that each class had, unless only that image was left out."""
 
     @property
     def accuracy(self) -> float | None:
-        """The percentage that are right, or None if there are no images."""
-        right = self.scores.argmax(-1) == self.labels
-        return 100 * float(right.mean()) if len(right) else None
+        """The mean percentage of a class's images that are right, or None if there are none."""
+        if not len(self.labels):
+            return None
+        right, weights = self.scores.argmax(-1) == self.labels, np.bincount(self.labels)
+        return 100 * float(np.average(right, weights=1 / weights[self.labels]))
 
 
 def row_limit(labels: np.ndarray) -> int:
@@ -34,12 +38,10 @@ def row_limit(labels: np.ndarray) -> int:
     return int(np.clip(_MOST_SCORES // (labels.max() + 1), _LEAST_ROWS, _MOST_ROWS))
 
 
-def rows_to_hold_out(
-    vectors: np.ndarray, labels: np.ndarray, most: int | None = None
-) -> np.ndarray:
-    """Return a sample of the examples that have another in their class, and no copy of them."""
-    # The values of a fixed projection stand for whole vectors, which would be slow to sort.
-    marks = np.einsum("nd,d->n", vectors, np.sin(np.arange(1.0, vectors.shape[1] + 1)))
-    _, kind, copies = np.unique(marks + 1j * labels, return_inverse=True, return_counts=True)
-    rows = np.flatnonzero((np.bincount(labels)[labels] > 1) & (copies[kind] == 1))
-    return rows[spread_out(len(rows), most or row_limit(labels))]
+def rows_to_hold_out(labels: np.ndarray, most: int | None = None) -> np.ndarray:
+    """Return a sample of the examples that have another in their class, with no class favoured."""
+    rows, most = np.flatnonzero(np.bincount(labels)[labels] > 1), most or row_limit(labels)
+    if len(rows) <= most:
+        return rows
+    rows = np.random.default_rng(0).permutation(rows)
+    return np.sort(rows[np.argsort(ranks_in_class(labels[rows]), kind="stable")[:most]])

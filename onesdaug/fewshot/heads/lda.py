@@ -26,6 +26,7 @@ class LdaHead(Head):
 
     name: ClassVar[str] = "lda"
     always_calibrated: ClassVar[bool] = True
+    size_bias: ClassVar[float] = 1.3
     shrinkage: float = 0.5
 
     @classmethod
@@ -50,7 +51,7 @@ class LdaSystem:
     def __init__(self, vectors: np.ndarray, labels: np.ndarray) -> None:
         vectors = vectors.astype(np.float64, copy=False)
         self._means = class_means(vectors, labels)
-        residuals, rows = vectors - self._means[labels], rows_to_hold_out(vectors, labels)
+        residuals, rows = vectors - self._means[labels], rows_to_hold_out(labels)
         self._values, self._axes = principal_axes(residuals)
         self._level = max(self._values.sum() / vectors.shape[1], 1e-18)
         self._labels, self._residuals = labels[rows], residuals[rows]

@@ -17,7 +17,7 @@ from onesdaug.fewshot.heads.linear import FittedLinear
 
 @dataclass(frozen=True, kw_only=True)
 class LogisticHead(Head):
-    """Learns one linear layer from the examples, with an L2 penalty."""
+    """Learns one linear layer from the examples, with an L2 penalty and classes weighted alike."""
 
     name: ClassVar[str] = "logistic"
     strength: float = 1.0
@@ -39,7 +39,9 @@ class LogisticHead(Head):
 
         # For two classes scikit-learn fits the difference of their rows, which doubles the penalty.
         two = labels.max() == 1
-        model = LogisticRegression(C=self.strength * (1 + two), max_iter=1000, tol=1e-6)
+        model = LogisticRegression(
+            C=self.strength * (1 + two), max_iter=1000, tol=1e-6, class_weight="balanced"
+        )
         with warnings.catch_warnings():
             # One example a class is intended here, though scikit-learn warns of it.
             warnings.filterwarnings("ignore", "The number of unique classes")

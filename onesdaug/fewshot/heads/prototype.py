@@ -14,7 +14,7 @@ from typing_extensions import override
 from onesdaug.bundle.settings import Settings
 from onesdaug.fewshot.formulas import ScoreFormula
 from onesdaug.fewshot.heads.base import FittedHead, Head, TrainedClasses, Weights
-from onesdaug.fewshot.vectors import class_means, softmax, unit
+from onesdaug.fewshot.vectors import class_means, members_of, softmax, unit
 
 _BLOCK = 256
 """The number of prototypes whose distances to all others are held in memory at once."""
@@ -26,6 +26,7 @@ class PrototypeHead(Head):
 
     name: ClassVar[str] = "protonet"
     takes_weights: ClassVar[bool] = True
+    size_bias: ClassVar[float] = 1.3
     metric: Literal["euclidean", "cosine"] = "euclidean"
 
     @classmethod
@@ -50,8 +51,7 @@ class PrototypeHead(Head):
     @override
     def condense(self, support: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return each class's mean, which serves for its examples because merging is linear."""
-        members = np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1])
-        means = np.array([support[rows].mean(0, np.float64) for rows in members])
+        means = np.array([support[rows].mean(0, np.float64) for rows in members_of(labels)])
         return means, np.arange(len(means))
 
     @override

@@ -11,15 +11,14 @@ from typing_extensions import override
 
 from onesdaug.bundle.settings import Settings
 from onesdaug.fewshot.confidence import lead
-from onesdaug.fewshot.formulas import NoveltyFormula, ScoreFormula, VarianceFormula
+from onesdaug.fewshot.formulas import ScoreFormula
 from onesdaug.fewshot.head_fit import ChosenBy, HeadChoice
 from onesdaug.fewshot.heads.base import Head
 from onesdaug.fewshot.heads.held_out import HeldOut, row_limit, rows_to_hold_out
 from onesdaug.fewshot.heads.linear import FittedInClosedForm
 from onesdaug.fewshot.names import PRIOR_SHARPNESS, name_prior, trust_in_names
-from onesdaug.fewshot.vectors import class_means, principal_axes, spread_out, unit
+from onesdaug.fewshot.vectors import class_means, principal_axes, spread_out
 
-_NAME_MATCH = 10
 _BLOCK = 2048
 """The number of examples whose prior for every class is held in memory at once."""
 
@@ -60,13 +59,11 @@ class RidgeHead(Head):
 
 @dataclass(frozen=True, eq=False)
 class FittedRidge(FittedInClosedForm):
-    """The regression's solution, with what it takes to say how novel a query is."""
+    """The regression's solution."""
 
     head: RidgeHead
     examples_lead: float
     """The `lead` of the regression's predictions, which the scores are divided by."""
-    system: RidgeSystem
-    left_out_novelty: np.ndarray
 
     @override
     def scores(self, queries: np.ndarray) -> np.ndarray:
@@ -82,34 +79,6 @@ class FittedRidge(FittedInClosedForm):
             return linear
         weight = head.name_weight / self.examples_lead
         return replace(linear, prior_rows=PRIOR_SHARPNESS * head.names, prior_weight=weight)
-
-    def novelty_formula(self) -> NoveltyFormula:
-        """Return `novelty` as arrays, for `pack`."""
-        head, match = self.head, None
-        if head.names is not None and head.name_weight:
-            factor = _NAME_MATCH * head.name_weight
-            match = ScoreFormula(factor * head.names, -factor * self.system.usual_match)
-        variance = self.system.variance_formula(head.penalty)
-        return NoveltyFormula(self.formula(), self.examples_lead, variance, head.penalty, match)
-
-    def novelty(self, queries: np.ndarray) -> np.ndarray:
-        """Return how unlike every class each merged query is, from 0 to 1."""
-        system, predictions = self.system, self.scores(queries) * self.examples_lead
-        variance = system.variance(queries, self.head.penalty)
-        return _novelty(self.head, predictions, variance, system.above_examples(queries))
-
-
-def _novelty(
-    head: RidgeHead, predictions: np.ndarray, variance: np.ndarray, above: np.ndarray
-) -> np.ndarray:
-    """Compare the best class's prediction with its standard deviation, as a Gaussian process would.
-
-    A sibling of the classes has a low prediction, and an image of something else a high variance.
-    A sibling also matches the class's name less than its examples do, which `above` measures.
-    """
-    match = np.take_along_axis(above, predictions.argmax(-1)[..., None], -1)[..., 0]
-    by_name = np.exp(_NAME_MATCH * (head.name_weight or 0) * match)
-    return 1 / (1 + by_name * np.maximum(predictions.max(-1), 0) / np.sqrt(head.penalty * variance))
 
 
 class RidgeSystem:
@@ -132,7 +101,7 @@ class RidgeSystem:
         self._spread = max(self._values.sum() / self._count, 1e-12)
         self._of_labels = self._axes @ (means - self._centre).T * (self._count / classes)
 
-        self.held_rows = rows_to_hold_out(vectors, labels, most_held_out)
+        self.held_rows = rows_to_hold_out(labels, most_held_out)
         """The examples that get leave-one-out scores."""
         sample = spread_out(self._count, row_limit(labels))
         self._held_weights = weights[self.held_rows]
@@ -140,9 +109,7 @@ class RidgeSystem:
         self._labels, self._along = labels[rows], (vectors[rows] - self._centre) @ self._axes.T
         self._prior, self._prior_mean = np.zeros((len(rows), classes)), np.zeros(classes)
         self._of_prior, self.trust = np.zeros_like(self._of_labels), 0.0
-        self._names, self.usual_match = names, np.zeros(classes)
         if names is not None:
-            self.usual_match = (class_means(unit(vectors), labels) * names).sum(-1)
             self._prior = name_prior(vectors[rows], names)
             self.trust = trust_in_names(self._prior[len(self.held_rows) :], labels[sample])
             products = np.zeros((vectors.shape[1], classes))
@@ -151,14 +118,6 @@ class RidgeSystem:
                 products += (vectors[block] - self._centre).T @ prior
                 self._prior_mean += prior.sum(0) / self._count
             self._of_prior = self._axes @ products
-        self._held_above, own = self.above_examples(vectors[self.held_rows]), labels[self.held_rows]
-        self._held_above[np.arange(len(own)), own] *= counts[own] / (counts[own] - 1)
-
-    def above_examples(self, queries: np.ndarray) -> np.ndarray:
-        """Return each query's cosine with each class's name, less that of the class's examples."""
-        if self._names is None:
-            return np.zeros((*queries.shape[:-1], len(self.usual_match)))
-        return unit(queries) @ self._names.T - self.usual_match
 
     def solve(self, head: RidgeHead) -> FittedRidge:
         """Fit with the head's penalty and weight of names."""
@@ -180,19 +139,4 @@ class RidgeSystem:
             np.column_stack([rows, intercept - rows @ self._centre]) / scale,
             HeldOut(labels, left_out / scale),
             scale,
-            self,
-            _novelty(head, left_out, variance / kept, self._held_above),
         )
-
-    def variance(self, queries: np.ndarray, penalty: float) -> np.ndarray:
-        """Return the variance of each query's prediction, as a multiple of the labels' noise."""
-        terms = self.variance_formula(penalty)
-        centred = queries - terms.centre
-        explained = (centred @ terms.axes.T) ** 2 @ terms.explained
-        return terms.floor + np.maximum(np.square(centred).sum(-1) - explained, 0) / terms.ridge
-
-    def variance_formula(self, penalty: float) -> VarianceFormula:
-        """Return the arrays from which `variance` is computed."""
-        ridge = penalty * self._spread
-        explained = self._values / (self._values + ridge)
-        return VarianceFormula(self._centre, self._axes, explained, ridge, 1 / self._count)

@@ -1,0 +1,56 @@
+"""Finding the examples that are near copies: a burst, a video's frames, a file saved again.
+
+They tell a head no more than one of them does, and each would give away the answer if another were
+held out. Nearness is relative to how far apart the classes are, since all the frames of a fixed
+camera are alike. Examples of different classes are never copies.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from onesdaug.fewshot.vectors import class_means, members_of, spread_out
+
+OF_NEAREST_CLASS, OF_UNRELATED = 0.42, 0.22
+"""A copy is within both these shares: of the distance to the nearest class, and to any picture."""
+_BLOCK = 512
+"""The most examples of a class that are compared with each other. Copies are seldom far apart."""
+
+
+def group_copies(vectors: np.ndarray, labels: np.ndarray, cohort: np.ndarray | None) -> np.ndarray:
+    """Return a number for each vector of length 1, which only its near copies share.
+
+    The numbers count up from 0 in the order of the examples. `cohort` is the mean of the features
+    of unrelated pictures.
+    """
+    means, first = class_means(vectors, labels), np.arange(len(labels))
+    others = spread_out(len(means), _BLOCK)
+    apart = 1 - means @ means[others].T
+    apart[others, np.arange(len(others))] = 1
+    radii = OF_NEAREST_CLASS * apart.min(1)
+    if cohort is not None:
+        radii = np.minimum(radii, OF_UNRELATED * (1 - means @ cohort))
+    for radius, members in zip(np.maximum(radii, 1e-6), members_of(labels), strict=True):
+        if len(members) > 1:
+            for rows in np.array_split(members, math.ceil(len(members) / _BLOCK)):
+                first[rows] = rows[_first_copies(vectors[rows], radius)]
+    return np.unique(first, return_inverse=True)[1]
+
+
+def _first_copies(vectors: np.ndarray, radius: float) -> np.ndarray:
+    """Return each vector's first near copy, which may be itself.
+
+    Each group lies around one vector, the most crowded first, so a slow pan is not one long chain.
+    """
+    closeness = np.maximum(radius - (1 - vectors @ vectors.T), 0)
+    np.fill_diagonal(closeness, 0)
+    crowding, first = closeness.sum(1), np.arange(len(vectors))
+    free = crowding > 0
+    for centre in np.argsort(-crowding, kind="stable")[: free.sum()]:
+        if free[centre]:
+            group = free & (closeness[centre] > 0)
+            group[centre] = True
+            first[group], free[group] = group.argmax(), False
+    return first
