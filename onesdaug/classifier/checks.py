@@ -19,6 +19,8 @@ from onesdaug.fewshot.vectors import class_means, spread_out, unit
 
 _CLEAR_LEAD = 0.7
 """How far another class must lead a held-out example's own, where the examples' lead is 1."""
+_RELIABLE = 65
+"""The percentage of the other examples that must be right, or a wrong answer says little."""
 _LEAST_TO_DOUBT = 3
 """The distinct examples that a class needs, for one of them to be the odd one out."""
 _ABOVE_CHANCE, _LEAST_TO_JUDGE = 0.3, 6
@@ -66,8 +68,9 @@ def review(enrolment: Enrolment) -> Review:
     head = RidgeHead(original_weight=settings.original_weight, penalty=1.0)
     vectors = head.merge_support(given.distinct.features)
     system = RidgeSystem(vectors, labels, given.names, _MOST_SCORES // len(classes))
-    fitted = system.solve(head)
-    held = Balance.of(fitted, given.distinct.features, labels).fair(fitted.left_out)
+    fitted = system.solve(head.with_names(given.names))
+    features = given.distinct.features
+    held = Balance.of(fitted, features, labels).fair(fitted.held_out(features, labels))
     accuracy, chance = held.accuracy, 100 / len(classes)
     judged = len(held.labels) >= _LEAST_TO_JUDGE
     if judged and (accuracy or 0) < chance + _ABOVE_CHANCE * (100 - chance):
@@ -80,6 +83,8 @@ def review(enrolment: Enrolment) -> Review:
         rows = np.unique(given.groups, return_index=True)[1][system.held_rows]
         leads = held.scores.max(-1) - held.scores[np.arange(len(rows)), held.labels]
         odd = (leads > _CLEAR_LEAD) & (sizes[held.labels] >= _LEAST_TO_DOUBT)
+        if (HeldOut(held.labels[~odd], held.scores[~odd]).accuracy or 0) < _RELIABLE:
+            odd[:] = False
         for row in sorted(np.flatnonzero(odd), key=lambda row: -leads[row]):
             own, other = classes[held.labels[row]], classes[held.scores[row].argmax()]
             name = enrolment.header.examples[rows[row]].name

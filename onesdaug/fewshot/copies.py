@@ -15,6 +15,8 @@ from onesdaug.fewshot.vectors import class_means, members_of, spread_out
 
 OF_NEAREST_CLASS, OF_UNRELATED = 0.42, 0.22
 """A copy is within both these shares: of the distance to the nearest class, and to any picture."""
+_BURST, _OF_BURST = 4, 0.6
+"""Fewer images than this may be alike by chance, so they must be within this share of that."""
 _BLOCK = 512
 """The most examples of a class that are compared with each other. Copies are seldom far apart."""
 
@@ -44,13 +46,15 @@ def _first_copies(vectors: np.ndarray, radius: float) -> np.ndarray:
 
     Each group lies around one vector, the most crowded first, so a slow pan is not one long chain.
     """
-    closeness = np.maximum(radius - (1 - vectors @ vectors.T), 0)
-    np.fill_diagonal(closeness, 0)
-    crowding, first = closeness.sum(1), np.arange(len(vectors))
-    free = crowding > 0
-    for centre in np.argsort(-crowding, kind="stable")[: free.sum()]:
-        if free[centre]:
+    distances, first = 1 - vectors @ vectors.T, np.arange(len(vectors))
+    np.fill_diagonal(distances, np.inf)
+    free = distances.min(1) < radius
+    for reach, least in ((radius, _BURST), (radius * _OF_BURST, 2)):
+        closeness = np.maximum(reach - distances, 0)
+        crowding = closeness @ free * free
+        for centre in np.argsort(-crowding, kind="stable")[: np.count_nonzero(crowding)]:
             group = free & (closeness[centre] > 0)
             group[centre] = True
-            first[group], free[group] = group.argmax(), False
+            if free[centre] and group.sum() >= least:
+                first[group], free[group] = group.argmax(), False
     return first

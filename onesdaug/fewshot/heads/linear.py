@@ -9,8 +9,10 @@ from typing_extensions import override
 
 from onesdaug.fewshot.formulas import ScoreFormula
 from onesdaug.fewshot.heads.base import FittedHead
-from onesdaug.fewshot.heads.held_out import HeldOut
+from onesdaug.fewshot.heads.held_out import HeldOut, row_limit
 from onesdaug.fewshot.vectors import best_over_second, softmax
+
+_LEAVES_ONE_OUT = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,4 +50,8 @@ class FittedInClosedForm(FittedLinear):
 
     @override
     def held_out(self, support: np.ndarray, labels: np.ndarray) -> HeldOut:
+        """Use folds if a class is small, since leaving out one of its few tilts the fit."""
+        sizes = np.bincount(labels)
+        if ((sizes > 1) & (sizes < _LEAVES_ONE_OUT)).any() and len(labels) <= row_limit(labels):
+            return super().held_out(support, labels)
         return self.left_out
