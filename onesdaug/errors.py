@@ -37,7 +37,7 @@ class InputError(OnesdaugError, ValueError):
 
 
 class InputWarning(UserWarning):
-    """Something that the user supplied was read, but perhaps not as it was meant."""
+    """Something that the user supplied does not have the effect that they may expect."""
 
 
 class BackendError(OnesdaugError, RuntimeError):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import hashlib
 import json
 import os
@@ -109,6 +110,12 @@ def remove_abandoned(folder: Path, pattern: str = ".*") -> None:
     """Delete the scratch files that an interrupted `staged` left in a folder."""
     for scratch in list(folder.glob(pattern + PARTIAL_SUFFIX)):
         remove(scratch)
+
+
+def clear_abandoned(path: Path) -> None:
+    """Delete the scratch files that a killed writer of `path` left beside it."""
+    path = link_target(path)
+    remove_abandoned(path.parent, f".{glob.escape(path.name)}.????????")
 
 
 def open_limited(path: Path, most: int) -> IO[bytes]:

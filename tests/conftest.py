@@ -75,7 +75,14 @@ def exported(factory, target, start=None, recipe=None, precision=None):
             run("export", *options).succeeded()
             (shared / "done").touch()
     own = factory.mktemp(target) / "onesdaug-bundle"
-    return Bundle.open(shutil.copytree(shared / "onesdaug-bundle", own))
+    return copied(Bundle.open(shared / "onesdaug-bundle"), own)
+
+
+def copied(bundle, folder, ignore=None):
+    """A copy that still knows where its models are, since their paths are stored as relative."""
+    shutil.copytree(bundle.folder, folder, ignore=ignore)
+    Bundle(folder, Bundle.open(bundle.folder).manifest).save()
+    return Bundle.open(folder)
 
 
 @pytest.fixture(scope="session")
@@ -139,8 +146,7 @@ def copy_of(tmp_path):
     """A bundle that the test may change."""
 
     def copy(bundle):
-        ignore = shutil.ignore_patterns("cache")
-        return Bundle.open(shutil.copytree(bundle.folder, tmp_path / "bundle", ignore=ignore))
+        return copied(bundle, tmp_path / "bundle", shutil.ignore_patterns("cache"))
 
     return copy
 

@@ -59,6 +59,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
             `distance`, and with "off" every image gets a class.
         accept: The share of known images that "auto" accepts. By default it is nearly all.
         bit_depth: How many bits of a 16- or 32-bit image's pixels the camera fills, from 8 to 32.
+            By default, the examples settle it.
         **settings: `views`, `noise`, `head` and the other settings of `onesdaug infer`, with
             underscores. They take effect at `fit`. Those that are left out are the tuned ones,
             else the recipe's.
@@ -297,7 +298,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
         """
         state = self._state()
         enrolment = state.stored(with_settings=True).with_defaults(
-            threshold=self.threshold, accept=self.accept, bit_depth=self.bit_depth
+            threshold=self.threshold, accept=self.accept, bit_depth=state.reader.bit_depth
         )
         for name, value in self._changes().items():
             if value != (in_effect := getattr(state.settings, name)):
@@ -396,9 +397,11 @@ class Classifier(Parameters, ClassifierSettings[None]):
 
     def _updated(self, state: core.Classifier) -> core.Classifier:
         """Return `state` with this bundle, reader and `accept`."""
-        enrolment, chain, reader = state.enrolment, chain_of(self.bundle), Reader(self.bit_depth)
+        enrolment, chain = state.enrolment, chain_of(self.bundle)
+        depth = enrolment.header.bit_depth
+        reader = Reader(depth if self.bit_depth is None else self.bit_depth)
         if self.accept != enrolment.header.accept:
-            enrolment = enrolment.with_defaults(threshold=None, accept=self.accept, bit_depth=None)
+            enrolment = enrolment.with_defaults(threshold=None, accept=self.accept, bit_depth=depth)
         elif (chain, reader) == (state.chain, state.reader):
             return state
         return replace(state, chain=chain, enrolment=enrolment, reader=reader)

@@ -26,6 +26,7 @@ from onesdaug.bundle.recipe import Role
 from onesdaug.bundle.settings import EARLIER_DEFAULTS_NOW, Settings
 from onesdaug.errors import InputError, for_caller, option
 from onesdaug.files import file_digest, key_of, write_atomically
+from onesdaug.portable import located, portable
 from onesdaug.schema import refuse_newer, validate
 from onesdaug.text import read_json
 
@@ -57,14 +58,16 @@ class Bundle:
             )
         if manifest.weights == "random" and manifest.format_version < 4:
             manifest = _with_random_parts(manifest)
+        recipe = manifest.recipe.with_paths(lambda stored: located(stored, folder))
         if manifest.format_version < 4:
-            recipe = manifest.recipe.replace(defaults=EARLIER_DEFAULTS_NOW)
-            manifest = manifest.model_copy(update={"recipe": recipe})
-        return cls(folder, manifest)
+            recipe = recipe.replace(defaults=EARLIER_DEFAULTS_NOW)
+        return cls(folder, manifest.model_copy(update={"recipe": recipe}))
 
     def save(self) -> None:
-        """Write the manifest atomically, with its checksum."""
-        data = self.manifest.model_dump(mode="json") | {"format_version": FORMAT_VERSION}
+        """Write the manifest atomically, with its checksum and with no absolute path."""
+        recipe = self.manifest.recipe.with_paths(lambda path: portable(path, self.folder))
+        manifest = self.manifest.model_copy(update={"recipe": recipe})
+        data = manifest.model_dump(mode="json") | {"format_version": FORMAT_VERSION}
         text = json.dumps(data | {"checksum": _checksum(data)}, indent=2)
         write_atomically(self.folder / MANIFEST, text + "\n")
 

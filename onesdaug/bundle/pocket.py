@@ -21,7 +21,8 @@ def unpack_pocket_bundle(folder: Path) -> Bundle:
         for name in set(archive.namelist()) - {MANIFEST}:
             write_atomically(folder / name, archive.read(name))
         # `adapt`, `distill` and the bench's peers load the models again, from this installation.
-        recipe = load_recipe("pocket").model_copy(update={"defaults": shipped.recipe.defaults})
+        recipe = load_recipe("pocket").replace(encoder={"fit": shipped.recipe.encoder.fit})
+        recipe = recipe.model_copy(update={"defaults": shipped.recipe.defaults})
         bundle = Bundle(folder, shipped.model_copy(update={"recipe": recipe}))
         workspace.commit(bundle)
     return bundle

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -28,6 +28,8 @@ _LONGEST_LINE = 4096
 _WINDOWS_PATH = re.compile(
     r"""(?m)^\s{0,80}(model|config|weights|image_encoder)\s*=\s*(".*?"|'.*?')"""
 )
+_CHECKPOINTS = (".pt", ".pth", ".tar", ".ckpt", ".bin", ".safetensors")
+_PATHS = ("model", "config", "weights", "image_encoder")
 NONE = "none"
 """The model name that leaves a part out."""
 PAPER_RECIPES = ("paper", "fast", "turbo")
@@ -60,7 +62,13 @@ class EncoderRecipe(ExtendedSchema):
     std: tuple[_Spread, _Spread, _Spread] | None = None
     output: str | None = None
     fit: Fit | None = None
-    """It applies to the generator too. Where it is not given, the generator crops."""
+    """It applies to the generator too. Export fills it in, and a bundle that lacks it crops."""
+
+    def showing_all(self) -> EncoderRecipe:
+        """Return a copy that squashes images, unless a crop is asked for or is a checkpoint's."""
+        if self.fit or self.resize or Path(self.model).suffix.lower() in _CHECKPOINTS:
+            return self
+        return self.model_copy(update={"fit": "squash"})
 
     @property
     def of_images(self) -> dict[str, Any]:
@@ -170,6 +178,18 @@ class Recipe(Schema):
         used += ["generator", "adapter", "vae", "lora"] if self.generates else []
         used += ["upscaler"] if self.upscaler_sides else []
         return {role: spec for role in used if (spec := getattr(self, role).model) != NONE}
+
+    def with_paths(self, change: Callable[[str], str]) -> Recipe:
+        """Return a copy with `change` applied to each field that may be a path."""
+        sections = {}
+        for role in get_args(Role):
+            section = getattr(self, role)
+            given = {name: getattr(section, name, None) for name in _PATHS}
+            changed = {
+                name: new for name, old in given.items() if old and (new := change(old)) != old
+            }
+            sections[role] = section.model_copy(update=changed)
+        return self.model_copy(update=sections)
 
     def replace(self, **sections: Mapping[str, object]) -> Recipe:
         """Return a validated copy with some fields of some sections changed. None is no change."""

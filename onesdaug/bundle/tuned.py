@@ -7,7 +7,9 @@ from typing import Literal
 
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.settings import EARLIER_DEFAULTS_NOW, Settings
-from onesdaug.files import key_of, write_atomically
+from onesdaug.errors import for_caller
+from onesdaug.files import clear_abandoned, key_of, write_atomically
+from onesdaug.portable import bare
 from onesdaug.schema import Schema, refuse_newer, validate
 from onesdaug.text import read_json
 
@@ -35,6 +37,8 @@ def models_key(bundle: Bundle) -> str:
 
 def save_tuned(bundle: Bundle, tuned: TunedSettings) -> None:
     """Write the tuned settings into the bundle's folder."""
+    tuned = tuned.model_copy(update={"dataset": bare(tuned.dataset)})
+    clear_abandoned(bundle.folder / FILE)
     write_atomically(bundle.folder / FILE, tuned.model_dump_json(indent=2) + "\n")
 
 
@@ -53,8 +57,9 @@ def tuned_settings(bundle: Bundle) -> dict[str, object]:
     if tuned.models != models_key(bundle):
         log.warning(f"{path} was tuned for other models, so it is not used: {remedy}.")
         return {}
-    log.info(
+    # A program shows only warnings unless it sets logging up.
+    getattr(log, for_caller("info", "warning"))(
         f"Using the settings tuned on {tuned.dataset} for {tuned.budget_ms:g} ms a query on "
-        f"{tuned.device}. --no-tuned uses the recipe's."
+        f"{tuned.device}. {for_caller('--no-tuned', f'Deleting {path}')} gives the recipe's."
     )
     return tuned.settings.model_dump() | (EARLIER_DEFAULTS_NOW if tuned.version < 3 else {})

@@ -31,7 +31,7 @@ from onesdaug.fewshot.heads.base import Head
 from onesdaug.fewshot.predictor import Predictor
 from onesdaug.fewshot.result import Result
 from onesdaug.fewshot.unknown import Threshold, checked_threshold
-from onesdaug.inputs.decoding import ImageLike, file_name, uncertain_range
+from onesdaug.inputs.decoding import ImageLike, file_name
 from onesdaug.inputs.reader import DEFAULT_READER, Reader, Source, Stream
 from onesdaug.runtime.chain import Chain, Embedding, PreparedImage, prepare
 from onesdaug.runtime.shared import DeviceOptions, SharedChain
@@ -246,9 +246,13 @@ class Classifier:
             [str(one.label) for one in examples], encodes=bool(examples or validation)
         )
         described = knowledge.described(self.enrolment, self.bundle, descriptions or {})
-        grown = replace(self, enrolment=described)
-        new, checks = self.read_examples(examples), self.read_examples(validation)
-        pool = self._read(unlabelled or (), self.settings.replace(views=0), identify=False)
+        reader = self.reader.with_depth_of(one.image for one in examples)
+        if reader.bit_depth != self.reader.bit_depth:
+            log.info(f"The examples' pixels fill {reader.bit_depth} bits, so all are read so.")
+            described = described.validated(bit_depth=reader.bit_depth)
+        grown = replace(self, enrolment=described, reader=reader)
+        new, checks = grown.read_examples(examples), grown.read_examples(validation)
+        pool = grown._read(unlabelled or (), self.settings.replace(views=0), identify=False)
         enrolment = grown.join([grown.encode(new, earlier, on_views)]).enrolment
         with self.chain.turn() as chain:
             if validation:
@@ -256,7 +260,7 @@ class Classifier:
                 enrolment = knowledge.with_validation(enrolment, found)
             if unlabelled is not None:
                 enrolment = knowledge.with_unlabelled(enrolment, chain, pool)
-        return replace(self, enrolment=enrolment)
+        return replace(grown, enrolment=enrolment)
 
     def check_can_add(self, labels: Sequence[str], *, encodes: bool = True) -> None:
         """Refuse new examples with these labels, if that can be known before any is read."""
@@ -319,7 +323,6 @@ class Classifier:
                 source.name,
                 source.label,
                 image_id(image) if identify else "",
-                uncertain_range(image),
             )
 
         return self.reader.stream(sources, convert)

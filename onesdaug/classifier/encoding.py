@@ -31,8 +31,6 @@ class InputImage:
     label: str | None
     id: str
     """A hash of its pixels, if it was asked for."""
-    warning: str | None
-    """A doubt about how its pixels were read."""
 
 
 def encode_examples(

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from onesdaug import limits
-from onesdaug.classifier import Classifier
+from onesdaug.classifier import Classifier, knowledge
 from onesdaug.classifier.enrolment import Enrolment
 from onesdaug.classifier.enrolment_file import lock_enrolment
 from onesdaug.errors import InputError
@@ -63,12 +63,19 @@ def update_enrolment(
         raise InputError("--replace needs the examples to enrol. Give a folder per class.")
     if asked == EnrolmentRequest():
         return Enrolment.load(path)
+    if not (adds_classes or path.exists()) and (asked.unlabelled or asked.validation):
+        raise InputError(
+            f"There is no enrolment at {path} yet, and unlabelled or validation images need "
+            "classes to belong to. Give the labelled examples too."
+        )
     if asked.encodes:
         _ = chain.bundle  # Before the lock, which would make the file's folder.
     with lock_enrolment(path):
         earlier = _earlier(path, replace=asked.replace) if adds_classes else Enrolment.load(path)
         if earlier and not asked.replace:
             enrolment = _removed(earlier, asked).rescored(asked.changes, path)
+        elif earlier:
+            enrolment = _removed(_emptied(earlier, chain, asked, path), asked)
         else:
             enrolment = _removed(Classifier.new(chain, asked.changes, tuned=tuned).enrolment, asked)
         enrolment = _with_defaults(enrolment, asked)
@@ -84,6 +91,43 @@ def update_enrolment(
                 classifier.predictor.boundary(header.threshold)
         enrolment.save(path)
     return enrolment
+
+
+def _emptied(
+    earlier: Enrolment, chain: SharedChain, asked: EnrolmentRequest, path: Path
+) -> Enrolment:
+    """Return an enrolment with no examples, and all else of `earlier` that this bundle can use."""
+    bundle, header = chain.bundle, earlier.header
+    kept, same_encoder = header.settings.model_dump(), header.encoder == bundle.encoder_key
+    if not bundle.manifest.recipe.generates:
+        kept["views"] = 0
+    if not same_encoder:
+        del kept["temperature"]
+    settings = bundle.settings(kept, **asked.changes)
+    usual = bundle.settings().model_dump()
+    if own := [f"{name} {value}" for name, value in settings if value != usual[name]]:
+        log.info(f"{path} keeps settings that are not the bundle's defaults: {', '.join(own)}.")
+    empty = Enrolment.empty(bundle, settings).with_defaults(
+        threshold=header.threshold, accept=header.accept, bit_depth=header.bit_depth
+    )
+    if bundle.reads_names and settings.names and asked.data:
+        described = {
+            n: words for n, words in header.descriptions.items() if n in asked.data.classes
+        }
+        empty = knowledge.described(empty, bundle, described)
+    if same_encoder and header.unlabelled:
+        empty = empty.with_array(
+            "unlabelled", earlier.arrays["unlabelled"], unlabelled=header.unlabelled
+        )
+    if same_encoder and header.validation and settings.views == header.settings.views:
+        empty = empty.with_array(
+            "validation", earlier.arrays["validation"], validation=header.validation
+        )
+    if (header.unlabelled, header.validation) != (empty.header.unlabelled, empty.header.validation):
+        log.warning(
+            f"The unlabelled or validation images of {path} no longer fit. Give them again."
+        )
+    return empty
 
 
 def _added(

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -28,6 +29,7 @@ from onesdaug.errors import InputError, option
 from onesdaug.fewshot.support import NamedExamples
 from onesdaug.fewshot.unknown import checked_threshold
 from onesdaug.files import open_limited, staged
+from onesdaug.portable import bare, located, portable
 from onesdaug.schema import validate
 from onesdaug.settings import SCORING
 from onesdaug.text import class_name, storable
@@ -65,7 +67,7 @@ class Enrolment:
         header = EnrolmentHeader(
             encoder=bundle.encoder_key,
             generator=bundle.generator_key if settings.views else None,
-            encoder_name=storable(bundle.manifest.recipe.encoder.model),
+            encoder_name=storable(bare(bundle.manifest.recipe.encoder.model)),
             settings=settings,
             width=bundle.width,
             examples=[],
@@ -178,13 +180,28 @@ class Enrolment:
         return replace(self, header=self.header.model_copy(update={"fit": None} | fields))
 
     def joined(self, additions: Sequence[EncodedExamples]) -> Enrolment:
-        """Return a copy with these examples too, less any that are here already."""
+        """Return a copy with these examples too, less any that are here already.
+
+        An image that is here under another label moves to its new one.
+        """
         new = {
             entry: features
             for one in additions
             for entry, features in zip(one.entries, one.features, strict=True)
         }
         if shared := {entry.id for entry in new if entry.id in self._rows}:
+            given = {(entry.id, entry.label) for entry in new}
+            old = [
+                e for e in self.header.examples if e.id in shared and (e.id, e.label) not in given
+            ]
+            if old:
+                now = next(entry.label for entry in new if entry.id == old[0].id)
+                log.info(
+                    f"Moved to another class, as now labelled: {len(old):,} of the earlier "
+                    f"examples, such as {old[0].label}/{old[0].name} to {now}."
+                )
+                gone = set(old)
+                return self._where(lambda entry: entry not in gone).joined(additions)
             for entry in (entry for entry in self.header.examples if entry.id in shared):
                 new.pop(entry, None)
         if not new:
@@ -211,6 +228,11 @@ class Enrolment:
         members = [entry for entry in self.header.examples if entry.label == label]
         for example in examples:
             _expect(example, [n for e in members for n in (e.name, e.id)], f"example of {label!r}")
+            if len(ids := sorted({e.id for e in members if e.name == example})) > 1:
+                raise InputError(
+                    f"{len(ids):,} examples of {label!r} are named {example!r}, so none was "
+                    f"removed. Give the id of one in the place of its name: {', '.join(ids[:20])}."
+                )
         described = {n: t for n, t in self.header.descriptions.items() if examples or n != label}
         rest = self.with_header(descriptions=described)._where(
             lambda e: e.label != label or bool(examples and {e.name, e.id}.isdisjoint(examples))
@@ -245,13 +267,13 @@ class Enrolment:
     def to_bytes(self) -> bytes:
         """Return the content of its file: a zip of the header and the arrays."""
         file = io.BytesIO()
-        write_enrolment(file, self.header, {**self.arrays, "features": self.features})
+        self._write(file, bare)
         return file.getvalue()
 
     def save(self, path: Path) -> None:
         """Write its file, whole or not at all."""
         with staged(path) as scratch, scratch.open("wb") as file:
-            write_enrolment(file, self.header, {**self.arrays, "features": self.features})
+            self._write(file, lambda folder: portable(folder, path.parent))
 
     @classmethod
     def load(cls, path: Path) -> Enrolment:
@@ -261,7 +283,8 @@ class Enrolment:
                 data = file.read()
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror or error}. {REMEDY}") from error
-        return cls.from_bytes(data, path)
+        stored = cls.from_bytes(data, path)
+        return replace(stored, header=stored._placed(lambda one: located(one, path.parent)))
 
     @classmethod
     def from_bytes(cls, data: bytes, origin: object) -> Enrolment:
@@ -273,6 +296,19 @@ class Enrolment:
     def _rows(self) -> dict[str, int]:
         """The row of `features` for each id."""
         return {entry.id: row for row, entry in enumerate(self.header.examples)}
+
+    def _placed(self, change: Callable[[str], str]) -> EnrolmentHeader:
+        """Return the header with the examples' folders changed, and no other path."""
+        header = self.header
+        folders = {
+            n: list(map(change, own)) for n, own in header.folders.items() if n in self.counts
+        }
+        return header.model_copy(
+            update={"folders": folders, "encoder_name": bare(header.encoder_name)}
+        )
+
+    def _write(self, file: IO[bytes], change: Callable[[str], str]) -> None:
+        write_enrolment(file, self._placed(change), {**self.arrays, "features": self.features})
 
     def _where(self, keep: Callable[[EnrolledExample], bool]) -> Enrolment:
         rows = [row for row, entry in enumerate(self.header.examples) if keep(entry)]

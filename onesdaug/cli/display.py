@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich import progress as bars
@@ -19,7 +19,7 @@ from rich.text import Text
 from typing_extensions import override
 
 from onesdaug import progress
-from onesdaug.errors import InputError, InputWarning, require
+from onesdaug.errors import InputError, require
 from onesdaug.reports.pages import Table, markdown
 from onesdaug.text import printable
 
@@ -130,28 +130,15 @@ _DISPLAY = _Display()
 
 @contextmanager
 def showing_messages() -> Iterator[None]:
-    """Show the library's messages and progress on standard error.
-
-    Only the first `InputWarning` is shown, since a folder of like images would give one for each.
-    """
-    library, usual, shown = logging.getLogger("onesdaug"), warnings.showwarning, list[str]()
-
-    def show_once(message: Warning | str, category: type[Warning], *rest: Any) -> None:
-        if not issubclass(category, InputWarning):
-            usual(message, category, *rest)
-        elif not shown:
-            shown.append(str(message))
-            show_warning(shown[0])
-
+    """Show the library's messages and progress on standard error."""
+    library = logging.getLogger("onesdaug")
     library.addHandler(_DISPLAY)
     library.setLevel(logging.DEBUG)
     library.propagate = False
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("always", category=InputWarning)
             # Pillow warns of damaged metadata, which we ignore, and of sizes, which we limit.
             warnings.filterwarnings("ignore", module=r"PIL\.")
-            warnings.showwarning = show_once  # type: ignore[assignment]
             yield
     finally:
         _DISPLAY.clear()

@@ -38,8 +38,16 @@ _READING = {
         Literal["folder", "top", "path"],
         "Name each class by the folder that holds its images, by the top one, or by the path.",
     ),
-    "label_column": (str, "The CSV's column of labels, by name or number."),
-    "file_column": (str, "The CSV's column of file names, by name or number."),
+    "label_column": (str, "The list's column of labels, by name or number."),
+    "file_column": (str, "The list's column of file names, by name or number."),
+    "exact_labels": Annotated[
+        bool | None,
+        Option(
+            "--exact-labels",
+            help="Take every label as a class, just as it is written.",
+            rich_help_panel=panels.READING,
+        ),
+    ],
     "label": (str, "Give every image this class. The input may then be a single photo."),
     "skip_unreadable": Annotated[
         bool | None,
@@ -51,7 +59,7 @@ _READING = {
     ],
 }
 IMAGES = ("bit_depth", "include", "exclude")
-DATASETS = (*IMAGES, "label_from", "label_column", "file_column")
+DATASETS = (*IMAGES, "label_from", "label_column", "file_column", "exact_labels")
 _DEVICE = {
     "backend": options.Backend,
     "compile": options.Compile,

@@ -10,9 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from onesdaug.classifier import Classifier
+from onesdaug.errors import InputError
 from onesdaug.evaluation.fixed_set import Outcome, SetFigures, figures_of
 from onesdaug.fewshot.head_fit import HeadFit
-from onesdaug.inputs.datasets import Dataset, plain_name
+from onesdaug.inputs.datasets import Dataset
+from onesdaug.inputs.labels import plain_name
 from onesdaug.inputs.reader import Stream
 
 
@@ -57,6 +59,8 @@ def evaluate_classes(
         wrong = result.best_label != truth if truth in enrolled else judged and not result.unknown
         if on_mistake and wrong and image.prepared.for_encoder is not None:
             on_mistake(outcomes[-1], image.prepared.for_encoder)
+    if not outcomes:
+        raise InputError(f"None of the images in {data.origin} can be read. Give others.")
     score, limit = "novelty", predictor.fit.novelty_limit if judged else None
     if not isinstance(threshold, str):
         score, limit = "distance", threshold

@@ -54,7 +54,7 @@ def export_bundle(
     from onesdaug.export.pipeline import export
 
     return export(
-        recipe,
+        recipe.model_copy(update={"encoder": recipe.encoder.showing_all()}),
         target,
         folder,
         builder=builder,

@@ -1,7 +1,7 @@
 """Bringing pixels of more than 8 bits down to 8.
 
 A camera with a 10-, 12- or 14-bit sensor often stores its values unscaled in 16 bits, and the file
-does not say so. Only the user knows, and tells us with a bit depth.
+does not say so. The depth comes from the user, or from a whole set of such images.
 """
 
 from __future__ import annotations
@@ -15,26 +15,15 @@ import numpy as np
 from PIL import ExifTags, Image
 from PIL.ImageFile import ImageFile as StoredImage
 
-from onesdaug.errors import for_caller, option
+from onesdaug.errors import option
 
-UNCERTAIN = "onesdaug: uncertain range"
-"""The key in an image's `info` that marks pixels which fill little of their 16 bits."""
 _LEAST_CERTAIN = 1 << 14
 _DEEP_COLOUR = re.compile(r"(\w+);16([BLN])")
 _Tag = ExifTags.Base
 
 
-def range_warning(name: object) -> str:
-    """Return the warning for an image whose `info` has `UNCERTAIN`."""
-    return (
-        f"{for_caller(str(name), 'An image')} has pixels of 16 bits or more, and none is over a "
-        "quarter of the 16-bit range, so it is read as dark. If its camera fills fewer bits, say "
-        f"how many, as in {option('bit_depth', 12)}. If it really is dark, give 16."
-    )
-
-
 def from_integers(values: np.ndarray, bit_depth: int | None) -> Image.Image:
-    """Scale an array of grey, RGB or RGBA integers to an 8-bit image. The default depth is 16."""
+    """Scale grey, RGB or RGBA integers to an 8-bit image. With no depth, they must fill 16."""
     has_alpha = values.ndim == 3 and values.shape[2] == 4
     colours, depth = values[..., :3] if has_alpha else values, int(bit_depth or 16)
     if colours.min() < 0:
@@ -44,13 +33,15 @@ def from_integers(values: np.ndarray, bit_depth: int | None) -> Image.Image:
             f"its pixels reach {largest:,}, which is more than {depth} bits hold. If they have "
             f"{largest.bit_length()} or more, say so with {option('bit_depth')}"
         )
+    if bit_depth is None and 0 < largest < _LEAST_CERTAIN:
+        raise ValueError(
+            f"it has 16-bit pixels that reach only {largest:,}, so it is dark or its camera "
+            f"fills fewer bits. Say how many, as in {option('bit_depth', 12)}, or 16 if it is dark"
+        )
     scaled = (values >> (depth - 8)).astype(np.uint8)
     if has_alpha and int(values[..., 3].max()) >> depth:  # Opaque is 65,535 at any depth.
         scaled[..., 3] = values[..., 3] >> 8
-    image = Image.fromarray(np.ascontiguousarray(scaled))
-    if bit_depth is None and largest < _LEAST_CERTAIN:
-        image.info[UNCERTAIN] = True
-    return image
+    return Image.fromarray(np.ascontiguousarray(scaled))
 
 
 def stated_depth(image: Image.Image) -> int | None:
@@ -83,20 +74,21 @@ def from_deep_colour(reopen: Callable[[], StoredImage], bit_depth: int | None) -
     """Decode 16-bit colour, with the metadata of its file.
 
     Pillow keeps only the high byte of each value. Told that the bytes are in the other order, it
-    gives the low one, so a file with a lower bit depth is decoded twice.
+    gives the low one, so a file with a lower bit depth is decoded again.
     """
     high = reopen()
     high.tile = _colour_tiles(high)
-    if bit_depth not in (None, 16):
-        low = reopen()
-        low.tile = [_swapped(tile, low) for tile in _colour_tiles(low)]
-        scaled = from_integers(np.asarray(high).astype(np.uint16) << 8 | np.asarray(low), bit_depth)
-        high.paste(scaled)
-        return high
     high.load()
-    if bit_depth is None and np.max(high.getextrema()[:3]) < _LEAST_CERTAIN >> 8:
-        high.info[UNCERTAIN] = True
+    if bit_depth != 16 and (bit_depth or np.max(high.getextrema()[:3]) < _LEAST_CERTAIN >> 8):
+        high.paste(from_integers(deep_colour_values(reopen), bit_depth))
     return high
+
+
+def deep_colour_values(reopen: Callable[[], StoredImage]) -> np.ndarray:
+    """Return all 16 bits of a colour image's values."""
+    high, low = reopen(), reopen()
+    high.tile, low.tile = _colour_tiles(high), [_swapped(tile, low) for tile in _colour_tiles(low)]
+    return np.asarray(high).astype(np.uint16) << 8 | np.asarray(low)
 
 
 def _colour_tiles(stored: StoredImage) -> list[Any]:

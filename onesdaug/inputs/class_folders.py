@@ -9,14 +9,17 @@ from pathlib import Path
 
 from onesdaug.errors import InputError
 from onesdaug.inputs.folders import images_in, is_image, tree
+from onesdaug.inputs.labels import Classes
+from onesdaug.inputs.masks import masks_among
 from onesdaug.inputs.passed_over import PassedOver
 from onesdaug.inputs.reader import Reader
 from onesdaug.text import class_name
 
-Classes = dict[str, list[Path]]
 _Place = tuple[str, ...]
 """A folder, as the names that lead to it from the dataset's own."""
 _WRAPPERS = ("image", "images", "img", "imgs", "jpegimages", "photos", "pictures", "data")
+_MASKS = ("mask", "masks", "labels", "annotations", "segmentationclass")
+_LISTS = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".labels")
 _SPLIT = re.compile(
     r"(?<![a-z])(train(?:ing)?|test(?:ing)?|val(?:id(?:ation)?)?)(?:set)?(?![a-z])", re.IGNORECASE
 )
@@ -58,10 +61,11 @@ def read_class_folders(root: Path, reader: Reader, passed: PassedOver) -> Classe
     # A lone `images` folder is no class: its labels are in a list beside it.
     flat = len(held) == 1 and not reader.label_from and "/".join(*held).lower() in _WRAPPERS
     if flat or not held:
+        lists = f" Its labels may be in {passed.lists[0]}: give that." if passed.lists else ""
         raise InputError(
             f"{root} has no subfolders of classes with images{reader.among}. Put each class's "
             "images in a folder of its own, or give a CSV file with the columns "
-            "filename,label. For `enroll`, --label gives them all one class."
+            f"filename,label. For `enroll`, --label gives them all one class.{lists}"
         )
     places = _unwrapped(list(held))
     if not reader.label_from:
@@ -92,11 +96,17 @@ def _holders(root: Path, reader: Reader, passed: PassedOver) -> dict[_Place, lis
                 images.append(file)
             else:
                 passed.add("files that are not images", file)
+                if file.suffix.lower() in _LISTS and not reader.excludes(file.relative_to(root)):
+                    passed.lists.append(file)
+        taken = {image: reader.takes("/".join((*place, image.name))) for image in images}
+        masks = masks_among([image for image in images if taken[image]])
         for image in images:
-            if reader.takes("/".join((*place, image.name))):
-                held[place].append(image)
-            else:
+            if not taken[image]:
                 passed.add("images left out by --include or --exclude", image)
+            elif image in masks:
+                passed.add("masks of the photos beside them", image)
+            else:
+                held[place].append(image)
         reached.update(_lineage(place) if images else ())
     for place in seen:
         if not place or place in reached or place[:-1] not in reached:
@@ -152,6 +162,12 @@ def _unwrapped(places: list[_Place]) -> list[_Place]:
 
 def _refuse_ambiguous(root: Path, places: list[_Place]) -> None:
     """Refuse two folders that would give one class, and a class inside another."""
+    names = {place[-1].lower(): place[-1] for place in places}
+    if names.keys() & _WRAPPERS and (masks := names.keys() & _MASKS):
+        raise InputError(
+            f"{root} holds images and their {min(masks)}, and not classes. Add --exclude "
+            f"{names[min(masks)]}. If they are classes, give --label-from folder."
+        )
     first: dict[str, _Place] = {}
     everyone = set(places)
     for place in places:

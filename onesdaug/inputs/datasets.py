@@ -1,11 +1,11 @@
-"""Reading a labelled set of images: a folder per class, or a CSV of file names and labels."""
+"""Reading a labelled set of images: a folder per class, or a list of file names and labels."""
 
 from __future__ import annotations
 
 import logging
+import os
 import re
-import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,16 +13,18 @@ from pathlib import Path
 import numpy as np
 
 from onesdaug.errors import InputError
-from onesdaug.inputs.class_folders import Classes, read_class_folders
-from onesdaug.inputs.csv_files import read_csv
+from onesdaug.inputs.class_folders import read_class_folders
 from onesdaug.inputs.folders import images_under, is_image
+from onesdaug.inputs.labels import Classes, is_no_label, merge_spellings, plain_name
+from onesdaug.inputs.lists import read_labelled_list
 from onesdaug.inputs.passed_over import PassedOver
 from onesdaug.inputs.reader import DEFAULT_READER, Reader, Source
 from onesdaug.text import class_name
 
 log = logging.getLogger(__name__)
-_MASK_ENDING = re.compile(r"[-_. ](mask|seg|segmentation|gt)$", re.IGNORECASE)
-_SPELLING = re.compile(r"[\s\0_-]+(?!\d)|^0+(?=\d)|\.0*$")
+_LABEL_FILE = re.compile(r"metadata\.(csv|jsonl)|info\.labels|_?(annotations|classes)\.coco")
+"""The names that tools give their label files, which count even in a form that is not read."""
+_MOST_LISTS = 20
 _SHOWN_CLASSES = 5
 
 
@@ -64,28 +66,40 @@ def load_dataset(
 ) -> Dataset:
     """List the images of a folder per class or of a CSV file, and say what was understood.
 
-    `images` is the folder of a CSV's files, where it is not in one of the usual places. No image is
-    decoded.
+    `images` is the folder of a CSV's files, where it is not in one of the usual places. The only
+    images that are decoded are those that may be masks, or that have an unknown bit depth.
     """
     _check_options(path, images, reader)
     passed = PassedOver()
     if path.is_dir():
         classes = read_class_folders(path, reader, passed)
         source = "their folders" if reader.label is None else "--label"
+        if not (reader.label or reader.label_from):
+            _refuse_own_labels(path, classes, passed.lists)
     elif reader.label is not None:
         classes, source = {class_name(reader.label): [path]}, "--label"
     else:
-        classes, source = read_csv(path, images, reader, passed)
+        classes, source = read_labelled_list(path, images, reader, passed)
+    unlabelled, notes = classes.pop("", []), list[str]()
+    if not (reader.exact_labels or reader.label):
+        unlabelled += [p for name in list(classes) if is_no_label(name) for p in classes.pop(name)]
+        classes, notes = merge_spellings(classes, path)
+    if unlabelled:
+        notes.append(
+            f"Images with no label are left out: {len(unlabelled):,}, such as {unlabelled[0]}. "
+            "--unlabelled can use them."
+        )
     by_name = {
         name: sorted(classes[name], key=lambda file: (file.name, str(file)))
         for name in sorted(classes)
     }
-    dataset = Dataset(path, by_name, reader)
-    if not dataset.paths:
+    paths = [file for files in by_name.values() for file in files]
+    if not paths:
+        if unlabelled:
+            raise InputError(f"There are no labelled images in {path}. Give some of them a label.")
         raise InputError(f"There are no images in {path}{reader.among}. Give another folder.")
-    log.info("\n".join([_summary(dataset, source), *passed.sentences()]))
-    for doubt in _doubts(dataset):
-        log.warning(doubt)
+    dataset = Dataset(path, by_name, reader.with_depth_of(paths))
+    log.info("\n".join([_summary(dataset, source), *notes, *passed.sentences()]))
     return dataset
 
 
@@ -127,45 +141,36 @@ def _summary(dataset: Dataset, source: str) -> str:
     )
 
 
-def _doubts(dataset: Dataset) -> Iterator[str]:
-    """Yield a warning for classes that may be one, and for files that may be masks or copies."""
-    spellings: dict[str, str] = {}
-    twins = [
-        f"{first!r} and {name!r}"
-        for name in dataset.classes
-        if (first := spellings.setdefault(plain_name(name), name)) != name
-    ]
-    if twins:
-        yield (
-            "These are kept as separate classes, though their names differ only in spelling: "
-            f"{', '.join(twins[:_SHOWN_CLASSES])}. If they are one class, spell them alike."
-        )
-    stems: dict[str, Path] = {}
-    pairs = [
-        (other, path)
-        for path in dataset.paths
-        if (other := stems.setdefault(_stem(path), path)) is not path
-    ]
-    if pairs:
-        yield (
-            f"Some files share a stem, such as {pairs[0][0]} and {pairs[0][1].name} "
-            f"({len(pairs):,} in all), and each is read as a photo. If they are masks or copies, "
-            "leave them out, as with --exclude '*.png'."
-        )
-
-
-def plain_name(name: str) -> str:
-    """Return a class's name without its case, its spacing or a number's padding."""
-    return _SPELLING.sub("", unicodedata.normalize("NFKC", name).casefold())
-
-
-def _stem(path: Path) -> str:
-    return _MASK_ENDING.sub("", str(path).removesuffix(path.suffix))
+def _refuse_own_labels(root: Path, classes: Classes, lists: list[Path]) -> None:
+    """Refuse a folder that holds a list which sorts its images in another way than its folders."""
+    folders = {os.path.abspath(path): name for name, paths in classes.items() for path in paths}
+    for file in sorted(lists, key=lambda one: not _LABEL_FILE.match(one.name))[:_MOST_LISTS]:
+        try:
+            listed, _ = read_labelled_list(file, None, Reader(exact_labels=True), PassedOver())
+        except InputError:
+            agrees = not _LABEL_FILE.match(file.name)
+        else:
+            pairs = {
+                (plain_name(label), folders[place])
+                for label, paths in listed.items()
+                for place in map(os.path.abspath, paths)
+                if place in folders and not is_no_label(label)
+            }
+            agrees = len(pairs) == len(dict(pairs)) == len({folder for _, folder in pairs})
+        if not agrees:
+            raise InputError(
+                f"{root} holds its own labels in {file}, so its folders may not be its classes. "
+                "Give that file in the place of the folder, or add --label-from folder."
+            )
 
 
 def unlabelled_images(path: Path, reader: Reader) -> Iterable[Path]:
-    """Return the images of a folder tree, or of a dataset's CSV, whose labels are ignored."""
+    """Return the images of a folder tree, or of a list: its rows with no label, if it has any."""
     reader = reader.without_labels()
     if path.is_file() and not is_image(path):
-        return load_dataset(path, None, reader).paths
+        classes, _ = read_labelled_list(
+            path, None, replace(reader, exact_labels=True), PassedOver()
+        )
+        blank = [name for name in classes if is_no_label(name)]
+        return [file for name in sorted(blank or classes) for file in sorted(classes[name])]
     return images_under([path], reader)

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import io
 import os
-import struct
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,13 +13,14 @@ from typing import IO, Any
 
 import numpy as np
 import xxhash
-from PIL import Image, ImageCms, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 from PIL.ImageFile import ImageFile as StoredImage
 
 from onesdaug import limits
-from onesdaug.errors import InputError, InputWarning
+from onesdaug.errors import InputError
 from onesdaug.files import open_limited
 from onesdaug.inputs import bit_depth as deep
+from onesdaug.inputs.colours import check_colour_space, in_srgb
 from onesdaug.inputs.opening import load_pixels, open_image, turn_to_upright
 
 Encoded = bytes | bytearray | memoryview
@@ -72,7 +71,7 @@ def decode(file: IO[bytes], name: object, bit_depth: int | None = None) -> Image
 
     The content decides the format. An animation or a multi-page file gives its first picture.
     `bit_depth` says how many bits of a 16- or 32-bit image are used. Without it, pixels that use
-    few give an `InputWarning`.
+    few are refused.
     """
     with _explained(name):
         stored = open_image(file, name)
@@ -81,8 +80,7 @@ def decode(file: IO[bytes], name: object, bit_depth: int | None = None) -> Image
             loaded = deep.from_deep_colour(partial(open_image, file, name), bit_depth)
         else:
             loaded = load_pixels(stored, file)
-        image = _finished(loaded, factor, bit_depth)
-    return _warned(image, name)
+        return _finished(loaded, factor, bit_depth)
 
 
 def decoded_pixels(file: IO[bytes], name: object) -> int:
@@ -113,8 +111,7 @@ def as_image(source: ImageLike, bit_depth: int | None = None) -> Image.Image:
             raise ValueError("it has no pixels")
         bit_depth = deep.stated_depth(image) or bit_depth
         image.load()
-        image = _finished(image, _reduction(image), bit_depth)
-    return _warned(image, name)
+        return _finished(image, _reduction(image), bit_depth)
 
 
 def is_file_content(source: object) -> bool:
@@ -148,10 +145,31 @@ def _in_memory(source: Any) -> io.BytesIO:
     return data
 
 
-def uncertain_range(image: Image.Image) -> str | None:
-    """Return the warning that decoding gave about the range of this image's pixels, if any."""
-    warning: str | None = image.info.get(deep.UNCERTAIN)
-    return warning
+def largest_deep_value(source: ImageLike) -> int:
+    """Return the brightest value of a 16-bit image that does not state its depth, and else 0."""
+    with _explained(file_name(source) or "that was passed"), ExitStack() as stack:
+        image: Any = source
+        file = (
+            source.fp if isinstance(source, StoredImage) and deep.is_deep_colour(source) else None
+        )
+        if isinstance(source, str | os.PathLike):
+            file = stack.enter_context(open_limited(Path(source), limits.IMAGE_BYTES))
+        elif is_file_content(source):
+            file = _in_memory(source)
+        if file:
+            image = open_image(file, "")
+        if isinstance(image, Image.Image) and deep.stated_depth(image):
+            return 0
+        if file and deep.is_deep_colour(image):
+            image = deep.deep_colour_values(partial(open_image, file, ""))
+        elif isinstance(image, Image.Image) and not image.mode.startswith("I"):
+            return 0
+        values = np.asarray(image)
+        if values.dtype.kind not in "iu" or values.itemsize == 1:
+            return 0
+        if not (isinstance(image, Image.Image) or values.dtype.name == "uint16"):
+            return 0
+        return int((values[..., :3] if values.ndim == 3 else values).max())
 
 
 @contextmanager
@@ -209,44 +227,17 @@ def _draft(stored: StoredImage) -> int:
 def _finished(image: Image.Image, factor: int, bit_depth: int | None) -> Image.Image:
     """Return a loaded image as a new one: upright, in 8-bit sRGB, on white and reduced."""
     profile, turn = image.info.get("icc_profile"), turn_to_upright(image)
+    check_colour_space(image)
     if image.mode == "F":
         raise ValueError("its pixels are floating-point numbers of unknown range")
     if image.mode.startswith("I"):
         image = deep.from_deep_grey(image, bit_depth)
-    uncertain = deep.UNCERTAIN in image.info
     alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
-    image = _in_srgb(image, profile)
+    image = in_srgb(image, profile)
     if alpha:
         image = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
     if turn is not None:
         image = image.transpose(turn)
     image = image.reduce(factor) if factor > 1 else image.copy()
-    # The rest is dropped, or the orientation and the profile might be applied again.
-    image.info = {deep.UNCERTAIN: True} if uncertain else {}
+    image.info = {}  # Or the orientation and the profile might be applied again.
     return image
-
-
-def _warned(image: Image.Image, name: object) -> Image.Image:
-    if deep.UNCERTAIN in image.info:
-        image.info[deep.UNCERTAIN] = warning = deep.range_warning(name)
-        warnings.warn(warning, InputWarning, stacklevel=2)
-    return image
-
-
-def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    """Convert an image to sRGB by its ICC profile.
-
-    As in a browser, a profile that is damaged or is for other channels is ignored.
-    """
-    if image.mode not in ("RGB", "CMYK", "LAB"):
-        image = image.convert("L" if image.mode in ("1", "L", "LA") else "RGBA")
-        image.info.pop("transparency", None)
-        image = image.convert("RGB") if image.mode == "RGBA" else image
-    try:
-        stored = ImageCms.ImageCmsProfile(io.BytesIO(profile)) if profile else None
-        if stored and "sRGB" not in ImageCms.getProfileDescription(stored):
-            target = ImageCms.createProfile("sRGB")
-            image = ImageCms.profileToProfile(image, stored, target, outputMode="RGB") or image
-    except (OSError, TypeError, ValueError, struct.error, ImageCms.PyCMSError):
-        pass
-    return image if image.mode == "RGB" else image.convert("RGB")

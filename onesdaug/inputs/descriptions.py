@@ -7,7 +7,7 @@ from pathlib import Path
 
 from onesdaug import limits
 from onesdaug.errors import InputError
-from onesdaug.inputs.csv_rows import LABEL_HEADINGS, rows_of
+from onesdaug.inputs.list_rows import LABEL_HEADINGS, rows_of
 from onesdaug.text import class_name, read_text
 
 _CLASS_HEADINGS = {*LABEL_HEADINGS, "name"}

@@ -110,14 +110,14 @@ def load_episode(
     """Read an episode file, and decode each image so that a bad one is named before models load."""
     episode = list_episode(path, reader, needs_queries=needs_queries)
     paths = dict.fromkeys(one.path for one in episode.support + episode.queries)
-    reader.check(paths)
+    episode.reader.check(paths)
     return episode
 
 
 def list_episode(
     path: Path, reader: Reader = DEFAULT_READER, *, needs_queries: bool = True
 ) -> Episode:
-    """Read an episode file and find its images, without opening them."""
+    """Read an episode file and find its images. The supports settle any bit depth."""
     parsed, finder = _parse(path), _Finder(path, reader)
     entries = list(_support(parsed, path))
     classes = dict.fromkeys(label for _, _, label in entries)
@@ -136,7 +136,9 @@ def list_episode(
                 "leave it out."
             )
         queries += finder.examples(f"query.{index}", query.image, query.label)
-    return Episode(list(classes), support, queries, reader)
+    return Episode(
+        list(classes), support, queries, reader.with_depth_of(one.path for one in support)
+    )
 
 
 def of_dataset(dataset: Dataset) -> Episode:

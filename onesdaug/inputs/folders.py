@@ -15,7 +15,11 @@ from onesdaug.inputs.skipping import SkippedFiles
 SUFFIXES = frozenset(
     ".avif .bmp .gif .heic .heif .jfif .jpe .jpeg .jpg .pgm .png .ppm .tif .tiff .webp".split()
 )
-_SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
+_SYSTEM_FOLDERS = {
+    *"__MACOSX __pycache__ lost+found $RECYCLE.BIN $Recycle.Bin RECYCLER".split(),
+    *"@eaDir @tmp #recycle #snapshot @Recycle @Recently-Snapshot @__thumb".split(),  # Of a NAS.
+    *("System Volume Information", "Network Trash Folder", "Temporary Items"),
+}
 # The first bytes of image files. TIFF's are left out because raw camera files share them, and
 # BMP's because a text file can begin with them.
 _SIGNATURE = re.compile(

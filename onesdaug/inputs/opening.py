@@ -16,11 +16,13 @@ from typing_extensions import override
 
 from onesdaug import limits
 from onesdaug.errors import InputError
+from onesdaug.inputs.colours import CODES, colour_codes
 from onesdaug.installation import install_command
 
 # The formats that `Image.open` may try. Pillow reads many more, some by starting other programs.
 _FORMATS = ("PNG", "WEBP", "BMP", "GIF", "AVIF", "PPM", "HEIF")
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftypmif1", b"ftypmsf1")
+_RAW = (b"FUJIFILM", b"IIRO", b"IIRS", b"MMOR", b"IIU\0")
 _PNG, _END_OF_JPEG = b"\x89PNG\r\n\x1a\n", b"\xff\xd9"
 _Tag, _Turn = ExifTags.Base, Image.Transpose
 _UPRIGHT = {
@@ -46,12 +48,19 @@ def open_image(file: IO[bytes], name: object) -> StoredImage:
         stored = _open_avif(file)
     elif start.startswith(tuple(TiffImagePlugin.PREFIXES)):
         stored = _open_tiff(file)
+    elif start.startswith(_RAW) or start[4:] == b"ftypcrx ":
+        raise ValueError("it is a camera's raw file. Export it as JPEG")
     elif start[4:] in _HEIC_BRANDS and "HEIF" not in _formats():
         raise InputError(f"{name} is HEIC. Convert it to JPEG, or run: {install_command('heic')}")
     else:
         stored = Image.open(
             _without_bad_chunks(file) if start.startswith(_PNG) else file, formats=_formats()
         )
+    if stored.format in ("AVIF", "PNG"):
+        place = file.tell()
+        file.seek(0)
+        stored.info[CODES] = colour_codes(file.read(4096))
+        file.seek(place)
     most = limits.JPEG_PIXELS if stored.format == "JPEG" else limits.PIXELS
     if stored.width * stored.height > most:
         raise ValueError(f"it is {stored.width} x {stored.height}, over {most:,} pixels")
@@ -147,6 +156,11 @@ def _open_tiff(file: IO[bytes]) -> StoredImage:
     tags = TiffImagePlugin.ImageFileDirectory_v2(header if 43 in header[2:4] else header[:8])
     file.seek(tags.next)
     tags.load(file)
+    if _Tag.DNGVersion in tags or header[8:10] == b"CR" or tags.get(_Tag.NewSubfileType, 0) & 1:
+        raise ValueError(
+            "it is a camera's raw file, or another TIFF whose first picture is only a preview. "
+            "Export it as JPEG"
+        )
     bands = tags.get(_Tag.SamplesPerPixel, 1)
     layout = f"it is a TIFF with {bands} band{'s' * (bands != 1)}"
     if bands > 2 and tags.get(_Tag.PhotometricInterpretation, 0) in (0, 1):

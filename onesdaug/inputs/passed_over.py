@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
+from pathlib import Path
 
 
 class PassedOver:
     """The number of each kind of thing that was not read, with the first of each."""
 
     def __init__(self) -> None:
+        self.lists: list[Path] = []
+        """The files among them that may be lists of labels."""
         self._counts: Counter[str] = Counter()
         self._first: dict[str, object] = {}
 

@@ -15,6 +15,7 @@ from PIL import Image
 from onesdaug import progress
 from onesdaug.errors import InputError, option
 from onesdaug.inputs.decoding import ImageFile, ImageLike, as_image
+from onesdaug.inputs.depth_of_set import depth_of
 from onesdaug.inputs.read_ahead import read_ahead
 from onesdaug.inputs.skipping import SkippedFiles
 
@@ -55,6 +56,7 @@ class Reader:
     label_from: LabelFrom | None = None
     label_column: str | None = None
     file_column: str | None = None
+    exact_labels: bool = False
     checks_first: bool = field(default=False, compare=False)
     """Whether its sources are files, all of which are decoded before the first is used."""
     skipped: SkippedFiles | None = field(default=None, compare=False)
@@ -70,6 +72,10 @@ class Reader:
     def load(self, image: ImageLike) -> Image.Image:
         """Decode one image as upright sRGB, or raise `InputError` with the reason."""
         return as_image(image, self.bit_depth)
+
+    def with_depth_of(self, images: Iterable[ImageLike]) -> Reader:
+        """Return a copy with the bit depth that these images settle, unless it has one."""
+        return self if self.bit_depth else replace(self, bit_depth=depth_of(images))
 
     def file(self, path: Path) -> ImageFile:
         """Return a file with its digest, by which its features are cached."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -14,6 +14,7 @@ from torch import nn
 from onesdaug.bundle.manifest import Preprocessing
 from onesdaug.models.blueprints import Blueprint
 from onesdaug.models.checkpoints import load_tensors, save_tensors
+from onesdaug.portable import located, portable
 from onesdaug.schema import Schema, refuse_newer, validate
 
 if TYPE_CHECKING:
@@ -51,6 +52,13 @@ class AdaptedMetadata(Schema):
     """The class names of each head, by the head's name."""
     teacher: TeacherRecord | None = None
 
+    def placed(self, change: Callable[[str], str]) -> AdaptedMetadata:
+        """Return a copy with `change` applied to the path of the teacher's text tower."""
+        if not (self.teacher and self.teacher.text_model):
+            return self
+        teacher = self.teacher.model_copy(update={"text_model": change(self.teacher.text_model)})
+        return self.model_copy(update={"teacher": teacher})
+
 
 @dataclass(frozen=True)
 class AdaptedEncoder:
@@ -84,7 +92,9 @@ class AdaptedEncoder:
         """Write the encoder, heads and metadata to one file, which `load_adapted` reads."""
         weights = {name: v.cpu().contiguous() for name, v in self.network.state_dict().items()}
         heads = {name: torch.from_numpy(array) for name, array in self.heads.items()}
-        about = self.about.model_dump(mode="json")
+        about = self.about.placed(lambda model: portable(model, path.parent)).model_dump(
+            mode="json"
+        )
         save_tensors({_ABOUT: about, "weights": weights, "heads": heads}, path)
 
 
@@ -98,7 +108,8 @@ def _about(saved: object, path: Path) -> AdaptedMetadata | None:
     if not (isinstance(saved, Mapping) and _ABOUT in saved):
         return None
     refuse_newer(path, saved[_ABOUT], FORMAT_VERSION)
-    return validate(AdaptedMetadata, saved[_ABOUT], f"{path} is damaged; copy it again")
+    about = validate(AdaptedMetadata, saved[_ABOUT], f"{path} is damaged; copy it again")
+    return about.placed(lambda model: located(model, path.parent))
 
 
 def load_adapted(path: Path) -> AdaptedEncoder | None:

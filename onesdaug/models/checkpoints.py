@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from onesdaug.bundle.manifest import Preprocessing
 from onesdaug.errors import InputError
-from onesdaug.files import staged
+from onesdaug.files import clear_abandoned, staged
 from onesdaug.models.fewshot import NETWORKS, Arch, ConvNet, ResNet12, SetAttention
 from onesdaug.schema import Schema, refuse_newer, validate
 
@@ -91,6 +91,7 @@ def feat_usage(arch: Arch, temperature: float, side: int = 84) -> Usage:
 def save_tensors(contents: object, path: Path) -> None:
     """Write `contents` with `torch.save`, replacing the file atomically."""
     # Write through a Python file object, so that a full disk is an OSError that says so.
+    clear_abandoned(path)
     with staged(path) as scratch, scratch.open("wb") as file:
         torch.save(contents, file)
 

@@ -14,7 +14,7 @@ from onesdaug.bundle import Bundle
 from onesdaug.bundle.settings import Settings
 from onesdaug.classifier import Classifier
 from onesdaug.errors import InputError
-from onesdaug.files import write_atomically
+from onesdaug.files import clear_abandoned, write_atomically
 from onesdaug.inputs.decoding import load_image
 from onesdaug.inputs.folders import images_under
 from onesdaug.inputs.reader import Reader
@@ -43,6 +43,8 @@ def pack_classifier(
     progress.update("joining the encoder and the head")
     packed = build_model(classifier, fixed_size=fixed_size)
     check = check_model(packed, classifier, _check_images(paths, classifier.reader))
+    clear_abandoned(out)
+    clear_abandoned(classes_path(out))
     write_atomically(out, packed.to_bytes())
     write_atomically(classes_path(out), json.dumps(classifier.classes, indent=2) + "\n")
     return check

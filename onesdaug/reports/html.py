@@ -10,7 +10,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
-from onesdaug.files import write_atomically
+from onesdaug.files import clear_abandoned, write_atomically
 from onesdaug.inputs.reader import Reader
 
 _THUMBNAIL_SIDE = 256
@@ -48,4 +48,5 @@ def write_page(path: Path, template: str, reader: Reader, **values: object) -> N
     page = _TEMPLATES.get_template(template).render(
         values, thumbnail=lambda file: Thumbnail.of(reader.load(file))
     )
+    clear_abandoned(path)
     write_atomically(path, page.encode(errors="backslashreplace"))

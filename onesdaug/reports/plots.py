@@ -13,7 +13,7 @@ from onesdaug.bench.latency import Latency
 from onesdaug.evaluation.accuracy import Accuracy, AccuracyRow
 from onesdaug.evaluation.tuning import Candidate, Tuning, frontier
 from onesdaug.evaluation.variants import Layout
-from onesdaug.files import staged
+from onesdaug.files import clear_abandoned, staged
 from onesdaug.reports import bench_page, encoder_page, eval_page
 
 
@@ -146,5 +146,6 @@ def _bars(axes: Axes, figures: dict[str, tuple[float, float]], label: str) -> No
 
 def save(figure: Figure, path: Path) -> None:
     """Write a figure atomically, in the format that the path's extension names."""
+    clear_abandoned(path)
     with staged(path) as scratch:
         figure.savefig(scratch, format=path.suffix[1:].lower(), dpi=120)

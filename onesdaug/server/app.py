@@ -55,13 +55,13 @@ def create_app(service: Service, rules: RequestRules) -> FastAPI:
         uploads, place = uploads_of(request), place_of(request.scope)
         return await MeasuredUploads.of(service.decoding, uploads, rules, place)
 
-    async def listed(classifier: Classifier, short: bool, notes: dict[str, list[str]]) -> Response:
+    async def listed(classifier: Classifier, short: bool) -> Response:
         def listing() -> bytes:  # It can be megabytes long, so it is not validated again.
             own = dict.fromkeys(classifier.head.own_classes, ())
-            return to_json({"classes": own | classifier.enrolment.listing()} | notes)
+            return to_json({"classes": own | classifier.enrolment.listing()})
 
         if short:
-            return JSONResponse({"counts": class_counts(classifier)} | notes)
+            return JSONResponse({"counts": class_counts(classifier)})
         return Response(await asyncio.to_thread(listing), media_type="application/json")
 
     @app.post(
@@ -85,12 +85,12 @@ def create_app(service: Service, rules: RequestRules) -> FastAPI:
         async for group in images.in_groups(service.batch_size, lambda one: classifier.read([one])):
             found += await asyncio.wrap_future(service.classify(images.by_count, classifier, group))
         fit, answers = classifier.predictor.fit.model_dump(), [one.document(top) for one in found]
-        return service.about | {"fit": fit, "predictions": answers} | images.notes
+        return service.about | {"fit": fit, "predictions": answers}
 
     @app.get("/classes", response_model=Classes | ClassCounts, dependencies=token)
     async def list_classes(short: _Short = False) -> Response:
         """Each enrolled class, with its examples."""
-        return await listed(service.classifier, short, {})
+        return await listed(service.classifier, short)
 
     async def enrol(request: Request, label: str, short: _Short = False) -> Response:
         """Add examples to a class, which may be new. They are on disk before the reply."""
@@ -108,7 +108,7 @@ def create_app(service: Service, rules: RequestRules) -> FastAPI:
             async for group in images.in_groups(service.batch_size, read)
         ]
         changed = service.change(lambda current: current.join(parts))
-        return await listed(await asyncio.wrap_future(changed), short, images.notes)
+        return await listed(await asyncio.wrap_future(changed), short)
 
     async def remove(
         label: str,
@@ -120,7 +120,7 @@ def create_app(service: Service, rules: RequestRules) -> FastAPI:
         """Remove a class, or some of its examples."""
         label = _class_of(label, service.classifier.enrolment)
         changed = service.change(lambda current: current.remove(label, example or ()))
-        return await listed(await asyncio.wrap_future(changed), short, {})
+        return await listed(await asyncio.wrap_future(changed), short)
 
     if not rules.read_only:
         for route, change in ((app.post, enrol), (app.delete, remove)):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
@@ -53,7 +53,6 @@ class MeasuredUploads:
     uploads: Uploads
     costs: list[int]
     rank: Rank
-    _warnings: dict[int, str] = field(default_factory=dict, init=False)
 
     @classmethod
     async def of(
@@ -79,12 +78,6 @@ class MeasuredUploads:
         """The request's rank on the device, where every image costs the same."""
         return Rank(len(self.costs), self.rank.arrival)
 
-    @property
-    def notes(self) -> dict[str, list[str]]:
-        """The `warnings` key of the reply, if decoding has given any."""
-        warnings = [text for _, text in sorted(self._warnings.items())]
-        return {"warnings": warnings} if warnings else {}
-
     async def in_groups(self, size: int, read: _Read) -> AsyncIterator[list[InputImage]]:
         """Decode `size` images at a time, by `read`, and yield each group."""
         for start in range(0, len(self.costs), size):
@@ -104,8 +97,6 @@ class MeasuredUploads:
         for row in rows:
             upload = self.uploads.images[row]
             found += read(Source(self.uploads.open(upload), name=upload.name))
-            if warning := found[-1].warning:
-                self._warnings[row] = warning
         return found
 
 

@@ -1,9 +1,10 @@
 """The OpenAPI document and its page."""
 
+from html import escape
 from typing import Any
 
 from fastapi import FastAPI, Response
-from fastapi.openapi.docs import get_swagger_ui_html
+from fastapi.responses import HTMLResponse
 
 from onesdaug.server.uploads import FIELD, MOST_IMAGES
 
@@ -34,4 +35,27 @@ def add_documentation(app: FastAPI) -> None:
 
     @app.api_route("/docs", methods=["GET", "HEAD"], include_in_schema=False)
     async def page() -> Response:
-        return get_swagger_ui_html(openapi_url="openapi.json", title=app.title)
+        return HTMLResponse(
+            _page(document), headers={"Content-Security-Policy": "default-src 'none'"}
+        )
+
+
+def _page(document: dict[str, Any]) -> str:
+    """Return a page that lists the routes. It has no script, and loads nothing."""
+    parts = [
+        '<!doctype html><html lang="en"><meta charset="utf-8"><title>onesdaug</title>',
+        f"<h1>onesdaug</h1><p>{escape(document['info']['summary'])} Send images as the body, or in "
+        f'the form field <code>{FIELD}</code>. <a href="openapi.json">openapi.json</a> has the '
+        "fields of each reply.</p>",
+    ]
+    for path, methods in document["paths"].items():
+        for method, route in methods.items():
+            options = "".join(
+                f"<li><code>{escape(one['name'])}</code> {escape(one.get('description', ''))}</li>"
+                for one in route.get("parameters", ())
+            )
+            parts.append(
+                f"<h2><code>{method.upper()} {escape(path)}</code></h2>"
+                f"<p>{escape(route.get('description', ''))}</p><ul>{options}</ul>"
+            )
+    return "\n".join(parts)

@@ -8,14 +8,13 @@ import signal
 import socket
 import sys
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 import uvicorn
 from typing_extensions import override
 
-from onesdaug.errors import InputError, InputWarning
+from onesdaug.errors import InputError
 from onesdaug.server.app import create_app
 from onesdaug.server.guard import RequestRules, is_loopback
 from onesdaug.server.service import Service
@@ -62,7 +61,6 @@ def answer(listener: socket.socket, service: Service, rules: RequestRules, patie
         access_log=False,
         timeout_graceful_shutdown=patience,
     )
-    warnings.simplefilter("ignore", InputWarning)  # They go to the client, in its reply.
     # The event loop gives up Python's lock at each system call. While a thread reads headers, it
     # would wait the default 5 ms to have it back, hundreds of times for one request.
     sys.setswitchinterval(0.0005)

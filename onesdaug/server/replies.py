@@ -9,14 +9,7 @@ from onesdaug.fewshot.head_fit import HeadFit
 from onesdaug.fewshot.result import ResultDocument
 
 
-class _Reply(BaseModel):
-    warnings: list[str] = Field(
-        default_factory=list,
-        description="Doubts about how the uploads were read. It is left out if there are none.",
-    )
-
-
-class Classified(_Reply):
+class Classified(BaseModel):
     """The reply of `/classify`: the predictions, and how they were made."""
 
     backend: str
@@ -39,13 +32,13 @@ class Example(BaseModel):
     id: str
 
 
-class Classes(_Reply):
+class Classes(BaseModel):
     """The reply of the `/classes` routes: each class, with its examples."""
 
     classes: dict[str, list[Example]]
 
 
-class ClassCounts(_Reply):
+class ClassCounts(BaseModel):
     """The reply of the `/classes` routes with `short`: each class's number of examples."""
 
     counts: dict[str, int]

@@ -72,8 +72,8 @@ def test_a_value_that_could_not_be_loaded_is_not_saved(bundle, enrolled, tmp_pat
 def test_the_bit_depth_applies_to_examples_queries_and_views(bundle):
     plain = [np.asarray(garment(name).convert("L")) for name in ("coat", "dress")]
     deep = [image.astype(np.uint16) << 4 for image in plain]
-    with pytest.warns(InputWarning, match="bit_depth=12"):
-        Classifier(bundle, views=0).fit(deep, [0, 1])
+    worked_out = Classifier(bundle, views=0).fit(deep, [0, 1])
+    assert worked_out.distance([*plain, *deep]) == pytest.approx([0] * 4, abs=1e-6)
     with warnings.catch_warnings():
         warnings.simplefilter("error", InputWarning)
         classifier = Classifier(bundle, views=0, bit_depth=12).fit(deep, [0, 1])

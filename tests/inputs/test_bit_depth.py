@@ -8,13 +8,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from onesdaug.errors import InputError, InputWarning
+from onesdaug.errors import InputError
 from onesdaug.inputs.decoding import ImageFile, as_image, decode
+from onesdaug.inputs.depth_of_set import depth_of
 from onesdaug.inputs.reader import Reader
 from tests.inputs.test_decoding import GREY, RGB, saved
 from tests.support.pictures import png
-
-pytestmark = pytest.mark.filterwarnings("error::onesdaug.errors.InputWarning")
 
 
 def tiff(values, *, photometric=None, order="<", planar=False, deflate=False, bits=None, data=None):
@@ -68,14 +67,15 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_few_bits_get_a_warning_and_the_bit_depth_restores_the_picture(form):
+def test_few_bits_are_refused_and_the_bit_depth_restores_the_picture(form):
     twin, write = FORMS[form]
     expected = np.asarray(twin.convert("RGB"))
     assert np.array_equal(read(write(widened(twin, 16))), expected)
     for depth in (8, 10, 12, 14):
         data = write(widened(twin, depth))
-        with pytest.warns(InputWarning, match=r"it\.png.*--bit-depth"):
-            assert read(data).max() < 64
+        with pytest.raises(InputError, match=r"it\.png.*--bit-depth"):
+            read(data)
+        assert depth_of([data]) == depth
         assert read(data, 16).max() < 64
         assert np.array_equal(read(data, depth), expected)
         assert np.array_equal(as_image(Image.open(io.BytesIO(data)), depth), expected)
@@ -84,7 +84,7 @@ def test_few_bits_get_a_warning_and_the_bit_depth_restores_the_picture(form):
 
 
 def test_an_array_takes_a_bit_depth_and_8_bit_images_ignore_it():
-    with pytest.warns(InputWarning):
+    with pytest.raises(InputError, match="bit-depth"):
         as_image(widened(RGB, 12))
     assert np.array_equal(as_image(widened(RGB, 12), 12), RGB)
     assert np.array_equal(as_image(widened(RGB, 24, np.int32), 24), RGB)

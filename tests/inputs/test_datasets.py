@@ -86,7 +86,7 @@ def test_a_csv_is_read_as_cub_and_spreadsheets_write_it(tmp_path, content):
         (b"filename,label\n", "lists no images"),
         (b"filename,label\na.jpg,cat\nz.jpg,cat", "line 3: 'z.jpg' is not in .*--images"),
         (b"filename,label\na.jpg,cat\na.jpg,dog", "on lines 2 and 3"),
-        (b"filename,label\na.jpg", "line 2: a row needs"),
+        (b"filename,label\na.jpg", "no labelled images"),
         (b"filename,label\na.jpg,d\xf6g", "UTF-8"),
     ],
 )

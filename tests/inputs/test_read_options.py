@@ -41,14 +41,11 @@ def scores(outcome):
     return [one["scores"] for one in outcome.json()["predictions"]]
 
 
-def test_a_bit_depth_is_asked_for_once_and_then_kept_with_the_classes(cpu_bundle, twins, tmp_path):
+def test_a_bit_depth_is_worked_out_once_and_then_kept_with_the_classes(cpu_bundle, twins, tmp_path):
     (plain, deep), bundle = twins, ("--bundle", cpu_bundle.folder, "--views", 0)
-    warned = run("enroll", deep, "--out", tmp_path / "dark.zip", *bundle).succeeded().err
-    assert warned.count("--bit-depth 12") == 1
-    assert "share a stem" in warned
     run("enroll", plain, "--out", tmp_path / "plain.zip", *bundle).succeeded()
-    quiet = run("enroll", deep, "--out", tmp_path / "deep.zip", *bundle, *DEEP).succeeded().err
-    assert "--bit-depth" not in quiet
+    quiet = run("enroll", deep, "--out", tmp_path / "deep.zip", *bundle, *DEEP[2:]).succeeded().err
+    assert "fill 12 bits" in quiet
     assert "10 images in 5 classes" in quiet
     expected = run("classify", tmp_path / "plain.zip", plain, *bundle, "--json")
     found = run("classify", tmp_path / "deep.zip", deep, *bundle, "--include", "*.png", "--json")

@@ -102,17 +102,19 @@ def test_a_class_that_was_stored_with_a_trailing_slash_can_be_removed_alone(star
     assert list(client.delete("/classes/coat/").json()["classes"]) == GARMENTS
 
 
-@pytest.mark.filterwarnings("ignore::onesdaug.errors.InputWarning")
-def test_the_client_is_warned_of_an_uncertain_range_unless_the_bit_depth_is_known(start):
+def test_an_uncertain_range_is_refused_unless_the_bit_depth_is_known(start):
     grey, files = np.asarray(garment().convert("L")), []
     for name, pixels in (("plain.png", grey), ("deep.png", grey.astype(np.uint16) << 4)):
         Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
         files.append(("images", (name, file.getvalue())))
     client = start(plain=True)
     for path in ("/classify", "/classes/new", "/classes/new?short=true"):
-        (warning,) = client.post(path, files=files).json()["warnings"]
-        assert warning.startswith("deep.png")
-        assert "--bit-depth" in warning
+        refused(client.post(path, files=files), 400, "--bit-depth")
     found = start(plain=True, bit_depth=12).post("/classify", files=files).json()
-    assert "warnings" not in found
     assert found["predictions"][1]["scores"] == pytest.approx(found["predictions"][0]["scores"])
+
+
+def test_the_page_of_routes_runs_and_loads_nothing(start):
+    page = start(plain=True).get("/docs").text
+    assert "POST /classify" in page
+    assert not any(text in page for text in ("<script", "<link", "//"))

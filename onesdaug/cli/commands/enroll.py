@@ -44,7 +44,7 @@ def enroll(
         list[str] | None, Option(metavar="CLASS/FILE", help="Remove one example, by name or id.")
     ] = None,
     replace: Annotated[
-        bool, Option("--replace", help="Make the file hold SUPPORT and nothing else.")
+        bool, Option("--replace", help="Replace the file's examples, and keep its settings.")
     ] = False,
     describe: Annotated[
         list[str] | None, _more("CLASS[=TEXT]", "Words for a class, which then needs no photo.")

@@ -20,7 +20,7 @@ from onesdaug.cli.display import (
 from onesdaug.errors import InputError, option
 from onesdaug.settings import SCORING
 
-_FOR_CLASSES = ("report", "examples", "threshold")
+_FOR_CLASSES = ("report", "examples", "threshold", "skip_unreadable")
 _FOR_EPISODES = (
     *("way", "shot", "queries", "episodes", "grid", "ablations", "gate_curve", "split_gain"),
     *("views_from", "unlabelled", "cache", "ray", "workers", "pool", "adapt", "device", "plot"),
@@ -37,7 +37,7 @@ def _flag(name: str, help: str) -> object:
 
 @groups.settings_options(without=("views", "temperature"))
 @groups.grouped_options("training", adapt_options.OPTIONS, panels.ADAPTATION, "adapt_")
-@groups.read_options(*groups.DATASETS)
+@groups.read_options(*groups.DATASETS, "skip_unreadable")
 @groups.device_options(*groups.CLUSTER)
 def evaluate(
     context: Context,
@@ -141,6 +141,8 @@ def evaluate(
         with open_classifier(classes, bundle, run, changes, threshold, reader) as classifier:
             mistakes = MistakesReport(classifier.enrolment.header, moved)
             tested = evaluate_classes(classifier, data, mistakes.add if report else None)
+        if reader.skipped and (warning := reader.skipped.warning()):
+            tested.warnings.append(warning)
         if report:
             tested.warnings.extend(mistakes.write(report, tested, classifier.bundle))
         if as_json:

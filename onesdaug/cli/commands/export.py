@@ -100,7 +100,7 @@ def export(
     ] = None,
     fit: Annotated[
         Literal["crop", "squash", "pad"] | None,
-        Option(help="How images are made square, for views too.", rich_help_panel=_ENCODER),
+        Option(help="How images are made square. Default: squash.", rich_help_panel=_ENCODER),
     ] = None,
     resize: Annotated[int | None, _encoder("N", "The short side, before the crop.")] = None,
     crop: Annotated[int | None, _encoder("N", "The side of the centre crop.")] = None,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import io
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -13,10 +14,12 @@ from pathlib import Path
 from onesdaug import limits
 from onesdaug.errors import InputError
 from onesdaug.inputs.folders import SUFFIXES
-from onesdaug.text import read_text
+from onesdaug.text import parse_json, read_text
 
 FILE_HEADINGS = ("filename", "file", "file_name", "file name", "image", "path")
 LABEL_HEADINGS = ("label", "class")
+_JSON = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{"\]])')
+_RECORDS = 'Give flat records such as {"file_name": "1.jpg", "label": "coat"}, or a CSV file.'
 _TOP = 20
 """The number of rows at the top in which the header and the first image are sought."""
 Row = tuple[int, list[str]]
@@ -27,7 +30,7 @@ IsFile = Callable[[str, Sequence[str]], bool]
 
 @dataclass(frozen=True)
 class ImageList:
-    """The cells of a CSV, or of a list that is separated by spaces."""
+    """The cells of a CSV, of JSON records, or of a list that is separated by spaces."""
 
     path: Path
     header: list[str]
@@ -43,6 +46,8 @@ def read_list(path: Path, is_file: IsFile) -> ImageList:
     text = read_text(path, "Give a CSV file, or a folder per class.")
     if text.count("\n") > limits.ROWS:
         raise InputError(f"{path} has over {limits.ROWS:,} lines. Split it.")
+    if _JSON.match(text) or path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
+        return _of_records(text, path, is_file)
     tops = {mark: list(islice(rows_of(text[:65536], mark, path), _TOP)) for mark in ",;\t| "}
 
     def score(mark: str, names_image: IsFile) -> int:
@@ -64,6 +69,35 @@ def read_list(path: Path, is_file: IsFile) -> ImageList:
     return ImageList(path, header, rows, columns, mark == " ")
 
 
+def _of_records(text: str, path: Path, is_file: IsFile) -> ImageList:
+    """Read an array of records, or one on each line. Their keys are the header."""
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    if len(lines) > 1 and lines[0][1].lstrip()[:1] + lines[0][1].rstrip()[-1:] == "{}":
+        records = [(n, parse_json(line, f"{path}, line {n}", _RECORDS)) for n, line in lines]
+    else:
+        whole = parse_json(text, path, _RECORDS)
+        records = list(enumerate(whole if isinstance(whole, list) else [whole], 1))
+    for number, record in records:
+        if not isinstance(record, dict) or any(isinstance(v, list | dict) for v in record.values()):
+            raise InputError(f"{path} is JSON, and its record {number} is not flat. {_RECORDS}")
+    header = list(dict.fromkeys(key for _, record in records for key in record))
+    if len(header) > limits.CLASSES or len(header) * len(records) > 10 * limits.JSON_VALUES:
+        raise InputError(f"{path} is JSON whose records have too many keys. {_RECORDS}")
+    rows = [
+        (
+            number,
+            ["" if (value := record.get(key)) is None else str(value).strip() for key in header],
+        )
+        for number, record in records
+    ]
+    top = [row for _, row in rows[:_TOP]]
+    names_image = _has_suffix if any(_has_suffix(cell) for row in top for cell in row) else is_file
+    columns = sorted({n for row in top for n, cell in enumerate(row) if names_image(cell, row)})
+    if records and not (columns or {key.lower() for key in header} & {*FILE_HEADINGS}):
+        raise InputError(f"{path} is JSON, and no value in it names an image. {_RECORDS}")
+    return ImageList(path, header, rows, columns, spaced=False)
+
+
 def rows_of(text: str, mark: str, path: Path) -> Iterator[Row]:
     """Yield each row that is not empty, of cells that are separated by `mark`."""
     lines = io.StringIO(text.replace("\t", " ") if mark == " " else text)
@@ -82,7 +116,7 @@ def rows_of(text: str, mark: str, path: Path) -> Iterator[Row]:
 
 
 def _has_suffix(cell: str, row: Sequence[str] = ()) -> bool:
-    return splitext(cell)[1].lower() in SUFFIXES
+    return splitext(cell.partition("?")[0] if "://" in cell else cell)[1].lower() in SUFFIXES
 
 
 def _any_cell(cell: str, row: Sequence[str]) -> bool:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import logging
 import re
 from collections.abc import Iterator, Sequence
 
 from onesdaug import limits
 from onesdaug.errors import InputError
 from onesdaug.inputs.class_folders import is_split_name
-from onesdaug.inputs.csv_rows import FILE_HEADINGS, LABEL_HEADINGS, ImageList
+from onesdaug.inputs.list_rows import FILE_HEADINGS, LABEL_HEADINGS, ImageList
 from onesdaug.inputs.reader import Reader
 
-log = logging.getLogger(__name__)
 _NO_LABELS = re.compile(r"split|set|subset|fold|usage|is_valid|width|height")
 _ROW_NUMBERS = re.compile(r"|(image[ _]?)?id|idx|index|no\.?|#|unnamed: \d+")
 _HOT = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False, "": False}
@@ -45,13 +43,13 @@ class LabelledList:
         return [self._name(column) for column in range(self._width) if column not in used]
 
     def examples(self) -> Iterator[tuple[int, str, str]]:
-        """Yield each row's line number, file name and label."""
+        """Yield each row's line number, file name and label. The label may be blank."""
         for line, row in self._list.rows:
             name, label = _cell(row, self._file), self._label(line, row)
-            if not (name and label):
+            if not name:
                 raise InputError(
-                    f"{self._path}, line {line}: a row needs a file name and a label. The columns "
-                    "are filename,label."
+                    f"{self._path}, line {line}: a row needs a file name. The columns are "
+                    "filename,label."
                 )
             if len(label) > limits.NAME_LENGTH or "\n" in label:
                 raise InputError(
@@ -64,13 +62,13 @@ class LabelledList:
         if len(self._labels) == 1:
             return _cell(row, self._labels[0])
         hot = [self._list.header[n] for n in self._labels if _HOT[_cell(row, n).lower()]]
-        if len(hot) != 1:
+        if len(hot) > 1:
             raise InputError(
                 f"{self._path}, line {line}: {_cell(row, self._file)!r} has a 1 for "
-                f"{' and '.join(hot) or 'no class'}, and needs exactly one. Correct or remove the "
+                f"{' and '.join(hot)}, and may have only one. Correct or remove the "
                 "row. If the columns are not one-hot, choose one with --label-column."
             )
-        return hot[0]
+        return "".join(hot)
 
     def _given(self, flag: str, choice: str | None, width: int) -> int:
         """Return the column that an option names or numbers, or -1 if it was not given."""
@@ -105,18 +103,14 @@ class LabelledList:
             if named:
                 self._check_widths(len(header))
                 return named
-        self._check_widths(len(header) or min(len(row) for _, row in self._list.rows))
+        self._check_widths(
+            len(header) or min((len(r) for _, r in self._list.rows if len(r) > 1), default=1)
+        )
         likely = [n for n in others if not self._is_no_label(n, only=len(others) == 1)]
         if len(likely) == 1 or not others:
             return likely or [self._file + 1]
         if header and likely and all(self._values(n) <= _HOT.keys() for n in likely):
             return likely
-        if not (header or self._list.spaced) and self._file == 0 and likely[:1] == [1]:
-            log.warning(
-                f"{self._path} has {self._width} columns and no header, so the second is taken "
-                "for the label. --label-column chooses another, by its number."
-            )
-            return [1]
         raise self._unclear("does not say which column is the label", others)
 
     def _is_no_label(self, column: int, *, only: bool) -> bool:
