@@ -223,6 +223,8 @@ def load_recipe(name: str | Path) -> Recipe:
             f"{path} has version {fields['version']!r}, but this onesdaug reads version 1. "
             "Correct the file or upgrade onesdaug."
         )
+    if isinstance(defaults := fields.get("defaults"), dict) and "temperature" in defaults:
+        defaults.setdefault("calibrate", False)  # A fitted confidence would undo it.
     return validate(Recipe, _merge(_built_in(base) | {"name": path.stem}, fields), str(path))
 
 

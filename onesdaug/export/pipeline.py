@@ -121,7 +121,8 @@ def export(
         encode = store.graph("encode", encoder_key, _MOST_IMAGES, write_encode)
         if "temperature" not in recipe.defaults.model_fields_set:
             recipe = recipe.replace(defaults={"temperature": encode.temperature})
-        if (sizing := encode.preprocessing) and (sizing.squash or sizing.pad):  # Views see as much.
+        sizing = encode.preprocessing  # If the encoder sees the whole image, so do its views.
+        if sizing and (sizing.squash or sizing.pad) and sizing.resize == sizing.crop:
             recipe = recipe.replace(encoder={"fit": "squash" if sizing.squash else "pad"})
         if encode.classes and "head" not in recipe.defaults.model_fields_set:
             recipe = recipe.replace(defaults={"head": "adapted"})

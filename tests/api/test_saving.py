@@ -40,7 +40,7 @@ def test_new_examples_and_scoring_settings_reach_a_file_whose_queries_have_no_vi
     bundle, enrolled, tmp_path
 ):
     path = tmp_path / "saved.zip"
-    Classifier.load(enrolled, bundle, views=0).partial_fit([garment()], ["new"]).save(path)
+    Classifier.load(enrolled, bundle, views=0).partial_fit([garment("coat", 9)], ["new"]).save(path)
     Enrolment.load(path).rescored({"metric": "cosine"}, path).save(path)
     copy = Classifier.load(path, bundle)
     assert (copy.views, copy.metric, Enrolment.load(path).features.shape[:2]) == (

@@ -24,7 +24,16 @@ def test_an_encoder_exports_in_fp16_and_builds_as_an_engine(tmp_path, kind, shal
     path, embed = write_encoder(kind, tmp_path / "model", shallow=shallow)
     folder = ("--bundle", tmp_path / "bundle")
     run(
-        "export", "--target", "torch", "--generator", "none", "--encoder", path, *folder
+        "export",
+        "--target",
+        "torch",
+        "--generator",
+        "none",
+        "--encoder",
+        path,
+        "--fit",
+        "crop",
+        *folder,
     ).succeeded()
     bundle = Bundle.open(tmp_path / "bundle")
     graph, found = bundle.manifest.graphs["encode"], features(bundle, IMAGES)[:, 0]

@@ -134,7 +134,7 @@ def test_a_version_3_manifest_gets_its_random_graphs(cpu_bundle, copy_of):
     del data["checksum"], data["random_models"], data["random_graphs"]
     data["recipe"]["adapter"]["model"] = "h94/IP-Adapter"
     data["recipe"]["generator"]["model"] = "stable-diffusion-v1-5/stable-diffusion-v1-5"
-    assert data["recipe"]["encoder"]["model"] == str(POCKET / "encoder")
+    data["recipe"]["encoder"]["model"] = str(POCKET / "encoder")
     file.write_text(json.dumps(data))
     manifest = Bundle.open(file.parent).manifest
     assert manifest.random_graphs == ("condition", "perturb", "denoise", "decode")

@@ -72,9 +72,13 @@ def test_squashing_and_padding_are_pillows_for_the_encoder_and_for_views(size):
         assert np.array_equal(source_of(image, recipe).pixels, expected)
 
 
-def test_a_crop_that_discards_much_is_warned_of_once(heard, cpu_bundle, edge_bundle):
+def test_a_crop_that_discards_much_is_warned_of_once(heard, cpu_bundle):
     images = [Image.new("RGB", (90, 30))] * 70
-    for bundle, count in ((cpu_bundle, 1), (edge_bundle, 0)):
+    sizing = {"preprocessing": cpu_bundle.preprocessing.fitted("crop")}
+    cropping = cpu_bundle.with_graphs(
+        [cpu_bundle.manifest.graphs["encode"].model_copy(update=sizing)]
+    )
+    for bundle, count in ((cropping, 1), (cpu_bundle, 0)):
         heard.clear()
         with Chain(bundle) as chain:
             list(chain.embed(images, bundle.settings(views=0)))

@@ -20,7 +20,7 @@ def exported(tmp_path_factory):
     for part in (model, processor):
         part.save_pretrained(folder / "model")
     options = ("--target", "cpu", "--generator", "none", "--encoder", folder / "model")
-    run("export", *options, "--bundle", folder / "bundle").succeeded()
+    run("export", *options, "--fit", "crop", "--bundle", folder / "bundle").succeeded()
     return Bundle.open(folder / "bundle"), model, processor
 
 

@@ -20,8 +20,8 @@ SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "p
 CROPPED = {"size": {"shortest_edge": 37}, "crop_size": 32}
 
 
-def export(encoder, bundle, target="cpu"):
-    options = ("--generator", "none", "--encoder", encoder, "--bundle", bundle)
+def export(encoder, bundle, *more, target="cpu"):
+    options = ("--generator", "none", "--encoder", encoder, "--bundle", bundle, *more)
     return run("export", "--target", target, *options)
 
 
@@ -66,7 +66,8 @@ def saved(make, folder, **processor_changes):
 @pytest.mark.parametrize("make", [dinov2, vit_classifier, resnet, clip])
 def test_transformers_encoders_give_their_own_features(tmp_path, make):
     processor, embed = saved(make, tmp_path / "model")
-    export(tmp_path / "model", tmp_path / "bundle").succeeded()
+    own = ("--fit", "crop") * (make is not vit_classifier)
+    export(tmp_path / "model", tmp_path / "bundle", *own).succeeded()
     with torch.no_grad():
         expected = embed(processor(IMAGES, return_tensors="pt").pixel_values).numpy()
     assert relative(features(Bundle.open(tmp_path / "bundle"), IMAGES)[:, 0], expected) < 1e-5
@@ -84,7 +85,7 @@ def test_timm_encoders_give_their_own_features(tmp_path, crop_mode):
     torch.manual_seed(0)
     model = timm.create_model("test_resnet", num_classes=5).half().float().eval()
     write_timm_encoder(tmp_path / "model", model, config)
-    export(tmp_path / "model", tmp_path / "bundle").succeeded()
+    export(tmp_path / "model", tmp_path / "bundle", "--resize", 35).succeeded()
     transform = timm.data.create_transform(32, std=(0.5, 0.5, 0.5), **data)
     with torch.no_grad():
         maps = model.forward_features(torch.stack([transform(image) for image in IMAGES]))

@@ -51,7 +51,8 @@ def maps():
 def test_an_optimum_folder_needs_no_option_and_its_weights_file_is_tracked(tmp_path):
     embed, path = optimum_folder(tmp_path / "model"), tmp_path / "model" / "model.onnx"
     onnx.save(onnx.load(path), path, save_as_external_data=True, location="model.onnx_data")
-    assert "the class token of last_hidden_state" in export(tmp_path / "model").succeeded().err
+    outcome = export(tmp_path / "model", "--fit", "crop").succeeded()
+    assert "the class token of last_hidden_state" in outcome.err
     assert relative(found_by(tmp_path / "model"), embed(IMAGES).detach().numpy()) < 1e-5
     weights = path.with_name("model.onnx_data")
     weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))

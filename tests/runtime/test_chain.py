@@ -36,7 +36,9 @@ def test_each_feature_is_the_encoders_own_for_the_matching_picture(cpu_bundle):
     with Chain(bundle) as chain:
         found = list(chain.embed(images, bundle.settings(noise=0.25, views=2), keep_pictures=True))
     model = timm.create_model(f"local-dir:{POCKET / 'encoder'}", pretrained=True, num_classes=0)
-    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    transform = timm.data.create_transform(
+        **timm.data.resolve_model_data_config(model) | {"crop_mode": "squash"}
+    )
     for image, embedding in zip(images, found, strict=True):
         pixels = torch.stack(
             [transform(x) for x in (image, *map(Image.fromarray, embedding.pictures))]

@@ -39,6 +39,7 @@ sizes = [4]
 noise = 0.25
 metric = "cosine"
 temperature = 0.01
+calibrate = true
 """
 TINY = replace(
     POCKET,

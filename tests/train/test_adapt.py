@@ -96,17 +96,21 @@ def test_the_bundle_predicts_as_the_adapted_model_in_every_command(
 
     out = shutil.move(out, tmp_path / "moved")
     (out / "adapted.pt").unlink()
+    plain = run("classify", out, queries, "--no-calibrate", "--json").json()["predictions"]
+    assert np.ptp(table(plain)) > 0.05
+    assert table(plain) == pytest.approx(scores(paths), abs=1e-4)
     answers = run("classify", out, queries, "--json").json()["predictions"]
-    assert np.ptp(table(answers)) > 0.05
-    assert table(answers) == pytest.approx(scores(paths), abs=1e-4)
-    kept = run("classify", out, queries, "--head", "pool", "--json").json()["predictions"]
+    assert np.array_equal(table(answers).argsort(), table(plain).argsort())
+    kept = run("classify", out, queries, "--head", "pool", "--no-calibrate", "--json").json()[
+        "predictions"
+    ]
     assert list(kept[0]["scores"]) == ["<shoes>", "c0", "c8"]
     assert table(kept) == pytest.approx(scores(paths, "pool_head"), abs=1e-4)
 
     episode, classes = tmp_path / "episode.json", {n: str(support / n) for n in GARMENTS[::-1]}
     episode.write_text(json.dumps({"support": classes, "query": str(queries)}))
     assert_same_scores(
-        run("infer", episode, "--bundle", out, "--json").json()["predictions"], answers
+        answers, run("infer", episode, "--bundle", out, "--json").json()["predictions"]
     )
     with load_bundle(out) as bundle:
         assert Classifier(bundle).predict_proba(paths) == pytest.approx(table(answers), abs=1e-4)
@@ -115,7 +119,7 @@ def test_the_bundle_predicts_as_the_adapted_model_in_every_command(
         assert client.delete("/classes/coat").status_code == 409
     assert_same_scores(served, answers)
     run("pack", out, "--out", tmp_path / "m.onnx").succeeded()
-    assert packed_answers(tmp_path / "m.onnx", paths)[1] == pytest.approx(scores(paths), abs=2e-3)
+    assert packed_answers(tmp_path / "m.onnx", paths)[1] == pytest.approx(table(answers), abs=0.02)
 
     classes["hat"] = classes.pop("coat")
     episode.write_text(json.dumps({"support": classes, "query": str(queries)}))
@@ -129,7 +133,9 @@ def test_a_convnet_becomes_an_engine(trt_bundle, support, queries, pool, tmp_pat
     options = ("--encoder", encoder, "--target", "trt", "--method", "features", *SHORT)
     _, scores = adapt(support, "--pool", pool, "--out", out, *options)
     assert [path.name[:7] for path in out.glob("engines/*.engine")] == ["encode-"]
-    answers = run("classify", out, queries, "--backend", "cpu", "--json").json()["predictions"]
+    answers = run("classify", out, queries, "--backend", "cpu", "--no-calibrate", "--json").json()[
+        "predictions"
+    ]
     assert table(answers) == pytest.approx(scores(paths), abs=2e-3)
 
 

@@ -51,7 +51,8 @@ class AdaptationPlan(Schema):
     @property
     def support_count(self) -> int:
         """The support images in a batch. Plain fine-tuning has as many, but no pool images."""
-        return min(max(1, round(self.batch_size / (1 + self.ratio))), self.batch_size - 1)
+        count = min(max(1, round(self.batch_size / (1 + self.ratio))), self.batch_size - 1)
+        return max(count, 2) if self.method == "finetune" else count  # Batch norm needs two.
 
     @property
     def pool_count(self) -> int:
