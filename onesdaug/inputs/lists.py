@@ -33,7 +33,8 @@ def read_labelled_list(
         passed.add("columns", column)
     for line, name, label in table.examples():
         if reader.takes(name):
-            rows.append((line, name, label))
+            spaced = " ".join(label.replace("\0", " ").split())  # Of any kind, such as no-break.
+            rows.append((line, name, label if reader.exact_labels else spaced))
         else:
             passed.add("images left out by --include or --exclude", name)
     if not rows:

@@ -161,6 +161,7 @@ def test_spellings_of_one_name_are_one_class(tmp_path):
 
     assert classes("BANANA", "banana", "banana", "1", "1.0") == {"1": 2, "banana": 3}
     assert classes("soy milk", "Soy_Milk", "1-11", "11-1") == {"1-11": 1, "11-1": 1, "soy milk": 2}
+    assert classes("soy\xa0milk", "lime") == {"lime": 1, "soy milk": 1}
     assert len(classes("-1", "1", "0", "_")) == 4
     with pytest.raises(InputError, match="--exact-labels"):
         classes("a", "A")
