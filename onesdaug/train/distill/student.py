@@ -38,7 +38,8 @@ _RATES = {"batch norm": 1e-3, "other": 5e-5}
 def with_conditioner(encoder: Encoder, clip: Any) -> Encoder:
     """Return an encoder whose features are followed by those of the generator's CLIP."""
     pixels = encoder.pixels
-    own = Blueprint(kind="transformers", config=clip.config.to_dict(), output="image_embeds")
+    config = clip.config.to_dict() | {"_name_or_path": ""}  # It would hold an absolute path.
+    own = Blueprint(kind="transformers", config=config, output="image_embeds")
     config = {"side": pixels.preprocessing.crop, "clip_side": clip.config.image_size}
     config |= {"mean": list(pixels.mean), "std": list(pixels.std)}
     both = Blueprint(kind="with conditioner", config=config, parts=(encoder.blueprint, own))
