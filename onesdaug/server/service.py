@@ -63,7 +63,7 @@ class Service:
         """Return the classifier with a request's threshold, or raise if it has too few classes."""
         if not (classifier := self.classifier).is_ready:
             raise NotReadyError(self.obstacle)
-        return classifier.with_options(classifier.threshold if threshold is None else threshold)
+        return classifier if threshold is None else classifier.with_options(threshold)
 
     @property
     def obstacle(self) -> str | None:

@@ -58,6 +58,8 @@ def start_server(
                 f"{file} has fewer than two classes, so a read-only server could never classify. "
                 "Enrol more."
             )
+        if classifier.is_ready:  # This refuses a threshold that these classes cannot have.
+            classifier = classifier.with_options(classifier.threshold)
         service = stack.enter_context(closing(Service(classifier, file)))
         if warning := caveat(chain.bundle.manifest):
             log.warning(warning)

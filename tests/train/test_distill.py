@@ -7,6 +7,7 @@ import torch
 from sklearn.linear_model import LinearRegression
 
 from onesdaug.bundle import Bundle
+from onesdaug.files import DATA
 from onesdaug.inputs.decoding import load_image
 from onesdaug.models.adapted import load_adapted
 from onesdaug.runtime.chain import Chain
@@ -42,6 +43,9 @@ def test_a_student_is_a_bundle_that_gives_its_teachers_merged_features(
     found, student = outcome.json(), Bundle.open(Path("student"))
     assert "Expect about" in outcome.err
     assert list(student.manifest.graphs) == ["encode"]
+    for file in ("distilled.pt", "manifest.json"):
+        stored = Path("student", file).read_bytes()
+        assert not any(str(path).encode() in stored for path in (DATA, Path.cwd()))
     assert found["teacher_tflop"] > 20 * found["tflop"] > 0
 
     paths = sorted(Path("pool").rglob("*.png"))
