@@ -95,7 +95,7 @@ def test_timm_encoders_give_their_own_features(tmp_path, crop_mode):
 
 def test_an_encoder_with_batch_statistics_exports_in_fp16(tmp_path):
     saved(resnet, tmp_path / "model")
-    export(tmp_path / "model", tmp_path / "bundle", "cuda").succeeded()
+    export(tmp_path / "model", tmp_path / "bundle", target="cuda").succeeded()
     encode = Bundle.open(tmp_path / "bundle").manifest.graphs["encode"]
     assert encode.precision == "fp16"
     assert 1e-5 < encode.error < 1e-2
