@@ -112,10 +112,15 @@ def remove_abandoned(folder: Path, pattern: str = ".*") -> None:
         remove(scratch)
 
 
+def scratch_pattern(path: Path) -> str:
+    """Return the pattern by which `remove_abandoned` finds the scratch files of one path."""
+    return f".{glob.escape(path.name)}.????????"
+
+
 def clear_abandoned(path: Path) -> None:
     """Delete the scratch files that a killed writer of `path` left beside it."""
     path = link_target(path)
-    remove_abandoned(path.parent, f".{glob.escape(path.name)}.????????")
+    remove_abandoned(path.parent, scratch_pattern(path))
 
 
 def open_limited(path: Path, most: int) -> IO[bytes]:

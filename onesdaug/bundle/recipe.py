@@ -64,7 +64,7 @@ class EncoderRecipe(ExtendedSchema):
     fit: Fit | None = None
     """It applies to the generator too. Export fills it in, and a bundle that lacks it crops."""
 
-    def showing_all(self) -> EncoderRecipe:
+    def with_default_fit(self) -> EncoderRecipe:
         """Return a copy that squashes images, unless a crop is asked for or is a checkpoint's."""
         if self.fit or self.resize or Path(self.model).suffix.lower() in _CHECKPOINTS:
             return self

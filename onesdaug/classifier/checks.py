@@ -63,7 +63,8 @@ def review(enrolment: Enrolment) -> Review:
     labels, sizes = given.distinct.labels, np.bincount(given.distinct.labels)
     distinct |= dict(zip(classes, sizes.tolist(), strict=True))
     if len(classes) < 2:
-        return Review(distinct, doubts, ["Classifying needs a second class."][: len(distinct) < 2])
+        alone = len(distinct) < 2  # Any other class has only a description.
+        return Review(distinct, doubts, ["Classifying needs a second class."] if alone else [])
 
     head = RidgeHead(original_weight=settings.original_weight, penalty=1.0)
     vectors = head.merge_support(given.distinct.features)
@@ -80,12 +81,9 @@ def review(enrolment: Enrolment) -> Review:
         )
         doubts.append(Doubt("not told apart", tuple(classes), None, message))
     else:
-        rows = np.unique(given.groups, return_index=True)[1][system.held_rows]
-        leads = held.scores.max(-1) - held.scores[np.arange(len(rows)), held.labels]
-        odd = (leads > _CLEAR_LEAD) & (sizes[held.labels] >= _LEAST_TO_DOUBT)
-        if (HeldOut(held.labels[~odd], held.scores[~odd]).accuracy or 0) < _RELIABLE:
-            odd[:] = False
-        for row in sorted(np.flatnonzero(odd), key=lambda row: -leads[row]):
+        rows, odd = given.first_rows[system.held_rows], np.zeros(len(held.labels), bool)
+        for row in _mislabelled(held, sizes):
+            odd[row] = True
             own, other = classes[held.labels[row]], classes[held.scores[row].argmax()]
             name = enrolment.header.examples[rows[row]].name
             message = (
@@ -103,6 +101,15 @@ def review(enrolment: Enrolment) -> Review:
             doubts.append(Doubt("hard to tell apart", (classes[a], classes[b]), None, message))
     trust = None if given.names is None else system.trust
     return Review(distinct, doubts, list(advice(enrolment, distinct, accuracy, trust)))
+
+
+def _mislabelled(held: HeldOut, sizes: np.ndarray) -> list[int]:
+    """Return the held-out rows that clearly belong to another class, the clearest first."""
+    leads = held.scores.max(-1) - held.scores[np.arange(len(held.labels)), held.labels]
+    odd = (leads > _CLEAR_LEAD) & (sizes[held.labels] >= _LEAST_TO_DOUBT)
+    if (HeldOut(held.labels[~odd], held.scores[~odd]).accuracy or 0) < _RELIABLE:
+        return []
+    return sorted(np.flatnonzero(odd).tolist(), key=lambda row: -leads[row])
 
 
 def _confused_pairs(held: HeldOut, means: np.ndarray) -> dict[tuple[int, ...], str]:

@@ -8,7 +8,6 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from glob import escape as glob_escape
 from pathlib import Path
 from typing import IO, Annotated, Any, Final, Literal
 
@@ -20,7 +19,7 @@ from onesdaug import limits
 from onesdaug.bundle.settings import EARLIER_DEFAULTS_NOW, Settings
 from onesdaug.errors import InputError
 from onesdaug.fewshot.head_fit import HeadFit
-from onesdaug.files import link_target, locked
+from onesdaug.files import link_target, locked, scratch_pattern
 from onesdaug.inputs.images import identity
 from onesdaug.schema import Schema, refuse_newer, validate
 from onesdaug.text import class_name, parse_json, storable
@@ -188,6 +187,6 @@ def lock_enrolment(path: Path) -> Iterator[None]:
     with locked(
         file.with_name(f".{file.name}.lock"),
         f"Another onesdaug is changing or serving {path}. Stop it, or enrol through the server.",
-        abandoned=f".{glob_escape(file.name)}.????????",
+        abandoned=scratch_pattern(file),
     ):
         yield

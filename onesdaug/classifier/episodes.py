@@ -51,9 +51,9 @@ class EpisodeResult:
 def infer(episode: Episode, empty: Classifier, on_views: OnViews | None = None) -> EpisodeResult:
     """Add an episode's support to a classifier that has no examples, and classify its queries."""
     empty.bundle.check_trained(empty.settings)
-    classifier = replace(empty, reader=replace(empty.reader, bit_depth=episode.reader.bit_depth))
+    reader = replace(empty.reader, bit_depth=episode.reader.bit_depth)
     classifier = replace(
-        classifier, class_order=episode.classes, threshold="off", as_published=True
+        empty, reader=reader, class_order=episode.classes, threshold="off", as_published=True
     )
     if not empty.head.uses_names:  # The text tower then need not load.
         unnamed = Enrolment.empty(empty.bundle, empty.settings.replace(names=False))

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from importlib.resources import files
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from PIL import Image
 
+from onesdaug.files import DATA
 from onesdaug.runtime.chain import Chain
 
 _SIDE = 224
@@ -33,8 +33,8 @@ def reference_pictures() -> Iterator[Image.Image]:
     for pixels in frames.values():
         yield Image.fromarray(np.broadcast_to(pixels, shape).clip(0, 255).astype(np.uint8))
     for name in ("cat", "coffee"):
-        with (files("onesdaug") / f"data/photos/{name}.jpg").open("rb") as file:
-            yield Image.open(file).resize((_SIDE, _SIDE))
+        with Image.open(DATA / "photos" / f"{name}.jpg") as photo:
+            yield photo.resize((_SIDE, _SIDE))
 
 
 def reference_features(chain: Chain) -> np.ndarray:

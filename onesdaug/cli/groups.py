@@ -25,6 +25,13 @@ _Decorator = Callable[[_Command], _Command]
 _Specs = Mapping[str, Any]
 """By name, each option's annotation, or its type and its help."""
 
+
+def _flag(name: str, help: str) -> object:
+    """Return the annotation of a reading option that takes no value and has no `--no-` form."""
+    spelt = f"--{name.replace('_', '-')}"
+    return Annotated[bool | None, Option(spelt, help=help, rich_help_panel=panels.READING)]
+
+
 _METAVARS = {int: "N", float: "X", str: "TEXT", list[str]: "PATTERN"}
 SETTINGS = {
     name: (Literal[tuple(HEADS)] if name == "head" else one.kind, one.help)
@@ -40,23 +47,9 @@ _READING = {
     ),
     "label_column": (str, "The list's column of labels, by name or number."),
     "file_column": (str, "The list's column of file names, by name or number."),
-    "exact_labels": Annotated[
-        bool | None,
-        Option(
-            "--exact-labels",
-            help="Take every label as a class, just as it is written.",
-            rich_help_panel=panels.READING,
-        ),
-    ],
+    "exact_labels": _flag("exact_labels", "Take every label as a class, just as it is written."),
     "label": (str, "Give every image this class. The input may then be a single photo."),
-    "skip_unreadable": Annotated[
-        bool | None,
-        Option(
-            "--skip-unreadable",
-            help="Go on past a bad image, and list it at the end.",
-            rich_help_panel=panels.READING,
-        ),
-    ],
+    "skip_unreadable": _flag("skip_unreadable", "Go on past a bad image, and list it at the end."),
 }
 IMAGES = ("bit_depth", "include", "exclude")
 DATASETS = (*IMAGES, "label_from", "label_column", "file_column", "exact_labels")

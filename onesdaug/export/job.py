@@ -54,7 +54,7 @@ def export_bundle(
     from onesdaug.export.pipeline import export
 
     return export(
-        recipe.model_copy(update={"encoder": recipe.encoder.showing_all()}),
+        recipe.model_copy(update={"encoder": recipe.encoder.with_default_fit()}),
         target,
         folder,
         builder=builder,

@@ -31,12 +31,12 @@ class Balance:
     @classmethod
     def of(cls, fitted: FittedHead, features: np.ndarray, labels: np.ndarray) -> Balance:
         """Work out the head starts for a head that was fitted to these examples."""
-        sizes, vectors = np.bincount(labels), unit(fitted.head.merge(features))
+        sizes = np.bincount(labels)
         if len(labels) == len(sizes):
             return cls(sizes, np.zeros(len(sizes)))
-        some = spread_out(len(sizes), _MOST_CLASSES)
-        scores = fitted.logits(class_means(fitted.head.merge(features), labels)[some, None])
-        most = _OF_LEAD * _share_within(vectors, labels) * lead(scores, some)
+        some, merged = spread_out(len(sizes), _MOST_CLASSES), fitted.head.merge(features)
+        scores = fitted.logits(class_means(merged, labels)[some, None])
+        most = _OF_LEAD * _share_within(unit(merged), labels) * lead(scores, some)
         own = scores[np.arange(len(some)), some]
         scores[np.arange(len(some)), some] = -np.inf
         measured = np.clip(_OF_NEAREST * (own - scores.max(-1)), 0, most)

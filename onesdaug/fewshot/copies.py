@@ -14,9 +14,9 @@ import numpy as np
 from onesdaug.fewshot.vectors import class_means, members_of, spread_out
 
 OF_NEAREST_CLASS, OF_UNRELATED = 0.42, 0.22
-"""A copy is within both these shares: of the distance to the nearest class, and to any picture."""
+"""The radius of a copy, as shares of the distances to the nearest class and to the cohort."""
 _BURST, _OF_BURST = 4, 0.6
-"""Fewer images than this may be alike by chance, so they must be within this share of that."""
+"""A group smaller than a burst may be alike by chance, so it gets this share of the radius."""
 _BLOCK = 512
 """The most examples of a class that are compared with each other. Copies are seldom far apart."""
 

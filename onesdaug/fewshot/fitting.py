@@ -46,9 +46,14 @@ class Examples:
         return group_copies(unit(self.features[:, 0]), self.labels, cohort)
 
     @cached_property
+    def first_rows(self) -> np.ndarray:
+        """The row of the first image of each group."""
+        return np.unique(self.groups, return_index=True)[1]
+
+    @cached_property
     def distinct(self) -> Examples:
         """These examples, with each group of near copies replaced by its mean."""
-        first = np.unique(self.groups, return_index=True)[1]
+        first = self.first_rows
         if len(first) == len(self.labels):
             return self
         means = class_means(self.features.reshape(len(self.labels), -1), self.groups)

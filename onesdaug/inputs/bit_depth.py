@@ -17,7 +17,8 @@ from PIL.ImageFile import ImageFile as StoredImage
 
 from onesdaug.errors import option
 
-_LEAST_CERTAIN = 1 << 14
+LEAST_CERTAIN = 1 << 14
+"""The least value which shows that an image fills its 16 bits."""
 _DEEP_COLOUR = re.compile(r"(\w+);16([BLN])")
 _Tag = ExifTags.Base
 
@@ -33,7 +34,7 @@ def from_integers(values: np.ndarray, bit_depth: int | None) -> Image.Image:
             f"its pixels reach {largest:,}, which is more than {depth} bits hold. If they have "
             f"{largest.bit_length()} or more, say so with {option('bit_depth')}"
         )
-    if bit_depth is None and 0 < largest < _LEAST_CERTAIN:
+    if bit_depth is None and 0 < largest < LEAST_CERTAIN:
         raise ValueError(
             f"it has 16-bit pixels that reach only {largest:,}, so it is dark or its camera "
             f"fills fewer bits. Say how many, as in {option('bit_depth', 12)}, or 16 if it is dark"
@@ -79,7 +80,7 @@ def from_deep_colour(reopen: Callable[[], StoredImage], bit_depth: int | None) -
     high = reopen()
     high.tile = _colour_tiles(high)
     high.load()
-    if bit_depth != 16 and (bit_depth or np.max(high.getextrema()[:3]) < _LEAST_CERTAIN >> 8):
+    if bit_depth != 16 and (bit_depth or np.max(high.getextrema()[:3]) < LEAST_CERTAIN >> 8):
         high.paste(from_integers(deep_colour_values(reopen), bit_depth))
     return high
 

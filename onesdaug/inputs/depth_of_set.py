@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from onesdaug.errors import InputError
+from onesdaug.inputs.bit_depth import LEAST_CERTAIN
 from onesdaug.inputs.decoding import ImageLike, is_file_content, largest_deep_value
 
 _NEVER_DEEP = (".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".gif", ".bmp", ".heic", ".avif")
@@ -24,7 +25,7 @@ def depth_of(images: Iterable[ImageLike]) -> int | None:
     for image in filter(_may_be_deep, images):
         with suppress(InputError):  # It is reported when it is read.
             largest = max(largest, largest_deep_value(image))
-        if largest >> 14:
+        if largest >= LEAST_CERTAIN:
             return 16
     return next((n for n in (8, 10, 12, 14) if _NEAR_THE_TOP <= largest / 2**n < 1), None)
 

@@ -20,9 +20,8 @@ def masks_among(paths: list[Path]) -> set[Path]:
         by_stem[path.parent, _ENDING.sub("", path.stem)].append(path)
     found = set[Path]()
     for twins in (twins for twins in by_stem.values() if len(twins) > 1):
-        masks = [path for path in twins if _ENDING.search(path.stem)] or list(
-            filter(_has_few_colours, twins)
-        )
+        named = [path for path in twins if _ENDING.search(path.stem)]
+        masks = named or [path for path in twins if _has_few_colours(path)]
         found.update(masks if len(masks) < len(twins) else ())
     return found
 

@@ -136,7 +136,7 @@ def adapt_and_export(
 
     place = choose_device(device)
     if encoder:
-        start = load_trainable(EncoderRecipe(model=encoder).showing_all())
+        start = load_trainable(EncoderRecipe(model=encoder).with_default_fit())
     else:
         assert source is not None
         start = encoder_of(source)
