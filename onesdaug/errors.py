@@ -12,6 +12,8 @@ from importlib.util import find_spec
 from onesdaug.installation import install_command
 
 _EXPORT = ("torch", "torchvision", "diffusers", "transformers", "timm", "spandrel", "onnxscript")
+ONNX_WRITERS = ("onnx_ir", "huggingface_hub", "safetensors")
+"""The modules of the `cpu` extra that only export needs."""
 _EXTRAS = {
     "export": _EXPORT,
     "cpu": ("onnxruntime",),
@@ -99,9 +101,9 @@ def explain(error: Exception) -> str:
     )
 
 
-def require(extra: str, purpose: str) -> None:
-    """Raise, with the install command, unless the packages of an extra are present."""
-    missing = [name for name in _EXTRAS.get(extra, (extra,)) if find_spec(name) is None]
+def require(extra: str, purpose: str, also: tuple[str, ...] = ()) -> None:
+    """Raise, with the install command, unless an extra's modules are present, and `also` these."""
+    missing = [name for name in (*_EXTRAS.get(extra, (extra,)), *also) if find_spec(name) is None]
     if missing:
         raise BackendError(
             f"{purpose} needs packages that are not installed ({', '.join(missing)}). "

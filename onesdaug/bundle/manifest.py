@@ -15,7 +15,8 @@ from onesdaug.schema import ExtendedSchema, Schema
 
 FORMAT_VERSION = 4
 MANIFEST = "manifest.json"
-LARGE_BATCH = 4
+LARGE_BATCH, SMALL_BATCH = 4, 32
+"""The most images that a large graph takes at once, and any other."""
 FP16_LIMIT = 65504 / 2
 """Half of FP16's range, to leave room for images that drive a network harder than the samples."""
 HEALTH = "health"

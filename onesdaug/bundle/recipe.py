@@ -144,6 +144,11 @@ class Recipe(Schema):
         return self.generator.model != NONE
 
     @property
+    def is_large(self) -> bool:
+        """Whether it generates pictures so large that one fills a device."""
+        return self.generates and self.generator.size > 128
+
+    @property
     def title(self) -> str:
         """Its name, unless that stands for a generator which it does not have."""
         misleading = self.name in PAPER_RECIPES and not self.generates

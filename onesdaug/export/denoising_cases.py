@@ -18,7 +18,7 @@ from onesdaug.export.precision.half import overlook
 from onesdaug.export.reference_cases import Arrays, ReferenceCase
 from onesdaug.models.adapter import cross_attention_layers
 from onesdaug.models.diffusion.families import V_PREDICTION, other_family
-from onesdaug.models.lookup import GeneratorModels
+from onesdaug.models.generator_lookup import GeneratorModels
 from onesdaug.runtime.schedule import Schedule
 
 _GUIDANCE = 3.0

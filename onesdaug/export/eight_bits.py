@@ -9,12 +9,14 @@ from onesdaug.bundle import Bundle
 from onesdaug.bundle.manifest import Graph, Precision, Target, graph_names
 from onesdaug.bundle.recipe import Recipe
 from onesdaug.engines.ort import ort
+from onesdaug.export.direct.quantising import DirectQuantiser
 from onesdaug.export.precision import quantise
 from onesdaug.export.precision.samples import Samples
 from onesdaug.export.precision.schemes import scheme_for
 from onesdaug.export.store import VERSIONS, GraphStore
 from onesdaug.files import key_of, refuse_hard_links
 from onesdaug.models.lookup import Models
+from onesdaug.models.plain.finding import PlainEncoder
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +36,9 @@ class EightBitExport:
         samples: Samples,
         recipe: Recipe,
         models: Models,
+        plain: PlainEncoder | None,
     ) -> None:
+        self._plain = plain
         self._store, self._target, self._samples = store, target, samples
         self._scheme = scheme_for(target, precision)
         self._names = [n for n in graph_names(recipe) if n.partition("-")[0] not in store.keep_fp32]
@@ -55,7 +59,9 @@ class EightBitExport:
         graphs = []
         for name in self._names:
             refuse_hard_links(source.path(source.manifest.graphs[name].weights))
-        quantiser = quantise.Quantiser(source, self._target, self._scheme, self._samples)
+        given = source, self._target, self._scheme, self._samples
+        plain = self._plain
+        quantiser = DirectQuantiser(*given, plain) if plain else quantise.Quantiser(*given)
         for name in self._names:
             make = partial(quantiser.write, source.manifest.graphs[name])
             graphs.append(self._store.find_or_make(name, self._key, make))

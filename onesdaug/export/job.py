@@ -1,7 +1,8 @@
-"""Exporting a bundle, with every quick check before torch is imported."""
+"""Exporting a bundle, with every quick check before the large libraries are imported."""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Collection
 from pathlib import Path
 
@@ -11,16 +12,17 @@ from onesdaug.bundle.random_weights import replaceable_models
 from onesdaug.bundle.recipe import Recipe, Role
 from onesdaug.engines.build import Builder, Flavour, find_builder
 from onesdaug.engines.table import backend_info, choose_precision
-from onesdaug.errors import InputError, require
+from onesdaug.errors import ONNX_WRITERS, InputError, require
+from onesdaug.export.defaults import fastest_target
 from onesdaug.inputs.reader import DEFAULT_READER, Reader
-from onesdaug.models.torch_setup import start_torch
 
+log = logging.getLogger(__name__)
 _GRAPHS = ("upscale", "condition", "perturb", "denoise", "decode", "encode", "text")
 
 
 def export_bundle(
     recipe: Recipe,
-    target: Target,
+    target: Target | None,
     folder: Path,
     *,
     precision: Precision | None = None,
@@ -44,13 +46,21 @@ def export_bundle(
             "For export, --bit-depth, --include and --exclude say how to read --samples. Give that "
             "folder, or leave them out."
         )
-    precision = choose_precision(target, precision)
+    if not target and recipe.generates:
+        raise InputError(
+            f"The {recipe.name} recipe needs a --target: trt for an RTX card, or openvino for a "
+            "CPU. To classify photos with one strong encoder, give --recipe edge."
+        )
+    if not target:
+        target = fastest_target()
+        log.info(f"Target: {target}, the fastest CPU runtime that is installed.")
+    choose_precision(target, precision)
     builder = builder_for(target, tensorrt, gpu)
-    require("export", "Exporting")
-    require("cpu", "Checking the exported graphs")
+    if recipe.generates:
+        require("export", "Exporting a generator")
+    require("cpu", "Exporting", also=ONNX_WRITERS)
     if (info := backend_info(target)).device == "cpu":  # Export checks on its own kernels.
         require(info.extra, f"The {target} target")
-    start_torch()
     from onesdaug.export.pipeline import export
 
     return export(

@@ -21,6 +21,7 @@ from transformers import CLIPImageProcessor
 
 from onesdaug.bundle.manifest import Preprocessing
 from onesdaug.export import graphs
+from onesdaug.export.written import SENTENCES, Arrays
 from onesdaug.inputs.images import fit, square
 from onesdaug.models.encoders import Encoder
 from onesdaug.models.generator import Conditioner, Diffusion
@@ -29,12 +30,10 @@ from onesdaug.models.text_towers import TextTower
 from onesdaug.runtime.draws import draw_view
 from onesdaug.runtime.text import tokenize
 
-Arrays = dict[str, np.ndarray]
 Samples = Sequence[Image.Image]
 
 _LOW_TIME = 51
 """A timestep that adds so little noise after the VAE that a wrong VAE still shows."""
-_SENTENCES = ("a photo of a cat.", "a white cup of black coffee, on a saucer with a spoon.", "7")
 
 
 @dataclass(frozen=True)
@@ -97,7 +96,7 @@ def encode(encoder: Encoder, samples: Samples) -> ReferenceCase:
 
 def encode_text(tower: TextTower) -> ReferenceCase:
     """Build the reference case of the text graph, which turns class names into vectors."""
-    tokens = tokenize(tower.tokenizer, _SENTENCES)
+    tokens = tokenize(tower.tokenizer, SENTENCES)
     return ReferenceCase(
         graphs.EncodeText(tower, tokens.shape[1]),
         {"tokens": tokens},

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from onesdaug import progress
 from onesdaug.bundle.folder import fault_in, read_arrays
@@ -22,10 +21,8 @@ from onesdaug.engines.compare import probe_error
 from onesdaug.engines.device import Device, Engine
 from onesdaug.engines.ort import CpuBackend
 from onesdaug.errors import BackendError, NumericalError, is_out_of_memory
-from onesdaug.export.precision import half
-from onesdaug.export.reference_cases import Arrays
-from onesdaug.export.to_onnx import marked_path
-from onesdaug.export.writing import ExportRequest, WrittenGraph
+from onesdaug.export.forms import marked_path
+from onesdaug.export.written import WHOLE_GRAPH, Arrays, ExportRequest, WrittenGraph
 from onesdaug.files import key_of, remove, staged
 
 log = logging.getLogger(__name__)
@@ -38,8 +35,8 @@ VERSIONS = {
     "perturb": 1,
     "denoise": 3,
     "decode": 1,
-    "encode": 3,
-    "text": 1,
+    "encode": 4,
+    "text": 2,
 }
 """Raise an item's number when a change to `export` or `models` changes what is stored for it."""
 _RECORD = "record.json"
@@ -139,10 +136,7 @@ class GraphStore:
         files = {"onnx": f"{name}.onnx", "weights": f"{name}.onnx.data", "probe": "probe.npz"}
         narrow = self.precision == "fp16"
         path = scratch / files["onnx"]
-        with torch.no_grad():
-            written = write(
-                ExportRequest(name, path, files["weights"], max_batch, narrow and not kept)
-            )
+        written = write(ExportRequest(name, path, files["weights"], max_batch, narrow and not kept))
         np.savez(scratch / files["probe"], allow_pickle=False, **written.probe)
         if written.head:
             files["head"] = "head.npz"
@@ -154,7 +148,7 @@ class GraphStore:
         fields = dict(written.fields)
         fields |= {role: StoredFile.of(scratch / file, file) for role, file in files.items()}
         if narrow and kept:
-            fields["fp32_parts"] = (half.WHOLE_GRAPH,)
+            fields["fp32_parts"] = (WHOLE_GRAPH,)
         return Graph(
             name=name,
             error=0.0,
@@ -174,7 +168,7 @@ class GraphStore:
             remedy = (
                 self.fp32_advice(graph.kind)
                 if graph.precision == "fp16"
-                else "Upgrade torch and onnxscript."
+                else "Upgrade the packages that export uses."
             )
             raise NumericalError(
                 f"The {graph.name} graph is off by {error:.2g} from its original model, past the "

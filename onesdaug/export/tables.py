@@ -10,7 +10,7 @@ from onesdaug.bundle.recipe import GeneratorRecipe
 from onesdaug.errors import InputError, NumericalError
 from onesdaug.models.adapter import cross_attention_layers
 from onesdaug.models.generator import Diffusion
-from onesdaug.models.lookup import GeneratorModels
+from onesdaug.models.generator_lookup import GeneratorModels
 
 
 @torch.no_grad()

@@ -2,59 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
-
-import numpy as np
 import torch
 
 from onesdaug import progress
-from onesdaug.bundle.manifest import Form
-from onesdaug.errors import NumericalError
 from onesdaug.export.fusions import MaskWatch
 from onesdaug.export.precision import half
-from onesdaug.export.reference_cases import Arrays, ReferenceCase
+from onesdaug.export.reference_cases import ReferenceCase
 from onesdaug.export.rewrites import transpose_upsampling
 from onesdaug.export.to_onnx import describe, write_onnx
+from onesdaug.export.written import ExportRequest, WrittenGraph, refuse_damaged
 
 
-@dataclass(frozen=True)
-class ExportRequest:
-    """Where and how `GraphStore` wants one graph to be written."""
-
-    name: str
-    path: Path
-    weights: str
-    """The name of the weights' file, beside `path`."""
-    max_batch: int
-    narrow: bool
-    """Whether to convert the graph to FP16."""
-
-
-@dataclass(frozen=True)
-class WrittenGraph:
-    """A graph written as ONNX, with what `GraphStore` needs to check and record it."""
-
-    fused: dict[Form, Path]
-    probe: Arrays
-    """Sample inputs, and the original model's outputs for them."""
-    fields: dict[str, Any]
-    """The fields of `bundle.Graph` that the writer knows."""
-    head: Mapping[str, np.ndarray] | None = None
-    tokenizer: str | None = None
-
-
-def refuse_damaged(name: str, answers: Arrays) -> None:
-    """Raise `NumericalError` if the original model's outputs hold NaN or infinity."""
-    if not all(np.isfinite(value).all() for value in answers.values()):
-        raise NumericalError(
-            f"The original model of {name} gives NaN or infinity even in FP32. Its weights "
-            "are damaged: download them again, or choose another model."
-        )
-
-
+@torch.no_grad()
 def write_case(
     case: ReferenceCase, request: ExportRequest, *, transposed: bool = False
 ) -> WrittenGraph:
@@ -64,7 +23,7 @@ def write_case(
     """
     count = len(next(iter(case.inputs.values())))
     answers = []
-    with torch.no_grad(), half.watch(case.graph) as ranges, MaskWatch() as masks:
+    with half.watch(case.graph) as ranges, MaskWatch() as masks:
         for i in range(count):
             progress.update(f"{request.name}: running the original", i, count)
             answers.append(case.original(i))

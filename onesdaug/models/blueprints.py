@@ -32,10 +32,12 @@ class Pooled(nn.Module):
         super().__init__()
         self.model = model
         self.output = output
+        self._is_siglip = type(model).__name__ == "SiglipVisionModel"
 
     def forward(self, pixels: Tensor) -> Tensor:
         """Map normalised pixels of (batch, 3, side, side) to features of (batch, width)."""
-        outputs = self.model(pixel_values=pixels)
+        resizing = {"interpolate_pos_encoding": True} if self._is_siglip else {}
+        outputs = self.model(pixel_values=pixels, **resizing)
         if self.output not in outputs:
             raise InputError(
                 f"This encoder, a {type(self.model).__name__}, has no pooled output: it gives only "

@@ -20,17 +20,16 @@ from onesdaug.models.architectures import seeded
 from onesdaug.models.blueprints import Blueprint
 from onesdaug.models.checkpoints import load_checkpoint
 from onesdaug.models.fewshot import Arch, ConvNet
+from onesdaug.models.file_names import TRANSFORMERS_FILES, half_names
 from onesdaug.models.onnx_encoders import OnnxEncoder, find_onnx_encoder
 from onesdaug.models.pixels import (
     PixelFormat,
     find_processor,
     overridden,
-    processor_pixels,
     stated_pixels,
-    timm_pixels,
 )
 from onesdaug.models.pretrained import timm_models, transformers_models
-from onesdaug.models.pretrained.variants import TRANSFORMERS_FILES, half_names
+from onesdaug.models.pretrained.processors import processor_pixels, timm_pixels
 from onesdaug.models.sources import FoundModel, ModelSource
 
 _ONNX_FILES = ("model.onnx", "onnx/model.onnx")

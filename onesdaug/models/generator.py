@@ -26,14 +26,10 @@ from onesdaug.models.diffusion.configs import (
     tokenizer_files,
 )
 from onesdaug.models.diffusion.single_file import SingleFile
+from onesdaug.models.file_names import TRANSFORMERS_FILES, half_names
 from onesdaug.models.lora import PEFT_CONFIG, merge_lora, read_lora
 from onesdaug.models.pretrained.strict import load_strictly
-from onesdaug.models.pretrained.variants import (
-    TRANSFORMERS_FILES,
-    choose_files,
-    find_diffusers_model,
-    half_names,
-)
+from onesdaug.models.pretrained.variants import choose_files, find_diffusers_model
 from onesdaug.models.sources import FoundModel, ModelSource
 
 log = logging.getLogger(__name__)

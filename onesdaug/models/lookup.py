@@ -4,39 +4,25 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-
-from diffusers import AutoencoderKL
-from spandrel import ImageModelDescriptor
+from typing import TYPE_CHECKING
 
 from onesdaug import progress
-from onesdaug.bundle.recipe import NONE, EncoderRecipe, Recipe, Role, load_recipe
+from onesdaug.bundle.recipe import EncoderRecipe, Recipe, Role
 from onesdaug.errors import InputError
-from onesdaug.files import key_of
-from onesdaug.models import generator
-from onesdaug.models.adapted import TeacherRecord, teacher_of
-from onesdaug.models.adapter import IpAdapter, fit_to
-from onesdaug.models.architectures import tiny_vae
-from onesdaug.models.diffusion import families
-from onesdaug.models.diffusion.configs import DiffusionConfigs
-from onesdaug.models.diffusion.vaes import OtherVae
-from onesdaug.models.encoders import Encoder, check_encoder, find_encoder, random_timm_encoder
-from onesdaug.models.generator import Conditioner, Diffusion, GeneratorCheckpoint
-from onesdaug.models.onnx_encoders import OnnxEncoder
+from onesdaug.models.plain.finding import PlainEncoder, find_plain_encoder
 from onesdaug.models.sources import FoundModel, ModelSource
-from onesdaug.models.text_towers import TextTower, find_text_tower
+from onesdaug.models.text_towers import PlainTextTower, TextTower, find_text_tower
+from onesdaug.models.torch_setup import start_torch
+
+if TYPE_CHECKING:  # These import torch.
+    from onesdaug.models.adapted import TeacherRecord
+    from onesdaug.models.encoders import Encoder
+    from onesdaug.models.generator_lookup import GeneratorModels
+    from onesdaug.models.onnx_encoders import OnnxEncoder
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class GeneratorModels:
-    """The models that generate views: diffusion, image conditioning and any upscaler."""
-
-    diffusion: Diffusion
-    conditioner: Conditioner
-    upscaler: FoundModel[ImageModelDescriptor] | None
 
 
 @dataclass(frozen=True)
@@ -45,10 +31,12 @@ class Models:
 
     encoder: FoundModel[Encoder | OnnxEncoder]
     generator: GeneratorModels | None
-    text_tower: FoundModel[TextTower] | None = None
+    text_tower: FoundModel[TextTower | PlainTextTower] | None = None
     """Its weights are in the encoder's files, so it has no entry in `digests`."""
     teacher: TeacherRecord | None = None
     """Of an encoder from `distill`."""
+    plain: PlainEncoder | None = None
+    """The same encoder as weights that need no torch, if it is SigLIP or DINOv2."""
 
     def digests(self) -> dict[str, str]:
         """Return each model's digest by name, which identifies its weights."""
@@ -67,13 +55,43 @@ def find_models(recipe: Recipe, *, random: Collection[Role] = ()) -> Models:
     """
     _announce_downloads(recipe, random)
     progress.update("reading the models' configs")
-    if "encoder" not in random:
-        check_encoder(recipe.encoder)
     found = _find_generator(recipe, random) if recipe.generates else None
     progress.update("finding the encoder")
+    if "encoder" in random or not (plain := find_plain_encoder(recipe.encoder)):
+        return _with_torch_encoder(recipe, random, found)
+    text = find_text_tower(recipe.encoder) if recipe.encoder.text_tower else None
+    encoder = FoundModel(plain.digest, partial(_load_with_torch, recipe.encoder))
+    return Models(encoder, found, text, plain=plain.load())
+
+
+def _find_generator(recipe: Recipe, random: Collection[Role]) -> GeneratorModels:
+    start_torch()
+    from onesdaug.models.encoders import check_encoder
+    from onesdaug.models.generator_lookup import find_generator
+
+    if "encoder" not in random:
+        check_encoder(recipe.encoder)
+    return find_generator(recipe, random)
+
+
+def _load_with_torch(recipe: EncoderRecipe) -> Encoder | OnnxEncoder:
+    start_torch()
+    from onesdaug.models.encoders import find_encoder
+
+    return find_encoder(recipe).load()
+
+
+def _with_torch_encoder(
+    recipe: Recipe, random: Collection[Role], found: GeneratorModels | None
+) -> Models:
+    start_torch()
+    from onesdaug.models.adapted import teacher_of
+    from onesdaug.models.encoders import find_encoder, random_timm_encoder
+    from onesdaug.models.generator import random_part
+
     if "encoder" in random:
         make = partial(random_timm_encoder, recipe.encoder)
-        return Models(generator.random_part(recipe.encoder.model, make), found)
+        return Models(random_part(recipe.encoder.model, make), found)
     encoder = find_encoder(recipe.encoder)
     file = ModelSource(recipe.encoder.model, "encoder").local
     teacher = teacher_of(file) if file and file.is_file() else None
@@ -99,101 +117,3 @@ def _announce_downloads(recipe: Recipe, random: Collection[Role]) -> None:
     if total := sum(sizes.values()):
         parts = ", ".join(f"{role} {size:,}" for role, size in sizes.items() if size)
         log.info(f"This export downloads about {total:,} MB, once ({parts}).")
-
-
-def _find_generator(recipe: Recipe, random: Collection[str]) -> GeneratorModels:
-    """Find the models that generate views. Those whose roles are in `random` are stand-ins."""
-    settings, checkpoint = recipe.generator, None
-    if "generator" not in random:
-        checkpoint = GeneratorCheckpoint(settings.model, settings.config)
-    configs = checkpoint.configs if checkpoint else generator.random_configs()
-    _check_configs(recipe, configs, random)
-
-    progress.update("finding the adapter")
-    stand_in = generator.random_conditioner() if "adapter" in random else None
-    adapter = stand_in.adapter if stand_in else generator.find_adapter(recipe.adapter)
-    fitted = _fitted(adapter, configs)
-    if not stand_in:
-        fitted.load()
-    merge = None
-    # A merged LoRA changes no shape, so for timing there is nothing to merge.
-    if recipe.lora.model != NONE and "lora" not in random:
-        progress.update("finding the lora")
-        merge = generator.find_lora(recipe.lora, configs.unet)
-
-    progress.update("finding the generator")
-    diffusion = _find_diffusion(recipe, checkpoint, configs, random)
-    if merge:
-        diffusion = replace(diffusion, unet=merge(diffusion.unet))
-    progress.update("finding the image encoder")
-    clip = stand_in.image_encoder if stand_in else generator.find_image_encoder(recipe.adapter)
-    upscaler = None
-    if recipe.upscaler_sides:
-        progress.update("finding the upscaler")
-        compact = recipe.upscaler.model == load_recipe("turbo").upscaler.model
-        upscaler = (
-            generator.random_upscaler(compact=compact)
-            if "upscaler" in random
-            else generator.find_upscaler(recipe.upscaler)
-        )
-    return GeneratorModels(diffusion, Conditioner(fitted, clip), upscaler)
-
-
-def _check_configs(recipe: Recipe, configs: DiffusionConfigs, random: Collection[str]) -> None:
-    """Refuse a recipe whose models cannot work with a generator of these configs."""
-    context = configs.unet.get("cross_attention_dim")
-    if isinstance(context, int) and (family := families.BY_CONTEXT.get(context)) == families.SD2:
-        # Its noise-predicting form runs, but only with an adapter that was trained for it.
-        own = recipe.adapter.model != load_recipe("paper").adapter.model
-        if not own or generator.find_adapter(recipe.adapter).load().context != context:
-            what = f"{family}, which the adapter was not made for"
-            raise families.other_family(recipe.generator.model, what)
-    if recipe.generator.size % configs.size_multiple:
-        raise InputError(
-            f"This generator needs a --size that is a multiple of {configs.size_multiple} "
-            f"(got {recipe.generator.size})."
-        )
-    if recipe.vae.model != NONE:
-        is_tiny = "vae" in random or OtherVae(recipe.vae.model, configs.vae).is_tiny
-        if is_tiny and recipe.generator.tiled_vae:
-            raise InputError(
-                "A tiny VAE needs no tiles. Leave out --tiled-vae, or give --vae none."
-            )
-
-
-def _fitted(adapter: FoundModel[IpAdapter], configs: DiffusionConfigs) -> FoundModel[IpAdapter]:
-    digest = key_of(adapter.digest, configs.unet)
-    return FoundModel(digest, lambda: fit_to(adapter.load(), configs.unet))
-
-
-def _tiled(vae: AutoencoderKL) -> AutoencoderKL:
-    vae.enable_tiling()
-    return vae
-
-
-def _find_diffusion(
-    recipe: Recipe,
-    checkpoint: GeneratorCheckpoint | None,
-    configs: DiffusionConfigs,
-    random: Collection[str],
-) -> Diffusion:
-    settings = recipe.generator
-    if checkpoint:
-        diffusion = checkpoint.find(prompted=bool(settings.prompt + settings.negative_prompt))
-    else:
-        diffusion = generator.random_diffusion()
-    if "vae" in random:
-        diffusion = replace(diffusion, vae=generator.random_part("tiny vae", tiny_vae))
-    elif recipe.vae.model != NONE:
-        other = OtherVae(recipe.vae.model, configs.vae)
-        diffusion = replace(diffusion, vae=other.find(diffusion.vae if checkpoint else None))
-    if settings.tiled_vae:
-        whole = diffusion.vae
-        if settings.size <= (tile := whole.load().tile_sample_min_size):
-            raise InputError(
-                f"This VAE's tile has {tile} pixels, so --tiled-vae needs a larger --size. Raise "
-                "that, or leave it out."
-            )
-        tiled = FoundModel(key_of(whole.digest, "tiled"), lambda: _tiled(whole.load()))
-        diffusion = replace(diffusion, vae=tiled)
-    return diffusion

@@ -17,10 +17,9 @@ from onesdaug.models.pixels import (
     PixelFormat,
     find_processor,
     overridden,
-    processor_pixels,
     stated_pixels,
-    timm_pixels,
 )
+from onesdaug.models.pretrained.processors import processor_pixels, timm_pixels
 from onesdaug.models.sources import FoundModel, ModelSource
 
 log = logging.getLogger(__name__)

@@ -1,4 +1,4 @@
-"""The exact versions of the built-in recipes' models, so that everyone gets the same weights."""
+"""The exact versions of the models that the manual names, so that everyone gets the same weights."""
 
 from __future__ import annotations
 
@@ -32,6 +32,12 @@ PINS = {
     ),
     "google/siglip-base-patch16-224": Pin(
         "7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed", 815, "model.safetensors"
+    ),
+    "facebook/dinov2-small": Pin(
+        "ed25f3a31f01632728cabb09d1542f84ab7b0056", 88, "model.safetensors"
+    ),
+    "facebook/dinov2-base": Pin(
+        "f9e44c814b77203eaa57a6bdbbd535f21ede1415", 346, "model.safetensors"
     ),
     "madebyollin/taesd": Pin(
         "614f76814bbe30edbe2e627ace1c2234c81a2c0e", 10, "diffusion_pytorch_model.safetensors"

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image
-from timm.data import create_transform
-from torch import Tensor
-from transformers import AutoImageProcessor
 
 from onesdaug.bundle.manifest import Preprocessing
 from onesdaug.bundle.recipe import EncoderRecipe
@@ -35,7 +32,7 @@ class PixelFormat:
     mean: Sequence[float]
     std: Sequence[float]
     """Like `mean`, for each channel of pixels in [0, 1]."""
-    own_transform: Callable[[Image.Image], Tensor] | None = None
+    own_transform: Callable[[Image.Image], ArrayLike] | None = None
     """The preprocessing of the model's own library, which export checks ours against."""
 
     def __str__(self) -> str:
@@ -46,15 +43,15 @@ class PixelFormat:
         """Raise `InputError` if the model's own library preprocesses these images differently."""
         for sample in samples if self.own_transform else ():
             theirs = self.own_levels(sample)
-            ours = torch.tensor(fit(sample, self.preprocessing)).permute(2, 0, 1)
-            if theirs.shape != ours.shape or (theirs - ours).abs().mean() > 0.5:
+            ours = fit(sample, self.preprocessing).transpose(2, 0, 1)
+            if theirs.shape != ours.shape or np.abs(theirs - ours).mean() > 0.5:
                 raise _beyond_a_bundle("it resizes or crops in another way")
 
-    def own_levels(self, image: Image.Image) -> Tensor:
+    def own_levels(self, image: Image.Image) -> np.ndarray:
         """Run the library's preprocessing and undo the normalisation, giving levels up to 255."""
         assert self.own_transform is not None
-        mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
-        return 255 * (self.own_transform(image) * std + mean)
+        mean, std = (np.reshape(values, (-1, 1, 1)) for values in (self.mean, self.std))
+        return 255 * (np.asarray(self.own_transform(image)) * std + mean)
 
 
 def _beyond_a_bundle(cause: str) -> InputError:
@@ -72,7 +69,7 @@ def _check_kept(own: PixelFormat, recipe: EncoderRecipe) -> None:
     if flat.ndim != 3 or len(flat) != 3:
         raise _beyond_a_bundle("it does not give one picture of three channels")
     colour = flat[:, flat.shape[1] // 2, flat.shape[2] // 2]
-    scaled = bool((colour - torch.tensor(_TEST_COLOUR)).abs().max() > 0.5)
+    scaled = bool(np.abs(colour - _TEST_COLOUR).max() > 0.5)
     if colour[0] < colour[2]:
         raise _beyond_a_bundle("it turns RGB into BGR")
     if scaled and not (recipe.mean and recipe.std):
@@ -122,24 +119,6 @@ def stated_pixels(recipe: EncoderRecipe, side: int | None = None) -> PixelFormat
     return PixelFormat(sizing, recipe.mean, recipe.std)
 
 
-def timm_pixels(data: Mapping[str, Any]) -> PixelFormat:
-    """Return the pixel format that a timm data configuration describes."""
-    channels, height, width = data["input_size"]
-    if (channels, height) != (3, width) or data["crop_mode"] not in ("center", "squash"):
-        raise ValueError(
-            "only square RGB input with a centre or squash crop is supported, and it takes "
-            f"{data['input_size']} with a {data['crop_mode']} crop"
-        )
-    preprocessing = Preprocessing(
-        resize=math.floor(height / data["crop_pct"]),
-        crop=height,
-        squash=data["crop_mode"] == "squash",
-        filter=data["interpolation"],
-        odd_margin="round",
-    )
-    return PixelFormat(preprocessing, data["mean"], data["std"], create_transform(**data))
-
-
 def find_processor(source: ModelSource) -> Path | None:
     """Return the file from which transformers reads the image processor, or None if it has none."""
     alone, combined = source.first(_PROCESSOR), source.first(_COMBINED)
@@ -147,20 +126,8 @@ def find_processor(source: ModelSource) -> Path | None:
     return combined if nested and (not alone or nested != source.read_json(alone)) else alone
 
 
-def processor_pixels(folder: Path) -> PixelFormat:
-    """Read the pixel format from the image processor in a transformers model's folder."""
-    processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
-    settings = processor.to_dict()
-    normalised = settings.get("do_normalize", False)
-    return PixelFormat(
-        _processor_geometry(settings),
-        settings["image_mean"] if normalised else (0.0, 0.0, 0.0),
-        settings["image_std"] if normalised else (1.0, 1.0, 1.0),
-        lambda image: processor(image, return_tensors="pt").pixel_values[0],
-    )
-
-
-def _processor_geometry(settings: dict[str, Any]) -> Preprocessing:
+def processor_geometry(settings: dict[str, Any]) -> Preprocessing:
+    """Return the resize and crop that the settings of a transformers image processor describe."""
     size = settings["size"]
     resize = crop = size.get("shortest_edge") or size["height"]
     squash = not size.get("shortest_edge")

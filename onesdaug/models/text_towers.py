@@ -5,18 +5,22 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tokenizers import Tokenizer
-from torch import Tensor, nn
-from transformers import CLIPTextModelWithProjection, SiglipTextModel
 
 from onesdaug.bundle.recipe import EncoderRecipe
 from onesdaug.errors import InputError, OnesdaugError
-from onesdaug.models.pretrained.strict import load_and_report
-from onesdaug.models.pretrained.variants import TRANSFORMERS_FILES, half_names
+from onesdaug.models.file_names import TRANSFORMERS_FILES, half_names
+from onesdaug.models.plain.finding import plain_text_tower
+from onesdaug.models.plain.towers import SiglipText
 from onesdaug.models.sources import FoundModel, ModelSource
+from onesdaug.models.torch_setup import start_torch
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
 
 log = logging.getLogger(__name__)
 _TOKENIZER, _SETTINGS = "tokenizer.json", "tokenizer_config.json"
@@ -37,7 +41,15 @@ class TextTower:
     """transformers' own way from token numbers to vectors, which export checks ours against."""
 
 
-def find_text_tower(recipe: EncoderRecipe) -> FoundModel[TextTower] | None:
+@dataclass(frozen=True)
+class PlainTextTower:
+    """SigLIP's text tower as weights, which need no torch, and its tokenizer."""
+
+    tower: SiglipText
+    tokenizer: str
+
+
+def find_text_tower(recipe: EncoderRecipe) -> FoundModel[TextTower | PlainTextTower] | None:
     """Find the encoder's text tower. If it has none, say so and return None."""
     source = ModelSource(recipe.model, "encoder")
     file = source.first("config.json")
@@ -61,18 +73,40 @@ def find_text_tower(recipe: EncoderRecipe) -> FoundModel[TextTower] | None:
         )
         return None
     files = source.files("", *_WEIGHTS)
+    if plain := plain_text_tower(source, config, files):
+        read = partial(_tokenizer, source, *needed, plain.length, clip=False)
+        return source.part([*files, *needed], lambda: PlainTextTower(plain, read()[0]))
+    start_torch()
     return source.part([*files, *needed], lambda: _load(source, config, files[1], *needed))
 
 
 def _load(
     source: ModelSource, config: dict[str, Any], weights: Path, vocabulary: Path, settings: Path
 ) -> TextTower:
+    from transformers import CLIPTextModelWithProjection, SiglipTextModel
+
+    from onesdaug.models.pretrained.strict import load_and_report
+
     clip = config["model_type"] == "clip"
     width = {key: config[key] for key in ("projection_dim",) if clip and key in config}
     kind = CLIPTextModelWithProjection if clip else SiglipTextModel
     model, report = load_and_report(kind, weights, **width)
     report.check(source, weights)
     transformer, length = getattr(model, "text_model", model), model.config.max_position_embeddings
+    tokenizer, end = _tokenizer(source, vocabulary, settings, length, clip=clip)
+    return TextTower(
+        transformer,
+        model.text_projection if clip else transformer.head,
+        end,
+        tokenizer,
+        lambda tokens: model(input_ids=tokens)["text_embeds" if clip else "pooler_output"],
+    )
+
+
+def _tokenizer(
+    source: ModelSource, vocabulary: Path, settings: Path, length: int, *, clip: bool
+) -> tuple[str, int | None]:
+    """Return the JSON of a tokenizer that pads and truncates to `length`, and CLIP's end token."""
     tokenizer = Tokenizer.from_file(str(vocabulary))
     tokenizer.no_padding()
     end = tokenizer.encode("").ids[-1] if clip else None
@@ -84,10 +118,4 @@ def _load(
         raise InputError(f"{vocabulary} lacks the token {pad!r}. Copy the tokenizer's files again.")
     tokenizer.enable_truncation(length)
     tokenizer.enable_padding(pad_id=pad_id, pad_token=tokenizer.id_to_token(pad_id), length=length)
-    return TextTower(
-        transformer,
-        model.text_projection if clip else transformer.head,
-        end,
-        tokenizer.to_str(),
-        lambda tokens: model(input_ids=tokens)["text_embeds" if clip else "pooler_output"],
-    )
+    return tokenizer.to_str(), end

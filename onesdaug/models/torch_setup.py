@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+from functools import cache
 
 from onesdaug import progress
+from onesdaug.errors import require
 
 
 def prefer_huge_pages() -> None:
@@ -15,11 +17,13 @@ def prefer_huge_pages() -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
+@cache
 def start_torch() -> None:
     """Import the model libraries, and silence all but their download bars and errors.
 
     What they would warn of, export checks for itself.
     """
+    require("export", "Any model but SigLIP and DINOv2 in their published layouts")
     progress.update("starting torch")
     import diffusers
     import huggingface_hub.utils

@@ -31,9 +31,12 @@ def _encoder(metavar: str, help: str) -> object:
 @groups.read_options(*groups.IMAGES)
 def export(
     target: Annotated[
-        options.Target,
-        Option(help="TensorRT engines, ONNX Runtime on CUDA or the CPU, PyTorch, or OpenVINO."),
-    ],
+        options.Target | None,
+        Option(
+            help="TensorRT engines, ONNX Runtime on CUDA or the CPU, PyTorch, or OpenVINO. "
+            "Default for `edge`: the fastest CPU runtime that is installed."
+        ),
+    ] = None,
     recipe: Annotated[
         str, Option(help="`edge`, `paper`, `fast`, `turbo`, `pocket` or a TOML file.")
     ] = "paper",
@@ -103,13 +106,25 @@ def export(
         Option(help="How images are made square. Default: squash.", rich_help_panel=_ENCODER),
     ] = None,
     resize: Annotated[int | None, _encoder("N", "The short side, before the crop.")] = None,
-    crop: Annotated[int | None, _encoder("N", "The side of the centre crop.")] = None,
+    crop: Annotated[
+        int | None,
+        Option(
+            "--encoder-size",
+            "--crop",
+            metavar="N",
+            help="The side of the square that the encoder sees. 160 halves the cost of `edge`.",
+            rich_help_panel=_ENCODER,
+        ),
+    ] = None,
     mean: Annotated[_Colour | None, _encoder("R G B", "For pixels from 0 to 1.")] = None,
     std: Annotated[_Colour | None, _encoder("R G B", "For pixels from 0 to 1.")] = None,
     encoder_output: Annotated[str | None, _encoder("NAME", "Of an ONNX encoder.")] = None,
     precision: Annotated[
         options.Precision | None,
-        Option(help=f"Default: {_DEFAULTS}.", rich_help_panel=_PRECISION),
+        Option(
+            help=f"Default: {_DEFAULTS}. For `edge` on a CPU, the fastest that it has.",
+            rich_help_panel=_PRECISION,
+        ),
     ] = None,
     keep_fp32: Annotated[
         list[str] | None,

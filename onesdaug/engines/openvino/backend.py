@@ -39,7 +39,7 @@ from onesdaug.engines.openvino.cache import CompiledCache
 from onesdaug.errors import BackendError, option
 from onesdaug.files import key_of
 
-COMPILED_VERSION = 1
+COMPILED_VERSION = 2
 """Raise it when a change to this package changes what is compiled, so that none is reused."""
 _HINTS = {"fp32": "f32", "bf16": "bf16", "fp16": "f16"}
 

@@ -30,8 +30,14 @@ def has_slow_int8_products(core: Any) -> bool:
 def use_convolutions(model: Any) -> None:
     """Replace each INT8 linear layer with a 1 x 1 convolution. Shapes must be static."""
     for node in model.get_ordered_ops():
-        if node.get_type_name() == "MatMul" and (stored := _int8_weight(node.input_value(1))):
-            _replace(node, *stored)
+        if node.get_type_name() != "MatMul":
+            continue
+        weight, outputs_first = node.input_value(1), node.get_attributes()["transpose_b"]
+        if weight.get_node().get_type_name() == "Transpose":
+            weight, outputs_first = weight.get_node().input_value(0), not outputs_first
+        if stored := _int8_weight(weight):
+            integers, scales = stored
+            _replace(node, integers if outputs_first else ops.transpose(integers, [1, 0]), scales)
     model.validate_nodes_and_infer_types()
 
 
@@ -48,8 +54,6 @@ def _int8_weight(value: Any) -> tuple[Any, Any] | None:
 
 
 def _replace(product: Any, integers: Any, scales: Any) -> None:
-    if not product.get_attributes()["transpose_b"]:  # As the `cpu` target stores it.
-        integers = ops.transpose(integers, [1, 0])
     outputs, inputs = integers.get_output_shape(0)
     by_channel = [outputs, 1, 1, 1]
     kernel = ops.reshape(integers, [outputs, inputs, 1, 1], False)
@@ -59,8 +63,9 @@ def _replace(product: Any, integers: Any, scales: Any) -> None:
     result = ops.convolution(
         ops.transpose(row, [0, 3, 1, 2]), weight, *([n, n] for n in (1, 0, 0, 1))
     )
-    (user,) = product.output(0).get_target_inputs()  # Export gives every 8-bit layer a bias.
-    biased = user.get_node()
-    result = ops.add(result, ops.reshape(biased.input_value(1), [1, outputs, 1, 1], False))
+    last, (user,) = product, product.output(0).get_target_inputs()
+    if user.get_node().get_type_name() == "Add":  # Its bias. A scale for each token comes first.
+        last = user.get_node()
+        result = ops.add(result, ops.reshape(last.input_value(1), [1, outputs, 1, 1], False))
     tokens = ops.transpose(result, [0, 2, 3, 1])
-    biased.output(0).replace(ops.reshape(tokens, list(biased.get_output_shape(0)), False).output(0))
+    last.output(0).replace(ops.reshape(tokens, list(last.get_output_shape(0)), False).output(0))

@@ -359,6 +359,7 @@ OPERATORS = {name: Operator(function) for name, function in _ELEMENTWISE.items()
     "Tile": Operator(torch.tile, (1,)),
     "Transpose": Operator(lambda x, *, perm: x.permute(perm)),
     "Unsqueeze": Operator(_unsqueeze, (1,)),
+    "com.microsoft.FastGelu": Operator(lambda x: functional.gelu(x, approximate="tanh")),
     "com.microsoft.Gelu": Operator(functional.gelu),
     "com.microsoft.GroupNorm": Operator(_group_norm),
     "com.microsoft.MultiHeadAttention": Operator(_attention),

@@ -18,11 +18,11 @@ from onesdaug import progress
 from onesdaug.bundle.manifest import HEALTH, TensorSpec
 from onesdaug.engines.compare import relative_error
 from onesdaug.errors import InputError, OnesdaugError
+from onesdaug.export.forms import OPSET, quiet, save_forms
 from onesdaug.export.onnx_import.narrowing import narrow
 from onesdaug.export.onnx_import.running import count_tflop, observe, running
 from onesdaug.export.reference_cases import encoder_images
-from onesdaug.export.to_onnx import OPSET, quiet, save_forms
-from onesdaug.export.writing import ExportRequest, WrittenGraph, refuse_damaged
+from onesdaug.export.written import ExportRequest, WrittenGraph, refuse_damaged
 from onesdaug.models.onnx_encoders import OnnxEncoder
 
 

@@ -16,8 +16,8 @@ from onesdaug.engines.compare import Arrays, relative_error
 from onesdaug.engines.device import Device, Engine
 from onesdaug.engines.loading import create_backend
 from onesdaug.engines.table import backend_info
-from onesdaug.export.fusions import spell_out
 from onesdaug.export.precision.mixing import LayerGroup, Mixer
+from onesdaug.export.spelling import spell_out
 
 TOLERANCES = {
     "encode": 0.1,

@@ -21,8 +21,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from onesdaug.bundle.manifest import FP16_LIMIT
 from onesdaug.export.graphs import GraphModule
+from onesdaug.export.written import WHOLE_GRAPH
 
-WHOLE_GRAPH = "the whole graph"
 _UNINITIALISED = (torch.empty, torch.empty_like, Tensor.new_empty)
 """Their results hold whatever was in memory, and are no activations."""
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from onesdaug.export.fusions import phase_convolutions
+from onesdaug.export.spelling import phase_convolutions
 
 _NARROW = 16
 """The fewest input and output channels that a layer needs to be quantised.

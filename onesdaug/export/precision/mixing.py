@@ -13,11 +13,11 @@ import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
 from onesdaug import progress
+from onesdaug.export.forms import save_with_weights
 from onesdaug.export.precision import qdq
 from onesdaug.export.precision.layers import Layer, find_layers, find_sites, split_doublings
 from onesdaug.export.precision.ranges import key_of_value, measure_ranges
 from onesdaug.export.precision.schemes import Scheme
-from onesdaug.export.to_onnx import save_with_weights
 
 _FEW_ROWS = 2
 """Layers with at most this many input rows, such as the time embedding's, are not quantised.

@@ -18,13 +18,13 @@ from onesdaug.bundle.manifest import Graph, Quantisation, StoredFile, Target
 from onesdaug.engines.compare import Arrays, probe_error
 from onesdaug.engines.table import backend_info
 from onesdaug.errors import NumericalError
+from onesdaug.export.forms import marked_path, quiet, save_forms
 from onesdaug.export.precision.comparison import TOLERANCES, Reference, has_bf16, running
 from onesdaug.export.precision.guard import harm_of, keep_within_tolerance
 from onesdaug.export.precision.mixing import LayerGroup, Mixer, unmap_weights
 from onesdaug.export.precision.recording import Runs, record_runs
 from onesdaug.export.precision.samples import Samples, spread
 from onesdaug.export.precision.schemes import Scheme
-from onesdaug.export.to_onnx import marked_path, quiet, save_forms
 
 VERSION = 3
 """Raise it when a change to this package changes the 8-bit graphs, so that they are made again."""

@@ -15,8 +15,8 @@ import onnx_ir as ir
 from onesdaug.engines.host import thread_limit
 from onesdaug.engines.ort import ort
 from onesdaug.errors import NumericalError
-from onesdaug.export.fusions import spell_out
 from onesdaug.export.precision.layers import Layer
+from onesdaug.export.spelling import spell_out
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from onesdaug.errors import InputError
+from onesdaug.files import DATA
 from onesdaug.inputs.decoding import load_image
-from onesdaug.inputs.folders import walk
+from onesdaug.inputs.folders import images_in, walk
 from onesdaug.inputs.images import identity
 from onesdaug.inputs.reader import DEFAULT_READER, Reader
 from onesdaug.inputs.samples import photos
@@ -71,6 +72,36 @@ def find_samples(
         )
     held_out = own[1::4]
     return Samples(shipped + [one for one in own if one not in held_out], held_out)
+
+
+def varied_samples(folder: Path | None, reader: Reader = DEFAULT_READER) -> Samples:
+    """Return pictures made from the shipped ones, and any of `folder`, for a graph with no ranges."""
+    shipped = [load_image(path) for path in photos()]
+    made = [one for photo in shipped for one in _variations(photo)]
+    garments = [load_image(path) for path in images_in(DATA / "fashion")]
+    made += [strip.crop((0, 0, 4 * strip.height, strip.height)) for strip in garments[:2]]
+    unlike = [_mirrored_part(_sample(photo.copy)) for photo in shipped]
+    unlike += [strip.crop((0, 0, strip.height, strip.height)) for strip in garments[2:4]]
+    paths = spread(list(walk(folder, reader)), FEWEST) if folder else []
+    if folder and not paths:
+        raise InputError(f"--samples needs a folder with images in it, and {folder} has none.")
+    own = [_sample(partial(reader.load, path)) for path in paths]
+    held_out = own[1::4]
+    return Samples(
+        [_sample(one.copy) for one in shipped + made] + [one for one in own if one not in held_out],
+        [_sample(one.copy) for one in unlike] + held_out,
+    )
+
+
+def _variations(photo: Image.Image) -> list[Image.Image]:
+    """Return a close-up, a grey detail, the photo in other colours on white, and a blurred one."""
+    width, height = photo.size
+    return [
+        photo.crop((0, 0, width // 2, height // 2)).rotate(90),
+        photo.crop((width // 2, height // 2, width, height)).convert("L").convert("RGB"),
+        ImageOps.expand(Image.merge("RGB", photo.split()[::-1]), width // 3, "white"),
+        ImageOps.mirror(photo.resize((64, 64))),
+    ]
 
 
 def _sample(load: Callable[[], Image.Image]) -> Sample:

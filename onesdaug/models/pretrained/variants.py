@@ -12,29 +12,14 @@ import torch
 from torch import Tensor
 
 from onesdaug.models.checkpoints import load_tensors
+from onesdaug.models.file_names import DIFFUSERS_FILES, half_names
 from onesdaug.models.pretrained.strict import load_strictly
 from onesdaug.models.sources import FoundModel, ModelSource
 
 log = logging.getLogger(__name__)
 
-# Each list is in the order in which its library looks.
-DIFFUSERS_FILES = [
-    f"diffusion_pytorch_model.{ending}"
-    for ending in ("safetensors.index.json", "safetensors", "bin")
-]
-TRANSFORMERS_FILES = [
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-]
 STABLE_DIFFUSION = "stable-diffusion-v1-5/stable-diffusion-v1-5"
 """The published model, whose `fp16` files are taken unchecked to save most of the download."""
-
-
-def half_names(names: Sequence[str]) -> list[str]:
-    """Return the names that the libraries give to the `fp16` variants of these files."""
-    return [".fp16.".join(name.rsplit(".", 1)) for name in names]
 
 
 def choose_files(source: ModelSource, folder: str, names: Sequence[str]) -> list[Path]:
