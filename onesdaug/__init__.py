@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from onesdaug.errors import InputError, OnesdaugError
 
 if TYPE_CHECKING:
-    from onesdaug.api import Augmenter, Classifier, LoadedBundle, Result, load_bundle
+    from onesdaug.api import Augmenter, Classifier, Event, LoadedBundle, Result, Watch, load_bundle
 
 # These libraries read their switch for telemetry as they are imported, and any module may be the
 # first to import them.
@@ -21,10 +21,12 @@ __version__ = "0.1.0"
 __all__ = [
     "Augmenter",
     "Classifier",
+    "Event",
     "InputError",
     "LoadedBundle",
     "OnesdaugError",
     "Result",
+    "Watch",
     "load_bundle",
 ]
 

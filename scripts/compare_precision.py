@@ -16,13 +16,13 @@ from pathlib import Path
 import numpy as np
 
 from onesdaug.bundle import Bundle
-from onesdaug.evaluation.cache import open_cache
 from onesdaug.evaluation.features import DatasetFeatures
 from onesdaug.evaluation.intervals import EpisodeTally
 from onesdaug.fewshot.heads.prototype import PrototypeHead
 from onesdaug.inputs.datasets import Dataset, load_dataset
 from onesdaug.inputs.sampling import EpisodeShape, draw_episodes
 from onesdaug.runtime.chain import Chain
+from onesdaug.runtime.feature_cache import open_cache
 
 
 def encode(folder: Path, dataset: Dataset) -> tuple[str, np.ndarray]:
@@ -49,13 +49,14 @@ def main() -> None:
     parser.add_argument("--per-class", type=int)
     parser.add_argument("--episodes", type=int, default=4000)
     parser.add_argument("--shot", type=int, nargs="+", default=[1, 5])
+    parser.add_argument("--queries", type=int, default=15)
     given = parser.parse_args()
     dataset = load_dataset(given.dataset).first(given.per_class)
     first, second = (encode(folder, dataset) for folder in given.bundles)
     pairs = [(first, first), (second, second), (first, second), (second, first)]
     print("shot  support    queries    accuracy  change")
     for shot in given.shot:
-        shape = EpisodeShape(shot=shot)
+        shape = EpisodeShape(shot=shot, queries=given.queries)
         shape.check(dataset)
         episodes = list(islice(draw_episodes(dataset, shape, [0]), given.episodes))
         right = [

@@ -24,11 +24,11 @@ from onesdaug.classifier.checks import review
 from onesdaug.classifier.enrolment import EncodedExamples
 from onesdaug.classifier.enrolment_file import EnrolledExample
 from onesdaug.classifier.references import reference_features
-from onesdaug.evaluation.cache import open_cache
 from onesdaug.evaluation.features import DatasetFeatures, name_vectors
 from onesdaug.evaluation.fixed_set import calibration_error
 from onesdaug.inputs.datasets import load_dataset
 from onesdaug.reports.pages import Table, markdown
+from onesdaug.runtime.feature_cache import open_cache
 from onesdaug.runtime.shared import DeviceOptions, SharedChain
 
 WAY, QUERIES, STRANGERS, POOL = 6, 15, 60, 20

@@ -40,7 +40,7 @@ def main(arguments: Sequence[str]) -> int:
             setup(extra)
             return 0
         case ["demo", *given]:
-            setup("cpu")
+            setup("demo")
             return subprocess.call([PROGRAMS / "onesdaug", "demo", *given])
         case ["test", *given]:
             setup("dev")

@@ -3,6 +3,8 @@
 from onesdaug.api.augmenter import Augmenter
 from onesdaug.api.classifier import Classifier
 from onesdaug.api.loaded import LoadedBundle, load_bundle
+from onesdaug.api.watching import Watch
 from onesdaug.fewshot.result import Result
+from onesdaug.watch.watcher import Event
 
-__all__ = ["Augmenter", "Classifier", "LoadedBundle", "Result", "load_bundle"]
+__all__ = ["Augmenter", "Classifier", "Event", "LoadedBundle", "Result", "Watch", "load_bundle"]

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice
@@ -13,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from onesdaug import limits, progress
 from onesdaug.bundle import Bundle
@@ -21,9 +19,10 @@ from onesdaug.bundle.manifest import MANIFEST
 from onesdaug.bundle.settings import Settings
 from onesdaug.bundle.tuned import tuned_settings
 from onesdaug.classifier import knowledge
-from onesdaug.classifier.encoding import InputImage, OnViews, encode_examples, precision_of
+from onesdaug.classifier.encoding import OnViews, embedded, encode_examples, precision_of
 from onesdaug.classifier.enrolment import EncodedExamples, Enrolment
-from onesdaug.classifier.enrolment_file import image_id
+from onesdaug.classifier.file_cache import FileCache
+from onesdaug.classifier.reading import InputImage, Reading
 from onesdaug.classifier.references import reference_features
 from onesdaug.errors import InputError, option
 from onesdaug.fewshot.heads import make_head
@@ -31,9 +30,10 @@ from onesdaug.fewshot.heads.base import Head
 from onesdaug.fewshot.predictor import Predictor
 from onesdaug.fewshot.result import Result
 from onesdaug.fewshot.unknown import Threshold, checked_threshold
-from onesdaug.inputs.decoding import ImageLike, file_name
+from onesdaug.inputs.clips import with_frames
+from onesdaug.inputs.decoding import ImageLike
 from onesdaug.inputs.reader import DEFAULT_READER, Reader, Source, Stream
-from onesdaug.runtime.chain import Chain, Embedding, PreparedImage, prepare
+from onesdaug.runtime.chain import Chain, Embedding, PreparedImage
 from onesdaug.runtime.shared import DeviceOptions, SharedChain
 from onesdaug.text import class_name
 
@@ -64,6 +64,8 @@ class Classifier:
     """The order of the scores, if it is not that of the classes' names."""
     as_published: bool = False
     """Whether the head gets every example, near copies too, as in the papers' episodes."""
+    cache: FileCache | None = None
+    """Where the features of files are kept between runs, if they are."""
 
     @classmethod
     def new(
@@ -197,9 +199,14 @@ class Classifier:
 
     def embed(self, sources: Sources) -> Iterator[np.ndarray]:
         """Yield the features of each image and all its views, as (1 + views, width)."""
-        images = (image.prepared for image in self.read(sources))
-        embeddings = self.chain.in_turns(lambda chain: chain.embed(images, self.settings))
-        return (embedding.features for embedding in embeddings)
+        return (features for _, features in self.encoded(self.read(sources)))
+
+    def encoded(self, images: Iterable[InputImage]) -> Iterator[tuple[InputImage, np.ndarray]]:
+        """Yield each image that `read` gave, with what `embed` gives for it."""
+        found = self.chain.in_turns(
+            lambda chain: embedded(images, partial(chain.embed, settings=self.settings), self.cache)
+        )
+        return ((image, embedding.features) for image, embedding in found)
 
     def describe(self) -> dict[str, Any]:
         """Load the graphs, and return how results are made, as the first keys of their JSON."""
@@ -256,10 +263,10 @@ class Classifier:
         enrolment = grown.join([grown.encode(new, earlier, on_views)]).enrolment
         with self.chain.turn() as chain:
             if validation:
-                found = encode_examples(chain, enrolment, checks)
+                found = encode_examples(chain, enrolment, checks, self.cache)
                 enrolment = knowledge.with_validation(enrolment, found)
             if unlabelled is not None:
-                enrolment = knowledge.with_unlabelled(enrolment, chain, pool)
+                enrolment = knowledge.with_unlabelled(enrolment, chain, pool, self.cache)
         return replace(grown, enrolment=enrolment)
 
     def check_can_add(self, labels: Sequence[str], *, encodes: bool = True) -> None:
@@ -282,7 +289,7 @@ class Classifier:
     ) -> EncodedExamples:
         """Do the device's part of `add`: the examples' features, and the classes' names."""
         with self.chain.turn() as chain:
-            found = encode_examples(chain, self.enrolment, examples, earlier, on_views)
+            found = encode_examples(chain, self.enrolment, examples, self.cache, earlier, on_views)
             labels = {entry.label for entry in found.entries}
             names = knowledge.name_vectors(self.enrolment, chain, labels)
             references = None if self.enrolment.header.references else reference_features(chain)
@@ -314,34 +321,18 @@ class Classifier:
         return enrolment.with_header(fit=self.predictor.fit)
 
     def _read(self, sources: Sources, settings: Settings, identify: bool) -> Stream[InputImage]:
-        bundle = self.bundle
-
-        def convert(source: Source, image: Image.Image) -> InputImage:
-            return InputImage(
-                prepare(bundle, image, settings),
-                file_name(source.image),
-                source.name,
-                source.label,
-                image_id(image) if identify else "",
-            )
-
-        return self.reader.stream(sources, convert)
+        region = self.enrolment.header.region
+        reading = Reading(self.bundle, settings, self.reader, region, identify, self.cache)
+        return self.reader.stream(with_frames(sources, self.reader), reading)
 
     def _results(
         self, images: Iterable[InputImage], on_views: OnViews | None, chain: Chain
     ) -> Iterator[Result[str]]:
-        predictor, waiting = self.predictor, deque[InputImage]()
-
-        def prepared() -> Iterator[PreparedImage]:
-            for image in images:
-                waiting.append(image)
-                yield image.prepared
-
-        embeddings = self._embeddings(chain, prepared(), keep_pictures=on_views is not None)
-        while batch := list(islice(embeddings, chain.batch_size)):
-            results = predictor.results([one.features for one in batch], self.threshold)
-            for embedding, result in zip(batch, results, strict=True):
-                image = waiting.popleft()
+        embed = partial(self._embeddings, chain, keep_pictures=on_views is not None)
+        found = embedded(images, embed, self.cache)
+        while batch := list(islice(found, chain.batch_size)):
+            results = self.predictor.results([one.features for _, one in batch], self.threshold)
+            for (image, embedding), result in zip(batch, results, strict=True):
                 if on_views and embedding.pictures:
                     on_views(image, embedding.pictures)
                 yield replace(result, image=image.name or image.path)
@@ -386,6 +377,6 @@ def open_classifier(
     reader: Reader,
 ) -> Iterator[Classifier]:
     """Open and fit a classifier as `Classifier.open` does, on a device that closes afterwards."""
-    with SharedChain(bundle_for(file, bundle), device) as chain:
-        classifier = Classifier.open(file, chain, changes, threshold, reader)
+    with SharedChain(bundle_for(file, bundle), device) as chain, closing(FileCache(chain)) as cache:
+        classifier = replace(Classifier.open(file, chain, changes, threshold, reader), cache=cache)
         yield classifier.with_options(classifier.threshold)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -14,29 +15,44 @@ from onesdaug import progress
 from onesdaug.bundle.settings import Settings
 from onesdaug.classifier.enrolment import EncodedExamples, Enrolment
 from onesdaug.classifier.enrolment_file import EnrolledExample, EnrolmentHeader
+from onesdaug.classifier.file_cache import FileCache
+from onesdaug.classifier.reading import InputImage
 from onesdaug.inputs.reader import Stream
-from onesdaug.runtime.chain import Chain, PreparedImage
+from onesdaug.runtime.chain import Chain, Embedding, PreparedImage
 
-OnViews = Callable[["InputImage", Sequence[np.ndarray]], None]
+OnViews = Callable[[InputImage, Sequence[np.ndarray]], None]
 """A callback that is given each image that gets views, with their pictures."""
+Embed = Callable[[Iterator[PreparedImage]], Iterator[Embedding]]
 
 
-@dataclass(frozen=True)
-class InputImage:
-    """An image that has been decoded and resized for the graphs. It is small, whatever its file."""
+def embedded(
+    images: Iterable[InputImage], embed: Embed, cache: FileCache | None
+) -> Iterator[tuple[InputImage, Embedding]]:
+    """Yield each image with its features, in order. Those that are new are put in the cache."""
+    waiting = deque[InputImage]()
 
-    prepared: PreparedImage
-    path: str | None
-    name: str | None
-    label: str | None
-    id: str
-    """A hash of its pixels, if it was asked for."""
+    def prepared(run: Iterable[InputImage]) -> Iterator[PreparedImage]:
+        for image in run:
+            assert image.prepared is not None
+            waiting.append(image)
+            yield image.prepared
+
+    for are_new, run in groupby(images, lambda image: image.features is None):
+        if not are_new:
+            yield from ((one, Embedding(np.asarray(one.features), [])) for one in run)
+            continue
+        for embedding in embed(prepared(run)):
+            image = waiting.popleft()
+            if cache and image.slot:
+                cache.put(image.slot, embedding.features)
+            yield image, embedding
 
 
 def encode_examples(
     chain: Chain,
     enrolment: Enrolment,
     images: Stream[InputImage],
+    cache: FileCache | None,
     earlier: Enrolment | None = None,
     on_views: OnViews | None = None,
 ) -> EncodedExamples:
@@ -52,9 +68,8 @@ def encode_examples(
     )
     stores = [earlier, enrolment] if earlier and alike else [enrolment]
     entries, known = list[EnrolledExample](), dict[str, Any]()
-    waiting = deque[InputImage]()
 
-    def unknown() -> Iterator[PreparedImage]:
+    def unknown() -> Iterator[InputImage]:
         for image in images:
             progress.update("enrolling", len(entries), images.total)
             name = (
@@ -65,11 +80,10 @@ def encode_examples(
                 stored = (store.features_of(image.id) for store in stores)
                 known[image.id] = next((one for one in stored if one is not None), None)
                 if known[image.id] is None:
-                    waiting.append(image)
-                    yield image.prepared
+                    yield image
 
-    for embedding in chain.embed(unknown(), settings, keep_pictures=on_views is not None):
-        image = waiting.popleft()
+    embed = partial(chain.embed, settings=settings, keep_pictures=on_views is not None)
+    for image, embedding in embedded(unknown(), embed, cache):
         known[image.id] = embedding.features
         if on_views and embedding.pictures:
             on_views(image, embedding.pictures)
@@ -85,4 +99,5 @@ def precision_of(chain: Chain, settings: Settings) -> str:
 
 def _made_with(header: EnrolmentHeader) -> tuple[object, ...]:
     settings = header.settings
-    return header.encoder, header.generator, header.precision, settings.views, settings.of_views
+    of_views = header.generator, settings.views, settings.of_views
+    return header.encoder, header.precision, header.region, of_views

@@ -6,6 +6,7 @@ import logging
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -13,13 +14,16 @@ from onesdaug import limits
 from onesdaug.classifier import Classifier, knowledge
 from onesdaug.classifier.enrolment import Enrolment
 from onesdaug.classifier.enrolment_file import lock_enrolment
+from onesdaug.classifier.file_cache import FileCache
 from onesdaug.errors import InputError
 from onesdaug.fewshot.heads import make_head
 from onesdaug.fewshot.unknown import Threshold
 from onesdaug.files import open_limited
+from onesdaug.inputs.clips import file_of
 from onesdaug.inputs.datasets import Dataset
-from onesdaug.inputs.folders import SUFFIXES
+from onesdaug.inputs.folders import SUFFIXES, VIDEO_SUFFIXES
 from onesdaug.inputs.reader import Reader
+from onesdaug.inputs.region import Region, checked_region
 from onesdaug.runtime.shared import SharedChain
 from onesdaug.text import storable
 
@@ -43,6 +47,7 @@ class EnrolmentRequest:
     threshold: Threshold | None = None
     accept: float | None = None
     bit_depth: int | None = None
+    region: Region | None = None
 
     @property
     def encodes(self) -> bool:
@@ -70,7 +75,7 @@ def update_enrolment(
         )
     if asked.encodes:
         _ = chain.bundle  # Before the lock, which would make the file's folder.
-    with lock_enrolment(path):
+    with lock_enrolment(path), closing(FileCache(chain)) as cache:
         earlier = _earlier(path, replace=asked.replace) if adds_classes else Enrolment.load(path)
         if earlier and not asked.replace:
             enrolment = _removed(earlier, asked).rescored(asked.changes, path)
@@ -79,9 +84,13 @@ def update_enrolment(
         else:
             enrolment = _removed(Classifier.new(chain, asked.changes, tuned=tuned).enrolment, asked)
         enrolment = _with_defaults(enrolment, asked)
+        if asked.region:
+            enrolment = enrolment.with_region(checked_region(asked.region), path)
         header = enrolment.header
         reader = replace(reader, bit_depth=header.bit_depth)
-        classifier = Classifier(chain, enrolment, header.settings, header.threshold, reader, path)
+        classifier = Classifier(
+            chain, enrolment, header.settings, header.threshold, reader, path, cache=cache
+        )
         if asked.encodes:
             classifier = _added(classifier, asked, earlier)
         # Without its bundle, a head that takes weights is fitted when the file is next used.
@@ -115,11 +124,13 @@ def _emptied(
             n: words for n, words in header.descriptions.items() if n in asked.data.classes
         }
         empty = knowledge.described(empty, bundle, described)
-    if same_encoder and header.unlabelled:
+    empty = empty.with_header(region=header.region)
+    alike = same_encoder and (not asked.region or checked_region(asked.region) == header.region)
+    if alike and header.unlabelled:
         empty = empty.with_array(
             "unlabelled", earlier.arrays["unlabelled"], unlabelled=header.unlabelled
         )
-    if same_encoder and header.validation and settings.views == header.settings.views:
+    if alike and header.validation and settings.views == header.settings.views:
         empty = empty.with_array(
             "validation", earlier.arrays["validation"], validation=header.validation
         )
@@ -218,10 +229,11 @@ def _reviewed(enrolment: Enrolment, data: Dataset) -> Enrolment:
     unseen = {(label, storable(p.name)) for label, paths in data.classes.items() for p in paths}
     stale = []
     for entry in reversed(enrolment.header.examples):
-        if entry.label in data.classes and (entry.label, entry.name) not in unseen:
+        if entry.label in data.classes and (entry.label, file_of(entry.name)) not in unseen:
             stale.append(f"{entry.label}/{entry.name}")
         unseen.discard((entry.label, entry.name))
-    if stale and data.origin.suffix.lower() not in SUFFIXES:  # One photo is plainly an addition.
+    # One photo or video is plainly an addition.
+    if stale and data.origin.suffix.lower() not in SUFFIXES | VIDEO_SUFFIXES:
         log.info(
             f"Kept {len(stale)} earlier examples of these classes that {data.origin} does not "
             f"have, such as {stale[-1]}. --replace drops all that it does not have."

@@ -29,6 +29,7 @@ from onesdaug.errors import InputError, option
 from onesdaug.fewshot.support import NamedExamples
 from onesdaug.fewshot.unknown import checked_threshold
 from onesdaug.files import open_limited, staged
+from onesdaug.inputs.region import Region
 from onesdaug.portable import bare, located, portable
 from onesdaug.schema import validate
 from onesdaug.settings import SCORING
@@ -156,6 +157,16 @@ class Enrolment:
         changed = self if accept == self.header.accept else self.with_header()
         threshold = checked_threshold("auto" if threshold is None else threshold)
         return changed.validated(threshold=threshold, accept=accept, bit_depth=bit_depth)
+
+    def with_region(self, region: Region | None, origin: object) -> Enrolment:
+        """Return a copy with this region, unless it has features that were made with another."""
+        header = self.header
+        if region != header.region and (header.examples or header.unlabelled or header.validation):
+            raise InputError(
+                f"{origin} was made with another region, and all its examples must be alike. "
+                "Leave --region out, or enrol them all again with --replace."
+            )
+        return self if region == header.region else self.with_header(region=region)
 
     def with_references(self, features: np.ndarray) -> Enrolment:
         """Return a copy with these features of the reference pictures, unless it has some."""

@@ -13,7 +13,7 @@ from typing import IO, Annotated, Any, Final, Literal
 
 import numpy as np
 from PIL import Image
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from onesdaug import limits
 from onesdaug.bundle.settings import EARLIER_DEFAULTS_NOW, Settings
@@ -21,6 +21,7 @@ from onesdaug.errors import InputError
 from onesdaug.fewshot.head_fit import HeadFit
 from onesdaug.files import link_target, locked, scratch_pattern
 from onesdaug.inputs.images import identity
+from onesdaug.inputs.region import Region, checked_region
 from onesdaug.schema import Schema, refuse_newer, validate
 from onesdaug.text import class_name, parse_json, storable
 
@@ -78,6 +79,8 @@ class EnrolmentHeader(Schema):
     """When the answer is `unknown`, for a run that gives no threshold."""
     bit_depth: int | None = Field(default=None, ge=8, le=32)
     """The bits that the camera filled in 16- and 32-bit images, for a run that gives none."""
+    region: Annotated[Region | None, AfterValidator(checked_region)] = None
+    """The part of every image that is classified, if not all of it."""
     accept: float | None = Field(default=None, gt=0, lt=1)
     """The share of known images that the threshold `auto` is to accept, if not nearly all."""
     descriptions: dict[_Label, _Description] = Field(default_factory=dict)

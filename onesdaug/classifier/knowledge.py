@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Mapping
+from functools import partial
 
 import numpy as np
 
 from onesdaug import limits, progress
 from onesdaug.bundle import Bundle
-from onesdaug.classifier.encoding import InputImage
+from onesdaug.classifier.encoding import embedded
 from onesdaug.classifier.enrolment import EncodedExamples, Enrolment
+from onesdaug.classifier.file_cache import FileCache
+from onesdaug.classifier.reading import InputImage
 from onesdaug.errors import InputError, for_caller
 from onesdaug.inputs.reader import Stream
 from onesdaug.runtime.chain import Chain
@@ -73,11 +76,13 @@ def name_vectors(
     return enrolment.name_vectors | dict(zip(missing, vectors, strict=True))
 
 
-def with_unlabelled(enrolment: Enrolment, chain: Chain, images: Stream[InputImage]) -> Enrolment:
+def with_unlabelled(
+    enrolment: Enrolment, chain: Chain, images: Stream[InputImage], cache: FileCache | None
+) -> Enrolment:
     """Return a copy with the features of these unlabelled images, in the place of earlier ones."""
     found = list[np.ndarray]()
-    prepared = (image.prepared for image in images)
-    for embedding in chain.embed(prepared, enrolment.header.settings.replace(views=0)):
+    embed = partial(chain.embed, settings=enrolment.header.settings.replace(views=0))
+    for _, embedding in embedded(images, embed, cache):
         progress.update("encoding the unlabelled images", len(found), images.total)
         found.append(embedding.features[0])
     # Copies of one image would be each other's only neighbours.

@@ -27,6 +27,7 @@ from onesdaug.cli.commands import (
     serve,
     train,
     tune,
+    watch,
 )
 from onesdaug.cli.display import show_error, showing_messages
 from onesdaug.cli.options import SpacedLists
@@ -41,7 +42,12 @@ _GROUPS: dict[str, dict[str, Any]] = {
         "eval": evaluate.evaluate,
         "infer": infer.infer,
     },
-    "Deploy": {"serve": serve.serve, "pack": pack.pack, "build": export.build},
+    "Deploy": {
+        "watch": watch.watch,
+        "serve": serve.serve,
+        "pack": pack.pack,
+        "build": export.build,
+    },
     "Make it faster": {"bench": bench.bench, "tune": tune.tune, "distill": distill.distill},
     "Train and research": {"adapt": adapt.adapt, "train": train.train, "augment": augment.augment},
 }

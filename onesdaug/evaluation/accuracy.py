@@ -17,7 +17,6 @@ from onesdaug.bundle import Bundle
 from onesdaug.bundle.settings import Settings
 from onesdaug.classifier.classifier import head_of
 from onesdaug.errors import InputError
-from onesdaug.evaluation.cache import FeatureCache, open_cache
 from onesdaug.evaluation.features import DatasetFeatures, name_vectors
 from onesdaug.evaluation.intervals import EpisodeTally, ImageTally
 from onesdaug.evaluation.scoring import EpisodeScorer, view_source
@@ -26,6 +25,7 @@ from onesdaug.files import key_of
 from onesdaug.inputs.datasets import Dataset
 from onesdaug.inputs.sampling import EpisodeShape, draw_episodes
 from onesdaug.runtime.cluster import Workers, open_workers
+from onesdaug.runtime.feature_cache import FeatureCache, open_cache
 from onesdaug.runtime.shared import DeviceOptions
 from onesdaug.schema import Schema
 

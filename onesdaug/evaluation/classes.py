@@ -42,7 +42,7 @@ def evaluate_classes(
     `on_mistake` is given each wrong answer, with the square picture that the encoder saw.
     """
     header, predictor = classifier.enrolment.header, classifier.predictor
-    threshold = classifier.threshold
+    threshold, uncached = classifier.threshold, replace(classifier, cache=None)
     seen = {"examples": header.examples, "validation images": header.validation}
     kinds = {entry.id: kind for kind in reversed(seen) for entry in seen[kind]}
     enrolled, judged = set(predictor.classes), threshold != "off"
@@ -57,8 +57,10 @@ def evaluate_classes(
         if image.id in kinds:
             overlaps.setdefault(kinds[image.id], []).append(Path(str(image.path)))
         wrong = result.best_label != truth if truth in enrolled else judged and not result.unknown
-        if on_mistake and wrong and image.prepared.for_encoder is not None:
-            on_mistake(outcomes[-1], image.prepared.for_encoder)
+        if on_mistake and wrong:
+            (shown,) = [image] if image.prepared else uncached.read([str(image.path)])
+            assert shown.prepared is not None
+            on_mistake(outcomes[-1], np.asarray(shown.prepared.for_encoder))
     if not outcomes:
         raise InputError(f"None of the images in {data.origin} can be read. Give others.")
     score, limit = "novelty", predictor.fit.novelty_limit if judged else None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from importlib.metadata import version
 from itertools import islice
 
 import numpy as np
@@ -13,15 +12,13 @@ from PIL import Image
 from onesdaug import progress
 from onesdaug.bundle.manifest import TEXT
 from onesdaug.bundle.settings import Settings
-from onesdaug.evaluation.cache import FeatureCache
 from onesdaug.files import key_of
 from onesdaug.inputs.decoding import ImageFile
 from onesdaug.runtime import classical
 from onesdaug.runtime.chain import Chain
 from onesdaug.runtime.cluster import Workers
+from onesdaug.runtime.feature_cache import FEATURES_VERSION, FeatureCache, encoder_key
 
-FEATURES_VERSION = 1
-"""Part of the cache's keys. Raise it when a change to `runtime` changes an image's features."""
 _Compute = Callable[[Chain, Iterator[Image.Image], Settings, int], Iterator[np.ndarray]]
 """A function that yields each image's vectors, leaving out those before a given view."""
 
@@ -115,13 +112,7 @@ class DatasetFeatures:
         return self._collect("making classical views", key, wanted, settings, _classical)
 
     def _key(self, *parts: object) -> str:
-        run_info = self._workers.run_info
-        return key_of(
-            [run_info.backend, run_info.version, run_info.device, run_info.precisions["encode"]],
-            [version("numpy"), version("pillow"), FEATURES_VERSION],
-            [run_info.files["encode"], self._bundle.preprocessing.model_dump()],
-            parts,
-        )
+        return encoder_key(self._workers.run_info, self._bundle, *parts)
 
     def _collect(
         self, activity: str, key: str, wanted: Sequence[int], settings: Settings, compute: _Compute

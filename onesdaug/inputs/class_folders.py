@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from onesdaug.errors import InputError
-from onesdaug.inputs.folders import images_in, is_image, tree
+from onesdaug.inputs.folders import images_in, is_image, tree, videos_among
 from onesdaug.inputs.labels import Classes
 from onesdaug.inputs.masks import masks_among
 from onesdaug.inputs.passed_over import PassedOver
@@ -90,16 +90,16 @@ def _holders(root: Path, reader: Reader, passed: PassedOver) -> dict[_Place, lis
     for folder, files in tree(root, skips):
         place = folder.relative_to(root).parts
         seen.append(place)
-        images = []
+        images, videos = [], videos_among(files, reader)
         for file in files:
-            if is_image(file):
+            if file in videos or is_image(file):
                 images.append(file)
             else:
                 passed.add("files that are not images", file)
                 if file.suffix.lower() in _LISTS and not reader.excludes(file.relative_to(root)):
                     passed.lists.append(file)
         taken = {image: reader.takes("/".join((*place, image.name))) for image in images}
-        masks = masks_among([image for image in images if taken[image]])
+        masks = masks_among([image for image in images if taken[image] and image not in videos])
         for image in images:
             if not taken[image]:
                 passed.add("images left out by --include or --exclude", image)

@@ -14,7 +14,7 @@ import numpy as np
 
 from onesdaug.errors import InputError
 from onesdaug.inputs.class_folders import read_class_folders
-from onesdaug.inputs.folders import images_under, is_image
+from onesdaug.inputs.folders import images_under, is_image, is_video
 from onesdaug.inputs.labels import Classes, is_no_label, merge_spellings, plain_name
 from onesdaug.inputs.lists import read_labelled_list
 from onesdaug.inputs.passed_over import PassedOver
@@ -112,11 +112,11 @@ def _check_options(path: Path, images: Path | None, reader: Reader) -> None:
             f"--images names the folder of a CSV file's images, and got {images} for {path}. "
             "Correct it or leave it out."
         )
-    is_list = not path.is_dir() and not is_image(path)
+    is_list = not (path.is_dir() or is_image(path) or is_video(path))
     if not (is_list or path.is_dir()) and reader.label is None:
         raise InputError(
-            f"{path} is one image, and has no class. Give a folder per class or a CSV file. For "
-            "`enroll`, --label CLASS names its class."
+            f"{path} is one image or video, and has no class. Give a folder per class or a CSV "
+            "file. For `enroll`, --label CLASS names its class."
         )
     if is_list and (reader.label is not None or reader.label_from):
         raise InputError(
@@ -167,7 +167,7 @@ def _refuse_own_labels(root: Path, classes: Classes, lists: list[Path]) -> None:
 def unlabelled_images(path: Path, reader: Reader) -> Iterable[Path]:
     """Return the images of a folder tree, or of a list: its rows with no label, if it has any."""
     reader = reader.without_labels()
-    if path.is_file() and not is_image(path):
+    if path.is_file() and not (is_image(path) or is_video(path)):
         classes, _ = read_labelled_list(
             path, None, replace(reader, exact_labels=True), PassedOver()
         )

@@ -60,22 +60,27 @@ def _read(path: Path) -> bytes:
         return file.read()
 
 
-def load_image(path: Path, bit_depth: int | None = None) -> Image.Image:
+def load_image(
+    path: Path, bit_depth: int | None = None, jpeg_side: int = LEAST_SIDE
+) -> Image.Image:
     """Read an image file as upright sRGB, or raise `InputError` with the reason."""
     with _explained(path), open_limited(path, limits.IMAGE_BYTES) as file:
-        return decode(file, path, bit_depth)
+        return decode(file, path, bit_depth, jpeg_side)
 
 
-def decode(file: IO[bytes], name: object, bit_depth: int | None = None) -> Image.Image:
+def decode(
+    file: IO[bytes], name: object, bit_depth: int | None = None, jpeg_side: int = LEAST_SIDE
+) -> Image.Image:
     """Decode an open file to upright sRGB, reducing a large image. `name` is for messages.
 
     The content decides the format. An animation or a multi-page file gives its first picture.
     `bit_depth` says how many bits of a 16- or 32-bit image are used. Without it, pixels that use
-    few are refused.
+    few are refused. `jpeg_side` takes the place of `LEAST_SIDE` for a JPEG, which is quicker to
+    decode at a smaller size.
     """
     with _explained(name):
         stored = open_image(file, name)
-        factor, bit_depth = _draft(stored), deep.stated_depth(stored) or bit_depth
+        factor, bit_depth = _draft(stored, jpeg_side), deep.stated_depth(stored) or bit_depth
         if deep.is_deep_colour(stored):
             loaded = deep.from_deep_colour(partial(open_image, file, name), bit_depth)
         else:
@@ -92,16 +97,18 @@ def decoded_pixels(file: IO[bytes], name: object) -> int:
     return stored.width * stored.height
 
 
-def as_image(source: ImageLike, bit_depth: int | None = None) -> Image.Image:
+def as_image(
+    source: ImageLike, bit_depth: int | None = None, jpeg_side: int = LEAST_SIDE
+) -> Image.Image:
     """Convert a path, a file's bytes, an open file, a Pillow image or an array, as `decode` does.
 
     The same pixels give the same picture, however they arrive.
     """
     if isinstance(source, str | os.PathLike):
-        return load_image(Path(source), bit_depth)
+        return load_image(Path(source), bit_depth, jpeg_side)
     name = "that was passed"
     if is_file_content(source):
-        return decode(_in_memory(source), file_name(source) or "<bytes>", bit_depth)
+        return decode(_in_memory(source), file_name(source) or "<bytes>", bit_depth, jpeg_side)
     if isinstance(source, StoredImage) and deep.is_deep_colour(source) and not source.tell():
         assert source.fp is not None
         return decode(source.fp, name, bit_depth)  # Loading it would lose its low bytes.
@@ -117,6 +124,12 @@ def as_image(source: ImageLike, bit_depth: int | None = None) -> Image.Image:
 def is_file_content(source: object) -> bool:
     """Return whether `source` is an image file's bytes, or a file object that gives them."""
     return isinstance(source, Encoded) or hasattr(source, "read")
+
+
+def rereadable(source: ImageLike) -> ImageLike:
+    """Return `source`, or its content if it is a file object that can be read only once."""
+    once_only = hasattr(source, "read") and not getattr(source, "seekable", bool)()
+    return _in_memory(source) if once_only else source
 
 
 def file_name(source: object) -> str | None:
@@ -211,14 +224,15 @@ def _from_array(source: object, bit_depth: int | None) -> Image.Image:
     return Image.fromarray(np.ascontiguousarray(array, np.uint8))
 
 
-def _reduction(image: Image.Image) -> int:
-    return next(n for n in (8, 4, 2, 1) if n == 1 or min(image.size) >= n * LEAST_SIDE)
+def _reduction(image: Image.Image, least: int = LEAST_SIDE) -> int:
+    return next(n for n in (8, 4, 2, 1) if n == 1 or min(image.size) >= n * least)
 
 
-def _draft(stored: StoredImage) -> int:
+def _draft(stored: StoredImage, side: int = LEAST_SIDE) -> int:
     """Have a large JPEG decoded at a smaller size. Return the factor that is left to reduce by."""
-    short, factor = min(stored.size), _reduction(stored)
-    if factor > 1 and stored.format == "JPEG":
+    is_jpeg = stored.format in ("JPEG", "MPO")
+    short, factor = min(stored.size), _reduction(stored, side if is_jpeg else LEAST_SIDE)
+    if factor > 1 and (stored.format == "JPEG" or (is_jpeg and side < LEAST_SIDE)):
         stored.draft(None, (stored.width // factor, stored.height // factor))
         factor //= round(short / min(stored.size))
     return factor

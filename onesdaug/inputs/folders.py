@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 from onesdaug.errors import InputError
 from onesdaug.inputs.reader import DEFAULT_READER, Reader
 from onesdaug.inputs.skipping import SkippedFiles
+from onesdaug.installation import install_command
 
+log = logging.getLogger(__name__)
 SUFFIXES = frozenset(
     ".avif .bmp .gif .heic .heif .jfif .jpe .jpeg .jpg .pgm .png .ppm .tif .tiff .webp".split()
 )
+VIDEO_SUFFIXES = frozenset(".3gp .avi .m2ts .m4v .mkv .mov .mp4 .mpeg .mpg .mts .webm .wmv".split())
 _SYSTEM_FOLDERS = {
     *"__MACOSX __pycache__ lost+found $RECYCLE.BIN $Recycle.Bin RECYCLER".split(),
     *"@eaDir @tmp #recycle #snapshot @Recycle @Recently-Snapshot @__thumb".split(),  # Of a NAS.
@@ -55,6 +60,26 @@ def is_image(path: Path) -> bool:
             return starts_as_image(file.read(12))
     except OSError:
         return False
+
+
+def is_video(path: Path) -> bool:
+    """Recognise a video by its extension."""
+    return path.suffix.lower() in VIDEO_SUFFIXES
+
+
+def videos_among(files: Sequence[Path], reader: Reader) -> set[Path]:
+    """Return a folder's videos that are to be read, which leaves out the clip of a Live Photo.
+
+    Beside photos, they are read only if PyAV is installed.
+    """
+    if not (reader.videos and (videos := set(filter(is_video, files)))):
+        return set()
+    photos = {file.stem for file in files if file.suffix.lower() in SUFFIXES}
+    videos = {video for video in videos if video.stem not in photos}
+    if videos and photos and not find_spec("av"):
+        log.warning(f"Videos such as {min(videos)} are left out. Run: {install_command('watch')}")
+        return set()
+    return videos
 
 
 def starts_as_image(start: bytes) -> bool:
@@ -109,9 +134,9 @@ def walk(
         return folder.resolve() == closed or reader.excludes(folder.relative_to(path))
 
     for _, files in tree(path, skips, reader):
-        yield from (
-            file for file in files if reader.takes(file.relative_to(path)) and is_image(file)
-        )
+        videos = videos_among(files, reader)
+        taken = (file for file in files if reader.takes(file.relative_to(path)))
+        yield from (file for file in taken if file in videos or is_image(file))
 
 
 def images_under(

@@ -57,6 +57,8 @@ class Reader:
     label_column: str | None = None
     file_column: str | None = None
     exact_labels: bool = False
+    videos: bool = field(default=False, compare=False)
+    """Whether a video stands for some of its frames."""
     checks_first: bool = field(default=False, compare=False)
     """Whether its sources are files, all of which are decoded before the first is used."""
     skipped: SkippedFiles | None = field(default=None, compare=False)
@@ -90,9 +92,9 @@ class Reader:
         return files
 
     def stream(
-        self, sources: Iterable[Source | ImageLike], convert: Callable[[Source, Image.Image], T]
+        self, sources: Iterable[Source | ImageLike], load: Callable[[Source], T]
     ) -> Stream[T]:
-        """Decode each source, and give what `convert` makes of it, in order.
+        """Give what `load` makes of each source, in order. It raises `InputError` for a bad one.
 
         With `checks_first`, a bad file is named now, before any model has loaded.
         """
@@ -100,11 +102,10 @@ class Reader:
         def read(given: Source | ImageLike) -> list[T]:
             source = given if isinstance(given, Source) else Source(given)
             try:
-                image = self.load(source.image)
+                return [load(source)]
             except InputError as error:
                 self.skip(source.image, error)
                 return []
-            return [convert(source, image)]
 
         if self.checks_first and not self.skipped:
             total, found = read_ahead(sources, read)
@@ -116,8 +117,12 @@ class Reader:
 
     def check(self, paths: Iterable[Path]) -> list[ImageFile]:
         """Return what `files` does, but decode each too, to name a bad one before the long work."""
-        checking = replace(self, checks_first=True)
-        return list(checking.stream(list(paths), lambda one, _: self.file(Path(str(one.image)))))
+
+        def checked(source: Source) -> ImageFile:
+            self.load(source.image)
+            return self.file(Path(str(source.image)))
+
+        return list(replace(self, checks_first=True).stream(list(paths), checked))
 
     def skip(self, image: object, error: InputError) -> None:
         """List an image that cannot be read, or raise its error if none may be skipped."""

@@ -1,4 +1,4 @@
-"""The exact versions of the models that the manual names, so that everyone gets the same weights."""
+"""The exact versions of the manual's models, so that everyone gets the same weights."""
 
 from __future__ import annotations
 

@@ -22,6 +22,7 @@ from onesdaug.fewshot.result import UNKNOWN
 from onesdaug.fewshot.unknown import as_novelty
 from onesdaug.fewshot.vectors import unit
 from onesdaug.inputs.images import fit
+from onesdaug.inputs.region import cut_to
 from onesdaug.packing.model import PackedModel
 from onesdaug.runtime.chain import PreparedImage
 
@@ -50,7 +51,7 @@ def check_model(
     names, settings = ["scores", "unknown", *packed.stages], classifier.settings.replace(views=0)
     same, differences = 0, []
     for image in images:
-        picture = fit(image, sizing)
+        picture = fit(cut_to(image, classifier.enrolment.header.region), sizing)
         given = np.asarray(image) if "picture" in packed.stages else picture
         outputs = session.run(None, {"image": given[None]})
         found = {name: rows[0] for name, rows in zip(names, outputs, strict=True)}

@@ -34,6 +34,11 @@ def pack_classifier(
     if out.suffix.lower() != ".onnx" or out.is_dir():
         raise InputError(f"--out needs a file name that ends in .onnx (got {out}).")
     _check_packable(classifier.origin, classifier.bundle, classifier.settings, fixed_size)
+    if fixed_size and classifier.enrolment.header.region:
+        raise InputError(
+            f"{classifier.origin} looks at a region, which a model of a fixed size cannot cut out. "
+            "Leave out --fixed-size, or enrol pictures that are already cut."
+        )
     paths = list(images_under([samples], classifier.reader)) if samples else []
     if depth := classifier.enrolment.header.bit_depth:
         log.warning(

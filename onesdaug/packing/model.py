@@ -17,7 +17,7 @@ from onesdaug.classifier import Classifier
 from onesdaug.errors import InputError
 from onesdaug.files import refuse_hard_links
 from onesdaug.packing.nodes import NodeWriter
-from onesdaug.packing.resizing import write_resize
+from onesdaug.packing.resizing import write_cut, write_resize
 from onesdaug.packing.scoring import ScoringNodes
 
 _MOST_BYTES = 2**31 - 1
@@ -50,7 +50,7 @@ def build_model(classifier: Classifier, *, fixed_size: bool) -> PackedModel:
     """Make the ONNX model that answers as the classifier does for an image with no views."""
     bundle, predictor = classifier.bundle, classifier.predictor
     encode, sizing = bundle.manifest.graphs["encode"], bundle.preprocessing
-    formula = predictor.formula()
+    formula, region = predictor.formula(), classifier.enrolment.header.region
     refuse_hard_links(bundle.path(encode.weights, verify=True))
     model = ir.load(bundle.path(encode.onnx, verify=True))
     graph, op = model.graph, NodeWriter(model.graph)
@@ -60,7 +60,9 @@ def build_model(classifier: Classifier, *, fixed_size: bool) -> PackedModel:
     graph.outputs.clear()
     if not fixed_size:
         image = ir.val("image", ir.DataType.UINT8, ir.Shape([batch, "height", "width", 3]))
-        stages["picture"] = write_resize(op, image, sizing)
+        stages["picture"] = write_resize(
+            op, write_cut(op, image, region) if region else image, sizing
+        )
         picture.replace_all_uses_with(stages["picture"])
         graph.inputs[0] = image
 

@@ -14,7 +14,20 @@ import onnx_ir as ir
 from onesdaug.bundle.manifest import Preprocessing
 from onesdaug.bundle.recipe import Filter
 from onesdaug.inputs.images import BORDER_LEVEL
+from onesdaug.inputs.region import PARTS, Region
 from onesdaug.packing.nodes import BYTE, FLOAT, NodeWriter, Operand
+
+
+def write_cut(op: NodeWriter, image: ir.Value, region: Region) -> ir.Value:
+    """Cut bytes of (batch, height, width, 3) to a region, with `inputs.region.box_of`'s edges."""
+    left, top, right, bottom = (round(edge * PARTS) for edge in region)
+    sides, one = op("Shape", image, start=1, end=3), [1]
+    starts, ends = (
+        op("Div", op("Add", op("Mul", sides, edges), [PARTS // 2]), [PARTS])
+        for edges in ([top, left], [bottom, right])
+    )
+    starts = op("Min", starts, op("Sub", sides, one))
+    return op("Slice", image, starts, op("Max", ends, op("Add", starts, one)), [1, 2])
 
 
 def write_resize(op: NodeWriter, image: ir.Value, sizing: Preprocessing) -> ir.Value:

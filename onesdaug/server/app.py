@@ -15,8 +15,8 @@ from pydantic_core import to_json
 from onesdaug import __version__
 from onesdaug.bundle.caveats import caveat
 from onesdaug.classifier import Classifier
-from onesdaug.classifier.encoding import InputImage
 from onesdaug.classifier.enrolment import Enrolment, NotEnrolledError
+from onesdaug.classifier.reading import InputImage
 from onesdaug.errors import InputError, OnesdaugError, explain
 from onesdaug.fewshot.heads.adapted import FixedClassesError
 from onesdaug.fewshot.result import Result

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from fastapi import HTTPException
 
-from onesdaug.classifier.encoding import InputImage
+from onesdaug.classifier.reading import InputImage
 from onesdaug.inputs.reader import Source
 from onesdaug.server.guard import RequestRules
 from onesdaug.server.lanes import Lane, Rank

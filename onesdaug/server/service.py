@@ -9,8 +9,8 @@ from itertools import islice
 from pathlib import Path
 
 from onesdaug.classifier import Classifier
-from onesdaug.classifier.encoding import InputImage
 from onesdaug.classifier.enrolment import EncodedExamples
+from onesdaug.classifier.reading import InputImage
 from onesdaug.errors import BackendError, InputError, NumericalError
 from onesdaug.fewshot.result import Result
 from onesdaug.inputs.reader import Stream

@@ -46,4 +46,6 @@ def test_what_does_not_fit_is_read_again_in_order(monkeypatch, room, read_twice)
 def test_the_first_bad_file_is_named_with_the_remedy(queries, tmp_path):
     paths = [*sorted(queries.iterdir()), *(tmp_path / f"{n}.png" for n in range(20))]
     with pytest.raises(InputError, match=r"\b0\.png: No such file.* Skip it\.$"):
-        Reader(checks_first=True, remedy="Skip it.").stream(paths, lambda *_: None)
+        Reader(checks_first=True, remedy="Skip it.").stream(
+            paths, lambda one: Reader().load(one.image)
+        )

@@ -7,12 +7,12 @@ from psutil import Process
 
 from onesdaug.errors import BackendError, InputError
 from onesdaug.evaluation.accuracy import EvaluationPlan, evaluate
-from onesdaug.evaluation.cache import open_cache
 from onesdaug.evaluation.variants import by_views
 from onesdaug.inputs.datasets import load_dataset
 from onesdaug.inputs.sampling import EpisodeShape
 from onesdaug.runtime import cluster
 from onesdaug.runtime.chain import Chain
+from onesdaug.runtime.feature_cache import open_cache
 from onesdaug.runtime.shared import DeviceOptions
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -18,7 +19,7 @@ from onesdaug.errors import InputError
 @groups.device_options(*groups.LOCAL)
 def classify(
     file: Annotated[Path, Argument(help="What `enroll` wrote, or the bundle from `adapt`.")],
-    paths: Annotated[list[Path], Argument(help="Images, and folders to search for them.")],
+    paths: Annotated[list[Path], Argument(help="Images, videos, and folders to search for them.")],
     bundle: options.BundleFolder = options.DEFAULT_BUNDLE,
     format: Annotated[Format | None, Option(help="Default: table.")] = None,
     threshold: options.Threshold = None,
@@ -38,6 +39,7 @@ def classify(
 
     if as_json and format not in (None, "json"):
         raise InputError(f"--json and --format {format} both choose the output. Give one.")
+    reader = replace(reader, videos=True)
     skipped = reader.skipped or SkippedFiles()
     with open_classifier(file, bundle, run, changes, threshold, reader) as classifier:
         results = classifier.classify(images_under(paths, reader))

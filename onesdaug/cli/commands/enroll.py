@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
@@ -34,7 +35,10 @@ def enroll(
         Path, Option(metavar="FILE", help="The enrolment. One that exists is added to.")
     ],
     support: Annotated[
-        Path | None, Argument(help="A folder per class, or a CSV. Leave it out to list or remove.")
+        Path | None,
+        Argument(
+            help="A folder per class of photos or videos, or a CSV. Leave it out to list or remove."
+        ),
     ] = None,
     bundle: options.BundleFolder = options.DEFAULT_BUNDLE,
     remove: Annotated[
@@ -65,6 +69,10 @@ def enroll(
         float | None,
         _more("SHARE", "The share of known images that `auto` accepts. Default: nearly all."),
     ] = None,
+    region: Annotated[
+        tuple[float, float, float, float] | None,
+        _more("LEFT TOP RIGHT BOTTOM", "The part of each picture that matters, from 0 to 1."),
+    ] = None,
     forget: Annotated[
         list[str] | None,
         _more("WHAT", "Drop the file's `unlabelled`, `validation` or `threshold`."),
@@ -84,6 +92,7 @@ def enroll(
     from onesdaug.fewshot.unknown import checked_threshold
     from onesdaug.inputs.datasets import load_dataset
     from onesdaug.inputs.descriptions import parse_descriptions, read_descriptions
+    from onesdaug.inputs.region import checked_region
     from onesdaug.inputs.sampling import list_unlabelled
     from onesdaug.inputs.skipping import SkippedFiles
     from onesdaug.runtime.shared import SharedChain
@@ -95,6 +104,8 @@ def enroll(
         raise InputError(f"--forget takes {', '.join(_FORGETTABLE)} (got {min(odd)!r}).")
     if accept is not None and not 0 < accept < 1:
         raise InputError(f"--accept is a share between 0 and 1, such as 0.95 (got {accept:g}).")
+    checked_region(region)
+    reader = dataclasses.replace(reader, videos=True)
     texts = read_descriptions(descriptions) if descriptions else {}
 
     def load(path: Path) -> Dataset:
@@ -116,6 +127,7 @@ def enroll(
         threshold=None if threshold is None else checked_threshold(threshold),
         accept=accept,
         bit_depth=reader.bit_depth,
+        region=region,
     )
     with SharedChain(bundle, run) as chain:
         enrolment = update_enrolment(out, asked, chain, reader, tuned=tuned)
@@ -127,6 +139,7 @@ def enroll(
                 "file": str(out),
                 **header.model_dump(include={"precision", "settings", "descriptions", "fit"}),
                 "threshold": header.threshold,
+                "region": header.region,
                 "classes": enrolment.listing(),
                 "distinct": found.distinct,
                 "checks": [asdict(doubt) for doubt in found.doubts],
@@ -152,6 +165,8 @@ def _show(enrolment: Enrolment, found: Review, path: Path) -> None:
     show(f"\n{path} holds these{with_views}{made}.")
     for sentence in header.fit.sentences() if header.fit else ():
         show(sentence)
+    if header.region:
+        show(f"Only the region {' '.join(f'{e:g}' for e in header.region)} of a picture counts.")
     if header.threshold == "off":
         show("Every image gets a class, since the threshold is off.")
     elif header.threshold != "auto":

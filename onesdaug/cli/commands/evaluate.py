@@ -119,11 +119,11 @@ def evaluate(
     """Measure accuracy on labelled images: of an enrolment, or of a bundle on random episodes."""
     from onesdaug.bundle import Bundle
     from onesdaug.evaluation.accuracy import evaluate_views
-    from onesdaug.evaluation.cache import cache_folder
     from onesdaug.evaluation.variants import TableRequest
     from onesdaug.inputs.datasets import load_dataset
     from onesdaug.inputs.sampling import EpisodeShape, list_unlabelled
     from onesdaug.reports import eval_page
+    from onesdaug.runtime.feature_cache import cache_folder
     from onesdaug.train.adapt.comparison_job import EPISODES, evaluate_adaptation
 
     check_output(plot, as_json=as_json, as_markdown=as_markdown)

@@ -52,11 +52,11 @@ def tune(
     """Find the most accurate settings within a time budget, on your images and your hardware."""
     from onesdaug.bundle import Bundle, tuned
     from onesdaug.evaluation import tuning
-    from onesdaug.evaluation.cache import FeatureCache, cache_folder, open_cache
     from onesdaug.inputs.datasets import load_dataset
     from onesdaug.inputs.sampling import EpisodeShape
     from onesdaug.reports import tune_page
     from onesdaug.runtime.chain import Chain
+    from onesdaug.runtime.feature_cache import FeatureCache, cache_folder, open_cache
 
     check_output(plot, as_json=as_json, as_markdown=as_markdown)
     if not budget_ms > 0:

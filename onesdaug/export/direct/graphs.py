@@ -138,7 +138,9 @@ class TowerGraph:
         bias = np.concatenate([one.bias() for one in layers])
         if gain:
             weight, bias = weight * gain()[:, None], bias * gain()
-        if not self._int8 or self._tokens == 1:  # One token is little work, and is the result.
+        # Rounding in the first MLP ruins plain backgrounds. A lone token is little work.
+        first = self._transformer.blocks[0].mlp
+        if not self._int8 or self._tokens == 1 or layers[0] in (first.up, first.down):
             x = self._norm(x, norm.weight(), norm.bias()) if norm else x
             return self._product(x, name, weight, bias)
         if norm:

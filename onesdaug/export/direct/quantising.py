@@ -1,4 +1,4 @@
-"""Writing the encode graph in INT8 for a CPU, and checking it on images that it was not made from."""
+"""Writing the encode graph in INT8 for a CPU, and checking it on images that are held out."""
 
 from __future__ import annotations
 

@@ -26,8 +26,8 @@ from onesdaug.export.precision.recording import Runs, record_runs
 from onesdaug.export.precision.samples import Samples, spread
 from onesdaug.export.precision.schemes import Scheme
 
-VERSION = 3
-"""Raise it when a change to this package changes the 8-bit graphs, so that they are made again."""
+VERSION = 4
+"""Raise it when a change to this package or `direct` changes the 8-bit graphs, to remake them."""
 _PROBE_LIMIT = 0.4
 """The largest error allowed on the probe, which is looser than that on the held-out images.
 

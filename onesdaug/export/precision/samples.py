@@ -75,7 +75,7 @@ def find_samples(
 
 
 def varied_samples(folder: Path | None, reader: Reader = DEFAULT_READER) -> Samples:
-    """Return pictures made from the shipped ones, and any of `folder`, for a graph with no ranges."""
+    """Return pictures made from the shipped ones and any of `folder`, for a direct export."""
     shipped = [load_image(path) for path in photos()]
     made = [one for photo in shipped for one in _variations(photo)]
     garments = [load_image(path) for path in images_in(DATA / "fashion")]

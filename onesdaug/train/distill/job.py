@@ -16,7 +16,6 @@ from onesdaug.engines.build import Flavour
 from onesdaug.engines.table import choose_precision
 from onesdaug.errors import InputError, require
 from onesdaug.evaluation.accuracy import EvaluationPlan
-from onesdaug.evaluation.cache import cache_folder, open_cache
 from onesdaug.evaluation.variants import plain
 from onesdaug.export.job import builder_for, export_bundle
 from onesdaug.inputs.datasets import Dataset, unlabelled_images
@@ -24,6 +23,7 @@ from onesdaug.inputs.reader import DEFAULT_READER, Reader
 from onesdaug.inputs.sampling import EpisodeShape
 from onesdaug.models.torch_setup import prefer_huge_pages, start_torch
 from onesdaug.runtime.cluster import open_workers
+from onesdaug.runtime.feature_cache import cache_folder, open_cache
 from onesdaug.runtime.shared import DeviceOptions
 from onesdaug.train.distill.plan import DistillationPlan, split_pool
 from onesdaug.train.distill.report import DistillationResult

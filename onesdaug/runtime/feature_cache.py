@@ -12,15 +12,21 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
+import PIL
 
 from onesdaug.bundle import Bundle
 from onesdaug.errors import InputError, OnesdaugError
-from onesdaug.files import is_writable
+from onesdaug.files import is_writable, key_of
+from onesdaug.runtime.chain import RunInfo
 from onesdaug.schema import refuse_newer
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 FILE = "features.sqlite"
+FEATURES_VERSION = 1
+"""Part of the cache's keys. Raise it when a change to `runtime` changes an image's features."""
+MOST_BYTES = 512 << 20
+"""Past this size, the oldest quarter of the vectors makes room."""
 _WRITE_SECONDS = 2.0
 _CREATE = f"""
 BEGIN IMMEDIATE;
@@ -69,7 +75,29 @@ class FeatureCache:
         if rows:
             with self._database:
                 self._database.executemany("REPLACE INTO features VALUES (?, ?, ?, ?, ?)", rows)
+                self._trim()
         self._written_at = time.monotonic()
+
+    def _trim(self) -> None:
+        pages, free, size = (
+            self._database.execute(f"PRAGMA {name}").fetchone()[0]
+            for name in ("page_count", "freelist_count", "page_size")
+        )
+        if (pages - free) * size > MOST_BYTES:
+            self._database.execute(
+                "DELETE FROM features WHERE rowid IN (SELECT rowid FROM features ORDER BY rowid "
+                "LIMIT (SELECT count(*) / 4 + 1 FROM features))"
+            )
+
+
+def encoder_key(run_info: RunInfo, bundle: Bundle, *parts: object) -> str:
+    """Return the `maker` of vectors from a bundle's encoder as it runs here, and from `parts`."""
+    return key_of(
+        [run_info.backend, run_info.version, run_info.device, run_info.precisions["encode"]],
+        [np.__version__, PIL.__version__, FEATURES_VERSION],
+        [run_info.files["encode"], bundle.preprocessing.model_dump()],
+        parts,
+    )
 
 
 @contextmanager
@@ -87,8 +115,11 @@ def cache_folder(bundle: Bundle, given: Path | None) -> Iterator[Path]:
 
 
 @contextmanager
-def open_cache(folder: Path) -> Iterator[FeatureCache]:
-    """Open or create the feature cache in a folder. Several processes may share one."""
+def open_cache(folder: Path, seconds: float = 60) -> Iterator[FeatureCache]:
+    """Open or create the feature cache in a folder. Several processes may share one.
+
+    `seconds` is how long to wait for another's write.
+    """
     path = folder / FILE
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -97,7 +128,7 @@ def open_cache(folder: Path) -> Iterator[FeatureCache]:
             f"Cannot make the cache's folder ({error}). Give another --cache."
         ) from error
     try:
-        with closing(sqlite3.connect(path, timeout=60)) as database:
+        with closing(sqlite3.connect(path, timeout=seconds, check_same_thread=False)) as database:
             (version,) = database.execute("PRAGMA user_version").fetchone()
             refuse_newer(path, {"version": version}, FORMAT_VERSION)
             if not version:

@@ -1,0 +1,90 @@
+"""`onesdaug watch`."""
+
+from __future__ import annotations
+
+import json
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from onesdaug.cli import groups, options
+from onesdaug.cli.display import show_caveat, show_json, stop_progress
+from onesdaug.errors import require
+
+
+@groups.device_options("backend")
+def watch(
+    source: Annotated[
+        str,
+        Argument(
+            help="A video file, an RTSP or HTTP URL, or a camera such as 0. In a URL, ${NAME} "
+            "stands for that environment variable."
+        ),
+    ],
+    files: Annotated[list[Path], Argument(help="Enrolments, each of which may have a region.")],
+    bundle: options.BundleFolder = options.DEFAULT_BUNDLE,
+    hold: Annotated[float, Option(metavar="SECONDS", help="How long a new state must last.")] = 1.0,
+    mqtt: Annotated[
+        str | None,
+        Option(
+            metavar="URL",
+            envvar="ONESDAUG_MQTT",
+            help="Publish states to mqtt://USER:PASSWORD@HOST:PORT/PREFIX, or mqtts:// for TLS.",
+        ),
+    ] = None,
+    save_doubtful: Annotated[
+        Path | None, Option(metavar="DIR", help="Keep unsure and unknown frames, up to 200 MiB.")
+    ] = None,
+    threshold: options.Threshold = None,
+    *,
+    run: groups.DeviceOptions,
+    as_json: Annotated[
+        bool, Option("--json", help="Print one document at the end, and not a line an event.")
+    ] = False,
+) -> None:
+    """Follow a camera or a video, and print an event whenever the answer changes."""
+    require("watch", "Watching")
+    from onesdaug.runtime.shared import SharedChain
+    from onesdaug.watch.mqtt import Broker, Sensor
+    from onesdaug.watch.watcher import Watcher
+
+    broker, events = Broker.at(mqtt) if mqtt else None, []
+    with ExitStack() as stack:
+        chain = stack.enter_context(SharedChain(bundle, run))
+        watcher = Watcher(source, files, chain, hold, threshold, save_doubtful)
+        stack.enter_context(_on_stop(lambda: setattr(watcher.feed, "stopping", True)))
+        sensors = {
+            name: stack.enter_context(closing(Sensor(broker, name)))
+            for name in watcher.names
+            if broker
+        }
+        show_caveat(chain.bundle)
+        stop_progress()
+        try:
+            for event in watcher:
+                if sensors:
+                    sensors[event.name].publish(event)
+                if as_json:
+                    events.append(asdict(event))
+                else:
+                    print(json.dumps(asdict(event)), flush=True)
+        finally:  # What came before the damage in a file is not lost.
+            if as_json and (watcher.feed.frames or watcher.feed.stopping):
+                counts = {"frames": watcher.feed.frames, "encoded": watcher.encoded}
+                show_json({"events": events, **counts})
+
+
+@contextmanager
+def _on_stop(stop: Callable[[], None]) -> Iterator[None]:
+    """Have SIGTERM and Ctrl-C call `stop`, for the length of a block."""
+    before = {n: signal.signal(n, lambda *_: stop()) for n in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,1 @@
+"""Following a video source, and reporting each change of a classifier's answer as an event."""
