@@ -138,9 +138,9 @@ class TowerGraph:
         bias = np.concatenate([one.bias() for one in layers])
         if gain:
             weight, bias = weight * gain()[:, None], bias * gain()
-        # Rounding in the first MLP ruins plain backgrounds. A lone token is little work.
-        first = self._transformer.blocks[0].mlp
-        if not self._int8 or self._tokens == 1 or layers[0] in (first.up, first.down):
+        # In INT8, the first MLP's first layer nearly doubles the error on plain backgrounds.
+        is_first = layers[0] is self._transformer.blocks[0].mlp.up
+        if not self._int8 or is_first or self._tokens == 1:
             x = self._norm(x, norm.weight(), norm.bias()) if norm else x
             return self._product(x, name, weight, bias)
         if norm:

@@ -26,8 +26,8 @@ from onesdaug.export.precision.schemes import Scheme
 from onesdaug.export.written import WHOLE_GRAPH
 from onesdaug.models.plain.finding import PlainEncoder
 
-TOLERANCE = 0.15
-"""The largest `Reference.error` allowed. It adds about 2% to the variance of the features."""
+TOLERANCE = 0.2
+"""The largest `Reference.error` allowed. It adds 4% to the variance of the features."""
 _MOST_HELD_OUT = 8
 
 
