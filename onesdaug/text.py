@@ -89,3 +89,8 @@ def class_name(name: str) -> str:
 def printable(text: str) -> str:
     """Escape control characters, so that a name cannot send commands to a terminal."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def csv_text(text: str) -> str:
+    """Put an apostrophe before text that starts like a formula, which a spreadsheet would run."""
+    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + printable(text)

@@ -63,6 +63,8 @@ def exported(factory, target, start=None, recipe=None, precision=None):
             if start:
                 shutil.copytree(start.folder, "onesdaug-bundle", dirs_exist_ok=True)
             options = ["--target", target, "--recipe", recipe(shared) if recipe else "pocket"]
+            if recipe is write_edge_recipe:
+                options += ["--precision", "fp32"]
             if precision:
                 options += [
                     "--precision",

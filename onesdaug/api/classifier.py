@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal
 
@@ -231,6 +232,28 @@ class Classifier(Parameters, ClassifierSettings[None]):
         weights = view_weights(state.settings.views, state.settings.original_weight)
         rows = [weights @ features for features in state.embed(self._listed(X))]
         return np.array(rows, np.float32).reshape(-1, state.bundle.width)
+
+    @naming_arguments()
+    def suggest(self, images: Images, count: int) -> list[int]:
+        """Choose the images that are most worth labelling next. It needs no `fit`.
+
+        They are typical of each kind in the heap, and unlike each other. After `fit`, they are also
+        doubtful, or unlike every example.
+
+        Args:
+            images: The unlabelled images.
+            count: How many to choose.
+
+        Returns:
+            Their indices, the best first. There are fewer if the rest are copies or examples.
+
+        Raises:
+            InputError: An image cannot be read, or `count` is not a whole number from 0.
+        """
+        if not isinstance(count, Integral) or count < 0:
+            raise InputError(f"count is a whole number from 0 (got {count!r}).")
+        state = self._state() if "_fitted" in vars(self) else self._empty()
+        return state.suggest(self._listed(images), int(count))
 
     @naming_arguments()
     def predict_proba(self, X: Images) -> np.ndarray:

@@ -29,6 +29,7 @@ from onesdaug.fewshot.heads import make_head
 from onesdaug.fewshot.heads.base import Head
 from onesdaug.fewshot.predictor import Predictor
 from onesdaug.fewshot.result import Result
+from onesdaug.fewshot.suggesting import suggest
 from onesdaug.fewshot.unknown import Threshold, checked_threshold
 from onesdaug.inputs.clips import with_frames
 from onesdaug.inputs.decoding import ImageLike
@@ -207,6 +208,18 @@ class Classifier:
             lambda chain: embedded(images, partial(chain.embed, settings=self.settings), self.cache)
         )
         return ((image, embedding.features) for image, embedding in found)
+
+    def suggest(self, sources: Sources, count: int) -> list[int]:
+        """Return the numbers of the images that are most worth labelling next, the best first."""
+        plain = replace(self, settings=self.settings.replace(views=0))
+        features = np.array(list(plain.embed(sources))).reshape(-1, 1, self.bundle.width)
+        return self.suggest_among(features, count)
+
+    def suggest_among(self, features: np.ndarray, count: int) -> list[int]:
+        """Do what `suggest` does, for features of (images, 1, width)."""
+        knows = self.is_ready and len(features)
+        doubts = self.predictor.answers(features, self.threshold).doubts if knows else None
+        return suggest(features[:, 0], self.enrolment.features[:, 0], count, doubts)
 
     def describe(self) -> dict[str, Any]:
         """Load the graphs, and return how results are made, as the first keys of their JSON."""

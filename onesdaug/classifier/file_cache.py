@@ -46,7 +46,9 @@ class FileCache:
             if cache := self._opened():
                 features = cache.get(slot.maker, slot.digest, 1)
                 letters = cache.get(f"{slot.maker}-id", slot.digest, 1)
-        return np.array(features) if features else None, np.uint8(letters).tobytes().decode()
+        return np.array(features) if features else None, np.array(
+            letters, np.uint8
+        ).tobytes().decode()
 
     def put(self, slot: Slot, features: np.ndarray | None = None, id: str = "") -> None:
         """Keep a file's features, or its id."""

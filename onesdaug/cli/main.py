@@ -25,6 +25,7 @@ from onesdaug.cli.commands import (
     pack,
     pocket,
     serve,
+    teach,
     train,
     tune,
     watch,
@@ -37,6 +38,7 @@ from onesdaug.errors import InputError, explain
 _GROUPS: dict[str, dict[str, Any]] = {
     "Get started": {"demo": demo.demo, "export": export.export, "doctor": doctor.doctor},
     "Classify your images": {
+        "teach": teach.teach,
         "enroll": enroll.enroll,
         "classify": classify.classify,
         "eval": evaluate.evaluate,

@@ -92,6 +92,11 @@ Tuned = Annotated[bool, Option(help="Start from what `onesdaug tune` saved, if i
 THRESHOLDS = "auto|off|X"
 THRESHOLD_HELP = "When to answer `unknown`. X is a distance from 0 to 2. Default: the file's."
 Threshold = Annotated[str | None, Option(metavar=THRESHOLDS, help=THRESHOLD_HELP)]
+Host = Annotated[str, Option(help="Any but loopback needs a token.")]
+Port = Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")]
+Token = Annotated[
+    str | None, Option(envvar="ONESDAUG_TOKEN", help="Prefer the variable: others can see a flag.")
+]
 Ray = Annotated[
     str | None,
     Option(metavar="ADDRESS", help="`local`, `auto` or a cluster's.", rich_help_panel=panels.RAY),

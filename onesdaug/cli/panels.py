@@ -20,12 +20,14 @@ _LAST = (OUTPUT, HEAD, READING, DEVICE, VIEWS, GENERATOR, RAY, TABLES, ADAPTATIO
 """The panels that follow a command's own, in this order."""
 EVERYDAY = {
     "demo": ("--out --seed", "--seed 1"),
-    "export": ("--target --recipe --bundle --precision", "--target openvino --recipe edge"),
+    "export": ("--target --recipe --bundle --precision", "--recipe edge"),
     "doctor": ("--bundle --trial", "--bundle onesdaug-bundle"),
+    "teach": ("--out --bundle --port --host --token --browser", "photos --out classes.zip"),
     "enroll": ("--out --bundle --replace --threshold --describe", "examples --out classes.zip"),
-    "classify": ("--bundle --format --top --threshold", "classes.zip new --top 2"),
+    "classify": ("--bundle --format --top --threshold --sort-into", "classes.zip new --top 2"),
     "eval": ("--bundle --classes --report", "photos --classes classes.zip --report mistakes.html"),
     "infer": ("--bundle --report", "episode.json --report report.html"),
+    "watch": ("--bundle --hold --mqtt --save-doubtful --threshold", "camera.mp4 classes.zip"),
     "serve": ("--bundle --port --host --token --read-only --threshold", "classes.zip --read-only"),
     "pack": ("--out --bundle --samples --fixed-size --threshold", "classes.zip --out model.onnx"),
     "build": ("--bundle --gpu", "--bundle onesdaug-bundle"),

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Literal
 from rich.cells import cell_len
 from typing_extensions import override
 
-from onesdaug.text import printable
+from onesdaug.text import csv_text, printable
 
 if TYPE_CHECKING:
     from onesdaug.classifier import Classifier
@@ -130,14 +130,9 @@ class _Csv(Printer):
         self._line([*first, *result.scores.values(), result.confidence, _nearest(result), *ranks])
 
     def _line(self, cells: Iterable[object]) -> None:
-        csv.writer(sys.stdout, lineterminator="\n").writerow(map(_as_text, cells))
-
-
-def _as_text(cell: object) -> object:
-    """Put an apostrophe before text that starts like a formula, which a spreadsheet would run."""
-    if not isinstance(cell, str):
-        return cell
-    return "'" * cell.lstrip().startswith(("=", "+", "-", "@")) + printable(cell)
+        csv.writer(sys.stdout, lineterminator="\n").writerow(
+            csv_text(cell) if isinstance(cell, str) else cell for cell in cells
+        )
 
 
 PRINTERS: dict[Format, type[Printer]] = {

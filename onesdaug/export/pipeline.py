@@ -80,7 +80,8 @@ def export(
     find = cache(partial(find_models, recipe, random=random))
     on_cpu = backend_info(target).device == "cpu"
     plain = find().plain if on_cpu and not recipe.generates else None
-    if plain and not precision:
+    # The published recipes keep their precision, even without their generators.
+    if plain and not precision and recipe.name not in ("encoder", "pocket"):
         precision, reason = fastest_precision(target)
         log.info(f"Precision: {precision}, because {reason}. --precision chooses another.")
     precision = choose_precision(target, precision)

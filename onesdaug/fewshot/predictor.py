@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -19,6 +19,18 @@ from onesdaug.fewshot.result import UNKNOWN, Result
 from onesdaug.fewshot.support import NamedExamples
 from onesdaug.fewshot.unknown import ONLY_BLANKS, Ruler, Threshold, as_distance, as_novelty
 from onesdaug.fewshot.vectors import best_over_second, gated, softmax, spread_out, unit
+
+
+@dataclass(frozen=True)
+class Answers:
+    """The answers for many images, as arrays of (images,)."""
+
+    best: np.ndarray
+    """The number of the best class."""
+    confidences: np.ndarray
+    unknown: np.ndarray
+    doubts: np.ndarray
+    """From 0 for a certain answer to 1 for a tie or an unknown image."""
 
 
 class Predictor:
@@ -84,6 +96,14 @@ class Predictor:
     def wants_views(self, originals: np.ndarray) -> np.ndarray:
         """Return which queries the gate gives views, from features of (queries, 1, width)."""
         return gated(self._margins(originals), self.settings.gate)
+
+    def answers(self, features: np.ndarray, threshold: Threshold) -> Answers:
+        """Return the gist of `results` for (images, 1 + views, width), far more quickly."""
+        scores, unknown = softmax(self._logits(features)), np.zeros(len(features), bool)
+        if boundary := self.boundary(threshold):
+            unknown = boundary[0].measure(unit(self._head.merge(features))) > boundary[1]
+        doubts = np.where(unknown, 1, 1 - best_over_second(scores))
+        return Answers(scores.argmax(-1), scores.max(-1), unknown, doubts)
 
     def results(
         self, features: Sequence[np.ndarray], threshold: Threshold = "auto"

@@ -129,6 +129,8 @@ class Video:
     def duration(self) -> float | None:
         """The seconds that its picture lasts, if it says."""
         stream = self.container.streams.video[0]
+        if self.container.format.name == "avi" and stream.frames and stream.time_base:
+            return float(stream.frames * stream.time_base)  # FFmpeg shortens it to fit a cut file.
         if stream.duration and stream.time_base:
             return float(stream.duration * stream.time_base)
         if clock := stream.metadata.get("DURATION"):  # Matroska's, as hours, minutes and seconds.

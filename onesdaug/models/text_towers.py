@@ -74,7 +74,7 @@ def find_text_tower(recipe: EncoderRecipe) -> FoundModel[TextTower | PlainTextTo
         return None
     files = source.files("", *_WEIGHTS)
     if plain := plain_text_tower(source, config, files):
-        read = partial(_tokenizer, source, *needed, plain.length, clip=False)
+        read = partial(_tokenizer, source, needed[0], needed[1], plain.length, clip=False)
         return source.part([*files, *needed], lambda: PlainTextTower(plain, read()[0]))
     start_torch()
     return source.part([*files, *needed], lambda: _load(source, config, files[1], *needed))

@@ -45,9 +45,7 @@ def create_app(service: Service, rules: RequestRules) -> FastAPI:
     )
     app.router.route_class = StrictRoute
     app.add_middleware(Guard, rules=rules, metrics=service.metrics)
-    for kind in (OnesdaugError, OSError, MemoryError):
-        app.add_exception_handler(kind, _explained)
-    app.add_exception_handler(RequestValidationError, _malformed)
+    explain_errors(app)
     # `Guard` checks the token. This only lets the OpenAPI page ask for it.
     token = [Depends(HTTPBearer(auto_error=False))] if rules.token else []
 
@@ -151,6 +149,13 @@ def create_app(service: Service, rules: RequestRules) -> FastAPI:
 
     add_documentation(app)
     return app
+
+
+def explain_errors(app: FastAPI) -> None:
+    """Have an application reply to each known kind of error with its cause and remedy."""
+    for kind in (OnesdaugError, OSError, MemoryError):
+        app.add_exception_handler(kind, _explained)
+    app.add_exception_handler(RequestValidationError, _malformed)
 
 
 def _class_of(path: str, enrolment: Enrolment) -> str:

@@ -17,7 +17,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from onesdaug.server.metrics import Metrics
 from onesdaug.server.places import SCOPE_KEY, Place, Places
 
-_OPEN = ("/health", "/ready", "/docs", "/openapi.json")
 _ROUTES = ("classify", "classes", "health", "ready", "metrics")
 
 
@@ -35,6 +34,8 @@ class RequestRules:
     """The most that one image may count as, which bounds the memory for decoding."""
     read_only: bool = False
     """Whether the routes that change the classes are left out."""
+    open_paths: tuple[str, ...] = ("/health", "/ready", "/docs", "/openapi.json")
+    """The paths that need no token."""
 
     @property
     def request_pixels(self) -> int:
@@ -96,7 +97,7 @@ class Guard:
         token, length = self._rules.token, headers.get("content-length", "")
         if token is None and _from_a_web_page(headers):
             raise HTTPException(403, "Other hosts and web pages need a server that has a token.")
-        if token is not None and scope["path"] not in _OPEN:
+        if token is not None and scope["path"] not in self._rules.open_paths:
             scheme, _, given = headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not hmac.compare_digest(
                 given.encode(), token.encode()

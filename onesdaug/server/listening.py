@@ -12,12 +12,11 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 import uvicorn
+from starlette.types import ASGIApp
 from typing_extensions import override
 
 from onesdaug.errors import InputError
-from onesdaug.server.app import create_app
-from onesdaug.server.guard import RequestRules, is_loopback
-from onesdaug.server.service import Service
+from onesdaug.server.guard import is_loopback
 
 _SHORTEST_TOKEN = 16
 _CLOSING_SECONDS = 5
@@ -53,10 +52,10 @@ def listening(host: str, port: int) -> Iterator[tuple[socket.socket, str]]:
         yield listener, f"http://{name}:{listener.getsockname()[1]}"
 
 
-def answer(listener: socket.socket, service: Service, rules: RequestRules, patience: int) -> None:
+def answer(listener: socket.socket, app: ASGIApp, patience: int) -> None:
     """Serve requests until SIGINT or SIGTERM, then give those in hand `patience` seconds."""
     config = uvicorn.Config(
-        create_app(service, rules),
+        app,
         log_level="warning",
         access_log=False,
         timeout_graceful_shutdown=patience,

@@ -20,7 +20,9 @@ def exported(tmp_path_factory):
     for part in (model, processor):
         part.save_pretrained(folder / "model")
     options = ("--target", "cpu", "--generator", "none", "--encoder", folder / "model")
-    run("export", *options, "--fit", "crop", "--bundle", folder / "bundle").succeeded()
+    with pytest.MonkeyPatch.context() as patch:  # As for any transformer that has to be traced.
+        patch.setattr("onesdaug.models.lookup.find_plain_encoder", lambda _: None)
+        run("export", *options, "--fit", "crop", "--bundle", folder / "bundle").succeeded()
     return Bundle.open(folder / "bundle"), model, processor
 
 

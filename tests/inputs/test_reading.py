@@ -14,9 +14,9 @@ def decoded(monkeypatch):
 
 
 def test_each_command_decodes_an_image_once(
-    cpu_bundle, support, queries, episode, tmp_path, decoded
+    cpu_bundle, support, queries, episode, tmp_path, decoded, copy_of
 ):
-    file, options = tmp_path / "classes.zip", ("--bundle", cpu_bundle.folder, "--views", 0)
+    file, options = tmp_path / "classes.zip", ("--bundle", copy_of(cpu_bundle).folder, "--views", 0)
     commands = {
         10: ("enroll", support, "--out", file),
         7: ("classify", file, queries),

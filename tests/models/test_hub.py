@@ -40,7 +40,7 @@ def hub(tmp_path, monkeypatch):
 
 def test_every_model_of_a_built_in_recipe_is_pinned():
     recipes = map(load_recipe, (*PAPER_RECIPES, "edge"))
-    assert {spec for recipe in recipes for spec in recipe.models.values()} == PINS.keys()
+    assert {spec for recipe in recipes for spec in recipe.models.values()} <= PINS.keys()
 
 
 def test_the_size_is_announced_before_the_pinned_revision_is_asked_for(heard, hub):

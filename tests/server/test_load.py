@@ -77,9 +77,9 @@ def test_an_image_counts_as_the_memory_that_its_decoding_takes(start):
 def test_a_small_query_is_answered_while_a_large_image_is_decoded(start, queries, monkeypatch):
     client, decode, begun, go = start(plain=True), decoding.decode, [], threading.Event()
 
-    def held(file, name, bit_depth):
+    def held(file, name, *how):
         if name != "large.png":
-            return decode(file, name, bit_depth)
+            return decode(file, name, *how)
         begun.append(name)
         assert go.wait(60)
         return Image.new("RGB", (8, 8))

@@ -26,12 +26,9 @@ def serve(
     read_only: Annotated[
         bool, Option("--read-only", help="Only classify: write no file, and change no class.")
     ] = False,
-    host: Annotated[str, Option(help="Any but loopback needs a token.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
-    token: Annotated[
-        str | None,
-        Option(envvar="ONESDAUG_TOKEN", help="Prefer the variable: others can see a flag."),
-    ] = None,
+    host: options.Host = "127.0.0.1",
+    port: options.Port = 8000,
+    token: options.Token = None,
     queue: Annotated[
         int, Option(min=1, help="Requests to hold before answering 503.", rich_help_panel=_LIMITS)
     ] = 64,
@@ -65,6 +62,7 @@ def serve(
     require("serve", "Serving")
     from onesdaug.classifier import bundle_for
     from onesdaug.runtime.shared import SharedChain
+    from onesdaug.server.app import create_app
     from onesdaug.server.guard import RequestRules
     from onesdaug.server.listening import answer, check_address
     from onesdaug.server.starting import start_server
@@ -80,4 +78,4 @@ def serve(
         ) as (listener, service),
     ):
         stop_progress()
-        answer(listener, service, rules, stop_seconds)
+        answer(listener, create_app(service, rules), stop_seconds)

@@ -89,7 +89,7 @@ class Forward:
     def _gelu(self, x: np.ndarray) -> np.ndarray:
         if self._transformer.tanh_gelu:
             return 0.5 * x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x)))
-        series = np.polyval(np.float32(_ERF), 1 / (1 + 0.3275911 * np.abs(x) / 2**0.5))
+        series = np.polyval(np.array(_ERF, np.float32), 1 / (1 + 0.3275911 * np.abs(x) / 2**0.5))
         return 0.5 * x * (1 + np.sign(x) * (1 - series * np.exp(-x * x / 2)))
 
     def _norm(self, layer: Layer, x: np.ndarray) -> np.ndarray:

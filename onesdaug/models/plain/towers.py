@@ -11,7 +11,7 @@ import numpy as np
 from onesdaug.models.plain.tensors import OtherLayoutError, Stored, Tensors
 
 # transformers leaves a default out of `config.json`.
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "hidden_size": 768,
     "intermediate_size": 3072,
     "num_hidden_layers": 12,
@@ -23,7 +23,11 @@ _DEFAULTS = {
     "vocab_size": 32000,
     "max_position_embeddings": 64,
 }
-_DINOV2_DEFAULTS = _DEFAULTS | {"hidden_act": "gelu", "patch_size": 14, "mlp_ratio": 4}
+_DINOV2_DEFAULTS: dict[str, Any] = _DEFAULTS | {
+    "hidden_act": "gelu",
+    "patch_size": 14,
+    "mlp_ratio": 4,
+}
 _SIGLIP_NAMES = (
     *("layer_norm1", "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
     *("self_attn.out_proj", "layer_norm2"),

@@ -1,0 +1,61 @@
+"""Get the real parts that some tests need. Without them, those tests are skipped.
+
+    .venv/bin/python scripts/fetch_test_parts.py
+
+It installs mosquitto and Chromium with apt, and the RTSP server MediaMTX into this environment with
+micromamba. It also downloads the `edge` recipe's SigLIP, which is 815 MB. On another system, put
+`mosquitto`, `chromium` and `mediamtx` on the PATH yourself.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+from onesdaug.bundle.recipe import load_recipe
+from onesdaug.models.lookup import find_models
+
+PARTS = f"{sys.prefix}/parts"
+
+
+def is_missing(program: str) -> bool:
+    """Return whether the tests would not find a program."""
+    places = os.pathsep.join([os.environ["PATH"], f"{PARTS}/bin", "/usr/sbin"])
+    return not shutil.which(program, path=places)
+
+
+def run(*command: str) -> None:
+    """Run a command, and show only its errors."""
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+
+
+def install_with_apt() -> None:
+    """Install the programs that Debian has."""
+    if missing := list(filter(is_missing, ["mosquitto", "chromium", "openssl"])):
+        apt = [*["sudo"] * bool(os.geteuid()), "env", "DEBIAN_FRONTEND=noninteractive", "apt-get"]
+        run(*apt, "update")
+        run(*apt, "install", "--yes", "--no-install-recommends", *missing)
+
+
+def install_mediamtx() -> None:
+    """Install the RTSP server."""
+    if is_missing("mediamtx"):
+        if is_missing("micromamba"):
+            sys.exit("MediaMTX is missing. Install micromamba, or put mediamtx on the PATH.")
+        run("micromamba", "create", "--yes", "--prefix", PARTS, "-c", "conda-forge", "mediamtx")
+
+
+def main() -> None:
+    """Get all three at once."""
+    with ThreadPoolExecutor() as pool:
+        jobs = [pool.submit(install_with_apt), pool.submit(install_mediamtx)]
+        find_models(load_recipe("edge"))
+        for job in jobs:
+            job.result()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,96 @@
+"""No file is encoded twice, and the cache never changes an answer."""
+
+import shutil
+import sqlite3
+import subprocess
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from onesdaug.classifier.enrolment import Enrolment
+from onesdaug.classifier.enrolment_file import image_id
+from onesdaug.inputs.decoding import load_image
+from onesdaug.runtime import feature_cache
+from onesdaug.runtime.chain import Chain
+from tests.support.commands import command, run
+from tests.support.pictures import garment, photo
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """The size of each batch that reaches the encoder."""
+    sizes, queue = [], Chain._queue
+    monkeypatch.setattr(Chain, "_queue", lambda s, b, *a: sizes.append(len(b)) or queue(s, b, *a))
+    return sizes
+
+
+@pytest.fixture
+def here(edge_bundle, support, copy_of, tmp_path, monkeypatch):
+    monkeypatch.setenv("ONESDAUG_BUNDLE", str(copy_of(edge_bundle).folder))
+    monkeypatch.chdir(tmp_path)
+    run("enroll", support, "--out", "c.zip").succeeded()
+    return tmp_path / "bundle" / "cache" / feature_cache.FILE
+
+
+def answers(*paths):
+    return run("classify", "c.zip", *paths, "--json").json()["predictions"]
+
+
+def test_three_commands_share_features_by_content(here, support, queries, encoded):
+    first = answers(queries)
+    assert sum(encoded) == 7
+    moved = shutil.copytree(queries, "moved/coat")
+    assert [one["scores"] for one in answers(moved, support)[:7]] == [
+        one["scores"] for one in first
+    ]
+    run("eval", "moved", "--classes", "c.zip", "--report", "r.html").succeeded()
+    run("enroll", "moved", "--out", "c.zip").succeeded()
+    assert sum(encoded) == 7
+    garment("dress", 20).save(f"{moved}/0.png")
+    answers(moved)
+    assert sum(encoded) == 8
+
+
+def test_a_damaged_or_full_cache_only_turns_off(here, queries, monkeypatch):
+    def full(self):
+        raise sqlite3.OperationalError("database or disk is full")
+
+    expected = answers(queries)
+    here.write_bytes(b"not a database" * 100)
+    assert answers(queries) == expected
+    here.unlink()
+    monkeypatch.setattr(feature_cache.FeatureCache, "write", full)
+    assert answers(queries) == expected
+
+
+def test_two_processes_fill_one_cache(here, queries, encoded):
+    here.unlink()
+    given = command("classify", "c.zip", queries, "--format", "csv")
+    both = [subprocess.Popen(given, stdout=subprocess.PIPE) for _ in range(2)]
+    first, second = (process.communicate()[0] for process in both)
+    assert first == second
+    assert (first.count(b"\n"), len(answers(queries)), encoded) == (8, 7, [])
+
+
+def test_the_oldest_features_make_room(tmp_path, monkeypatch):
+    monkeypatch.setattr(feature_cache, "MOST_BYTES", 200_000)
+    with feature_cache.open_cache(tmp_path) as cache:
+        for number in range(150):
+            cache.put("maker", bytes([number]), 0, np.ones((1, 1000)))
+            cache.write() if number % 5 == 4 else None
+        assert [len(cache.get("maker", bytes([n]), 1)) for n in (0, 149)] == [0, 1]
+    assert (tmp_path / feature_cache.FILE).stat().st_size < 240_000
+
+
+def test_a_large_jpeg_keeps_its_id_and_is_its_own_nearest_example(here):
+    photo((4000, 3000)).save("big.jpg")
+    run("enroll", "big.jpg", "--label", "cat", "--out", "c.zip").succeeded()
+    with Image.open("big.jpg") as stored:
+        stored.draft(None, (2000, 1500))
+        assert Enrolment.load(here.parents[2] / "c.zip").listing()["cat"][0]["id"] == image_id(
+            stored
+        )
+    assert load_image(here.parents[2] / "big.jpg", jpeg_side=448).size == (1000, 750)
+    here.unlink()
+    assert answers("big.jpg")[0]["nearest"]["distance"] < 1e-6

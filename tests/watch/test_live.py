@@ -1,0 +1,174 @@
+"""A real RTSP server and a real broker on loopback, each of which goes away and comes back."""
+
+import getpass
+import json
+import os
+import re
+import signal
+import subprocess
+import threading
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from paho.mqtt.client import CallbackAPIVersion, Client
+
+import onesdaug
+from onesdaug.watch import feed
+from tests.support.commands import command, run
+from tests.support.servers import until
+from tests.support.videos import Camera, Server, free_port, program, rtsp_server, scene, write_video
+
+PASSWORD = "s3cr#t@w0rd"
+ODD = "shoe/+/#"
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def stream(stack, tmp_path, monkeypatch):
+    server = rtsp_server(tmp_path, PASSWORD)
+    stack.callback(server.stop)
+    camera = Camera(server.port, scene("dress", "dress"))
+    stack.callback(camera.close)
+    until(lambda: camera.sent > 2)
+    monkeypatch.setenv("WORD", PASSWORD)
+    return server, camera, f"rtsp://viewer:${{WORD}}@127.0.0.1:{server.port}/camera"
+
+
+def start_broker(stack, folder, more=""):
+    port, config, words = free_port(), folder / "mosquitto.conf", folder / "words"
+    subprocess.run([program("mosquitto_passwd"), "-cb", words, "me", PASSWORD], check=True)
+    config.write_text(
+        f"user {getpass.getuser()}\npassword_file {words}\nlistener {port} 127.0.0.1\n{more}"
+    )
+    server = Server(port, program("mosquitto"), "-c", config)
+    stack.callback(server.stop)
+    return server
+
+
+def subscribe(stack, broker):
+    """The last payload of each topic, which starts with those that are retained."""
+    seen, client = {}, Client(CallbackAPIVersion.VERSION2)
+    client.on_message = lambda *a: seen.update({a[2].topic: a[2].payload.decode()})
+    client.username_pw_set("me", PASSWORD)
+    client.connect("127.0.0.1", broker.port)
+    client.subscribe("#")
+    client.loop_start()
+    stack.callback(client.disconnect)
+    return seen
+
+
+def start_watch(stack, *arguments):
+    process = subprocess.Popen(
+        command("watch", *arguments, "--hold", 0.4),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+    stack.callback(process.kill)
+    return process
+
+
+def test_the_right_state_follows_a_restart_of_the_camera_and_of_the_broker(
+    enrol, stream, stack, tmp_path
+):
+    (server, camera, url), broker = stream, start_broker(stack, tmp_path)
+    file = enrol("gate.zip", dress="dress", **{ODD: "sneaker"})
+    process = start_watch(
+        stack, url, file, "--mqtt", f"mqtt://me:${{WORD}}@127.0.0.1:{broker.port}"
+    )
+    seen = subscribe(stack, broker)
+
+    def shows(state, availability):
+        until(
+            lambda: (
+                [seen.get(f"onesdaug/gate/{n}") for n in ("state", "availability")]
+                == [state, availability]
+            )
+        )
+
+    shows("dress", "online")
+    server.stop()
+    shows("dress", "offline")
+    camera.pixels = scene("sneaker", "sneaker")
+    server.start()
+    shows(ODD, "online")
+
+    broker.stop()
+    camera.pixels = scene("dress", "dress")
+    labels = [json.loads(process.stdout.readline())["label"] for _ in range(4)]
+    assert labels == ["dress", "unavailable", ODD, "dress"]
+    broker.start()
+    seen = subscribe(stack, broker)
+    shows("dress", "online")
+    (topic,) = [topic for topic in seen if not topic.startswith("onesdaug/gate/")]
+    assert re.fullmatch(r"homeassistant/sensor/[a-zA-Z0-9_-]+/config", topic)
+    config = json.loads(seen[topic])
+    assert [seen[config[f"{n}_topic"]] for n in ("state", "availability")] == ["dress", "online"]
+    assert json.loads(seen[config["json_attributes_topic"]])["label"] == "dress"
+
+    process.terminate()
+    said = "".join(process.communicate(timeout=20))
+    assert process.returncode == 0, said
+    shows("dress", "offline")
+    assert "is unavailable" in said
+    assert "s3cr" not in said + json.dumps(seen)
+
+
+def test_a_killed_watch_leaves_its_will(enrol, stream, stack, tmp_path):
+    broker = start_broker(stack, tmp_path)
+    mqtt = f"mqtt://me:${{WORD}}@127.0.0.1:{broker.port}/home/yard"
+    process = start_watch(stack, stream[2], enrol("gate.zip"), "--mqtt", mqtt)
+    seen = subscribe(stack, broker)
+    until(lambda: seen.get("home/yard/gate/availability") == "online")
+    process.kill()
+    until(lambda: seen["home/yard/gate/availability"] == "offline")
+
+
+def test_a_stalled_stream_is_unavailable_and_then_starts_afresh(enrol, stream, monkeypatch):
+    server, _, url = stream
+    monkeypatch.setattr(feed, "SECONDS_TO_STALL", 1.5)
+    with onesdaug.load_bundle() as bundle:
+        watch = onesdaug.Watch(url, enrol("gate.zip"), bundle=bundle, hold=0.4)
+        events = iter(watch)
+        assert next(events).label == "dress"
+        os.kill(server.process.pid, signal.SIGSTOP)
+        assert not next(events).available
+        os.kill(server.process.pid, signal.SIGCONT)
+        assert next(events).label == "dress"
+        threading.Timer(0.1, watch.stop).start()
+        assert list(events) == []
+
+
+def test_a_wrong_password_or_a_closed_port_is_an_error_that_hides_it(
+    enrol, stream, stack, tmp_path
+):
+    file, broker = enrol("gate.zip"), start_broker(stack, tmp_path)
+    for port in (stream[0].port, free_port()):
+        said = run("watch", f"rtsp://viewer:wrong-word@127.0.0.1:{port}/camera", file)
+        assert "wrong-word" not in said.failed(2, f"Cannot read rtsp://127.0.0.1:{port}").err
+    for port in (broker.port, free_port()):
+        said = run("watch", stream[2], file, "--mqtt", f"mqtt://me:wrong-word@127.0.0.1:{port}")
+        assert "wrong-word" not in said.failed(2, f"the broker mqtt://127.0.0.1:{port}").err
+
+
+def test_tls_needs_a_certificate_that_is_trusted(enrol, stack, tmp_path, monkeypatch):
+    file, video = enrol("gate.zip"), write_video("day.mp4", [scene("dress", "dress")] * 5)
+    make = "req -x509 -newkey ed25519 -nodes -keyout key -out cert -subj /CN=broker"
+    make += " -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([program("openssl"), *make.split()], check=True, capture_output=True)
+    port = free_port()
+    tls = f"listener {port} 127.0.0.1\ncertfile {tmp_path / 'cert'}\nkeyfile {tmp_path / 'key'}\n"
+    broker = start_broker(stack, tmp_path, tls)
+    monkeypatch.setenv("WORD", PASSWORD)
+    given = ("watch", video, file, "--mqtt", f"mqtts://me:${{WORD}}@127.0.0.1:{port}")
+    run(*given).failed(2, "certificate")
+    monkeypatch.setenv("SSL_CERT_FILE", str(Path("cert").absolute()))
+    run(*given).succeeded()
+    seen = subscribe(stack, broker)
+    until(lambda: seen.get("onesdaug/gate/state") == "dress")
