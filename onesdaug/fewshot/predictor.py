@@ -20,6 +20,9 @@ from onesdaug.fewshot.support import NamedExamples
 from onesdaug.fewshot.unknown import ONLY_BLANKS, Ruler, Threshold, as_distance, as_novelty
 from onesdaug.fewshot.vectors import best_over_second, gated, softmax, spread_out, unit
 
+_BLOCK = 256
+"""The most images to score at once, so that they stay in the processor's cache."""
+
 
 @dataclass(frozen=True)
 class Answers:
@@ -99,11 +102,14 @@ class Predictor:
 
     def answers(self, features: np.ndarray, threshold: Threshold) -> Answers:
         """Return the gist of `results` for (images, 1 + views, width), far more quickly."""
-        scores, unknown = softmax(self._logits(features)), np.zeros(len(features), bool)
-        if boundary := self.boundary(threshold):
-            unknown = boundary[0].measure(unit(self._head.merge(features))) > boundary[1]
-        doubts = np.where(unknown, 1, 1 - best_over_second(scores))
-        return Answers(scores.argmax(-1), scores.max(-1), unknown, doubts)
+        boundary, parts = self.boundary(threshold), []
+        for some in np.array_split(features, len(features) // _BLOCK + 1):
+            scores, unknown = softmax(self._logits(some)), np.zeros(len(some), bool)
+            if boundary:
+                unknown = boundary[0].measure(unit(self._head.merge(some))) > boundary[1]
+            doubts = np.where(unknown, 1, 1 - best_over_second(scores))
+            parts.append((scores.argmax(-1), scores.max(-1), unknown, doubts))
+        return Answers(*map(np.concatenate, zip(*parts, strict=True)))
 
     def results(
         self, features: Sequence[np.ndarray], threshold: Threshold = "auto"

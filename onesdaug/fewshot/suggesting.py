@@ -31,19 +31,20 @@ def suggest(
     """
     if not len(heap):
         return []
-    heap, labelled = unit(heap).astype(np.float32), unit(labelled).astype(np.float32)
+    lengths = np.sqrt(np.einsum("ij,ij->i", heap, heap)).clip(1e-12)
     rows = spread_out(len(heap), max(_MOST_COMPARED, 2 * count))
-    nearest = (heap @ labelled.T).max(1, initial=-1)
+    nearest = ((heap @ unit(labelled).T) / lengths[:, None]).max(1, initial=-1)
     if len(labelled):
         rows = np.union1d(rows, np.argsort(nearest)[:_MOST_NOVEL])
-    apart = np.maximum(1 - heap[rows] @ heap[rows].T, 0)
+    compared = unit(heap[rows]).astype(np.float32)
+    apart = np.maximum(1 - compared @ compared.T, 0)
     different = apart[::7][apart[::7] > 1e-5]
     width = WIDTH * float(np.median(different)) if different.size else 1.0
     kernel, cover = (
         np.exp(-apart / width),
         np.exp((nearest[rows] - 1) / width) * bool(len(labelled)),
     )
-    weights = (kernel**4).sum(1) ** -CROWDING
+    weights = np.square(kernel**2).sum(1) ** -CROWDING
     if doubts is not None:
         weights *= SURE_WEIGHT + doubts[rows]
     free, chosen = nearest[rows] < 1 - 1e-5, list[int]()

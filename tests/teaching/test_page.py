@@ -31,7 +31,7 @@ def page():
 
 
 @pytest.fixture
-def teach(cpu_bundle, tmp_path, monkeypatch):
+def teach(cpu_bundle, page, tmp_path, monkeypatch):
     """Starts the command on one port, after killing any earlier one."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ONESDAUG_BUNDLE", str(cpu_bundle.folder))

@@ -42,7 +42,7 @@ def stream(stack, tmp_path, monkeypatch):
 
 def start_broker(stack, folder, more=""):
     port, config, words = free_port(), folder / "mosquitto.conf", folder / "words"
-    subprocess.run([program("mosquitto_passwd"), "-cb", words, "me", PASSWORD], check=True)
+    subprocess.run([program("mosquitto_passwd"), "-c", "-b", words, "me", PASSWORD], check=True)
     config.write_text(
         f"user {getpass.getuser()}\npassword_file {words}\nlistener {port} 127.0.0.1\n{more}"
     )
