@@ -62,7 +62,7 @@ def trial(
 ) -> list[float]:
     """Return the accuracy of random, suggested and all-at-once labels, at each budget.
 
-    A skewed heap has too few rare images to test on, so all the unlabelled ones of its classes count.
+    A skewed heap has too few rare images to test on, so all unlabelled ones of its classes count.
     """
     way = len(np.unique(labels[heap]))
     most, own = min(way * max(BUDGETS), len(heap) - 1), (features[heap], labels[heap])
@@ -107,7 +107,7 @@ def main() -> None:
                     trial(empty, features, data.labels, heap, skewed=skewed) for heap in heaps
                 ]
                 found[kind, data.origin.name] = np.mean(trials, 0)
-            found[kind, "**Mean**"] = np.mean([v for key, v in found.items() if key[0] == kind], 0)
+            found[kind, "Mean"] = np.mean([v for key, v in found.items() if key[0] == kind], 0)
     ways = [f"{way}, {n} a class" for n in BUDGETS for way in ("Random", "Suggested", "At once")]
     rows = [[*key, *(f"{value:.1f}" for value in values)] for key, values in found.items()]
     print(markdown([Table(["Heap", "Data", *ways], rows)]))

@@ -72,21 +72,20 @@ def test_from_a_heap_to_the_answers_of_classify(teach, page):
     for left in range(8, 0, -1):  # By keyboard alone.
         expect(cards).to_have_count(left)
         name = current.get_attribute("alt").partition("-")[0]
-        keys.press("n")
         keys.type(name)
         keys.press("Enter")
     expect(cards).to_have_count(8)
     assert (sum(stored().values()), len(stored())) == (8, 3)
-    for key, examples in (("Enter", 9), ("u", 8), ("1", 9), ("u", 8)):
-        page.locator(".card:not(:has-text('unknown'))").first.focus()
+    for _ in range(7):  # On to an image that has a guess.
+        keys.press("Escape" if page.locator("#accept").is_enabled() else "ArrowRight")
+    for key in ("Enter", "1"):
         keys.press(key)
-        until(
-            lambda examples=examples: (
-                page.wait_for_timeout(20) or sum(stored().values()) == examples
-            )
-        )
-        page.wait_for_timeout(300)
-    keys.press("s")
+        expect(cards).to_have_count(7)
+        assert sum(stored().values()) == 9
+        keys.press("Control+z")
+        expect(cards).to_have_count(8)
+        assert sum(stored().values()) == 8
+    keys.press("Delete")
     expect(page.get_by_role("button", name="Skipped")).to_be_visible()
 
     before = stored()

@@ -138,15 +138,17 @@ function showBar() {
 }
 
 document.addEventListener("keydown", (event) => {
-  const key = event.key.length === 1 ? event.key.toLowerCase() : event.key;
-  if (key === "Escape" && event.target.id === "name") return grid.focus();
-  if ($("dialog[open]") || event.target.matches("input") || event.altKey || !state) return;
-  if (event.target.matches("button, summary") && ["Enter", " "].includes(key)) return;
+  const { key, target } = event;
+  if (key === "Escape" && target.id === "name") return grid.focus();
+  if ($("dialog[open]") || target.matches("input") || event.altKey || !state) return;
+  if (target.matches("button, summary") && ["Enter", " "].includes(key)) return;
   const chosen = state.classes[Number(key) - 1];
-  const keys = { Enter: accept, s: skip, u: undo, e: zoom, n: () => $("#name").focus() };
-  const action = event.ctrlKey || event.metaKey ? key === "z" && undo : chosen ? () => labelAs(chosen.name) : keys[key];
+  const isCommand = event.ctrlKey || event.metaKey;
+  const keys = isCommand ? { z: undo, a: () => grid.selectAll() } : { Enter: accept, Delete: skip, "+": zoom };
+  const action = chosen && !isCommand ? () => labelAs(chosen.name) : keys[key];
   if (action && !event.repeat) action();
-  if (action || (!event.ctrlKey && !event.metaKey && grid.images.length && grid.press(key, event.shiftKey))) event.preventDefault();
+  if (action || (!isCommand && grid.images.length && grid.press(key, event.shiftKey))) event.preventDefault();
+  else if (!isCommand && key.length === 1) $("#name").focus(); // No letter is a shortcut, so a name can just be typed.
 });
 
 $("#naming").onsubmit = (event) => {

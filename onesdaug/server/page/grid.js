@@ -55,13 +55,17 @@ export class Grid {
     this.#mark(true);
   }
 
+  selectAll() {
+    this.images.forEach(({ id }) => this.#selected.add(id));
+    this.#mark(true);
+  }
+
   // Handle a key that moves or selects, and return whether it was one.
   press(key, extend) {
     const columns = getComputedStyle(this.element).gridTemplateColumns.split(" ").length;
     const step = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -columns, ArrowDown: columns }[key];
     if (step) this.#moveTo(Math.max(0, Math.min(this.#cursor + step, this.images.length - 1)), extend);
     else if (key === " ") this.#toggle(this.#cursor);
-    else if (key === "a") this.images.forEach(({ id }) => this.#selected.add(id));
     else if (key === "Escape") this.#selected.clear();
     else return false;
     this.#mark(true);

@@ -42,7 +42,7 @@ function wording({ view, name }, state) {
 
 function verdict({ checked, low, high }) {
   if (checked < ENOUGH_CHECKS) return `Check at least ${ENOUGH_CHECKS - checked} more for a first estimate.`;
-  if (low >= 0.8) return "You can stop here if that is good enough. Go to Finish.";
+  if (low >= 0.8) return "You can stop here if that is good enough.";
   if (high < 0.9) return "More labels should help. Go back to Label, and this figure will follow.";
   return "Check more images to narrow the range, or label more to raise it.";
 }
