@@ -5,8 +5,8 @@
     python scripts/check_installs.py --only cpu openvino --versions newest    # what CI runs
 
 The tests run in one environment that has every extra at its newest version, so they cannot show a
-missing dependency or a lower bound that is too low. The jobs of the `export` extra download the
-`edge` encoder, and its environments take 6 GB each. It needs uv, which the `dev` extra installs.
+missing dependency or a lower bound that is too low. One job downloads the `edge` encoder, and the
+environments with torch take 6 GB each. It needs uv, which the `dev` extra installs.
 """
 
 from __future__ import annotations
@@ -48,6 +48,13 @@ _WRITE_HEIC = """
 import PIL.Image, pillow_heif
 pillow_heif.from_pillow(PIL.Image.open("queries/coat.png").convert("RGB")).save("coat.heic")
 """
+_WRITE_VIDEO = """
+import av, PIL.Image
+with av.open("video.mp4", "w") as video:
+    stream = video.add_stream("mpeg4", 5)
+    frame = av.VideoFrame.from_image(PIL.Image.open("queries/coat.png").convert("RGB"))
+    video.mux([*stream.encode(frame), *stream.encode()])
+"""
 
 
 def _on_a_device(backend: str) -> list[str]:
@@ -61,10 +68,17 @@ def _on_a_device(backend: str) -> list[str]:
 
 
 JOBS = {
-    "cpu": ["onesdaug demo --out demo", *_on_a_device("cpu")],
+    "demo": ["onesdaug demo --out demo"],
+    "cpu": [*_on_a_device("cpu"), "onesdaug pack edge.zip --bundle edge --out model.onnx"],
     "openvino": [*_on_a_device("openvino"), "onesdaug classify int8.zip queries --bundle int8"],
+    "openvino,serve,watch": [
+        "onesdaug export --recipe edge",
+        "onesdaug enroll support --out new.zip",
+        "onesdaug classify new.zip queries",
+        f"python -c {shlex.quote(_WRITE_VIDEO)}",
+        "onesdaug watch video.mp4 new.zip",
+    ],
     "cpu,serve": [f"python -c {shlex.quote(_SERVE)}"],
-    "cpu,pack": ["onesdaug pack edge.zip --bundle edge --out model.onnx"],
     "cpu,plot": ["onesdaug bench --bundle bundle --noise 0.25 --repeats 1 --plot bench.png"],
     "cpu,heic": [
         f"python -c {shlex.quote(_WRITE_HEIC)}",
@@ -77,9 +91,6 @@ JOBS = {
         "onesdaug demo --out demo",
         "onesdaug export --target openvino --recipe pocket --precision int8 --samples demo",
         "onesdaug infer demo/episode.json",
-        "onesdaug export --target openvino --recipe edge",
-        "onesdaug enroll support --out new.zip",
-        "onesdaug classify new.zip queries",
     ],
 }
 """The commands that must succeed with only these extras installed."""
@@ -131,7 +142,8 @@ def main() -> int:
         run(sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", scratch)
         (wheel,) = Path(scratch).glob("*.whl")
         for extras in given.only:
-            for versions in given.versions:
+            # PyAV needs Python 3.11.
+            for versions in (v for v in given.versions if v != "3.10" or "watch" not in extras):
                 started = time.monotonic()
                 try:
                     check(wheel, extras, versions, given.oldest_python)

@@ -98,6 +98,8 @@ class VideoSource:
         address, options, kind = self.address, {"protocol_whitelist": "file"}, None
         if self._is_camera and sys.platform == "darwin":
             kind, options = "avfoundation", {"framerate": "30"}
+        elif self._is_camera and sys.platform != "linux":
+            raise InputError("A local camera needs Linux or macOS. Give the URL of its stream.")
         elif self._is_camera:
             kind, address = "v4l2", "/dev/video" * address.isdecimal() + address
         elif self.is_live:  # Over UDP, a lost packet smears the picture until the next key frame.

@@ -89,9 +89,7 @@ def main():
             process.terminate()
         server.stop()
     print(f"{len(delays)} events for {len(changes)} scenes. The first may be missed.")
-    print(
-        f"Beyond the hold: median {np.median(delays[1:]):.2f} s, at most {max(delays[1:]):.2f}."
-    )
+    print(f"Beyond the hold: median {np.median(delays[1:]):.2f} s, at most {max(delays[1:]):.2f}.")
     print("MiB, in each sixth of the run:", *(part.max() for part in np.array_split(memory, 6)))
 
 

@@ -1,17 +1,21 @@
 """A real RTSP server and a real broker on loopback, each of which goes away and comes back."""
 
 import getpass
+import io
 import json
 import os
 import re
 import signal
 import subprocess
 import threading
-from contextlib import ExitStack
+import time
+from contextlib import ExitStack, suppress
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 from paho.mqtt.client import CallbackAPIVersion, Client
+from PIL import Image
 
 import onesdaug
 from onesdaug.watch import feed
@@ -143,6 +147,35 @@ def test_a_stalled_stream_is_unavailable_and_then_starts_afresh(enrol, stream, m
         assert next(events).label == "dress"
         threading.Timer(0.1, watch.stop).start()
         assert list(events) == []
+
+
+def test_http_gives_a_live_camera_or_a_whole_recording(enrol, stack):
+    frames = [scene("dress", "dress")] * 20 + [scene("sneaker", "sneaker")] * 20
+    video = write_video("day.mp4", frames, options={"movflags": "faststart"})
+    Image.fromarray(frames[-1]).save(jpeg := io.BytesIO(), "JPEG")
+
+    class Handler(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            if self.path != "/live":
+                return super().do_GET()
+            self.send_response(200)
+            self.send_header("Content-Type", "multipart/x-mixed-replace; boundary=frame")
+            self.end_headers()
+            part = f"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: {jpeg.tell()}\r\n\r\n"
+            with suppress(OSError):
+                while self.wfile.write(part.encode() + jpeg.getvalue() + b"\r\n"):
+                    time.sleep(0.05)
+
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    threading.Thread(target=server.serve_forever).start()
+    stack.callback(server.shutdown)
+    url, file = f"http://127.0.0.1:{server.server_port}", enrol("gate.zip")
+    assert (
+        run("watch", f"{url}/{video}", file, "--json").json()
+        == run("watch", video, file, "--json").json()
+    )
+    with onesdaug.load_bundle() as bundle:
+        assert next(iter(onesdaug.Watch(f"{url}/live", file, bundle=bundle))).label == "sneaker"
 
 
 def test_a_wrong_password_or_a_closed_port_is_an_error_that_hides_it(
