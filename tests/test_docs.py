@@ -9,28 +9,34 @@ from contextlib import ExitStack
 from pathlib import Path
 from string import Template
 
-import cv2
-import numpy as np
+import httpx
 import pytest
 from typer.main import get_command
 
 from onesdaug.bundle.recipe import load_recipe
 from onesdaug.cli.main import app
 from onesdaug.cli.panels import EVERYDAY
-from tests.support.commands import run
+from tests.support.commands import command, run
 from tests.support.datasets import write_garments, write_stripes
 from tests.support.pictures import garment
-from tests.support.servers import serving
+from tests.support.servers import serving, until
+from tests.support.videos import scene, write_video
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 TOO_BIG = re.compile(
     r"--target trt|^build|--ray|--random-weights|--against|facebook/|miniimagenet|fashion"
     r"|grocery/\S+csv|DATASET|--bundle (strong|conditioner|paper)|\.pth|--recipe (pocket|edge)"
-    r"|--descri"
+    r"|--descri|rtsp://|mqtt://"
 )
-"""These need a GPU, a download or a large dataset, or are run by the fixtures."""
-TESTED_APART = {"tutorial.md", "python.md"}
+"""These need a GPU, a download, a camera or a large dataset, or are run by the fixtures."""
+TESTED_APART = {"tutorial.md", "watching.md"}
+PRODUCTS = {
+    "Fruit/Kiwi": "sneaker",
+    "Fruit/Lemon": "coat",
+    "Fruit/Banana": "shirt",
+    "Vegetables/Leek": "dress",
+}
 SHORTER = {
     "infer": "--steps 1",
     "enroll": "--steps 1",
@@ -61,11 +67,11 @@ def commands(block, variables):
 
 
 def check_options(words):
-    command, context = get_command(app), None
-    while hasattr(command, "commands"):
-        context = command.make_context("onesdaug", words[:1], context)
-        command, words = command.commands[words[0]], words[1:]
-    command.make_context("onesdaug", list(words), context)
+    chosen, context = get_command(app), None
+    while hasattr(chosen, "commands"):
+        context = chosen.make_context("onesdaug", words[:1], context)
+        chosen, words = chosen.commands[words[0]], words[1:]
+    chosen.make_context("onesdaug", list(words), context)
 
 
 @pytest.fixture
@@ -85,7 +91,26 @@ def readers_folder(cpu_bundle, enrolled, tmp_path, monkeypatch):
     Path("validation-photos").symlink_to("photos")
     Path("base-classes").symlink_to("pool")
     Path("episode.json").write_text(blocks("inputs.md", "json")[0][1])
+    write_video("camera.mp4", [scene("coat")] * 3)
     return tmp_path
+
+
+def teach(*words):
+    """Label what the page asks for: by the start of its name, or else in turn."""
+    with subprocess.Popen(
+        command(*words, "--port", 0), stdout=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            url = process.stdout.readline().split()[1]
+            with httpx.Client(base_url=url, trust_env=False, timeout=60) as client:
+                until(lambda: client.get("/state").json()["reading"]["finished"])
+                for n, image in enumerate(client.get("/images?view=ask").json()["images"]):
+                    name, parted, _ = image["name"].partition("_")
+                    given = {"ids": [image["id"]], "label": name if parted else "ab"[n % 2]}
+                    client.post("/label", json=given).raise_for_status()
+        finally:
+            process.terminate()
+    assert process.returncode == 0
 
 
 def run_page(page):
@@ -97,7 +122,9 @@ def run_page(page):
                 exec(block, names)
                 continue
             for program, *words in commands(block, names):
-                if program == "curl":
+                if program in ("mkdir", "cp"):
+                    subprocess.run(["bash", "-c", " ".join([program, *words])], check=True)
+                elif program == "curl" and "127.0.0.1" in words[-1]:
                     words = [word.replace("http://127.0.0.1:8000", names["url"]) for word in words]
                     subprocess.run(["curl", "--fail", "--noproxy", "*", *words], check=True)
                 elif program.startswith("scripts/"):
@@ -106,6 +133,8 @@ def run_page(page):
                     continue
                 elif TOO_BIG.search(" ".join(words)):
                     check_options(words)
+                elif words[0] == "teach":
+                    teach(*words)
                 elif words[0] == "serve":
                     _, client = stack.enter_context(serving(*words[1:]))
                     names["url"] = str(client.base_url)
@@ -126,11 +155,11 @@ def test_a_pages_examples_run_in_order(page, readers_folder, enrolled):
 
 
 def test_the_tutorial_ends_with_a_packed_model_that_knows_a_kiwi(
-    edge_bundle, tmp_path, monkeypatch, capsys
+    cpu_bundle, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.chdir(tmp_path)
-    shutil.copytree(edge_bundle.folder, "onesdaug-bundle")
-    for product, stand_in in (("Fruit/Kiwi", "sneaker"), ("Vegetables/Leek", "dress")):
+    shutil.copytree(cpu_bundle.folder, "onesdaug-bundle")
+    for product, stand_in in PRODUCTS.items():
         for split in ("train", "test"):
             folder = Path("grocery", split, product)
             folder.mkdir(parents=True)
@@ -139,23 +168,21 @@ def test_the_tutorial_ends_with_a_packed_model_that_knows_a_kiwi(
     run_page("tutorial.md")
     assert capsys.readouterr().out.splitlines()[-1] == "Kiwi"
     assert Path("mistakes.html").is_file()
+    assert len(list(Path("sorted").glob("*/*.jpg"))) == 20
 
 
-def test_the_python_page_classifies_video_frames_in_rgb(readers_folder):
-    video = cv2.VideoWriter("video.avi", cv2.VideoWriter_fourcc(*"MJPG"), 5, (32, 32))
-    red_in_bgr = np.full((32, 32, 3), (0, 0, 255), np.uint8)
-    for _ in range(3):
-        video.write(red_in_bgr)
-    video.release()
-    names = run_page("python.md")
-    assert len(names["labels"]) == 3
-    rgb = next(names["frames"](cv2.VideoCapture("video.avi")))
-    np.testing.assert_allclose(rgb[16, 16], (255, 0, 0), atol=3)
+def test_the_camera_task_ends_with_doubtful_frames_labelled(readers_folder):
+    frames = [scene("dress")] * 20 + [scene("sneaker")] * 20
+    write_video("bottle-detection.mp4", frames)
+    Path("doubtful").mkdir()  # No frame of so plain a clip is in doubt.
+    garment("coat").save("doubtful/hand_1.png")
+    run_page("watching.md")
+    assert "hand" in run("enroll", "--out", "left.zip", "--json").json()["classes"]
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")
 def test_systemd_accepts_the_unit(tmp_path):
-    unit = blocks("deploying.md", "ini")[0][1]
+    unit = blocks("watching.md", "ini")[0][1]
     check_options(re.search(r"(?m)^ExecStart=\S+ (.*)", unit)[1].split())
     file = tmp_path / "onesdaug.service"
     file.write_text(unit.replace("/opt/onesdaug/.venv", sys.prefix))

@@ -157,7 +157,8 @@ def test_http_gives_a_live_camera_or_a_whole_recording(enrol, stack):
     class Handler(SimpleHTTPRequestHandler):
         def do_GET(self):
             if self.path != "/live":
-                return super().do_GET()
+                super().do_GET()
+                return
             self.send_response(200)
             self.send_header("Content-Type", "multipart/x-mixed-replace; boundary=frame")
             self.end_headers()
