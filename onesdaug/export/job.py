@@ -59,7 +59,7 @@ def export_bundle(
     if recipe.generates:
         require("export", "Exporting a generator")
     require("cpu", "Exporting", also=ONNX_WRITERS)
-    if (info := backend_info(target)).device == "cpu":  # Export checks on its own kernels.
+    if (info := backend_info(target)).device != "gpu":  # Export checks on its own kernels.
         require(info.extra, f"The {target} target")
     from onesdaug.export.pipeline import export
 

@@ -66,7 +66,7 @@ class DoubtfulFrames:
                 f"it has reached {MOST_FRAMES:,} frames or {MOST_BYTES >> 20} MiB. Label and "
                 "remove some"
             )
-        stem = f"{self._name}-{time.strftime('%Y%m%d-%H%M%S')}-{seconds:.0f}s"
+        stem = f"{self._name}-{time.strftime('%Y%m%d-%H%M%S')}-{int(seconds)}s"
         write_atomically(self._folder / f"{stem}.jpg", data.getvalue())
         self._has_warned = False
 

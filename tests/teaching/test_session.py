@@ -43,7 +43,6 @@ def teach(edge_bundle, tmp_path, monkeypatch):
             }
             return client
 
-        start.stop = stack.close
         yield start
 
 
@@ -112,6 +111,21 @@ def test_the_random_check_teaches_nothing_and_survives_a_restart(teach):
         ["coat", "sneaker", "hat"],
         1,
     )
+
+
+def test_notes_of_version_1_open(teach):
+    client = teach()
+    label(client, "coat", "coat/00")
+    ids = client.ids["coat/01"], client.ids["dress/00"]
+    notes = '{"version":1,"classes":["hat","coat"],"checks":{"%s":"coat"},"skipped":["%s"]}'
+    Path("classes.zip.teach.json").write_text(notes % ids)
+    state = teach().get("/state").json()
+    found = (
+        [one["name"] for one in state["classes"]],
+        state["accuracy"]["checked"],
+        state["skipped"],
+    )
+    assert found == (["hat", "coat"], 1, 1)
 
 
 @pytest.mark.parametrize(("right", "checked"), [(0, 5), (17, 20), (40, 40)])
