@@ -5,6 +5,7 @@ import shlex
 import subprocess
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import lru_cache
 from pathlib import Path
@@ -58,6 +59,8 @@ def create_teaching_app(session: Session, token: str | None) -> FastAPI:
     rules = RequestRules(token, upload_bytes=1 << 20, open_paths=tuple(_FILES))
     explain_errors(app)
     thumbnail = lru_cache(1000)(heap.thumbnail)
+    # Each thread that sorted the heap would keep tens of megabytes from the allocator.
+    sorting = ThreadPoolExecutor(1, "sorting")
 
     @app.middleware("http")
     async def headed(request: Request, go: Callable[[Request], Awaitable[Response]]) -> Response:
@@ -77,7 +80,7 @@ def create_teaching_app(session: Session, token: str | None) -> FastAPI:
 
     @app.get("/state")
     def state() -> Any:
-        return _state(session, session.now())
+        return sorting.submit(_state, session, session.now()).result()
 
     @app.get("/images")
     def images(
@@ -87,7 +90,7 @@ def create_teaching_app(session: Session, token: str | None) -> FastAPI:
         id: Annotated[list[str] | None, Query()] = None,
     ) -> Any:
         now = session.now()
-        rows = now.rows_of(id) if id else now.rows_in(view, name)
+        rows = now.rows_of(id) if id else sorting.submit(now.rows_in, view, name).result()
         last = max(len(rows) - 1, 0) // _PAGE_SIZE
         shown = rows[min(page, last) * _PAGE_SIZE :][:_PAGE_SIZE]
         return {"total": len(rows), "pages": last + 1, "images": [_image(now, r) for r in shown]}

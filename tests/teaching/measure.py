@@ -92,7 +92,9 @@ def main():
                 page.locator("#pager").wait_for()
                 print("In Review:", label_times(page, 10))
                 print(f"Scrolling: {np.quantile(page.evaluate(SCROLL), 0.95):.0f} ms, p95")
-                print(f"The server has {psutil.Process(process.pid).memory_info().rss >> 20} MiB")
+                print(
+                    f"The server has {psutil.Process(process.pid).memory_info().rss / 1e6:.0f} MB"
+                )
             finally:
                 process.terminate()
 
