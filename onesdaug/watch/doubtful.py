@@ -36,6 +36,7 @@ class DoubtfulFrames:
             raise InputError(
                 f"Frames cannot be saved in {folder}. Give a folder that can be written."
             )
+        folder.mkdir(parents=True, exist_ok=True)
         self._folder, self._name = folder, name
         self._outlines: dict[tuple[Path, Region | None], np.ndarray] = {}
         self._due, self._has_warned = 0.0, False
