@@ -64,13 +64,14 @@ class Reading:
         found = self._decoded(source, known)
         if self.reader.file(file.path) != file:  # A camera was still writing it.
             return replace(found, features=None, slot=None)
-        self.cache.put(slot, id=found.id * (not id))
+        self.cache.put(slot, id="" if id else found.id)
         return found
 
     @cached_property
     def _maker(self) -> str | None:
-        use = self.cache and not self.settings.views
-        return self.cache.maker(self.region, self._jpeg_side) if self.cache and use else None
+        if not self.cache or self.settings.views:
+            return None
+        return self.cache.maker(self.region, self._jpeg_side)
 
     @cached_property
     def _jpeg_side(self) -> int:

@@ -9,7 +9,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from onesdaug.evaluation.intervals import NORMAL_QUANTILE
+from onesdaug.evaluation.intervals import wilson_interval
 from onesdaug.fewshot.result import Result
 from onesdaug.schema import Schema
 
@@ -99,7 +99,7 @@ def figures_of(
     scores = np.array([one.confidence for _, one in known])
     pairs = Counter((truth, one.best_label) for truth, one in known)
     truths, answers = Counter(t for t, _ in known), Counter(one.best_label for _, one in known)
-    interval = _wilson(int(right.sum()), len(right))
+    interval = _percent_interval(int(right.sum()), len(right))
     accepted = [one.best_label == truth for truth, one in known if not one.unknown]
     judged, limited = threshold is not None, attrgetter(score)
     refused = sum(one.unknown for one in strangers)
@@ -155,14 +155,11 @@ def _percent(part: float, whole: int) -> float | None:
     return 100 * float(part) / whole if whole else None
 
 
-def _wilson(right: int, count: int) -> tuple[float, float] | None:
+def _percent_interval(right: int, count: int) -> tuple[float, float] | None:
     if not count:
         return None
-    z = NORMAL_QUANTILE
-    centre, half = right + z**2 / 2, z * math.sqrt(right * (count - right) / count + z**2 / 4)
-    return max(0, 100 * (centre - half) / (count + z**2)), min(
-        100, 100 * (centre + half) / (count + z**2)
-    )
+    low, high = wilson_interval(right, count)
+    return 100 * low, 100 * high
 
 
 def _reliability(scores: np.ndarray, right: np.ndarray) -> list[ReliabilityBin]:

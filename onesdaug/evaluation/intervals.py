@@ -42,6 +42,14 @@ def student_interval(values: np.ndarray) -> float:
     return float(stats.t.ppf(0.975, len(values) - 1) * stats.sem(values))
 
 
+def wilson_interval(right: int, count: int) -> tuple[float, float]:
+    """Return Wilson's interval for the share of right answers. With no answers it is 0 to 1."""
+    square = NORMAL_QUANTILE**2
+    spread = right * (count - right) / max(count, 1) + square / 4
+    centre, half = right + square / 2, NORMAL_QUANTILE * math.sqrt(spread)
+    return max((centre - half) / (count + square), 0), min((centre + half) / (count + square), 1)
+
+
 class ImageTally:
     """Accumulates a gain's interval over the choice of images, which more episodes do not narrow.
 

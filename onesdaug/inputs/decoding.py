@@ -126,10 +126,14 @@ def is_file_content(source: object) -> bool:
     return isinstance(source, Encoded) or hasattr(source, "read")
 
 
+def is_readable_only_once(source: object) -> bool:
+    """Return whether `source` is a file object that cannot seek, such as a pipe."""
+    return hasattr(source, "read") and not getattr(source, "seekable", bool)()
+
+
 def rereadable(source: ImageLike) -> ImageLike:
     """Return `source`, or its content if it is a file object that can be read only once."""
-    once_only = hasattr(source, "read") and not getattr(source, "seekable", bool)()
-    return _in_memory(source) if once_only else source
+    return _in_memory(source) if is_readable_only_once(source) else source
 
 
 def file_name(source: object) -> str | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from onesdaug.errors import InputError
 from onesdaug.inputs.bit_depth import LEAST_CERTAIN
-from onesdaug.inputs.decoding import ImageLike, is_file_content, largest_deep_value
+from onesdaug.inputs.decoding import ImageLike, is_readable_only_once, largest_deep_value
 
 _NEVER_DEEP = (".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".gif", ".bmp", ".heic", ".avif")
 _NEAR_THE_TOP = 0.75
@@ -33,5 +33,4 @@ def depth_of(images: Iterable[ImageLike]) -> int | None:
 def _may_be_deep(image: ImageLike) -> bool:
     if isinstance(image, str | os.PathLike):
         return Path(image).suffix.lower() not in _NEVER_DEEP
-    once_only = is_file_content(image) and hasattr(image, "read")
-    return not once_only or bool(getattr(image, "seekable", bool)())
+    return not is_readable_only_once(image)

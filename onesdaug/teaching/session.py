@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import secrets
 import threading
 from collections.abc import Callable, Iterator
@@ -28,7 +27,6 @@ from onesdaug.teaching.heap import Heap
 from onesdaug.teaching.labels import Labels
 from onesdaug.teaching.sorted_heap import SortedHeap
 
-log = logging.getLogger(__name__)
 _MOST_UNDONE = 200
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import csv
 import io
-import math
 import os
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,7 +13,7 @@ import numpy as np
 
 from onesdaug.classifier import Classifier
 from onesdaug.classifier.checks import Doubt, review
-from onesdaug.evaluation.intervals import NORMAL_QUANTILE
+from onesdaug.evaluation.intervals import wilson_interval
 from onesdaug.fewshot.predictor import Answers
 from onesdaug.fewshot.result import UNKNOWN
 from onesdaug.fewshot.suggesting import suggest
@@ -40,11 +39,7 @@ class Accuracy:
     @classmethod
     def of(cls, right: int, checked: int) -> Accuracy:
         """Work out the interval."""
-        square = NORMAL_QUANTILE**2
-        spread = right * (checked - right) / max(checked, 1) + square / 4
-        centre, half = right + square / 2, NORMAL_QUANTILE * math.sqrt(spread)
-        low, high = ((centre + sign * half) / (checked + square) for sign in (-1, 1))
-        return cls(checked, right, max(low, 0), min(high, 1))
+        return cls(checked, right, *wilson_interval(right, checked))
 
 
 @dataclass(frozen=True, eq=False)
