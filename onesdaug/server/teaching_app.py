@@ -162,7 +162,7 @@ def _state(session: Session, now: SortedHeap) -> dict[str, object]:
         "file": storable(str(session.path)),
         "images": now.count,
         "first": now.images[0].id if now.count else None,
-        "reading": {"done": heap.done, "total": heap.total, "finished": heap.is_finished},
+        "reading": {"done": heap.done, "total": heap.total, "finished": now.is_finished},
         "sampled_from": heap.sampled_from,
         "has_video": heap.has_video,
         "failure": heap.failure,

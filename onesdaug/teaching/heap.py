@@ -67,14 +67,14 @@ class Heap:
         self.failure: str | None = None
         self.encoded = Encoded([], {}, np.zeros((0, 1, classifier.bundle.width), np.float32))
         self._frames = TemporaryDirectory(prefix="onesdaug-")
-        self._files: list[tuple[Path, str]] | None = None
+        self._files: list[tuple[Path, str]] = []
         self._thread: threading.Thread | None = None
         self._stopping = False
 
     def start(self, classifier: Classifier) -> None:
         """Encode everything from the start with this classifier's region, on a thread."""
         self.stop()
-        self._stopping, self.is_finished, self.done = False, False, 0
+        self._stopping, self.is_finished, self.done, self.failure = False, False, 0, None
         self.encoded = Encoded([], {}, self.encoded.features[:0])
         self._thread = threading.Thread(target=self._run, args=(classifier,), daemon=True)
         self._thread.start()
@@ -111,9 +111,10 @@ class Heap:
 
     def _run(self, classifier: Classifier) -> None:
         try:
-            if self._files is None:
-                self._files = self._with_frames()
-            self._encode(replace(classifier, reader=replace(self._reader, checks_first=False)))
+            files = self._files or self._with_frames()
+            if not self._stopping:  # Or some of a video's frames may be missing.
+                self._files = files
+                self._encode(replace(classifier, reader=replace(self._reader, checks_first=False)))
         except Exception as error:
             self.failure = explain(error)
         self.is_finished = not self._stopping
@@ -137,7 +138,7 @@ class Heap:
         return sorted(files, key=lambda one: self._rank(one[1]))
 
     def _encode(self, classifier: Classifier) -> None:
-        files = self._files or []
+        files = self._files
         shape = (len(files), *self.encoded.features.shape[1:])
         encoded = self.encoded = Encoded([], {}, np.zeros(shape, np.float32))
         self.total = len(files)

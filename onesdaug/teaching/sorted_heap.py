@@ -54,13 +54,17 @@ class SortedHeap:
     encoded: Encoded | None = None
     count: int = 0
     """How many images had been encoded."""
+    is_finished: bool = False
+    """Whether those are all."""
 
     def refreshed(self) -> SortedHeap:
         """Return it with the images that have been encoded since."""
-        encoded = self.heap.encoded
-        if encoded is self.encoded and len(encoded.rows) == self.count:
+        # In this order, so that no image can arrive after the heap is seen to be finished.
+        is_finished, encoded = self.heap.is_finished, self.heap.encoded
+        count = len(encoded.rows)
+        if encoded is self.encoded and (count, is_finished) == (self.count, self.is_finished):
             return self
-        newer = replace(self, encoded=encoded, count=len(encoded.rows))
+        newer = replace(self, encoded=encoded, count=count, is_finished=is_finished)
         vars(newer).update({name: v for name, v in vars(self).items() if name == "doubts"})
         return newer
 
@@ -149,7 +153,7 @@ class SortedHeap:
 
     @cached_property
     def _suggested(self) -> list[int]:
-        if self.count < (1 if self.heap.is_finished else _LEAST_TO_ASK):
+        if self.count < (1 if self.is_finished else _LEAST_TO_ASK):
             return []
         rows, features = self._open, self._features[:, 0]
         skipped = features[self.rows_of(list(self.labels.skipped))]

@@ -64,9 +64,14 @@ def test_from_a_heap_to_the_answers_of_classify(teach, page):
         for number in range(12):
             garment(name, number).save(f"heap/{name}-{number}.png")
     Path("heap/broken.png").write_text("no picture")
-    page.goto(url := teach("heap"))
+    url = teach("heap")
+
+    def is_read():
+        return httpx.get(f"{url}/state", trust_env=False).json()["reading"]["finished"]
+
+    until(is_read)  # The questions depend on which images have been read.
+    page.goto(url)
     cards, current, keys = page.locator(".card"), page.locator(".card.current img"), page.keyboard
-    expect(page.locator("#reading")).to_be_hidden()
     expect(page.get_by_text("1 file could not be read")).to_be_visible()
 
     for left in range(8, 0, -1):  # By keyboard alone.
@@ -109,7 +114,7 @@ def test_from_a_heap_to_the_answers_of_classify(teach, page):
     expect(page.get_by_text("is not answering")).to_be_visible()
     teach("heap")
     expect(page.get_by_text("is not answering")).to_be_hidden()
-    until(lambda: httpx.get(f"{url}/state", trust_env=False).json()["reading"]["finished"])
+    until(is_read)
     assert stored()["dress"] == before["dress"] + 2
 
     page.get_by_role("button", name="Check").click()
@@ -152,3 +157,33 @@ def test_a_region_is_drawn_on_a_frame_on_a_phone_with_a_token(teach, page, monke
     region = Enrolment.load(Path("classes.zip")).header.region
     assert region == pytest.approx((0, 0, 0.5, 1), abs=0.02)
     assert page.evaluate("document.documentElement.scrollWidth") == 375
+
+
+def test_every_button_is_safe_before_the_first_reply(teach, page):
+    Path("heap").mkdir()
+    garment("coat", 0).save("heap/coat.png")
+    page.route("**/state", lambda route: None)  # The reply never comes.
+    with page.expect_request("**/state"):
+        page.goto(teach("heap"))
+    offered = page.locator("button:enabled:visible")
+    assert offered.count() == 5  # The four steps, and the one that adds a class.
+    for button in offered.all():
+        button.click()
+        page.keyboard.press("Escape")
+    page.unroute_all(behavior="ignoreErrors")
+
+
+def test_a_picture_that_did_not_come_is_reported_or_asked_for_again(teach, page):
+    Path("heap").mkdir()
+    garment("coat", 0).save("heap/coat.png")
+    page.route("**/thumbnails/*", lambda route: route.abort())
+    with page.expect_event("requestfailed"):
+        page.goto(teach("heap"))
+    for opener in ("Region", "Enlarge"):
+        page.get_by_role("button", name=opener).click()
+        expect(page.locator("dialog[open] .error")).to_contain_text("could not be shown")
+        page.keyboard.press("Escape")
+    page.route("**/state", lambda route: route.abort())
+    expect(page.get_by_text("is not answering")).to_be_visible()
+    page.unroute_all()
+    expect(page.locator(".card img")).to_have_js_property("naturalWidth", garment("coat", 0).width)

@@ -1,6 +1,7 @@
 """The teaching routes, without a browser."""
 
 import shutil
+import threading
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -30,11 +31,11 @@ def teach(edge_bundle, tmp_path, monkeypatch):
     write_garments(Path("heap"), 6)
     with ExitStack() as stack:
 
-        def start(token=None):
+        def start(token=None, has_come=lambda heap: heap.is_finished):
             stack.close()
             chain = stack.enter_context(SharedChain(edge_bundle.folder, DeviceOptions()))
             session = stack.enter_context(open_session(Path("heap"), FILE, chain, Reader()))
-            until(lambda: session.heap.is_finished)
+            until(lambda: has_come(session.heap))
             client = TestClient(create_teaching_app(session, token), "http://127.0.0.1")
             client.ids = {
                 n.removeprefix("heap/")[:-4]: one.id
@@ -200,3 +201,15 @@ def test_a_change_that_cannot_be_saved_is_not_shown(teach, monkeypatch):
         client.post("/label", json={"ids": [client.ids["coat/00"]], "label": "a"}), 500, "space"
     )
     assert client.get("/state").json()["classes"] == []
+
+
+def test_a_small_heap_is_asked_about_though_a_request_came_after_its_last_image(teach, monkeypatch):
+    for folder in sorted(Path("heap").iterdir())[3:]:
+        shutil.rmtree(folder)
+    go, encode = threading.Event(), heap.Heap._encode
+    monkeypatch.setattr(heap.Heap, "_encode", lambda *given: (encode(*given), go.wait(60)))
+    client = teach(has_come=lambda one: one.done == one.total)
+    assert client.get("/images?view=ask").json()["total"] == 0
+    go.set()
+    until(lambda: client.get("/state").json()["reading"]["finished"])
+    assert client.get("/images?view=ask").json()["total"] == 8

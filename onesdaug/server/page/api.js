@@ -26,14 +26,18 @@ export async function request(path, body) {
 
 export const call = async (path, body) => (await request(path, body)).json();
 
-// An <img> cannot send a token, so with one the picture is fetched first.
+// An <img> cannot send a token, so with one the picture is fetched first. Either way, a failure is
+// the image's error event.
 export async function showPicture(image, id, query) {
-  const path = `/thumbnails/${id}?${new URLSearchParams(query)}`;
+  const path = (image.dataset.path = `/thumbnails/${id}?${new URLSearchParams(query)}`);
+  image.removeAttribute("src");
   if (!token()) {
     image.src = path;
     return;
   }
+  const data = await request(path).then((reply) => reply.blob()).catch(() => new Blob());
+  if (image.dataset.path !== path) return; // Another picture has been asked for since.
   image.loading = "eager";
-  image.src = URL.createObjectURL(await (await request(path)).blob());
+  image.src = URL.createObjectURL(data);
   image.addEventListener("load", () => URL.revokeObjectURL(image.src), { once: true });
 }

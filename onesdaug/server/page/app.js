@@ -13,6 +13,7 @@ const undoable = JSON.parse(sessionStorage.getItem("undo") ?? "[]");
 let place = { view: "ask", name: "", page: 0 };
 let listing = NOTHING;
 let state;
+let hasFailed = false; // Whether the last refresh failed, so that pictures may be missing too.
 let queue = Promise.resolve();
 
 const isQuestion = () => ["ask", "check"].includes(place.view);
@@ -41,18 +42,22 @@ async function refresh(isForced) {
   try {
     const [before, after] = [state, await call("/state")];
     if (before && `${before.region}` !== `${after.region}`) clear();
-    const isStale = before?.version !== after.version || before.run !== after.run;
+    const isBack = hasFailed || before?.run !== after.run;
+    const isStale = isBack || before.version !== after.version;
     const hasGrown = before?.images !== after.images || before.reading.finished !== after.reading.finished;
     // While the heap is still being read, images must not move under the user's hand.
     const mayGrow = !listing.images.length || (after.reading.finished && !isQuestion());
     state = after;
     if (isForced || isStale || (hasGrown && mayGrow)) listing = await list();
+    if (isBack) grid.forgetPictures();
+    hasFailed = false;
     place.page = Math.min(place.page, listing.pages - 1);
     say($("#trouble"), state.failure);
     showPanels(state, place, listing, { go, label: labelAs, edit: (one) => editClass(one, state.reads_names, change) });
     $("#grid").classList.toggle("few", isQuestion());
     grid.show(listing.images, { region: state.region, hidesGuesses: place.view === "check" });
   } catch (error) {
+    hasFailed = true;
     if (error.status === 401) askForToken();
     else say($("#trouble"), error.message);
   }

@@ -27,6 +27,13 @@ function open(dialog, submit) {
   dialog.showModal();
 }
 
+function showLarge(dialog, id, query) {
+  const [picture, error] = [$("img", dialog), $(".error", dialog)];
+  error.textContent = "";
+  picture.onerror = () => (error.textContent = "The picture could not be shown. Close this, and try again.");
+  showPicture(picture, id, { large: true, ...query });
+}
+
 // Edit a class, or add one if none is given.
 export function editClass(one, readsNames, change) {
   const dialog = $("#class-dialog");
@@ -61,6 +68,7 @@ export function drawRegion(id, region, save) {
     return [(clientX - box.x) / box.width, (clientY - box.y) / box.height].map((v) => Math.max(0, Math.min(v, 1)));
   };
   canvas.onpointerdown = (down) => {
+    if (!$("img", canvas).naturalWidth) return;
     const [x, y] = point(down);
     canvas.setPointerCapture(down.pointerId);
     canvas.onpointermove = (move) => {
@@ -71,17 +79,16 @@ export function drawRegion(id, region, save) {
   };
   inputs.forEach((input) => (input.oninput = draw));
   $("#region-whole").onclick = () => set([0, 0, 1, 1]);
-  showPicture($("img", canvas), id, { large: true, whole: true });
+  showLarge(dialog, id, { whole: true });
   set(region ?? [0, 0, 1, 1]);
   open(dialog, () => save(edges()));
 }
 
 export function enlarge({ id, name }, region) {
-  const picture = $("#zoom-dialog img");
-  picture.removeAttribute("src");
-  picture.alt = name;
-  showPicture(picture, id, { large: true, region });
-  $("#zoom-dialog").showModal();
+  const dialog = $("#zoom-dialog");
+  $("img", dialog).alt = name;
+  showLarge(dialog, id, { region });
+  dialog.showModal();
 }
 
 export function askForToken() {

@@ -28,6 +28,11 @@ export class Grid {
     this.show([], {});
   }
 
+  // Make the next `show` ask for every picture again.
+  forgetPictures() {
+    this.#cards.clear();
+  }
+
   show(images, { region, hidesGuesses }) {
     const hadFocus = this.element.contains(document.activeElement);
     const place = images.findIndex(({ id }) => id === this.images[this.#cursor]?.id);
@@ -37,7 +42,8 @@ export class Grid {
       cards.set(image.id, caption(card, image, hidesGuesses));
     }
     this.#cursor = place >= 0 ? place : Math.max(0, Math.min(this.#cursor, images.length - 1));
-    const isSame = [...cards.keys()].join() === [...this.#cards.keys()].join();
+    const shown = this.element.children;
+    const isSame = cards.size === shown.length && [...cards.values()].every((card, n) => card === shown[n]);
     [this.images, this.#cards] = [images, cards];
     if (!isSame) this.element.replaceChildren(...cards.values());
     this.#mark(hadFocus && !isSame);
@@ -85,7 +91,7 @@ export class Grid {
 
   #newCard({ id, name }, region) {
     const picture = make("img", { alt: name, title: name, loading: "lazy", draggable: false });
-    showPicture(picture, id, { region }).catch(() => {});
+    showPicture(picture, id, { region });
     const card = make("div", { role: "option" }, picture, make("p", {}, make("span", { className: "cut" }), make("b")));
     card.addEventListener("click", (event) => {
       const place = this.images.findIndex((image) => image.id === id);
