@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import io
 import logging
+import shutil
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 import onnx_ir as ir
 
-from onesdaug.bundle.manifest import FORMS, Form
+from onesdaug.bundle import Bundle
+from onesdaug.bundle.manifest import FORMS, Form, Graph, StoredFile
 from onesdaug.export.spelling import spell_out
 
 OPSET = 18
@@ -46,6 +48,23 @@ def save_forms(model: ir.Model, path: Path, weights: str) -> dict[Form, Path]:
         spell_out(model, form)
         ir.save(model, target)
     return fused
+
+
+def save_quantised(model: ir.Model, graph: Graph, source: Bundle, folder: Path) -> Graph:
+    """Write `model` in `folder`, as the 8-bit form of a graph of `source`.
+
+    Return the graph's record with the new files, whose paths are relative to `folder`.
+    """
+    path = folder / f"{graph.name}.onnx"
+    files = {"onnx": path, "weights": Path(f"{path}.data")}
+    fused = save_forms(model, path, files["weights"].name)
+    marked_path(path).unlink()
+    for role, file in (("probe", graph.probe), ("head", graph.head)):
+        if file:
+            files[role] = Path(shutil.copy(source.path(file), folder))
+    stored = {role: StoredFile.of(file, file.name) for role, file in files.items()}
+    forms = {form: StoredFile.of(file, file.name) for form, file in fused.items()}
+    return graph.model_copy(update={**stored, "fused": forms, "marked": None})
 
 
 def _take_shapes_after_casts(graph: ir.Graph) -> None:

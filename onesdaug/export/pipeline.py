@@ -31,11 +31,16 @@ from onesdaug.errors import InputError
 from onesdaug.export.defaults import fastest_precision
 from onesdaug.export.direct import writing as direct
 from onesdaug.export.eight_bits import EightBitExport
-from onesdaug.export.precision.samples import Samples, find_samples, spread, varied_samples
+from onesdaug.export.precision.samples import (
+    Samples,
+    find_samples,
+    sample_paths,
+    spread,
+    varied_samples,
+)
 from onesdaug.export.store import GraphStore
 from onesdaug.export.written import ExportRequest, WrittenGraph
 from onesdaug.files import key_of
-from onesdaug.inputs.folders import walk
 from onesdaug.inputs.images import identity
 from onesdaug.inputs.reader import DEFAULT_READER, Reader
 from onesdaug.inputs.samples import photos
@@ -207,9 +212,4 @@ def _overflow_samples(samples: Samples, traced: Precision) -> list[Image.Image]:
 
 
 def _samples(folder: Path | None, reader: Reader) -> list[Image.Image]:
-    paths = photos()
-    if folder is not None:
-        if not (own := list(walk(folder, reader)) if folder.is_dir() else []):
-            raise InputError(f"--samples needs a folder with images in it, and {folder} has none.")
-        paths += spread(own, _MOST_SAMPLES)
-    return [reader.load(path) for path in paths]
+    return [reader.load(path) for path in photos() + sample_paths(folder, reader, _MOST_SAMPLES)]

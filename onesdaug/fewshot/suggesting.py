@@ -13,6 +13,8 @@ from onesdaug.fewshot.vectors import spread_out, unit
 
 _MOST_COMPARED, _MOST_NOVEL = 1500, 100
 """A larger heap is sampled, and the images that are least like any labelled one are added."""
+_SAME = 1e-5
+"""Two images are copies if their cosine distance is no more than this."""
 WIDTH = 0.5
 """The kernel's width, as a share of the median squared distance between two images."""
 CROWDING = 0.5
@@ -38,16 +40,15 @@ def suggest(
         rows = np.union1d(rows, np.argsort(nearest)[:_MOST_NOVEL])
     compared = unit(heap[rows]).astype(np.float32)
     apart = np.maximum(1 - compared @ compared.T, 0)
-    different = apart[::7][apart[::7] > 1e-5]
-    width = WIDTH * float(np.median(different)) if different.size else 1.0
-    kernel, cover = (
-        np.exp(-apart / width),
-        np.exp((nearest[rows] - 1) / width) * bool(len(labelled)),
+    width = _kernel_width(apart)
+    kernel = np.exp(-apart / width)
+    cover = (
+        np.exp((nearest[rows] - 1) / width) if len(labelled) else np.zeros(len(rows), np.float32)
     )
     weights = np.square(kernel**2).sum(1) ** -CROWDING
     if doubts is not None:
         weights *= SURE_WEIGHT + doubts[rows]
-    free, chosen = nearest[rows] < 1 - 1e-5, list[int]()
+    free, chosen = nearest[rows] < 1 - _SAME, list[int]()
     gains = np.where(free, np.inf, -1)
     while len(chosen) < count and free.any():
         # A gain only falls, so one that is up to date and still the highest is the best.
@@ -55,6 +56,12 @@ def suggest(
         gains[best] = np.maximum(kernel[best] - cover, 0) @ weights
         if gains[best] >= gains.max():
             chosen.append(int(rows[best]))
-            cover, free = np.maximum(cover, kernel[best]), free & (apart[best] > 1e-5)
+            cover, free = np.maximum(cover, kernel[best]), free & (apart[best] > _SAME)
             gains[~free] = -1
     return chosen
+
+
+def _kernel_width(apart: np.ndarray) -> float:
+    some = apart[::7]  # A sample of the rows gives the median closely enough.
+    different = some[some > _SAME]
+    return WIDTH * float(np.median(different)) if different.size else 1.0

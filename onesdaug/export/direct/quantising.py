@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 
 from onesdaug import progress
 from onesdaug.bundle import Bundle
-from onesdaug.bundle.manifest import Graph, Quantisation, StoredFile, Target
+from onesdaug.bundle.manifest import Graph, Quantisation, Target
 from onesdaug.engines.base import BackendRequest
 from onesdaug.engines.compare import probe_error
 from onesdaug.engines.device import Device, Engine
@@ -19,7 +18,7 @@ from onesdaug.engines.loading import create_backend
 from onesdaug.engines.table import backend_info
 from onesdaug.export.direct.graphs import Int8, TowerGraph
 from onesdaug.export.direct.writing import run_original
-from onesdaug.export.forms import marked_path, save_forms
+from onesdaug.export.forms import save_quantised
 from onesdaug.export.precision.comparison import Reference, has_bf16
 from onesdaug.export.precision.samples import Samples, spread
 from onesdaug.export.precision.schemes import Scheme
@@ -80,13 +79,6 @@ class DirectQuantiser:
 
     def _save(self, graph: Graph, folder: Path, int8: Int8 | None) -> tuple[Graph, float]:
         """Write the files, and return the graph's record with its share of work in INT8."""
-        path, weights = folder / "encode.onnx", "encode.onnx.data"
         built = TowerGraph(self.encoder.tower.transformer, np.float32, int8)
-        fused = save_forms(built.images(self.encoder), path, weights)
-        marked_path(path).unlink()
-        probe = Path(shutil.copy(self.source.path(graph.probe), folder))
-        files = {"onnx": path, "weights": folder / weights, "probe": probe}
-        stored = {role: StoredFile.of(file, file.name) for role, file in files.items()}
-        forms = {form: StoredFile.of(file, file.name) for form, file in fused.items()}
-        record = graph.model_copy(update={**stored, "fused": forms, "marked": None})
+        record = save_quantised(built.images(self.encoder), graph, self.source, folder)
         return record, built.int8_flop / built.linear_flop

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,11 +13,11 @@ import onnx_ir as ir
 
 from onesdaug import progress
 from onesdaug.bundle import Bundle
-from onesdaug.bundle.manifest import Graph, Quantisation, StoredFile, Target
+from onesdaug.bundle.manifest import Graph, Quantisation, Target
 from onesdaug.engines.compare import Arrays, probe_error
 from onesdaug.engines.table import backend_info
 from onesdaug.errors import NumericalError
-from onesdaug.export.forms import marked_path, quiet, save_forms
+from onesdaug.export.forms import quiet, save_quantised
 from onesdaug.export.precision.comparison import TOLERANCES, Reference, has_bf16, running
 from onesdaug.export.precision.guard import harm_of, keep_within_tolerance
 from onesdaug.export.precision.mixing import LayerGroup, Mixer, unmap_weights
@@ -62,17 +61,9 @@ class Quantiser:
             mixer = Mixer.prepare(marked, Path(scratch), runs, self.scheme, dtype)
             search = _Search(self, mixer, graph, range_runs, held_out_runs)
             kept = keep_within_tolerance(mixer.choices, search.excess, search.harm)
-            path = folder / f"{graph.name}.onnx"
-            fused = save_forms(mixer.model(kept), path, f"{path.name}.data")
+            saved = save_quantised(mixer.model(kept), search.describe(kept), self.source, folder)
             unmap_weights()
-        marked_path(path).unlink()
-        files = {"onnx": path, "weights": Path(f"{path}.data")}
-        for role, file in (("probe", graph.probe), ("head", graph.head)):
-            if file:
-                files[role] = Path(shutil.copy(self.source.path(file), folder))
-        stored = {role: StoredFile.of(file, file.name) for role, file in files.items()}
-        forms = {form: StoredFile.of(file, file.name) for form, file in fused.items()}
-        return search.describe(kept).model_copy(update={**stored, "fused": forms, "marked": None})
+        return saved
 
     @cached_property
     def _runs(self) -> tuple[Runs, Runs]:

@@ -46,6 +46,16 @@ def spread(items: Sequence[T], most: int) -> list[T]:
     return [items[place] for place in places.round().astype(int)]
 
 
+def sample_paths(folder: Path | None, reader: Reader, most: int) -> list[Path]:
+    """Return at most `most` images from any depth of the folder that `--samples` names, if any."""
+    if folder is None:
+        return []
+    if not (paths := list(walk(folder, reader)) if folder.is_dir() else []):
+        fault = "has none" if folder.exists() else "does not exist"
+        raise InputError(f"--samples needs a folder with images in it, and {folder} {fault}.")
+    return spread(paths, most)
+
+
 def find_samples(
     folder: Path | None, reader: Reader = DEFAULT_READER, *, large: bool, random_weights: bool
 ) -> Samples:
@@ -57,8 +67,7 @@ def find_samples(
     shipped = [_sample(partial(load_image, path)) for path in photos()]
     if folder is None and random_weights:
         return Samples(shipped, [_sample(partial(_mirrored_part, one)) for one in shipped])
-    paths = spread(list(walk(folder, reader)), 2 * most) if folder else []
-    read = (_sample(partial(reader.load, path)) for path in paths)
+    read = (_sample(partial(reader.load, path)) for path in sample_paths(folder, reader, 2 * most))
     known = {one.identity: one for one in read}
     own = spread(
         [one for one in known.values() if all(one.identity != s.identity for s in shipped)], most
@@ -82,10 +91,7 @@ def varied_samples(folder: Path | None, reader: Reader = DEFAULT_READER) -> Samp
     made += [strip.crop((0, 0, 4 * strip.height, strip.height)) for strip in garments[:2]]
     unlike = [_mirrored_part(_sample(photo.copy)) for photo in shipped]
     unlike += [strip.crop((0, 0, strip.height, strip.height)) for strip in garments[2:4]]
-    paths = spread(list(walk(folder, reader)), FEWEST) if folder else []
-    if folder and not paths:
-        raise InputError(f"--samples needs a folder with images in it, and {folder} has none.")
-    own = [_sample(partial(reader.load, path)) for path in paths]
+    own = [_sample(partial(reader.load, path)) for path in sample_paths(folder, reader, FEWEST)]
     held_out = own[1::4]
     return Samples(
         [_sample(one.copy) for one in shipped + made] + [one for one in own if one not in held_out],
