@@ -112,7 +112,7 @@ class Heap:
     def _run(self, classifier: Classifier) -> None:
         try:
             files = self._files or self._with_frames()
-            if not self._stopping:  # Or some of a video's frames may be missing.
+            if not self._stopping:  # A listing that was stopped lacks frames, so it is not kept.
                 self._files = files
                 self._encode(replace(classifier, reader=replace(self._reader, checks_first=False)))
         except Exception as error:
@@ -138,11 +138,10 @@ class Heap:
         return sorted(files, key=lambda one: self._rank(one[1]))
 
     def _encode(self, classifier: Classifier) -> None:
-        files = self._files
-        shape = (len(files), *self.encoded.features.shape[1:])
+        shape = (len(self._files), *self.encoded.features.shape[1:])
         encoded = self.encoded = Encoded([], {}, np.zeros(shape, np.float32))
-        self.total = len(files)
-        for file, name in files:
+        self.total = len(self._files)
+        for file, name in self._files:
             if self._stopping:
                 return
             # It is read before the encoder is taken, so that a class's name need not wait long.

@@ -3,11 +3,10 @@
     python -m tests.server.measure
 
 It serves the demo's pocket bundle. Many clients first send small images, and then the largest
-uploads that the default limits allow.
+single image that the default limits allow.
 """
 
 import io
-import shutil
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +17,7 @@ import httpx
 import numpy as np
 from PIL import Image
 
-from onesdaug.files import DATA
+from onesdaug.bundle.pocket import unpack_pocket_bundle
 from tests.support.commands import run
 from tests.support.datasets import write_garments
 from tests.support.pictures import garment
@@ -60,7 +59,7 @@ def peak_mib(process):
 
 
 def main(folder):
-    shutil.unpack_archive(DATA / "pocket-bundle.zip", bundle := folder / "bundle")
+    bundle = unpack_pocket_bundle(folder / "bundle").folder
     file, options = folder / "classes.zip", ("--bundle", bundle, "--views", 1, "--steps", 1)
     run("enroll", write_garments(folder / "examples", 2), "--out", file, *options).succeeded()
     with serving(file, "--bundle", bundle) as (process, client):

@@ -31,11 +31,11 @@ def teach(edge_bundle, tmp_path, monkeypatch):
     write_garments(Path("heap"), 6)
     with ExitStack() as stack:
 
-        def start(token=None, has_come=lambda heap: heap.is_finished):
+        def start(token=None, wait_for=lambda heap: heap.is_finished):
             stack.close()
             chain = stack.enter_context(SharedChain(edge_bundle.folder, DeviceOptions()))
             session = stack.enter_context(open_session(Path("heap"), FILE, chain, Reader()))
-            until(lambda: has_come(session.heap))
+            until(lambda: wait_for(session.heap))
             client = TestClient(create_teaching_app(session, token), "http://127.0.0.1")
             client.ids = {
                 n.removeprefix("heap/")[:-4]: one.id
@@ -208,7 +208,7 @@ def test_a_small_heap_is_asked_about_though_a_request_came_after_its_last_image(
         shutil.rmtree(folder)
     go, encode = threading.Event(), heap.Heap._encode
     monkeypatch.setattr(heap.Heap, "_encode", lambda *given: (encode(*given), go.wait(60)))
-    client = teach(has_come=lambda one: one.done == one.total)
+    client = teach(wait_for=lambda one: one.done == one.total)
     assert client.get("/images?view=ask").json()["total"] == 0
     go.set()
     until(lambda: client.get("/state").json()["reading"]["finished"])
