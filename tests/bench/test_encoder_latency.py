@@ -49,6 +49,12 @@ def test_the_peers_compute_the_same_features(plain):
     assert stock["peak_mib"] < eager["peak_mib"]  # Its process holds no torch.
 
 
+def test_the_openvino_peer_takes_siglip_at_any_batch(edge_bundle):
+    options = ("--against", "openvino", "--repeats", 1, "--batch-size", 3, "--json")
+    _, stock = run("bench", "--bundle", edge_bundle.folder, *options).json()["rows"]
+    assert stock["difference"] < (1e-4 if stock["precision"] == "fp32" else 0.05)
+
+
 def test_threads_reach_the_process_that_is_timed(plain, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     seen, start = [], worker.subprocess.run
