@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
@@ -112,7 +112,9 @@ class VideoSource:
         else:
             raise InputError(f"There is no video at {self}. Give a file, a URL or a camera.")
         timeout = (SECONDS_TO_OPEN, SECONDS_TO_STALL) if self.is_live else None
-        return av.open(address, "r", kind, options, metadata_errors="replace", timeout=timeout)
+        # PyAV 18 needs this to open a file whose title is not UTF-8. Later ones refuse it.
+        lenient: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__ < "19" else {}
+        return av.open(address, "r", kind, options, timeout=timeout, **lenient)
 
 
 @dataclass(frozen=True)

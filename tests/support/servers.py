@@ -5,14 +5,14 @@ import subprocess
 import time
 from contextlib import contextmanager
 
-import httpx
-
 from tests.support.commands import allow_ctrl_c, command
 
 
 @contextmanager
 def serving(*arguments, start=None, before=allow_ctrl_c):
     """The process, with what it `said` as it started, and a client for it."""
+    import httpx  # Here, so that the tests of videos run without it.
+
     given = command("serve", *arguments, "--port", 0)
     if start:
         given[1:3] = ["-c", f"{start}\nfrom onesdaug.cli.main import main\nmain()"]
