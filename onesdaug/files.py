@@ -156,6 +156,15 @@ def remove(path: Path) -> None:
         path.unlink()
 
 
+def stamp_of(path: Path) -> tuple[int, ...]:
+    """Return values that change when a file is written or replaced, or () if it is missing."""
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 def file_digest(path: Path) -> str:
     """Return the SHA-256 of a file, in hexadecimal."""
     digest = hashlib.sha256()

@@ -7,7 +7,7 @@ import stat
 import pytest
 
 from onesdaug.classifier.enrolment import Enrolment
-from onesdaug.classifier.enrolment_file import lock_enrolment
+from onesdaug.classifier.enrolment_lock import lock_enrolment
 from onesdaug.errors import InputError
 from onesdaug.files import staged, write_atomically
 from tests.support.commands import run

@@ -20,7 +20,7 @@ from onesdaug.api.loaded import LoadedBundle, chain_of
 from onesdaug.api.parameters import Parameters
 from onesdaug.bundle.settings import EARLIER_DEFAULTS_NOW, Settings
 from onesdaug.classifier.enrolment import Enrolment
-from onesdaug.classifier.enrolment_file import lock_enrolment
+from onesdaug.classifier.enrolment_lock import lock_enrolment
 from onesdaug.errors import InputError, InputWarning, naming_arguments
 from onesdaug.fewshot.result import Result
 from onesdaug.fewshot.vectors import view_weights
@@ -313,7 +313,8 @@ class Classifier(Parameters, ClassifierSettings[None]):
         image. A setting that was changed since `fit` is not in effect, and gives a warning.
 
         Args:
-            path: The file. One that exists is replaced.
+            path: The file. One that exists is replaced. If this classifier was loaded from it, any
+                examples that another program has added since then stop that.
 
         Raises:
             InputError: Nothing has been fitted, `threshold` or `bit_depth` is invalid, or another
@@ -331,8 +332,12 @@ class Classifier(Parameters, ClassifierSettings[None]):
                     InputWarning,
                     stacklevel=3,
                 )
-        with lock_enrolment(Path(path)):
-            enrolment.save(Path(path))
+        place = os.path.realpath(path)
+        seen = vars(self).get("_seen", {})
+        with lock_enrolment(Path(path)) as file:
+            file.save(enrolment, lambda example: place not in seen or example.id in seen[place])
+        if place in seen:
+            self._seen = {place: set(enrolment.rows)}
 
     @classmethod
     @naming_arguments()
@@ -355,11 +360,13 @@ class Classifier(Parameters, ClassifierSettings[None]):
         saved = opened.enrolment.header.model_dump(include={"threshold", "accept", "bit_depth"})
         self = cls(bundle).set_params(**saved | params | opened.settings.model_dump())
         self._keep(opened)
+        self._seen = {os.path.realpath(path): set(opened.enrolment.rows)}
         return self
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle the parameters, and the examples as their file, so no internal class is named."""
         state: dict[str, Any] = vars(self) | {"_version": _PICKLE_VERSION}
+        state.pop("_seen", None)
         if fitted := state.pop("_fitted", None):
             state["_enrolment"] = fitted.stored(with_settings=True).to_bytes()
             state["_settings"] = fitted.settings.model_dump()

@@ -13,7 +13,7 @@ from pathlib import Path
 from onesdaug import limits
 from onesdaug.classifier import Classifier, knowledge
 from onesdaug.classifier.enrolment import Enrolment
-from onesdaug.classifier.enrolment_file import lock_enrolment
+from onesdaug.classifier.enrolment_lock import LockedEnrolment, lock_enrolment
 from onesdaug.classifier.file_cache import FileCache
 from onesdaug.errors import InputError
 from onesdaug.fewshot.heads import make_head
@@ -64,8 +64,11 @@ def update_enrolment(
     With nothing to change, the file is only read. The bundle is opened only if it is needed.
     """
     adds_classes = bool(asked.data or asked.descriptions)
-    if asked.replace and not adds_classes:
-        raise InputError("--replace needs the examples to enrol. Give a folder per class.")
+    if asked.replace and not asked.data:
+        raise InputError(
+            "--replace needs the examples that are to take the place of the file's. Give a folder "
+            "per class, or leave --replace out. A description is replaced without it."
+        )
     if asked == EnrolmentRequest():
         return Enrolment.load(path)
     if not (adds_classes or path.exists()) and (asked.unlabelled or asked.validation):
@@ -75,14 +78,15 @@ def update_enrolment(
         )
     if asked.encodes:
         _ = chain.bundle  # Before the lock, which would make the file's folder.
-    with lock_enrolment(path), closing(FileCache(chain)) as cache:
-        earlier = _earlier(path, replace=asked.replace) if adds_classes else Enrolment.load(path)
-        if earlier and not asked.replace:
-            enrolment = _removed(earlier, asked).rescored(asked.changes, path)
+    with lock_enrolment(path) as file, closing(FileCache(chain)) as cache:
+        earlier = _earlier(file, replace=asked.replace) if adds_classes else file.load()
+        start = earlier or Classifier.new(chain, asked.changes, tuned=tuned).enrolment
+        enrolment = _removed(start, asked)
+        removed = start.rows.keys() - enrolment.rows.keys()
+        if earlier and asked.replace:
+            enrolment = _emptied(enrolment, chain, asked, path)
         elif earlier:
-            enrolment = _removed(_emptied(earlier, chain, asked, path), asked)
-        else:
-            enrolment = _removed(Classifier.new(chain, asked.changes, tuned=tuned).enrolment, asked)
+            enrolment = enrolment.rescored(asked.changes, path)
         enrolment = _with_defaults(enrolment, asked)
         if asked.region:
             enrolment = enrolment.with_region(checked_region(asked.region), path)
@@ -98,7 +102,7 @@ def update_enrolment(
             enrolment = classifier.stored()
             if enrolment.header.fit:
                 classifier.predictor.boundary(header.threshold)
-        enrolment.save(path)
+        file.save(enrolment, lambda example: asked.replace or example.id in removed)
     return enrolment
 
 
@@ -106,7 +110,19 @@ def _emptied(
     earlier: Enrolment, chain: SharedChain, asked: EnrolmentRequest, path: Path
 ) -> Enrolment:
     """Return an enrolment with no examples, and all else of `earlier` that this bundle can use."""
+    assert asked.data is not None
     bundle, header = chain.bundle, earlier.header
+    dropped = [name for name, n in earlier.counts.items() if n and name not in asked.data.classes]
+    if dropped and asked.data.reader.label is not None:
+        raise InputError(
+            f"--replace with --label would also erase the examples of {dropped[0]!r}, and gives "
+            "none in their place. To replace one class, give --remove CLASS and not --replace."
+        )
+    if dropped:
+        log.warning(
+            f"--replace drops {len(dropped):,} of the classes of {path}, which "
+            f"{asked.data.origin} does not have: {', '.join(dropped[:10])}."
+        )
     kept, same_encoder = header.settings.model_dump(), header.encoder == bundle.encoder_key
     if not bundle.manifest.recipe.generates:
         kept["views"] = 0
@@ -119,11 +135,11 @@ def _emptied(
     empty = Enrolment.empty(bundle, settings).with_defaults(
         threshold=header.threshold, accept=header.accept, bit_depth=header.bit_depth
     )
-    if bundle.reads_names and settings.names and asked.data:
-        described = {
-            n: words for n, words in header.descriptions.items() if n in asked.data.classes
-        }
+    described = {n: words for n, words in header.descriptions.items() if n not in dropped}
+    if bundle.reads_names and settings.names:
         empty = knowledge.described(empty, bundle, described)
+    elif described:
+        log.warning(f"The descriptions in {path} are dropped, since this run reads no names.")
     empty = empty.with_header(region=header.region)
     alike = same_encoder and (not asked.region or checked_region(asked.region) == header.region)
     if alike and header.unlabelled:
@@ -176,12 +192,12 @@ def _with_defaults(enrolment: Enrolment, asked: EnrolmentRequest) -> Enrolment:
     )
 
 
-def _earlier(path: Path, *, replace: bool) -> Enrolment | None:
+def _earlier(file: LockedEnrolment, *, replace: bool) -> Enrolment | None:
     """Read the file that is there, if any. A damaged enrolment may be replaced."""
-    if not path.exists():
+    if not (path := file.path).exists():
         return None
     try:
-        return Enrolment.load(path)
+        return file.load()
     except InputError as error:
         if not replace:
             raise

@@ -81,6 +81,11 @@ class Enrolment:
         counts = Counter(entry.label for entry in self.header.examples)
         return {name: counts[name] for name in sorted({*counts, *self.header.descriptions})}
 
+    @cached_property
+    def rows(self) -> dict[str, int]:
+        """The row of `features` for each example's id."""
+        return {entry.id: row for row, entry in enumerate(self.header.examples)}
+
     @property
     def name_vectors(self) -> dict[str, np.ndarray]:
         """The vector of each class's name or description, for the classes that have one."""
@@ -176,8 +181,11 @@ class Enrolment:
 
     def validated(self, **fields: object) -> Enrolment:
         """Return a copy with these fields of the header replaced, or raise if one is invalid."""
-        header = validate(EnrolmentHeader, dict(self.header) | fields, "Invalid setting")
-        return replace(self, header=header)
+        # Descriptions are left out, since a new one has no vector until its class is encoded.
+        given = dict(self.header) | fields | {"descriptions": {}}
+        checked = validate(EnrolmentHeader, given, "Invalid setting")
+        update = {name: getattr(checked, name) for name in fields}
+        return replace(self, header=self.header.model_copy(update=update))
 
     def listing(self) -> dict[str, list[dict[str, str]]]:
         """Return the name and id of each example, by class."""
@@ -200,7 +208,7 @@ class Enrolment:
             for one in additions
             for entry, features in zip(one.entries, one.features, strict=True)
         }
-        if shared := {entry.id for entry in new if entry.id in self._rows}:
+        if shared := {entry.id for entry in new if entry.id in self.rows}:
             given = {(entry.id, entry.label) for entry in new}
             old = [
                 e for e in self.header.examples if e.id in shared and (e.id, e.label) not in given
@@ -229,7 +237,7 @@ class Enrolment:
         grown = Enrolment(header, features, self.arrays)
         # Fill in the cached properties, which would otherwise visit every example again.
         vars(grown)["counts"] = dict(sorted(counts.items()))
-        vars(grown)["_rows"] = self._rows | {e.id: row for row, e in enumerate(new, first)}
+        vars(grown)["rows"] = self.rows | {e.id: row for row, e in enumerate(new, first)}
         return grown
 
     def without(self, label: str, examples: Collection[str] = ()) -> Enrolment:
@@ -253,13 +261,13 @@ class Enrolment:
 
     def features_of(self, id: str) -> np.ndarray | None:
         """Return the stored features of the image with this id, if it is an example."""
-        return self.features[self._rows[id]] if id in self._rows else None
+        return self.features[self.rows[id]] if id in self.rows else None
 
     def named_examples(self, settings: Settings) -> NamedExamples:
         """Return what a head learns from. The fit is left out if `settings` score differently."""
         header, arrays = self.header, self.arrays
         fit = header.fit if settings.scores_like(header.settings) else None
-        unseen = [row for row, entry in enumerate(header.validation) if entry.id not in self._rows]
+        unseen = [row for row, entry in enumerate(header.validation) if entry.id not in self.rows]
         checks = [header.validation[row].label for row in unseen]
         return NamedExamples(
             self.features,
@@ -282,7 +290,7 @@ class Enrolment:
         return file.getvalue()
 
     def save(self, path: Path) -> None:
-        """Write its file, whole or not at all."""
+        """Write its file, whole or not at all. A user's file is saved by `LockedEnrolment`."""
         with staged(path) as scratch, scratch.open("wb") as file:
             self._write(file, lambda folder: portable(folder, path.parent))
 
@@ -302,11 +310,6 @@ class Enrolment:
         """Parse what `to_bytes` returned. `origin` names the data in an error."""
         header, arrays = read_enrolment(data, origin)
         return cls(header, arrays.pop("features"), arrays)
-
-    @cached_property
-    def _rows(self) -> dict[str, int]:
-        """The row of `features` for each id."""
-        return {entry.id: row for row, entry in enumerate(self.header.examples)}
 
     def _placed(self, change: Callable[[str], str]) -> EnrolmentHeader:
         """Return the header with the examples' folders changed, and no other path."""

@@ -6,9 +6,7 @@ import io
 import math
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Mapping
 from typing import IO, Annotated, Any, Final, Literal
 
 import numpy as np
@@ -19,7 +17,6 @@ from onesdaug import limits
 from onesdaug.bundle.settings import EARLIER_DEFAULTS_NOW, Settings
 from onesdaug.errors import InputError
 from onesdaug.fewshot.head_fit import HeadFit
-from onesdaug.files import link_target, locked, scratch_pattern
 from onesdaug.inputs.images import identity
 from onesdaug.inputs.region import Region, checked_region
 from onesdaug.schema import Schema, refuse_newer, validate
@@ -179,17 +176,3 @@ def _read(
         if not np.isfinite(arrays[name]).all():
             raise ValueError("it holds NaN or infinity")
     return header, arrays
-
-
-@contextmanager
-def lock_enrolment(path: Path) -> Iterator[None]:
-    """Lock the enrolment file, so that two writers cannot overwrite each other's changes."""
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Give a file's name, such as classes.zip.")
-    file = link_target(path)  # Every link to one file must take the same lock.
-    with locked(
-        file.with_name(f".{file.name}.lock"),
-        f"Another onesdaug is changing or serving {path}. Stop it, or enrol through the server.",
-        abandoned=scratch_pattern(file),
-    ):
-        yield

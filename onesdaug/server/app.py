@@ -117,7 +117,12 @@ def create_app(service: Service, rules: RequestRules) -> FastAPI:
     ) -> Response:
         """Remove a class, or some of its examples."""
         label = _class_of(label, service.classifier.enrolment)
-        changed = service.change(lambda current: current.remove(label, example or ()))
+        changed = service.change(
+            lambda current: current.remove(label, example or ()),
+            lambda one: (
+                one.label == label and (not example or one.name in example or one.id in example)
+            ),
+        )
         return await listed(await asyncio.wrap_future(changed), short)
 
     if not rules.read_only:
@@ -160,7 +165,7 @@ def explain_errors(app: FastAPI) -> None:
 
 def _class_of(path: str, enrolment: Enrolment) -> str:
     """Return the class that a URL names. Slashes at its ends count only if it exists with them."""
-    if class_name(path) in enrolment.counts:
+    if (path := class_name(path)) in enrolment.counts:
         return path
     if "\N{REPLACEMENT CHARACTER}" in path:
         raise HTTPException(422, "The class's name is not UTF-8. Percent-encode it as UTF-8.")

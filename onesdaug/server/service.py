@@ -6,10 +6,10 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 
 from onesdaug.classifier import Classifier
 from onesdaug.classifier.enrolment import EncodedExamples
+from onesdaug.classifier.enrolment_lock import LockedEnrolment, Named
 from onesdaug.classifier.reading import InputImage
 from onesdaug.errors import BackendError, InputError, NumericalError
 from onesdaug.fewshot.result import Result
@@ -39,13 +39,14 @@ class Service:
     Changes are applied one at a time on a thread of their own, so no query waits for the disk.
     """
 
-    def __init__(self, classifier: Classifier, path: Path) -> None:
+    def __init__(self, classifier: Classifier, file: LockedEnrolment | None) -> None:
         self.classifier = classifier.fitted()
         """The current classifier, which each change replaces once it is on disk."""
         self.metrics = Metrics(lambda: class_counts(self.classifier))
         self.failure: str | None = None
         """The device's error message, if its latest work failed."""
-        self._path = path
+        self._file = file
+        """None if the classes cannot be changed."""
         with classifier.chain.turn() as chain:
             chain.warm_up(classifier.settings)
             self.batch_size = chain.batch_size
@@ -97,12 +98,18 @@ class Service:
         """Raise `FixedClassesError` if the head does not learn from examples."""
         self.classifier.head.check_learns("Adapt again, or start the server with --head prototype.")
 
-    def change(self, apply: Callable[[Classifier], Classifier]) -> Future[Classifier]:
-        """Queue a change to the classifier. Its future resolves once the result is on disk."""
+    def change(
+        self, apply: Callable[[Classifier], Classifier], removing: Named | None = None
+    ) -> Future[Classifier]:
+        """Queue a change to the classifier. Its future resolves once the result is on disk.
+
+        It may drop only the examples that `removing` names.
+        """
 
         def changed() -> Classifier:
             classifier = apply(self.classifier).fitted()
-            classifier.stored().save(self._path)  # Before any reply reports it or uses it.
+            assert self._file is not None
+            self._file.save(classifier.stored(), removing)  # Before any reply reports or uses it.
             self.classifier = classifier
             return classifier
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from onesdaug.bundle.caveats import caveat
 from onesdaug.classifier import Classifier
-from onesdaug.classifier.enrolment_file import lock_enrolment
+from onesdaug.classifier.enrolment_lock import lock_enrolment
 from onesdaug.errors import InputError
 from onesdaug.files import is_writable, link_target
 from onesdaug.inputs.reader import Reader
@@ -43,8 +43,7 @@ def start_server(
     changeable = not (read_only or file.is_dir())
     _check_file(file, changeable)
     with ExitStack() as stack:
-        if changeable:
-            stack.enter_context(lock_enrolment(file))
+        locked = stack.enter_context(lock_enrolment(file)) if changeable else None
         listener, url = stack.enter_context(listening(*address))
         if file.exists():
             classifier = Classifier.open(file, chain, changes, threshold, reader)
@@ -60,7 +59,7 @@ def start_server(
             )
         if classifier.is_ready:  # This refuses a threshold that these classes cannot have.
             classifier = classifier.with_options(classifier.threshold)
-        service = stack.enter_context(closing(Service(classifier, file)))
+        service = stack.enter_context(closing(Service(classifier, locked)))
         if warning := caveat(chain.bundle.manifest):
             log.warning(warning)
         if not file.exists():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import secrets
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from onesdaug import progress
 from onesdaug.classifier import Classifier, knowledge
 from onesdaug.classifier.encoding import precision_of
 from onesdaug.classifier.enrolment import EncodedExamples, Enrolment
-from onesdaug.classifier.enrolment_file import lock_enrolment
+from onesdaug.classifier.enrolment_lock import LockedEnrolment, lock_enrolment
 from onesdaug.classifier.file_cache import FileCache
 from onesdaug.classifier.references import reference_features
 from onesdaug.errors import InputError
@@ -33,8 +33,8 @@ _MOST_UNDONE = 200
 class Session:
     """A heap and the enrolment that is taught from it. Any thread may call it."""
 
-    def __init__(self, heap: Heap, classifier: Classifier, path: Path) -> None:
-        self.heap, self.path = heap, path
+    def __init__(self, heap: Heap, classifier: Classifier, file: LockedEnrolment) -> None:
+        self.heap, self.path, self._file = heap, file.path, file
         self._lock = threading.Lock()
         self._history: dict[str, tuple[Labels, Labels]] = {}
         self._vectors: dict[str, np.ndarray] = {}
@@ -48,7 +48,7 @@ class Session:
             if self.reads_names(classifier):
                 _ = chain.text_encoder  # Now, so that the first class need not wait for it.
         classifier = replace(classifier, enrolment=self._first)
-        self._sorted = SortedHeap(heap, classifier.fitted(), Labels.of(enrolment, path), 0)
+        self._sorted = SortedHeap(heap, classifier.fitted(), Labels.of(enrolment, self.path), 0)
         heap.start(classifier)
 
     @staticmethod
@@ -111,7 +111,8 @@ class Session:
             classifier = replace(self._sorted.classifier, enrolment=enrolment).fitted()
         if classifier.is_ready:
             classifier.predictor.boundary(classifier.threshold)
-        classifier.stored().save(self.path)
+        unlabelled = self._sorted.labels.examples.keys() - labels.examples.keys()
+        self._file.save(classifier.stored(), lambda example: example.id in unlabelled)
         labels.save_notes(self.path)
         self._sorted = SortedHeap(self.heap, classifier, labels, self._sorted.version + 1)
 
@@ -157,17 +158,17 @@ def open_session(source: Path, path: Path, chain: SharedChain, reader: Reader) -
     """Lock the enrolment at `path`, which need not exist, and start to encode `source`."""
     if not is_writable(path.parent):
         raise InputError(f"The folder of {path} is read-only. Give another --out.")
-    if path.is_file():
-        classifier = Classifier.open(path, chain, {}, None, reader)
-    else:
-        classifier = Classifier.new(chain, {"views": 0}, None, reader)
-    if classifier.settings.views or classifier.enrolment.header.settings.views:
-        raise InputError(
-            f"{path} uses generated views, which are too slow for a heap. Give a new file."
-        )
-    classifier.head.check_learns("Give a bundle from `onesdaug export`.")
-    with ExitStack() as stack:
-        classifier = replace(classifier, cache=stack.enter_context(closing(FileCache(chain))))
-        heap = stack.enter_context(closing(Heap(source, classifier)))
-        stack.enter_context(lock_enrolment(path))
-        yield Session(heap, classifier, path)
+    _ = chain.bundle  # Before the lock, which would make the file's folder.
+    with lock_enrolment(path) as file, closing(FileCache(chain)) as cache:
+        if path.is_file():
+            classifier = Classifier.open(path, chain, {}, None, reader)
+        else:
+            classifier = Classifier.new(chain, {"views": 0}, None, reader)
+        if classifier.settings.views or classifier.enrolment.header.settings.views:
+            raise InputError(
+                f"{path} uses generated views, which are too slow for a heap. Give a new file."
+            )
+        classifier.head.check_learns("Give a bundle from `onesdaug export`.")
+        classifier = replace(classifier, cache=cache)
+        with closing(Heap(source, classifier)) as heap:
+            yield Session(heap, classifier, file)

@@ -14,7 +14,7 @@ from PIL import Image
 from scipy.spatial.distance import cdist
 
 from onesdaug.bundle import Bundle
-from onesdaug.classifier.enrolment_file import lock_enrolment
+from onesdaug.classifier.enrolment_lock import lock_enrolment
 from onesdaug.cli.main import main
 from onesdaug.runtime.views import ViewGenerator
 from tests.support.commands import QUICK, assert_same_scores, run

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from onesdaug import Classifier, load_bundle
+from onesdaug import Classifier, InputError, load_bundle
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.tuned import TunedSettings, models_key, save_tuned
 from onesdaug.classifier.enrolment import Enrolment
@@ -35,6 +35,49 @@ def test_replacing_the_examples_keeps_the_settings(onesdaug, tmp_path):
     assert (len(after.examples), after.unlabelled) == (5, 10)
     changed = onesdaug("enroll photos --out c.zip --replace --head ridge --json").json()
     assert (changed["settings"]["head"], changed["threshold"]) == ("ridge", 0.4)
+
+
+@pytest.mark.parametrize(
+    ("given", "remedy"),
+    [
+        ("--describe coat=cape", "leave --replace out"),
+        ("--descriptions words.csv", "leave --replace out"),
+        ("--unlabelled photos --describe hat", "leave --replace out"),
+        ("photos/coat/00.png --label coat", "--remove CLASS"),
+        ("photos/coat --label coat", "--remove CLASS"),
+    ],
+)
+def test_replace_erases_no_example_that_gets_none_in_its_place(onesdaug, tmp_path, given, remedy):
+    (tmp_path / "words.csv").write_text("class,description\ncoat,a cape")
+    onesdaug("enroll photos --out c.zip --views 0").succeeded()
+    before = (tmp_path / "c.zip").read_bytes()
+    onesdaug(f"enroll --out c.zip --replace {given}").failed(2, remedy)
+    assert (tmp_path / "c.zip").read_bytes() == before
+
+
+def test_replace_keeps_a_class_that_has_only_words_and_names_those_that_go(
+    edge_bundle, support, tmp_path
+):
+    enroll = ("enroll", support, "--out", tmp_path / "c.zip", "--bundle", edge_bundle.folder)
+    run(*enroll, "--describe", "hat=a cap", "--describe", "coat=a cape").succeeded()
+    outcome = run(*enroll, "--replace", "--exclude", "s*", "--remove", "shirt", "--json")
+    assert list(outcome.json()["classes"]) == ["ankle-boot", "coat", "dress", "hat"]
+    assert outcome.json()["descriptions"] == {"hat": "a cap", "coat": "a cape"}
+    assert "does not have: sneaker." in outcome.err
+
+
+def test_python_does_not_save_over_what_was_added_since_it_loaded(onesdaug, cpu_bundle, tmp_path):
+    garment("coat", 5).save("hat.png")
+    onesdaug("enroll photos --out c.zip --views 0").succeeded()
+    with load_bundle(cpu_bundle.folder) as bundle:
+        classifier = Classifier.load("c.zip", bundle).partial_fit([garment("coat", 6)], ["cape"])
+        classifier.save("c.zip")
+        classifier.remove("cape").remove("coat").save("c.zip")
+        onesdaug("enroll hat.png --label hat --out c.zip").succeeded()
+        with pytest.raises(InputError, match=r"would lose 1 of its examples, such as hat/hat\.png"):
+            classifier.save("c.zip")
+    counts = Enrolment.load(tmp_path / "c.zip").counts
+    assert counts == {"ankle-boot": 2, "dress": 2, "hat": 1, "shirt": 2, "sneaker": 2}
 
 
 def test_a_name_that_fits_several_examples_removes_none(onesdaug, tmp_path):

@@ -6,6 +6,7 @@ from fastapi.testclient import TestClient
 
 from onesdaug.classifier import Classifier
 from onesdaug.classifier.enrolment import Enrolment
+from onesdaug.classifier.enrolment_lock import LockedEnrolment
 from onesdaug.inputs.reader import Reader
 from onesdaug.runtime.shared import DeviceOptions, SharedChain
 from onesdaug.server.app import create_app
@@ -31,7 +32,7 @@ def start(chain, enrolled, tmp_path):
                 enrolment.with_header(settings=settings), features=enrolment.features[:, :1]
             )
         classifier = Classifier(chain, enrolment, settings, threshold, Reader(bit_depth))
-        service = Service(classifier, tmp_path / "classes.zip")
+        service = Service(classifier, LockedEnrolment(tmp_path / "classes.zip"))
         stack.enter_context(closing(service))
         app = create_app(service, RequestRules(**rules))
         client = stack.enter_context(TestClient(app, "http://localhost"))

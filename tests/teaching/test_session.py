@@ -161,6 +161,26 @@ def test_an_earlier_enrolment_keeps_all_that_it_had(teach):
     run("enroll", "earlier", "--out", FILE).failed(2, "Another onesdaug")
 
 
+def test_the_file_is_locked_while_the_heap_is_listed(teach, monkeypatch):
+    enroll, outcomes = ("enroll", "heap/coat/00.png", "--label", "hat", "--out", FILE), []
+    listed = heap.Heap.__init__
+    monkeypatch.setattr(
+        heap.Heap, "__init__", lambda *given: outcomes.append(run(*enroll)) or listed(*given)
+    )
+    label(teach(), "dress", "dress/00")
+    outcomes[0].failed(2, "Another onesdaug")
+    assert stored() == {"dress": 1}
+
+
+def test_a_label_does_not_erase_a_file_that_was_copied_over_the_taught_one(teach):
+    client = teach()
+    run("enroll", "heap/coat", "--label", "hat", "--out", "other.zip").succeeded()
+    shutil.copy("other.zip", FILE)
+    reply = client.post("/label", json={"ids": [client.ids["dress/00"]], "label": "dress"})
+    refused(reply, 400, "would lose 6 of its examples")
+    assert stored() == {"hat": 6}
+
+
 def test_a_bad_file_is_listed_and_a_large_heap_is_sampled(teach, monkeypatch):
     Path("heap/broken.jpg").write_text("not a picture")
     shutil.copy("heap/coat/00.png", "heap/copy.png")
