@@ -66,7 +66,10 @@ def encode_examples(
     alike = earlier and _made_with(earlier.header) == _made_with(
         enrolment.header.model_copy(update={"precision": precision})
     )
-    stores = [earlier, enrolment] if earlier and alike else [enrolment]
+    # A file does not say whether its region was cut before or after a large photo was shrunk.
+    stores = (
+        [earlier, enrolment] if earlier and alike and not earlier.header.region else [enrolment]
+    )
     entries, known = list[EnrolledExample](), dict[str, Any]()
 
     def unknown() -> Iterator[InputImage]:

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import math
 import os
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.settings import Settings
 from onesdaug.classifier.enrolment_file import image_id
 from onesdaug.classifier.file_cache import FileCache, Slot
-from onesdaug.inputs.decoding import LEAST_SIDE, as_image, file_name, rereadable
+from onesdaug.inputs.decoding import LEAST_SIDE, STORED_PIXELS, as_image, file_name, rereadable
 from onesdaug.inputs.reader import Reader, Source
-from onesdaug.inputs.region import Region, cut_to, narrowest
+from onesdaug.inputs.region import Region, cut_to
 from onesdaug.runtime.chain import PreparedImage, prepare
 
 
@@ -71,22 +71,29 @@ class Reading:
     def _maker(self) -> str | None:
         if not self.cache or self.settings.views:
             return None
-        return self.cache.maker(self.region, self._jpeg_side)
+        return self.cache.maker(self.region and {"cut first": self.region}, self._jpeg_side)
 
     @cached_property
     def _jpeg_side(self) -> int:
-        """The short side that a JPEG must keep: twice the encoder's, within the region."""
-        wanted = math.ceil(2 * self.bundle.preprocessing.resize / narrowest(self.region))
+        """The short side that a JPEG, or its region, must keep: twice the encoder's."""
+        wanted = 2 * self.bundle.preprocessing.resize
         return LEAST_SIDE if self.settings.views else min(max(wanted, 448), LEAST_SIDE)
 
     def _decoded(self, source: Source, known: InputImage) -> InputImage:
         depth, side, given = self.reader.bit_depth, self._jpeg_side, source.image
-        if not self.identify or known.id:
-            image = as_image(given, depth, side)
-        else:  # An id is that of the usual size, whatever the encoder.
-            image = as_image(given := rereadable(given), depth)
-            known = replace(known, id=image_id(image))
-            if side < LEAST_SIDE and min(image.size) >= min(2 * side, LEAST_SIDE):
-                image = as_image(given, depth, side)
-        prepared = prepare(self.bundle, cut_to(image, self.region), self.settings)
-        return replace(known, prepared=prepared)
+        image = None
+        if self.identify and not known.id:  # An id is of the whole picture, at the usual size.
+            whole = as_image(given := rereadable(given), depth)
+            known = replace(known, id=image_id(whole))
+            image = self._part_of(whole)
+        if image is None:
+            image = as_image(given, depth, side, self.region)
+        return replace(known, prepared=prepare(self.bundle, image, self.settings))
+
+    def _part_of(self, whole: Image.Image) -> Image.Image | None:
+        """Return what the graphs need, unless a query would be decoded at another size."""
+        if not self.region and self._jpeg_side == LEAST_SIDE:
+            return whole
+        part = cut_to(whole, self.region)
+        is_shrunk = whole.width * whole.height < whole.info[STORED_PIXELS]
+        return None if is_shrunk or min(part.size) >= 2 * self._jpeg_side else part

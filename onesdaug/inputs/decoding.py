@@ -22,11 +22,14 @@ from onesdaug.files import open_limited
 from onesdaug.inputs import bit_depth as deep
 from onesdaug.inputs.colours import check_colour_space, in_srgb
 from onesdaug.inputs.opening import load_pixels, open_image, turn_to_upright
+from onesdaug.inputs.region import Region, stored_box
 
 Encoded = bytes | bytearray | memoryview
 ImageLike = str | os.PathLike[str] | Encoded | IO[bytes] | Image.Image | np.ndarray
 LEAST_SIDE = 1024
 """A large image is halved, up to three times, while its short side stays at least this."""
+STORED_PIXELS = "stored_pixels"
+"""The key in a decoded picture's `info` of how many pixels it had before any cut or reduction."""
 
 
 @dataclass(frozen=True)
@@ -61,64 +64,81 @@ def _read(path: Path) -> bytes:
 
 
 def load_image(
-    path: Path, bit_depth: int | None = None, jpeg_side: int = LEAST_SIDE
+    path: Path,
+    bit_depth: int | None = None,
+    jpeg_side: int = LEAST_SIDE,
+    region: Region | None = None,
 ) -> Image.Image:
     """Read an image file as upright sRGB, or raise `InputError` with the reason."""
     with _explained(path), open_limited(path, limits.IMAGE_BYTES) as file:
-        return decode(file, path, bit_depth, jpeg_side)
+        return decode(file, path, bit_depth, jpeg_side, region)
 
 
 def decode(
-    file: IO[bytes], name: object, bit_depth: int | None = None, jpeg_side: int = LEAST_SIDE
+    file: IO[bytes],
+    name: object,
+    bit_depth: int | None = None,
+    jpeg_side: int = LEAST_SIDE,
+    region: Region | None = None,
 ) -> Image.Image:
     """Decode an open file to upright sRGB, reducing a large image. `name` is for messages.
 
     The content decides the format. An animation or a multi-page file gives its first picture.
     `bit_depth` says how many bits of a 16- or 32-bit image are used. Without it, pixels that use
     few are refused. `jpeg_side` takes the place of `LEAST_SIDE` for a JPEG, which is quicker to
-    decode at a smaller size.
+    decode at a smaller size. With a `region`, only that part is given, and its own size decides
+    how far it is reduced.
     """
     with _explained(name):
         stored = open_image(file, name)
-        factor, bit_depth = _draft(stored, jpeg_side), deep.stated_depth(stored) or bit_depth
+        pixels, bit_depth = stored.width * stored.height, deep.stated_depth(stored) or bit_depth
+        factor = _draft(stored, jpeg_side, region)
         if deep.is_deep_colour(stored):
             loaded = deep.from_deep_colour(partial(open_image, file, name), bit_depth)
         else:
             loaded = load_pixels(stored, file)
-        return _finished(loaded, factor, bit_depth)
+        return _finished(loaded, pixels, factor, bit_depth, region)
 
 
-def decoded_pixels(file: IO[bytes], name: object) -> int:
+def decoded_pixels(file: IO[bytes], name: object, region: Region | None = None) -> int:
     """Return how many pixels `decode` would hold in memory, from the file's header alone."""
     with _explained(name):
         stored = open_image(file, name)
-        _draft(stored)
+        _draft(stored, LEAST_SIDE, region)
     file.seek(0)
     return stored.width * stored.height
 
 
 def as_image(
-    source: ImageLike, bit_depth: int | None = None, jpeg_side: int = LEAST_SIDE
+    source: ImageLike,
+    bit_depth: int | None = None,
+    jpeg_side: int = LEAST_SIDE,
+    region: Region | None = None,
 ) -> Image.Image:
     """Convert a path, a file's bytes, an open file, a Pillow image or an array, as `decode` does.
 
     The same pixels give the same picture, however they arrive.
     """
     if isinstance(source, str | os.PathLike):
-        return load_image(Path(source), bit_depth, jpeg_side)
+        return load_image(Path(source), bit_depth, jpeg_side, region)
     name = "that was passed"
     if is_file_content(source):
-        return decode(_in_memory(source), file_name(source) or "<bytes>", bit_depth, jpeg_side)
+        return decode(
+            _in_memory(source), file_name(source) or "<bytes>", bit_depth, jpeg_side, region
+        )
     if isinstance(source, StoredImage) and deep.is_deep_colour(source) and not source.tell():
         assert source.fp is not None
-        return decode(source.fp, name, bit_depth)  # Loading it would lose its low bytes.
+        # Loading it would lose its low bytes.
+        return decode(source.fp, name, bit_depth, region=region)
     with _explained(name):
         image = source if isinstance(source, Image.Image) else _from_array(source, bit_depth)
         if not image.width * image.height:
             raise ValueError("it has no pixels")
         bit_depth = deep.stated_depth(image) or bit_depth
         image.load()
-        return _finished(image, _reduction(image), bit_depth)
+        return _finished(
+            image, image.width * image.height, _reduction(image.size), bit_depth, region
+        )
 
 
 def is_file_content(source: object) -> bool:
@@ -228,28 +248,35 @@ def _from_array(source: object, bit_depth: int | None) -> Image.Image:
     return Image.fromarray(np.ascontiguousarray(array, np.uint8))
 
 
-def _reduction(image: Image.Image, least: int = LEAST_SIDE) -> int:
-    return next(n for n in (8, 4, 2, 1) if n == 1 or min(image.size) >= n * least)
+def _reduction(size: tuple[int, int], least: int = LEAST_SIDE) -> int:
+    return next(n for n in (8, 4, 2, 1) if n == 1 or min(size) >= n * least)
 
 
-def _draft(stored: StoredImage, side: int = LEAST_SIDE) -> int:
+def _draft(stored: StoredImage, side: int, region: Region | None) -> int:
     """Have a large JPEG decoded at a smaller size. Return the factor that is left to reduce by."""
-    is_jpeg = stored.format in ("JPEG", "MPO")
-    short, factor = min(stored.size), _reduction(stored, side if is_jpeg else LEAST_SIDE)
-    if factor > 1 and (stored.format == "JPEG" or (is_jpeg and side < LEAST_SIDE)):
+    if stored.format not in ("JPEG", "MPO"):
+        return _reduction(stored.size)
+    left, top, right, bottom = stored_box(region, stored.size, turn_to_upright(stored))
+    short, factor = min(stored.size), _reduction((right - left, bottom - top), side)
+    if factor > 1 and (stored.format == "JPEG" or side < LEAST_SIDE):
         stored.draft(None, (stored.width // factor, stored.height // factor))
         factor //= round(short / min(stored.size))
     return factor
 
 
-def _finished(image: Image.Image, factor: int, bit_depth: int | None) -> Image.Image:
-    """Return a loaded image as a new one: upright, in 8-bit sRGB, on white and reduced."""
+def _finished(
+    image: Image.Image, pixels: int, factor: int, bit_depth: int | None, region: Region | None
+) -> Image.Image:
+    """Return a loaded image as a new one: cut, upright, in 8-bit sRGB, on white and reduced."""
     profile, turn = image.info.get("icc_profile"), turn_to_upright(image)
     check_colour_space(image)
     if image.mode == "F":
         raise ValueError("its pixels are floating-point numbers of unknown range")
     if image.mode.startswith("I"):
         image = deep.from_deep_grey(image, bit_depth)
+    if region:
+        image = image.crop(stored_box(region, image.size, turn))
+        factor = _reduction(image.size)
     alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
     image = in_srgb(image, profile)
     if alpha:
@@ -257,5 +284,5 @@ def _finished(image: Image.Image, factor: int, bit_depth: int | None) -> Image.I
     if turn is not None:
         image = image.transpose(turn)
     image = image.reduce(factor) if factor > 1 else image.copy()
-    image.info = {}  # Or the orientation and the profile might be applied again.
+    image.info = {STORED_PIXELS: pixels}  # The orientation and profile must not be applied again.
     return image

@@ -22,8 +22,9 @@ from onesdaug.evaluation.classes import ClassesTest
 from onesdaug.evaluation.fixed_set import Outcome, SetFigures
 from onesdaug.fewshot.result import Result
 from onesdaug.inputs.datasets import Dataset
+from onesdaug.inputs.decoding import load_image
 from onesdaug.inputs.images import fit
-from onesdaug.inputs.reader import DEFAULT_READER, Reader
+from onesdaug.inputs.reader import DEFAULT_READER
 from onesdaug.reports import classes_page
 from onesdaug.reports.html import Thumbnail, write_page
 from onesdaug.text import storable
@@ -107,10 +108,11 @@ class MistakesReport:
         given = self._moved.classes.get(entry.label, []) if self._moved else []
         paths = [path for path in given if storable(path.name) == entry.name]
         paths += [Path(folder, entry.name) for folder in self._header.folders.get(entry.label, ())]
+        depth, region = self._header.bit_depth, self._header.region
         for path in paths:
             with suppress(InputError):
-                image = Reader(self._header.bit_depth).load(path)
-                if image_id(image) == entry.id:
+                if image_id(image := load_image(path, depth)) == entry.id:
+                    image = load_image(path, depth, region=region) if region else image
                     return Thumbnail.of(_small(fit(image, bundle.preprocessing)), _QUALITY)
         return None
 

@@ -51,7 +51,8 @@ def create_app(service: Service, rules: RequestRules) -> FastAPI:
 
     async def measured(request: Request) -> MeasuredUploads:
         uploads, place = uploads_of(request), place_of(request.scope)
-        return await MeasuredUploads.of(service.decoding, uploads, rules, place)
+        region = service.classifier.enrolment.header.region
+        return await MeasuredUploads.of(service.decoding, uploads, rules, place, region)
 
     async def listed(classifier: Classifier, short: bool) -> Response:
         def listing() -> bytes:  # It can be megabytes long, so it is not validated again.

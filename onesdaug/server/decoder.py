@@ -13,6 +13,7 @@ from fastapi import HTTPException
 
 from onesdaug.classifier.reading import InputImage
 from onesdaug.inputs.reader import Source
+from onesdaug.inputs.region import Region
 from onesdaug.server.guard import RequestRules
 from onesdaug.server.lanes import Lane, Rank
 from onesdaug.server.pixel_count import memory_in_pixels
@@ -56,12 +57,17 @@ class MeasuredUploads:
 
     @classmethod
     async def of(
-        cls, lanes: DecodingLanes, uploads: Uploads, rules: RequestRules, place: Place
+        cls,
+        lanes: DecodingLanes,
+        uploads: Uploads,
+        rules: RequestRules,
+        place: Place,
+        region: Region | None,
     ) -> MeasuredUploads:
         """Read each image's header, and raise a 413 if there are too many pixels."""
 
         def count(rows: list[int]) -> list[int]:
-            return [_counted_pixels(uploads, uploads.images[row], rules) for row in rows]
+            return [_counted_pixels(uploads, uploads.images[row], rules, region) for row in rows]
 
         sizes, pixels = [max(image.size, _LEAST_COST) for image in uploads.images], list[int]()
         rank = Rank(sum(sizes), place.arrival)
@@ -112,8 +118,10 @@ def _turns(costs: list[int], rows: range) -> Iterator[tuple[int, list[int]]]:
     yield cost, together
 
 
-def _counted_pixels(uploads: Uploads, image: UploadedImage, rules: RequestRules) -> int:
-    pixels = memory_in_pixels(uploads.open(image), image.name)
+def _counted_pixels(
+    uploads: Uploads, image: UploadedImage, rules: RequestRules, region: Region | None
+) -> int:
+    pixels = memory_in_pixels(uploads.open(image), image.name, region)
     if pixels > rules.image_pixels:
         raise _too_many(f"{image.name} counts", rules.image_pixels, "smaller")
     return pixels

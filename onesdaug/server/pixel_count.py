@@ -9,14 +9,15 @@ from PIL.JpegImagePlugin import JpegImageFile
 from onesdaug.inputs.bit_depth import is_deep_colour
 from onesdaug.inputs.decoding import decoded_pixels
 from onesdaug.inputs.opening import open_image
+from onesdaug.inputs.region import Region
 
 _PIXEL_BYTES = 14
 """The most memory that a plain pixel takes, with the copies that are made as it is converted."""
 
 
-def memory_in_pixels(file: IO[bytes], name: str) -> int:
+def memory_in_pixels(file: IO[bytes], name: str, region: Region | None = None) -> int:
     """Return the memory that decoding takes, as a number of opaque 8-bit pixels."""
-    pixels, stored = decoded_pixels(file, name), open_image(file, name)
+    pixels, stored = decoded_pixels(file, name, region), open_image(file, name)
     if isinstance(stored, JpegImageFile):
         # With several scans, every value is held at full size, in two bytes, until the last.
         bands = len(stored.getbands())
