@@ -29,10 +29,24 @@ _EXTRAS = {
 }
 """The modules that each extra installs. One that is not listed has a module of its own name."""
 _IN_PYTHON_API = ContextVar("in_python_api", default=False)
+# `Path` turns the two slashes of a URL into one, or into a backslash. A password may hold any
+# character, so the login ends at the last `@`. Spaces count unless the first word is a host's port.
+_ADDRESS = re.compile(
+    r"""(?<![a-z0-9+.-])(?P<scheme>[a-z][a-z0-9+.-]{1,15}:[/\\]{1,2})
+    (?P<login>[^\s:/@]*:(?!\d+\b).{0,4096}@|\S{0,4096}@)?(?P<host>[^\s/\\?\#]*)(?P<rest>\S*)""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_BARE_LOGIN = re.compile(r"""(?<![^\s'"(=])[^\s:/@'"(=]+:(?![/\\])\S{1,4096}@(?=[\w\[])""")
+_VALUE = re.compile(r"([?&;][\w.-]{1,40}|password|passwd|pwd)=\S+", re.IGNORECASE)
+_PLACEHOLDER_HOSTS = ("HOST", "CAMERA")
+_PUNCTUATION = ".,:;)`'\""
 
 
 class OnesdaugError(Exception):
     """A failure with a known cause. The command line reports it with status 1."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(without_secrets(a) if isinstance(a, str) else a for a in args))
 
 
 class InputError(OnesdaugError, ValueError):
@@ -49,6 +63,30 @@ class BackendError(OnesdaugError, RuntimeError):
 
 class NumericalError(OnesdaugError, ArithmeticError):
     """A graph gave NaN or infinity, or disagrees with its original model."""
+
+
+def without_secrets(text: str) -> str:
+    """Return a message without the logins, queries and private paths of any addresses in it.
+
+    Some cameras take a password or a token in the path, so only a plain web link keeps its path.
+    """
+
+    def hidden(secret: str) -> str:
+        return "..." + secret[len(secret.rstrip(_PUNCTUATION)) :].removeprefix("...")
+
+    def address(found: re.Match[str]) -> str:
+        scheme, login, host, rest = found.groups()
+        is_link = scheme.lower() in ("http://", "https://") and not login
+        if is_link or (host.startswith(_PLACEHOLDER_HOSTS) and login in (None, "USER:PASSWORD@")):
+            return found[0]
+        if login and re.search("[?=]", login):  # That `@` may be inside a query's password.
+            return scheme + hidden(host + rest)
+        return (
+            scheme + host + (rest[0] + hidden(rest[1:]) if rest[1:].strip(_PUNCTUATION) else rest)
+        )
+
+    text = _BARE_LOGIN.sub("", _ADDRESS.sub(address, text))
+    return _VALUE.sub(lambda found: f"{found[1]}={hidden(found[0])}", text)
 
 
 @contextmanager
@@ -95,8 +133,8 @@ def explain(error: Exception) -> str:
         return "Out of memory. Close other programs, or lower --batch-size or --size."
     if isinstance(error, OSError) and error.errno is not None:
         remedy = "Free some space" if is_disk_full(error) else "Check that path"
-        return f"{error}. {remedy}, then run it again."
-    return (
+        return without_secrets(f"{error}. {remedy}, then run it again.")
+    return without_secrets(
         f"Unexpected {type(error).__name__}: {error}\nRun it again with ONESDAUG_DEBUG=1 for a "
         "traceback, and report that as a bug."
     )

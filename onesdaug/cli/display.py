@@ -19,7 +19,7 @@ from rich.text import Text
 from typing_extensions import override
 
 from onesdaug import progress
-from onesdaug.errors import InputError, require
+from onesdaug.errors import InputError, require, without_secrets
 from onesdaug.reports.pages import Table, markdown
 from onesdaug.text import printable
 
@@ -85,7 +85,7 @@ class _Display(logging.Handler):
 
     @override
     def emit(self, record: logging.LogRecord) -> None:
-        text = _lines(record.getMessage())
+        text = _lines(without_secrets(record.getMessage()))
         if record.name == progress.LOGGER.name:
             self._draw(text, vars(record)["done"], vars(record)["total"])
             return

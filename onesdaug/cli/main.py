@@ -5,9 +5,13 @@ from __future__ import annotations
 import io
 import os
 import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from onesdaug import __version__
 from onesdaug.cli.commands import (
@@ -33,7 +37,7 @@ from onesdaug.cli.commands import (
 from onesdaug.cli.display import show_error, showing_messages
 from onesdaug.cli.options import SpacedLists
 from onesdaug.cli.panels import PanelledCommand
-from onesdaug.errors import InputError, explain
+from onesdaug.errors import InputError, explain, without_secrets
 
 _GROUPS: dict[str, dict[str, Any]] = {
     "Get started": {"demo": demo.demo, "export": export.export, "doctor": doctor.doctor},
@@ -56,7 +60,30 @@ _GROUPS: dict[str, dict[str, Any]] = {
 """The commands, by the panel of `--help` that lists them."""
 _WITH_SPACED_LISTS = ("export", "bench", "eval", "tune")
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+
+@contextmanager
+def _hiding_secrets() -> Iterator[None]:
+    """Take credentials out of Typer's usage errors, which repeat the argument that they refuse."""
+    try:
+        yield
+    except Exception as error:  # Its class is Click's or Typer's own, by the version of Typer.
+        if hasattr(error, "format_message"):
+            message = without_secrets(error.format_message())
+            vars(error)["format_message"] = lambda: message
+        raise
+
+
+class _Commands(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        with _hiding_secrets():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        with _hiding_secrets():
+            return super().invoke(ctx)
+
+
+app = typer.Typer(cls=_Commands, no_args_is_help=True, pretty_exceptions_enable=False)
 for _panel, _commands in _GROUPS.items():
     for _name, _command in _commands.items():
         _kind = SpacedLists if _name in _WITH_SPACED_LISTS else PanelledCommand
@@ -96,6 +123,6 @@ def main(arguments: list[str] | None = None) -> None:
         if isinstance(error.__cause__ or error.__context__, KeyboardInterrupt):
             sys.exit(130)  # A compiled library that is interrupted as it loads raises ImportError.
         if os.environ.get("ONESDAUG_DEBUG"):
-            raise
+            sys.exit(without_secrets(traceback.format_exc()))
         show_error(explain(error))
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -14,7 +14,7 @@ from typer import Argument, Option
 
 from onesdaug.cli import groups, options
 from onesdaug.cli.display import show, show_caveat, stop_progress
-from onesdaug.errors import require
+from onesdaug.errors import require, without_secrets
 
 _PATIENCE = 5
 
@@ -50,7 +50,8 @@ def teach(
     ):
         show_caveat(chain.bundle)
         stop_progress()
-        show(f"Open {url} to label {source}. Each change is saved in {out}. Ctrl-C stops.")
+        name = without_secrets(str(source))
+        show(f"Open {url} to label {name}. Each change is saved in {out}. Ctrl-C stops.")
         sys.stdout.flush()
         if browser and sys.stdout.isatty() and _has_desktop():
             threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
