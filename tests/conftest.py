@@ -2,11 +2,16 @@ import gc
 import json
 import os
 import shutil
+from itertools import count
 
 import pytest
 from filelock import FileLock
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # Read on import. No test may need the network.
+# The fetched models stay where they are, although each test gets a cache folder of its own.
+os.environ.setdefault(
+    "HF_HOME", os.path.expanduser(f"{os.getenv('XDG_CACHE_HOME', '~/.cache')}/huggingface")
+)
 os.environ.pop("ONESDAUG_BUNDLE", None)
 os.environ.pop("ONESDAUG_DEBUG", None)
 if os.environ.get("PYTEST_XDIST_WORKER"):
@@ -39,6 +44,22 @@ def pytest_collection_finish():
     # walk their millions of objects each time.
     gc.freeze()
     gc.set_threshold(50_000)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _user_caches(tmp_path_factory):
+    """Folders that stand for the user's cache folder. The first is for the shared fixtures."""
+    root = tmp_path_factory.mktemp("user-caches")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(root / "shared"))
+        yield (root / str(number) for number in count())
+
+
+@pytest.fixture(autouse=True)
+def user_cache(_user_caches, monkeypatch):
+    """Where this test's features are kept. It starts empty."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(home := next(_user_caches)))
+    return home / "onesdaug"
 
 
 def pytest_runtest_setup(item):

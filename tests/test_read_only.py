@@ -59,7 +59,9 @@ def test_a_command_that_only_reads_works(onesdaug, line):
     assert "read-only" not in onesdaug(line).succeeded().err
 
 
-def test_eval_says_that_it_keeps_no_cache(onesdaug):
+def test_a_cache_folder_that_cannot_be_written_only_keeps_nothing(onesdaug, system, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(system))
+    assert "not kept" in onesdaug("classify FILE DATA").succeeded().err
     assert "--cache DIR" in onesdaug("eval DATA --views 0 --queries 1 --episodes 2").succeeded().err
 
 

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onesdaug.bundle.manifest import MANIFEST
 from onesdaug.errors import OnesdaugError
-from onesdaug.runtime.feature_cache import FeatureCache, encoder_key, open_cache
+from onesdaug.runtime.feature_cache import FeatureCache, encoder_key, move_out_of, open_cache
 from onesdaug.runtime.shared import SharedChain
 
 log = logging.getLogger(__name__)
@@ -28,12 +29,14 @@ class Slot(NamedTuple):
 
 
 class FileCache:
-    """A bundle's feature cache, for any thread. A fault in it only turns it off."""
+    """The user's feature cache, for any thread. A fault in it only turns it off."""
 
     def __init__(self, chain: SharedChain) -> None:
         self._chain, self._lock, self._stack = chain, threading.Lock(), ExitStack()
         self._cache: FeatureCache | None = None
         self._is_off = False
+        if (chain.folder / MANIFEST).is_file():
+            move_out_of(chain.folder)
 
     def maker(self, *reading: object) -> str:
         """Return a hash of the encoder as it runs here, and of how files are read for it."""
@@ -66,7 +69,7 @@ class FileCache:
 
     def _opened(self) -> FeatureCache | None:
         if not (self._cache or self._is_off):
-            self._cache = self._stack.enter_context(open_cache(self._chain.bundle.cache, _PATIENCE))
+            self._cache = self._stack.enter_context(open_cache(seconds=_PATIENCE))
         return None if self._is_off else self._cache
 
     @contextmanager

@@ -76,7 +76,7 @@ PerClass = Annotated[
     int | None, Option(min=1, metavar="N", help="Take the first N files of each class by name.")
 ]
 Cache = Annotated[
-    Path | None, Option(metavar="DIR", help="Where features are kept. Default: the bundle's.")
+    Path | None, Option(metavar="DIR", help="Where features are kept. Default: your cache folder.")
 ]
 Way = Annotated[int, Option(min=2, help="Classes in an episode.", rich_help_panel=panels.EPISODES)]
 Shot = Annotated[

@@ -1,28 +1,37 @@
-"""Feature vectors on disk, in SQLite, so that an interrupted run keeps what it had computed."""
+"""Feature vectors on disk, in SQLite, so that an interrupted run keeps what it had computed.
+
+They describe the user's photos, so they are kept in that user's private cache folder.
+"""
 
 from __future__ import annotations
 
 import logging
+import re
+import shutil
 import sqlite3
 import time
 import zlib
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TypeVar
 
 import numpy as np
 import PIL
+from platformdirs import user_cache_path
 
 from onesdaug.bundle import Bundle
 from onesdaug.errors import InputError, OnesdaugError
-from onesdaug.files import is_writable, key_of
+from onesdaug.files import is_writable, key_of, remove, stamp_of
 from onesdaug.runtime.chain import RunInfo
 from onesdaug.schema import refuse_newer
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 FILE = "features.sqlite"
+ADAPTED = "adapted"
+"""The folder beside it, in which `eval` keeps the scores of adapted encoders."""
 FEATURES_VERSION = 1
 """Part of the cache's keys. Raise it when a change to `runtime` changes an image's features."""
 MOST_BYTES = 512 << 20
@@ -37,27 +46,32 @@ CREATE TABLE IF NOT EXISTS features (
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
+_VECTOR = "ifnull(CAST(vector AS BLOB), x'')"
+"""The column as bytes, whatever type damage has given it."""
+_NOT_DAMAGE = re.compile("locked|is full|readonly|unable to open|I/O|closed")
+"""In the messages of SQLite's errors that lie with the machine, and not in the file."""
+_Row = tuple[str, bytes, int, bytes, int]
+T = TypeVar("T")
 
 
 class FeatureCache:
     """Stored feature vectors, by `maker`, image and view number.
 
-    `image` is a file's digest, and `maker` is a hash of all else that shaped the vector.
+    `image` is a file's digest, and `maker` is a hash of all else that shaped the vector. A
+    damaged file is replaced by an empty one. `seconds` is how long to wait for another's write.
     """
 
-    def __init__(self, database: sqlite3.Connection) -> None:
-        self._database = database
-        self._unwritten: list[tuple[str, bytes, int, bytes, int]] = []
+    def __init__(self, path: Path, seconds: float) -> None:
+        self._path, self._seconds = path, seconds
+        self._database: sqlite3.Connection | None = None
+        self._unwritten: list[_Row] = []
         self._written_at = time.monotonic()
 
     def get(self, maker: str, image: bytes, views: int) -> list[np.ndarray]:
         """Return an image's first `views` vectors, stopping at one that is missing or damaged."""
-        query = "SELECT view, vector, checksum FROM features WHERE maker = ? AND image = ?"
-        whole = {
-            view: vector
-            for view, vector, checksum in self._database.execute(query, (maker, image))
-            if zlib.crc32(vector) == checksum
-        }
+        query = f"SELECT view, {_VECTOR}, checksum FROM features WHERE maker = ? AND image = ?"
+        rows = self._run(lambda database: database.execute(query, (maker, image)).fetchall())
+        whole = {view: vector for view, vector, checksum in rows if zlib.crc32(vector) == checksum}
         count = next((view for view in range(views) if view not in whole), views)
         return [np.frombuffer(whole[view], "<f4") for view in range(count)]
 
@@ -73,21 +87,79 @@ class FeatureCache:
         """Commit the vectors that have not been written yet."""
         rows, self._unwritten = self._unwritten, []
         if rows:
-            with self._database:
-                self._database.executemany("REPLACE INTO features VALUES (?, ?, ?, ?, ?)", rows)
-                self._trim()
+            self._run(lambda database: _insert(database, rows))
         self._written_at = time.monotonic()
 
-    def _trim(self) -> None:
+    def copy_from(self, other: Path) -> None:
+        """Add the vectors of another cache, or as many as can be read if it is damaged."""
+        for rows in _rows_of(other, self._seconds):
+            self._unwritten += rows
+            self.write()
+
+    def close(self) -> None:
+        """Close the file. What has not been written is dropped."""
+        if self._database:
+            self._database.close()
+        self._database = None
+
+    def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        try:
+            return work(self._database or self._connect())
+        except (sqlite3.Error, UnicodeDecodeError) as error:
+            if _NOT_DAMAGE.search(str(error)):
+                raise
+            log.info(f"The cache {self._path} is damaged, so it is replaced by an empty one.")
+        self.close()
+        _delete(self._path)
+        return work(self._connect())
+
+    def _connect(self) -> sqlite3.Connection:
+        if not self._path.exists():
+            self._path.touch(0o600)  # SQLite gives its journal the same mode.
+        self._database = sqlite3.connect(self._path, self._seconds, check_same_thread=False)
+        if not _version(self._database, self._path):
+            self._database.executescript(_CREATE)
+        return self._database
+
+
+def _version(database: sqlite3.Connection, path: Path) -> int:
+    (version,) = database.execute("PRAGMA user_version").fetchone()
+    refuse_newer(path, {"version": version}, FORMAT_VERSION)
+    return int(version)
+
+
+def _insert(database: sqlite3.Connection, rows: list[_Row]) -> None:
+    with database:
+        database.executemany("REPLACE INTO features VALUES (?, ?, ?, ?, ?)", rows)
         pages, free, size = (
-            self._database.execute(f"PRAGMA {name}").fetchone()[0]
+            database.execute(f"PRAGMA {name}").fetchone()[0]
             for name in ("page_count", "freelist_count", "page_size")
         )
         if (pages - free) * size > MOST_BYTES:
-            self._database.execute(
+            database.execute(
                 "DELETE FROM features WHERE rowid IN (SELECT rowid FROM features ORDER BY rowid "
                 "LIMIT (SELECT count(*) / 4 + 1 FROM features))"
             )
+
+
+def _rows_of(path: Path, seconds: float) -> Iterator[list[_Row]]:
+    try:
+        with closing(
+            sqlite3.connect(f"{path.resolve().as_uri()}?mode=rw", seconds, uri=True)
+        ) as database:
+            _version(database, path)
+            found = database.execute(
+                f"SELECT maker, image, view, {_VECTOR}, checksum FROM features"
+            )
+            yield from iter(lambda: found.fetchmany(2000), [])
+    except (sqlite3.Error, UnicodeDecodeError) as error:
+        if _NOT_DAMAGE.search(str(error)):
+            raise
+
+
+def _delete(path: Path) -> None:
+    for file in (path.with_name(f"{path.name}-journal"), path):
+        file.unlink(missing_ok=True)
 
 
 def encoder_key(run_info: RunInfo, bundle: Bundle, *parts: object) -> str:
@@ -100,46 +172,87 @@ def encoder_key(run_info: RunInfo, bundle: Bundle, *parts: object) -> str:
     )
 
 
+def user_folder() -> Path:
+    """Return this user's cache folder, after making it so that no one else can read it."""
+    folder = user_cache_path("onesdaug", appauthor=False)
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    if folder.stat().st_mode & 0o077:
+        folder.chmod(0o700)
+    return folder
+
+
+def move_out_of(bundle: Path) -> None:
+    """Move the features that an earlier release kept in a bundle's folder to the user's cache."""
+    file, scores = bundle / "cache" / FILE, bundle / "cache" / ADAPTED
+    if not (stamp := stamp_of(file) + stamp_of(scores)):
+        return
+    try:
+        copied = user_folder() / f"copied-{key_of(stamp)}"  # So that it is not done on each run.
+        if not copied.exists():
+            if file.exists():
+                with open_cache() as cache:
+                    cache.copy_from(file)
+            if scores.exists():
+                (new := user_folder() / ADAPTED).mkdir(exist_ok=True)
+                for one in scores.glob("*.json"):
+                    shutil.copyfile(one, new / one.name)
+            copied.touch()
+            log.info(f"The features in {file.parent} are now kept in {copied.parent}.")
+        if is_writable(file.parent):
+            _delete(file)
+            remove(scores)
+            copied.unlink(missing_ok=True)
+            return
+        cause: object = "it cannot be changed"
+    except (OnesdaugError, OSError) as error:
+        cause = error.__cause__ or error
+    log.warning(
+        f"{file.parent} still holds the features of earlier photos ({cause}). Delete that folder "
+        "before you share the bundle."
+    )
+
+
 @contextmanager
 def cache_folder(bundle: Bundle, given: Path | None) -> Iterator[Path]:
-    """Yield the given folder, else the bundle's cache, or a temporary one if that is read-only."""
-    if given or (is_writable(bundle.cache) and is_writable(bundle.cache / FILE)):
-        yield given or bundle.cache
+    """Yield the given folder, else the user's, or a temporary one if that cannot be written."""
+    folder = given
+    if not (given and given.resolve() == bundle.cache.resolve()):
+        move_out_of(bundle.folder)
+    with suppress(OSError):
+        if not given and is_writable(user_folder() / FILE):
+            folder = user_folder()
+    if folder:
+        yield folder
         return
     log.info(
-        f"{bundle.folder} is read-only, so this run's results are not kept for the next. To keep "
-        "them, give --cache DIR."
+        "Your cache folder cannot be written, so this run's results are not kept for the next. To "
+        "keep them, give --cache DIR."
     )
-    with TemporaryDirectory(prefix="onesdaug-") as folder:
-        yield Path(folder)
+    with TemporaryDirectory(prefix="onesdaug-") as scratch:
+        yield Path(scratch)
 
 
 @contextmanager
-def open_cache(folder: Path, seconds: float = 60) -> Iterator[FeatureCache]:
-    """Open or create the feature cache in a folder. Several processes may share one.
+def open_cache(folder: Path | None = None, seconds: float = 60) -> Iterator[FeatureCache]:
+    """Open or create the feature cache in a folder, or else the user's. Processes may share one.
 
     `seconds` is how long to wait for another's write.
     """
-    path = folder / FILE
     try:
+        folder = folder or user_folder()
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(
             f"Cannot make the cache's folder ({error}). Give another --cache."
         ) from error
     try:
-        with closing(sqlite3.connect(path, timeout=seconds, check_same_thread=False)) as database:
-            (version,) = database.execute("PRAGMA user_version").fetchone()
-            refuse_newer(path, {"version": version}, FORMAT_VERSION)
-            if not version:
-                database.executescript(_CREATE)
-            cache = FeatureCache(database)
+        with closing(FeatureCache(folder / FILE, seconds)) as cache:
             try:
                 yield cache
             finally:
                 cache.write()
     except sqlite3.Error as error:
         raise OnesdaugError(
-            f"Cannot use the cache {path}: {error}. Free some space if the disk is full, delete "
-            "the file if it is damaged, or give another --cache."
+            f"Cannot use the cache {folder / FILE}: {error}. Free some space if the disk is full, "
+            "or give another --cache."
         ) from error

@@ -3,6 +3,7 @@
 import shutil
 import sqlite3
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,11 +27,11 @@ def encoded(monkeypatch):
 
 
 @pytest.fixture
-def here(edge_bundle, support, copy_of, tmp_path, monkeypatch):
+def here(edge_bundle, support, copy_of, tmp_path, monkeypatch, user_cache):
     monkeypatch.setenv("ONESDAUG_BUNDLE", str(copy_of(edge_bundle).folder))
     monkeypatch.chdir(tmp_path)
     run("enroll", support, "--out", "c.zip").succeeded()
-    return tmp_path / "bundle" / "cache" / feature_cache.FILE
+    return user_cache / feature_cache.FILE
 
 
 def answers(*paths):
@@ -52,13 +53,53 @@ def test_three_commands_share_features_by_content(here, support, queries, encode
     assert sum(encoded) == 8
 
 
-def test_a_damaged_or_full_cache_only_turns_off(here, queries, monkeypatch):
+def test_features_are_private_and_stay_out_of_the_bundle(here, support, queries):
+    answers(queries)
+    run("eval", support, "--queries", 1, "--episodes", 2).succeeded()
+    assert [path.stat().st_mode & 0o777 for path in (here.parent, here)] == [0o700, 0o600]
+    assert {path.suffix for path in Path("bundle/cache").iterdir()} == {".checked"}
+
+
+@pytest.mark.parametrize("is_writable", [True, False])
+def test_the_features_in_an_earlier_bundle_are_moved_out(
+    here, queries, encoded, is_writable, monkeypatch
+):
+    expected = answers(queries)
+    old = Path(shutil.move(here, "bundle/cache"))
+    (old.parent / "adapted").mkdir()
+    (old.parent / "adapted/0.json").write_text("{}")
+    encoded.clear()
+    monkeypatch.setattr(feature_cache, "is_writable", lambda path: is_writable)
+    outcome = run("classify", "c.zip", queries, "--json")
+    assert (outcome.json()["predictions"], encoded) == (expected, [])
+    assert (here.parent / "adapted/0.json").read_text() == "{}"
+    assert [old.exists(), (old.parent / "adapted").exists()] == [not is_writable] * 2
+    assert ("before you share the bundle" in outcome.err) != is_writable
+
+
+@pytest.mark.parametrize("place", ["user", "bundle"])
+@pytest.mark.parametrize("damage", ["text", "cut", "pages", "table"])
+def test_a_damaged_cache_is_replaced(here, queries, encoded, place, damage):
+    expected, data = answers(queries), here.read_bytes()
+    damaged = {
+        "text": b"not a database" * 100,
+        "cut": data[:5000],
+        "pages": data[:4096] + b"\xff" * (len(data) - 4096),
+        "table": data.replace(b"checksum", b"checksun"),
+    }
+    here.unlink()
+    (here if place == "user" else Path("bundle/cache", here.name)).write_bytes(damaged[damage])
+    encoded.clear()
+    assert answers(queries) == answers(queries) == expected
+    assert sum(encoded) == 7
+    assert not list(Path("bundle").rglob("*.sqlite"))
+
+
+def test_a_full_cache_only_turns_off(here, queries, monkeypatch):
     def full(self):
         raise sqlite3.OperationalError("database or disk is full")
 
     expected = answers(queries)
-    here.write_bytes(b"not a database" * 100)
-    assert answers(queries) == expected
     here.unlink()
     monkeypatch.setattr(feature_cache.FeatureCache, "write", full)
     assert answers(queries) == expected
@@ -88,9 +129,7 @@ def test_a_large_jpeg_keeps_its_id_and_is_its_own_nearest_example(here):
     run("enroll", "big.jpg", "--label", "cat", "--out", "c.zip").succeeded()
     with Image.open("big.jpg") as stored:
         stored.draft(None, (2000, 1500))
-        assert Enrolment.load(here.parents[2] / "c.zip").listing()["cat"][0]["id"] == image_id(
-            stored
-        )
-    assert load_image(here.parents[2] / "big.jpg", jpeg_side=448).size == (1000, 750)
+        assert Enrolment.load(Path("c.zip")).listing()["cat"][0]["id"] == image_id(stored)
+    assert load_image(Path("big.jpg"), jpeg_side=448).size == (1000, 750)
     here.unlink()
     assert answers("big.jpg")[0]["nearest"]["distance"] < 1e-6

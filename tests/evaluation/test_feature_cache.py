@@ -100,11 +100,12 @@ def test_damage_is_mended_or_explained(evaluate, tmp_path):
         database.execute("PRAGMA user_version = 2")
     evaluate().failed(2, "format version 2")
     path.write_text("not a database, and long enough to tell")
-    evaluate().failed(1, "features.sqlite", "delete the file")
+    assert evaluate().json() == before
+    assert evaluate().json() == before | {"computed": 0}
     evaluate("--cache", path).failed(2, "another --cache")
 
 
-def test_a_bundle_with_no_generator_has_the_rows_that_need_none(evaluate, tmp_path):
+def test_a_bundle_with_no_generator_has_the_rows_that_need_none(evaluate, tmp_path, user_cache):
     torch.save(feat_model("convnet"), tmp_path / "feat.pth")
     bundle = ("--bundle", tmp_path / "bundle")
     options = ("--target", "cpu", "--generator", "none", "--encoder", tmp_path / "feat.pth")
@@ -123,4 +124,4 @@ def test_a_bundle_with_no_generator_has_the_rows_that_need_none(evaluate, tmp_pa
     ).json()
     assert found["head"] == "feat"
     assert [row["name"] for row in found["rows"]] == ["plain", "classical", "oracle"]
-    assert len(vectors(tmp_path / "bundle" / "cache")) >= found["images"]
+    assert len(vectors(user_cache)) >= found["images"]

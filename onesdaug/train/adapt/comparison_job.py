@@ -16,6 +16,7 @@ from onesdaug.inputs.datasets import Dataset
 from onesdaug.inputs.reader import Reader
 from onesdaug.inputs.sampling import EpisodeShape
 from onesdaug.models.torch_setup import prefer_huge_pages, start_torch
+from onesdaug.runtime.feature_cache import ADAPTED
 from onesdaug.runtime.shared import DeviceOptions
 from onesdaug.train.adapt.plan import Method, Pool, load_pool, make_plan
 
@@ -67,7 +68,7 @@ def evaluate_adaptation(
             generator = LoadedGenerator(stack.enter_context(run.open(bundle)), settings)
         comparison = Comparison(dataset, shape, episodes, settings.seed, plans, generator)
         key = [bundle.encoder_key, place.type]
-        rows, computed = comparison.run(adapter, key, cache / "adapted")
+        rows, computed = comparison.run(adapter, key, cache / ADAPTED)
     return {
         "dataset": str(dataset.origin),
         "pool": pool and str(pool),

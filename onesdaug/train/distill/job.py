@@ -110,7 +110,11 @@ def distill(
     ):
         student = _export(teacher, settings, out, reader)
         if episodes:
-            with run.open(student) as chain, open_cache(student.cache) as stored:
+            with (
+                run.open(student) as chain,
+                cache_folder(student, cache) as folder,
+                open_cache(folder) as stored,
+            ):
                 running = RunningBundle(chain, student.settings(), stored)
                 entered.append(running.encode_validation("student", episodes))
             rows = compare(entered, episodes)
