@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import hashlib
 import json
+import logging
 import os
 import secrets
 import shutil
@@ -88,11 +89,11 @@ def write_atomically(path: Path, data: bytes | memoryview | str) -> None:
 
 
 @contextmanager
-def locked(lock: Path, busy: str, *, abandoned: str = ".*") -> Iterator[None]:
+def locked(lock: Path, busy: str, *, abandoned: str = ".*", waits: bool = False) -> Iterator[None]:
     """Hold a lock file, or raise `InputError` with the message `busy` if another process has it.
 
     The lock is released when its holder dies. `abandoned` matches the scratch files beside the lock
-    that a killed holder may have left, which are deleted.
+    that a killed holder may have left, which are deleted. If it `waits`, `busy` is only logged.
     """
     from filelock import FileLock, Timeout  # Imported late, to keep `--help` quick.
 
@@ -100,7 +101,10 @@ def locked(lock: Path, busy: str, *, abandoned: str = ".*") -> Iterator[None]:
     try:
         held = FileLock(lock).acquire(timeout=0)
     except Timeout as error:
-        raise InputError(busy) from error
+        if not waits:
+            raise InputError(busy) from error
+        logging.getLogger(__name__).info(busy)
+        held = FileLock(lock).acquire()
     with held:
         remove_abandoned(lock.parent, abandoned)
         yield

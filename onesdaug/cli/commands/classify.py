@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -41,7 +42,7 @@ def classify(
 ) -> None:
     """Classify images among enrolled classes, printing each answer as it is ready."""
     from onesdaug.classifier import open_classifier
-    from onesdaug.classifier.sorting import Sorter
+    from onesdaug.classifier.sorting import sorting_into
     from onesdaug.inputs.folders import images_under, is_video
     from onesdaug.inputs.skipping import SkippedFiles
 
@@ -51,18 +52,21 @@ def classify(
         raise InputError("--sort-into takes images and no video, and needs a folder of its own.")
     reader = replace(reader, videos=not sort_into)
     skipped = reader.skipped or SkippedFiles()
-    with open_classifier(file, bundle, run, changes, threshold, reader) as classifier:
-        sorter = Sorter(sort_into, classifier.classes) if sort_into else None
+    with (
+        open_classifier(file, bundle, run, changes, threshold, reader) as classifier,
+        sorting_into(sort_into, classifier.classes) if sort_into else nullcontext() as sorter,
+    ):
         results = classifier.classify(images_under(paths, reader, sort_into))
         printer = PRINTERS["json" if as_json else format or "table"](classifier, top)
         for result in results:
             if sorter:
-                sorter.copy(Path(str(result.image)), result.label)
+                sorter.place(Path(str(result.image)), result.label)
             printer.write(result)
     if not printer.count:
         raise skipped.refuse_all()
     show_warning(skipped.warning())
     printer.finish(skipped.files)
     if sorter:
-        log.info(f"Copied {sorter.copied:,} images into {sort_into}.")
+        moved = f", and moved {sorter.moved:,} whose answers have changed" * bool(sorter.moved)
+        log.info(f"Copied {sorter.copied:,} images into {sort_into}{moved}.")
     show_caveat(classifier.bundle)
