@@ -9,11 +9,10 @@ from __future__ import annotations
 import os
 import pickle
 import shutil
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from itertools import islice
 from tempfile import SpooledTemporaryFile, gettempdir
 from typing import Any, TypeVar
 
@@ -28,25 +27,36 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def read_ahead(items: Iterable[T], read: Callable[[T], R]) -> tuple[int, Iterator[R]]:
+def read_ahead(
+    items: Iterable[T], read: Callable[[T], R], name: Callable[[T], str] = str
+) -> tuple[int, Iterator[R]]:
     """Call `read` on every item now, on several cores. Return their number, and the results.
 
-    `items` must give the same items when it is iterated again.
+    If not all results can be kept, `items` is iterated again. Files may have come or gone by then,
+    so those that have been given are known by `name`, and not by their places.
     """
 
     def count_then_results() -> Iterator[Any]:
         with SpooledTemporaryFile(_IN_MEMORY_BYTES) as spool:
             count, kept, room = 0, 0, _room()
-            for count, result in enumerate(_in_threads(read, items), 1):
+            named = _in_threads(lambda item: (name(item), read(item)), items)
+            for count, result in enumerate(named, 1):
                 progress.update("checking the images", count)
                 if not spool.closed and spool.tell() < room:
                     kept = kept + 1 if _keep(result, spool) else 0
             yield count
             if kept:
                 spool.seek(0)
-            yield from (pickle.load(spool) for _ in range(kept))
-        if kept < count:
-            yield from map(read, islice(items, kept, count))
+            given = Counter[str]()
+            for key, found in (pickle.load(spool) for _ in range(kept)):
+                if kept < count:
+                    given[key] += 1
+                yield found
+        for item in items if kept < count else ():
+            if given[key := name(item)]:
+                given[key] -= 1
+            else:
+                yield read(item)
 
     results = count_then_results()  # As a generator, it closes its file however it is left.
     return next(results), results

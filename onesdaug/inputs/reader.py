@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -19,6 +21,7 @@ from onesdaug.inputs.depth_of_set import depth_of
 from onesdaug.inputs.read_ahead import read_ahead
 from onesdaug.inputs.skipping import SkippedFiles
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 LabelFrom = Literal["folder", "top", "path"]
 
@@ -96,19 +99,24 @@ class Reader:
     ) -> Stream[T]:
         """Give what `load` makes of each source, in order. It raises `InputError` for a bad one.
 
-        With `checks_first`, a bad file is named now, before any model has loaded.
+        With `checks_first`, a bad file is named now, before any model has loaded. If the sources
+        are a folder's listing, a file that has been deleted since it was listed is passed over.
         """
+        is_listing = self.checks_first and not isinstance(sources, Sized)
 
         def read(given: Source | ImageLike) -> list[T]:
             source = given if isinstance(given, Source) else Source(given)
             try:
                 return [load(source)]
             except InputError as error:
-                self.skip(source.image, error)
+                if is_listing and not self.skipped and _is_gone(source.image):
+                    log.warning(f"{source.image!s} has been deleted, so it gets no answer.")
+                else:
+                    self.skip(source.image, error)
                 return []
 
         if self.checks_first and not self.skipped:
-            total, found = read_ahead(sources, read)
+            total, found = read_ahead(sources, read, _name_of)
             return Stream(chain.from_iterable(found), total)
         items = chain.from_iterable(map(read, sources))
         if isinstance(sources, Sized):
@@ -150,6 +158,17 @@ class Reader:
 
 
 DEFAULT_READER = Reader()
+
+
+def _name_of(given: Source | ImageLike) -> str:
+    """Return what tells a file, or a video's frame, from the other sources."""
+    return (
+        f"{given.label}/{given.name or given.image!s}" if isinstance(given, Source) else str(given)
+    )
+
+
+def _is_gone(image: ImageLike) -> bool:
+    return isinstance(image, Path) and not os.path.lexists(image)
 
 
 def _matches(relative: PurePath | str, patterns: Sequence[str]) -> bool:

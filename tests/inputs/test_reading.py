@@ -1,7 +1,10 @@
+import shutil
+
 import pytest
 
 from onesdaug.errors import InputError
 from onesdaug.inputs import decoding, read_ahead
+from onesdaug.inputs.folders import images_under
 from onesdaug.inputs.reader import Reader
 from tests.support.commands import run
 
@@ -49,3 +52,30 @@ def test_the_first_bad_file_is_named_with_the_remedy(queries, tmp_path):
         Reader(checks_first=True, remedy="Skip it.").stream(
             paths, lambda one: Reader().load(one.image)
         )
+
+
+@pytest.mark.parametrize("room", [0, 1, 10_000])
+@pytest.mark.parametrize("gone", ["0.png", "3.png", "6.png"])
+def test_each_photo_is_read_once_though_another_is_deleted(
+    queries, tmp_path, monkeypatch, room, gone
+):
+    monkeypatch.setattr(read_ahead, "KEPT_BYTES", room)
+    folder, reader = shutil.copytree(queries, tmp_path / "photos"), Reader(checks_first=True)
+    stream = reader.stream(
+        images_under([folder, folder]), lambda one: (one.image.name, reader.load(one.image))
+    )
+    (folder / gone).unlink()
+    others = [f"{n}.png" for n in range(7) if f"{n}.png" != gone]
+    assert [name for name, _ in stream if name != gone] == others * 2
+
+
+def test_a_photo_that_is_deleted_once_it_is_listed_is_passed_over(queries, tmp_path, heard):
+    folder, reader = shutil.copytree(queries, tmp_path / "photos"), Reader(checks_first=True)
+
+    def load(one):
+        if one.image.name == "3.png":
+            one.image.unlink()
+        return reader.load(one.image)
+
+    assert len(list(reader.stream(images_under([folder]), load))) == 6
+    assert heard.warnings == [f"{folder / '3.png'} has been deleted, so it gets no answer."]
