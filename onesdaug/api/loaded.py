@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from onesdaug.bundle.caveats import caveat
 from onesdaug.bundle.manifest import Target
 from onesdaug.engines.table import backend_info
 from onesdaug.errors import InputError, naming_arguments
 from onesdaug.runtime.shared import DeviceOptions, SharedChain
+
+log = logging.getLogger(__name__)
 
 
 class LoadedBundle:
@@ -91,6 +95,8 @@ def load_bundle(
     path = Path(folder or os.environ.get("ONESDAUG_BUNDLE") or "onesdaug-bundle").absolute()
     chain = SharedChain(path, DeviceOptions(backend, batch_size, compile))
     _ = chain.opened
+    if warning := caveat(chain.bundle.manifest):
+        log.warning(warning)
     return LoadedBundle(chain)
 
 

@@ -93,3 +93,9 @@ def test_mistakes_with_bytes_and_files_are_named(fitted, queries):
                 fitted.classify(given)
     with pytest.raises(InputError, match="closed file"):
         fitted.classify([binary])
+
+
+def test_the_pocket_model_says_once_that_it_knows_only_garments(cpu_bundle, queries, heard):
+    with onesdaug.load_bundle(cpu_bundle.folder) as pocket:
+        Classifier(pocket, views=0).transform([queries / "0.png"])
+    assert ["Fashion-MNIST" in warning for warning in heard.warnings] == [True]
