@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import mmap
 import os
 import platform
@@ -55,6 +56,17 @@ class HostMemory(Memory):
     @override
     def close(self) -> None:
         self._blocks.clear()
+
+
+def release_memory() -> None:
+    """Free the models that are no longer used, and return their memory to the system.
+
+    A graph's nodes refer to each other, so only a collection frees them and unmaps their weights,
+    which Windows locks until then. glibc would keep gigabytes of freed tensors for itself.
+    """
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def drop_mapped_pages(*paths: Path) -> None:

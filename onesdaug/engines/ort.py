@@ -31,6 +31,8 @@ from onesdaug.errors import BackendError, option
 from onesdaug.installation import install_command
 
 log = logging.getLogger(__name__)
+HUGE_WEIGHTS = 2**30
+"""The bytes of weights past which export holds one copy of one graph at a time."""
 _CPU = "CPUExecutionProvider"
 _CUDA = "CUDAExecutionProvider"
 # The CUDA provider leaves arithmetic on shapes to the CPU by design, so its own switch against
@@ -178,8 +180,8 @@ class CpuBackend(_OrtBackend):
         options.enable_mem_pattern = False
         options.intra_op_num_threads = thread_limit()
         _simulate_gpu_forms(options, graph)
-        if self._request.bundle is None:  # Export needs its memory back after each check.
-            options.enable_cpu_mem_arena = False
+        if self._request.bundle is None:
+            save_memory(options, graph.weights.size)
         else:
             _register_shared_arena()
             options.add_session_config_entry("session.use_env_allocators", "1")
@@ -264,6 +266,20 @@ class CudaBackend(_OrtBackend):
                 "the CPU. Upgrade onnxruntime-gpu, or use the trt target."
             )
         return session
+
+
+def save_memory(options: ort.SessionOptions, weights_bytes: int) -> None:
+    """Set up one of export's CPU sessions to give its memory back, and to copy no huge weights.
+
+    ONNX Runtime maps the weights' file. For speed, it then copies each weight into its kernel's
+    layout, and widens those in FP16 beforehand. That takes twice the memory or more.
+    """
+    options.enable_cpu_mem_arena = False
+    # In the order of the file, so that each value is made just before it is used, and then freed.
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    if weights_bytes > HUGE_WEIGHTS:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        options.add_session_config_entry("session.disable_prepacking", "1")
 
 
 def plain_session(model: bytes, graph: Graph) -> Any:

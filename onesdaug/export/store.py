@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -19,6 +18,7 @@ from onesdaug.bundle.workspace import GRAPHS, read_record
 from onesdaug.engines.base import BackendRequest
 from onesdaug.engines.compare import probe_error
 from onesdaug.engines.device import Device, Engine
+from onesdaug.engines.host import release_memory
 from onesdaug.engines.ort import CpuBackend
 from onesdaug.errors import BackendError, NumericalError, is_out_of_memory
 from onesdaug.export.forms import marked_path
@@ -67,7 +67,7 @@ class GraphStore:
 
         def make(scratch: Path) -> Graph:
             graph = self._write(name, max_batch, write, scratch, kept=kept)
-            gc.collect()  # The torch model must be gone before ONNX Runtime loads its copy.
+            release_memory()  # The torch model must be gone before ONNX Runtime loads its copy.
             return self._check(graph, scratch)
 
         key = key_of(VERSIONS[kind], self.common_key, key, max_batch, kept)
@@ -100,6 +100,7 @@ class GraphStore:
         with staged(self.folder / item) as scratch, _naming(name):
             scratch.mkdir()
             graph = _moved(make(scratch), item)
+            release_memory()
             (scratch / _RECORD).write_text(graph.model_dump_json(indent=2), "utf-8")
         log.info(
             f"{name}: {graph.precision}, error {graph.error:.1e} (tolerance "
@@ -122,6 +123,7 @@ class GraphStore:
             np.savez(scratch / "tables.npz", allow_pickle=False, **compute())
             file = StoredFile.of(scratch / "tables.npz", f"{item}/tables.npz")
             (scratch / _RECORD).write_text(file.model_dump_json(indent=2), "utf-8")
+        release_memory()
         log.info("tables: written")
         return file
 

@@ -88,7 +88,11 @@ def write_onnx(
     assert program is not None
     fold_resizes(program.model)
     graph.dropped_tflop = drop_unread_tokens(program.model.graph)
-    return save_forms(program.model, path, weights)
+    fused = save_forms(program.model, path, weights)
+    # onnxscript's global rewrite rules keep the last graph that they saw, and so its weights.
+    for value in program.model.graph.initializers.values():
+        value.const_value = None
+    return fused
 
 
 @contextlib.contextmanager

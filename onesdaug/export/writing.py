@@ -19,7 +19,8 @@ def write_case(
 ) -> WrittenGraph:
     """Run the original model on the samples, then write the case's graph as ONNX.
 
-    With `transposed`, upsampling layers become transposed convolutions.
+    With `transposed`, upsampling layers become transposed convolutions. The case's networks are
+    left empty, since the check that follows needs their memory.
     """
     count = len(next(iter(case.inputs.values())))
     answers = []
@@ -45,5 +46,7 @@ def write_case(
         "largest_activation": ranges.largest,
         "fp32_parts": fp32_parts,
     }
+    for weight in case.graph.parameters():  # The exporter still refers to some of these.
+        weight.data = torch.empty(0)
     probe = case.inputs | expected
     return WrittenGraph(fused, probe, fields | case.fields, case.head, case.tokenizer)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
 from onesdaug import progress
+from onesdaug.engines.host import release_memory
 from onesdaug.export.forms import save_with_weights
 from onesdaug.export.precision import qdq
 from onesdaug.export.precision.layers import Layer, find_layers, find_sites, split_doublings
@@ -60,8 +60,9 @@ class Mixer:
         name = marked.name.partition(".")[0]
         plain, path = (scratch / f"{name}.{stage}.onnx" for stage in ("plain", "twins"))
         _write_plain(marked, plain)
+        release_memory()
         choices = _write_twins(plain, path, runs, scheme, dtype)
-        unmap_weights()
+        release_memory()
         Path(f"{plain}.data").unlink(missing_ok=True)
         return cls(path, choices)
 
@@ -75,11 +76,6 @@ class Mixer:
             values[result].replace_all_uses_with(twin)
         RemoveUnusedNodesPass()(model)
         return model
-
-
-def unmap_weights() -> None:
-    """Free the graphs that are no longer used. Each maps its weights, which Windows then locks."""
-    gc.collect()  # Nodes and values refer to each other, so no count of references falls to zero.
 
 
 def _write_plain(marked: Path, path: Path) -> None:

@@ -15,12 +15,13 @@ from onesdaug import progress
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.manifest import Graph, Quantisation, Target
 from onesdaug.engines.compare import Arrays, probe_error
+from onesdaug.engines.host import release_memory
 from onesdaug.engines.table import backend_info
 from onesdaug.errors import NumericalError
 from onesdaug.export.forms import quiet, save_quantised
 from onesdaug.export.precision.comparison import TOLERANCES, Reference, has_bf16, running
 from onesdaug.export.precision.guard import harm_of, keep_within_tolerance
-from onesdaug.export.precision.mixing import LayerGroup, Mixer, unmap_weights
+from onesdaug.export.precision.mixing import LayerGroup, Mixer
 from onesdaug.export.precision.recording import Runs, record_runs
 from onesdaug.export.precision.samples import Samples, spread
 from onesdaug.export.precision.schemes import Scheme
@@ -62,7 +63,7 @@ class Quantiser:
             search = _Search(self, mixer, graph, range_runs, held_out_runs)
             kept = keep_within_tolerance(mixer.choices, search.excess, search.harm)
             saved = save_quantised(mixer.model(kept), search.describe(kept), self.source, folder)
-            unmap_weights()
+            release_memory()
         return saved
 
     @cached_property

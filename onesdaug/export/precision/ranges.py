@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onesdaug.engines.host import thread_limit
-from onesdaug.engines.ort import ort
+from onesdaug.engines.ort import ort, save_memory
 from onesdaug.errors import NumericalError
 from onesdaug.export.precision.layers import Layer
 from onesdaug.export.spelling import spell_out
@@ -106,9 +106,8 @@ def _instrumented(
     options = ort.SessionOptions()
     options.log_severity_level = 3
     options.intra_op_num_threads = thread_limit()
-    options.enable_cpu_mem_arena = False
-    # In the order of the file, so that each activation is reduced and freed at once.
-    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    weights = (value.const_value for value in model.graph.initializers.values())
+    save_memory(options, sum(weight.nbytes for weight in weights if weight is not None))
     return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"]), names
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
 from itertools import cycle
 
 import numpy as np
@@ -11,12 +13,13 @@ from typing_extensions import override
 
 from onesdaug import progress
 from onesdaug.bundle import Bundle
-from onesdaug.bundle.manifest import Graph, upscale_graph
+from onesdaug.bundle.manifest import Graph, Target, upscale_graph
 from onesdaug.bundle.random_weights import DENOISING
 from onesdaug.bundle.settings import Settings
-from onesdaug.engines.base import Buffers, Launch, Program
+from onesdaug.engines.base import BackendRequest, Buffers, Launch, Program
 from onesdaug.engines.compare import Arrays
-from onesdaug.engines.device import Engine
+from onesdaug.engines.device import Device, Engine
+from onesdaug.engines.ort import HUGE_WEIGHTS, CpuBackend
 from onesdaug.export.precision.samples import Samples
 from onesdaug.inputs.images import square
 from onesdaug.runtime.chain import Chain
@@ -76,34 +79,64 @@ def _settings(bundle: Bundle, noise: float) -> Settings:
 
 
 class _RecordingChain(Chain):
+    """A chain that keeps each run's inputs, and has at most one huge graph in memory."""
+
     def __init__(self, bundle: Bundle) -> None:
         super().__init__(bundle, "cpu", batch_size=1)
         self.runs: Runs = defaultdict(list)
+        self._programs: dict[str, Program] = {}
+        self._huge_backend = self._new_backend()
 
+    @override
+    def close(self) -> None:
+        self._huge_backend.close()
+        super().close()
+
+    def record_and_run(self, graph: Graph, buffers: Buffers) -> None:
+        """Keep a copy of the inputs in `buffers`, and run the graph on them."""
+        runs, inputs = self.runs[graph.name], {}
+        for name in graph.inputs:
+            array = buffers[name].as_array()
+            # The text's keys and values take megabytes, and are the same in every run.
+            same = runs and np.array_equal(runs[-1][name], array)
+            inputs[name] = runs[-1][name] if same else array.copy()
+        runs.append(inputs)
+        self._program(graph).bind(buffers)()
+
+    def _program(self, graph: Graph) -> Program:
+        if graph.name not in self._programs:
+            backend = self.device.backend
+            if _is_huge(graph):
+                graphs = self.bundle.manifest.graphs
+                self._programs = {n: p for n, p in self._programs.items() if not _is_huge(graphs[n])}
+                self._huge_backend.close()
+                backend = self._huge_backend = self._new_backend()
+            self._programs[graph.name] = backend.load(graph)
+        return self._programs[graph.name]
+
+    def _new_backend(self) -> CpuBackend:
+        return CpuBackend(BackendRequest(self.bundle.folder, "cpu"))
+
+    @override
+    def _open(self, target: Target | None, compile: bool) -> Device:
+        return Device(self._new_backend())
+
+    @override
     def _load(self, name: str) -> Engine:
-        """Load a recording engine. Skip the probe: export has just checked it on this backend."""
+        """Return a recording engine. Skip the probe: export has just checked it on this backend."""
         graph = self.bundle.manifest.graphs[name]
-        return Engine(
-            self.device, graph, _Recorder(self.device.backend.load(graph), graph, self.runs)
-        )
+        return Engine(self.device, graph, _Recorder(self, graph))
 
 
+def _is_huge(graph: Graph) -> bool:
+    return graph.weights.size > HUGE_WEIGHTS
+
+
+@dataclass
 class _Recorder(Program):
-    def __init__(self, program: Program, graph: Graph, runs: Runs) -> None:
-        self._program, self._graph, self._runs = program, graph, runs
+    chain: _RecordingChain
+    graph: Graph
 
     @override
     def bind(self, buffers: Buffers) -> Launch:
-        launch = self._program.bind(buffers)
-
-        def record_and_launch() -> None:
-            runs, inputs = self._runs[self._graph.name], {}
-            for name in self._graph.inputs:
-                array = buffers[name].as_array()
-                # The text's keys and values take megabytes, and are the same in every run.
-                same = runs and np.array_equal(runs[-1][name], array)
-                inputs[name] = runs[-1][name] if same else array.copy()
-            runs.append(inputs)
-            launch()
-
-        return record_and_launch
+        return partial(self.chain.record_and_run, self.graph, buffers)
