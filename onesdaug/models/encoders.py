@@ -20,7 +20,7 @@ from onesdaug.models.architectures import seeded
 from onesdaug.models.blueprints import Blueprint
 from onesdaug.models.checkpoints import load_checkpoint
 from onesdaug.models.fewshot import Arch, ConvNet
-from onesdaug.models.file_names import TRANSFORMERS_FILES, half_names
+from onesdaug.models.file_names import ENCODER_FILES, ONNX_FILES, TRANSFORMERS_FILES
 from onesdaug.models.onnx_encoders import OnnxEncoder, find_onnx_encoder
 from onesdaug.models.pixels import (
     PixelFormat,
@@ -31,9 +31,6 @@ from onesdaug.models.pixels import (
 from onesdaug.models.pretrained import timm_models, transformers_models
 from onesdaug.models.pretrained.processors import processor_pixels, timm_pixels
 from onesdaug.models.sources import FoundModel, ModelSource
-
-_ONNX_FILES = ("model.onnx", "onnx/model.onnx")
-_HALF_FILES = half_names(TRANSFORMERS_FILES)
 
 
 @dataclass(frozen=True)
@@ -63,7 +60,7 @@ def check_encoder(recipe: EncoderRecipe) -> None:
         _read_config(source, file, recipe)
     except InputError:
         # An ONNX file brings its own architecture, whatever the config beside it names.
-        if not source.has(*_ONNX_FILES) or source.has(*TRANSFORMERS_FILES):
+        if not source.has(*ONNX_FILES) or source.has(*TRANSFORMERS_FILES):
             raise
 
 
@@ -71,7 +68,7 @@ def find_encoder(recipe: EncoderRecipe) -> FoundModel[Encoder | OnnxEncoder]:
     """Find the recipe's encoder: an ONNX file, a checkpoint, or a timm or transformers model."""
     check_encoder(recipe)
     source = ModelSource(recipe.model, "encoder")
-    weights = source.weights(*TRANSFORMERS_FILES, *_ONNX_FILES, *_HALF_FILES)
+    weights = source.weights(*ENCODER_FILES)
     if weights.suffix.lower() == ".onnx":
         return find_onnx_encoder(source, weights, recipe)
     if recipe.output:

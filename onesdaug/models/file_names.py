@@ -20,3 +20,8 @@ TRANSFORMERS_FILES = [
 def half_names(names: Sequence[str]) -> list[str]:
     """Return the names that the libraries give to the `fp16` variants of these files."""
     return [".fp16.".join(name.rsplit(".", 1)) for name in names]
+
+
+ONNX_FILES = ["model.onnx", "onnx/model.onnx"]
+ENCODER_FILES = [*TRANSFORMERS_FILES, *ONNX_FILES, *half_names(TRANSFORMERS_FILES)]
+"""The names that the weights of an encoder in a folder or a repository may have."""

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from onesdaug import progress
 from onesdaug.bundle.recipe import EncoderRecipe, Recipe, Role
 from onesdaug.errors import InputError
+from onesdaug.models.file_names import ENCODER_FILES
 from onesdaug.models.plain.finding import PlainEncoder, find_plain_encoder
 from onesdaug.models.sources import FoundModel, ModelSource
 from onesdaug.models.text_towers import PlainTextTower, TextTower, find_text_tower
@@ -84,6 +85,9 @@ def _load_with_torch(recipe: EncoderRecipe) -> Encoder | OnnxEncoder:
 def _with_torch_encoder(
     recipe: Recipe, random: Collection[Role], found: GeneratorModels | None
 ) -> Models:
+    source = ModelSource(recipe.encoder.model, "encoder")
+    if "encoder" not in random:
+        _check_reachable(source)
     start_torch()
     from onesdaug.models.adapted import teacher_of
     from onesdaug.models.encoders import find_encoder, random_timm_encoder
@@ -93,7 +97,7 @@ def _with_torch_encoder(
         make = partial(random_timm_encoder, recipe.encoder)
         return Models(random_part(recipe.encoder.model, make), found)
     encoder = find_encoder(recipe.encoder)
-    file = ModelSource(recipe.encoder.model, "encoder").local
+    file = source.local
     teacher = teacher_of(file) if file and file.is_file() else None
     if not recipe.encoder.text_tower:
         return Models(encoder, found, None, teacher)
@@ -106,6 +110,19 @@ def _with_torch_encoder(
                 "does not fit. Restore them, or export with --no-names."
             )
     return Models(encoder, found, find_text_tower(reader), teacher)
+
+
+def _check_reachable(source: ModelSource) -> None:
+    """Raise the cause if an encoder's files cannot be had, since installing torch would not help.
+
+    A hub that refuses a model, or an offline cache that lacks it, looks like one without the file.
+    """
+    if source.local or source.is_url:
+        return
+    if source.is_pinned:
+        source.file("config.json")
+    if source.is_one_file or not source.has(*ENCODER_FILES):
+        source.weights(*ENCODER_FILES)
 
 
 def _announce_downloads(recipe: Recipe, random: Collection[Role]) -> None:

@@ -20,7 +20,7 @@ from onesdaug.inputs.samples import photos
 from onesdaug.models.sources import ModelSource
 from onesdaug.schema import validate
 
-_PROCESSOR, _COMBINED = "preprocessor_config.json", "processor_config.json"
+PROCESSOR, _COMBINED = "preprocessor_config.json", "processor_config.json"
 _TEST_COLOUR = (200, 120, 40)
 
 
@@ -111,7 +111,7 @@ def stated_pixels(recipe: EncoderRecipe, side: int | None = None) -> PixelFormat
     side = side or recipe.crop
     if not (recipe.mean and recipe.std and side):
         raise InputError(
-            f"The encoder {recipe.model} has no {_PROCESSOR} beside it, so its preprocessing is "
+            f"The encoder {recipe.model} has no {PROCESSOR} beside it, so its preprocessing is "
             f"unknown. Give {'' if side else '--crop, '}--mean and --std, for pixels from 0 to 1. "
             "ImageNet's are: --mean 0.485 0.456 0.406 --std 0.229 0.224 0.225"
         )
@@ -121,7 +121,7 @@ def stated_pixels(recipe: EncoderRecipe, side: int | None = None) -> PixelFormat
 
 def find_processor(source: ModelSource) -> Path | None:
     """Return the file from which transformers reads the image processor, or None if it has none."""
-    alone, combined = source.first(_PROCESSOR), source.first(_COMBINED)
+    alone, combined = source.first(PROCESSOR), source.first(_COMBINED)
     nested = source.read_json(combined).get("image_processor") if combined else None
     return combined if nested and (not alone or nested != source.read_json(alone)) else alone
 

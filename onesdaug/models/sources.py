@@ -68,6 +68,11 @@ class ModelSource:
         return self.spec.startswith(("https://", "http://"))
 
     @property
+    def is_pinned(self) -> bool:
+        """Whether the source is a published model whose version and files are known."""
+        return not self.local and self.spec in PINS
+
+    @property
     def is_one_file(self) -> bool:
         """Whether the source is a single file, and not a folder or a repository."""
         if self.local:
@@ -252,6 +257,9 @@ class ModelSource:
         elif isinstance(failure, RepositoryNotFoundError):
             reason = "the hub has no such model, or it is private."
             remedy = f"Check the name. For a private model, {log_in}"
+        elif constants.HF_HUB_OFFLINE:
+            reason = "it has not been downloaded whole, and HF_HUB_OFFLINE is set."
+            remedy = "Unset that variable for one export"
         else:
             remedy = (
                 "Check the name and the network, or set HF_HUB_OFFLINE=1 to use only what has "

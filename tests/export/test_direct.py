@@ -1,5 +1,6 @@
 """SigLIP and DINOv2, written without torch, against transformers."""
 
+import json
 import os
 import subprocess
 import sys
@@ -80,6 +81,17 @@ def test_features_are_those_of_transformers(family, side, options, stored, toler
     assert ("int8" in options) == (bundle.manifest.graphs["encode"].precision == "int8")
     expected = original(model, tmp_path / "m", images, side)
     assert relative(features(bundle, images)[:, 0], expected) < tolerance
+
+
+@pytest.mark.parametrize("family", ["siglip", "dinov2"])
+def test_a_config_may_give_its_sizes_as_height_and_width(family, tmp_path):
+    model, file = write_model(family, tmp_path / "m"), tmp_path / "m" / "config.json"
+    expected = original(model, tmp_path / "m", [garment()], 32)
+    config = json.loads(file.read_text())
+    file.write_text(json.dumps(config | {n: [config[n]] * 2 for n in ("image_size", "patch_size")}))
+    _, bundle = exported(tmp_path / "m", tmp_path, "--target", "cpu", "--precision", "fp32")
+    assert "torch" not in bundle.manifest.libraries
+    assert relative(features(bundle, [garment()])[:, 0], expected) < 1e-5
 
 
 def test_the_weights_have_the_digest_that_enrolments_know_them_by(tmp_path):

@@ -66,3 +66,25 @@ def test_only_the_hubs_own_answer_shows_that_a_file_is_absent(hub, ask):
     hub.failures["optional.json"] = status(500)
     with pytest.raises(OnesdaugError, match="Cannot download"):
         ask(ModelSource(SIGLIP, "encoder"), "optional.json")
+
+
+@pytest.mark.parametrize("offline", [False, True])
+@pytest.mark.parametrize(
+    ("model", "lost"),
+    [
+        (SIGLIP, "config.json"),
+        (SIGLIP, "preprocessor_config.json"),
+        (SIGLIP, "model.safetensors"),
+        (SIGLIP, "*"),
+        ("owner/siglip", "model.safetensors"),
+        ("owner/siglip", "*"),
+    ],
+)
+def test_a_failed_download_is_not_blamed_on_a_missing_torch(hub, monkeypatch, model, lost, offline):
+    write_text_model("Siglip", hub.folder)
+    hub.failures = {file.name: status(403) for file in hub.folder.glob(lost)}
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", offline)
+    monkeypatch.setattr("onesdaug.models.lookup.start_torch", lambda: pytest.fail("needs torch"))
+    cause = "HF_HUB_OFFLINE is set" if offline else "403"
+    with pytest.raises(OnesdaugError, match=f"Cannot download the encoder {model}: .*{cause}"):
+        find_models(load_recipe("edge").replace(encoder={"model": model}))

@@ -13,7 +13,13 @@ from typing import Any, TypeVar
 
 from onesdaug.bundle.recipe import EncoderRecipe
 from onesdaug.errors import InputError
-from onesdaug.models.pixels import PixelFormat, find_processor, overridden, processor_geometry
+from onesdaug.models.pixels import (
+    PROCESSOR,
+    PixelFormat,
+    find_processor,
+    overridden,
+    processor_geometry,
+)
 from onesdaug.models.plain import towers
 from onesdaug.models.plain.tensors import OtherLayoutError, Tensors
 from onesdaug.models.sources import FoundModel, ModelSource
@@ -43,6 +49,8 @@ def find_plain_encoder(recipe: EncoderRecipe) -> FoundModel[PlainEncoder] | None
     config = source.read_json(file) if file else {}
     if recipe.output or str(config.get("model_type")) not in _FAMILIES:
         return None
+    if source.is_pinned:  # It is known to have this file, so a failure to get it is no absence.
+        source.file(PROCESSOR)
     if not (processor := find_processor(source)) or not source.has(*_WEIGHTS):
         return None
     settings = source.read_json(processor)

@@ -188,15 +188,22 @@ class _Layout:
             config["hidden_act"] != "gelu",
         )
 
+    def side(self, name: str) -> int:
+        """Return the side of a square, which a config gives as a number or as [height, width]."""
+        sides = set(np.ravel(self.config[name]).tolist())
+        if len(sides) != 1:
+            raise OtherLayoutError(name)
+        return sides.pop()
+
     @property
     def patch_count(self) -> int:
-        return (self.config["image_size"] // self.config["patch_size"]) ** 2
+        return (self.side("image_size") // self.side("patch_size")) ** 2
 
 
 def siglip_vision(config: Mapping[str, Any], tensors: Tensors) -> VisionTower:
     """Return SigLIP's image tower, from its `vision_config`."""
     layout = _Layout(_DEFAULTS | dict(config), tensors)
-    width, patch, take = layout.width, layout.config["patch_size"], tensors.take
+    width, patch, take = layout.width, layout.side("patch_size"), tensors.take
     projections = Layer(
         "head.attention.in_proj",
         take("head.attention.in_proj_weight", 3 * width, width),
@@ -219,8 +226,9 @@ def siglip_vision(config: Mapping[str, Any], tensors: Tensors) -> VisionTower:
 def dinov2(config: Mapping[str, Any], tensors: Tensors) -> VisionTower:
     """Return DINOv2."""
     config = _DINOV2_DEFAULTS | dict(config)
-    width, patch = config["hidden_size"], config["patch_size"]
+    width = config["hidden_size"]
     layout = _Layout({**config, "intermediate_size": int(width * config["mlp_ratio"])}, tensors)
+    patch = layout.side("patch_size")
     return VisionTower(
         patch,
         layout.layer("embeddings.patch_embeddings.projection", width, 3, patch, patch),
