@@ -22,7 +22,7 @@ from onesdaug.bundle.manifest import (
     StoredFile,
 )
 from onesdaug.bundle.random_weights import DENOISING, graphs_of, replaceable_models
-from onesdaug.bundle.recipe import Role
+from onesdaug.bundle.recipe import Role, load_recipe
 from onesdaug.bundle.settings import EARLIER_DEFAULTS_NOW, Settings
 from onesdaug.errors import InputError, for_caller, option
 from onesdaug.files import file_digest, key_of, write_atomically
@@ -178,6 +178,13 @@ class Bundle:
                 f"With 0 views there is nothing to make. Give {option('views', 1)} or more."
             )
         return settings
+
+    def how_to_export(self, options: str) -> str:
+        """Return the instruction to export the same models again, with these other options."""
+        recipe = self.manifest.recipe
+        if recipe.name == "edge" and recipe.encoder == load_recipe("edge").encoder:
+            return f"run `onesdaug export --recipe edge {options}`"
+        return f"repeat its export with `{options}`"
 
     def refuse_random(self, graphs: Iterable[str]) -> None:
         """Raise `InputError` if any of these graphs, which a result needs, has random weights."""

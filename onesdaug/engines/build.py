@@ -151,8 +151,8 @@ def build_engines(bundle: Bundle, builder: Builder) -> Bundle:
     The caller must hold the folder's lock, and commit the manifest afterwards.
     """
     graphs = bundle.manifest.graphs
+    check_runs("trt", bundle)
     for graph in graphs.values():
-        check_runs("trt", graph.precision, graph.int8_form)
         check_card_takes(graph.precision, builder.capability)
     if builder.is_rtx_on_turing and any(graph.precision == "int8" for graph in graphs.values()):
         log.warning("On Turing, TensorRT-RTX runs INT8 convolutions in FP16, and gains little.")

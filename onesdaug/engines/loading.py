@@ -48,8 +48,7 @@ def _open_backend(bundle: Bundle, target: Target, compile: bool) -> Backend:
             f"{option('backend', 'torch')}."
         )
     graphs = bundle.manifest.graphs.values()
-    for graph in graphs:
-        check_runs(target, graph.precision, graph.int8_form)
+    check_runs(target, bundle)
     if info.device == "gpu":
         try:
             gpu = describe_gpu()

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Literal
 from onesdaug.errors import InputError
 
 if TYPE_CHECKING:
-    from onesdaug.bundle.manifest import Form, Int8Form, Precision
+    from onesdaug.bundle import Bundle
+    from onesdaug.bundle.manifest import Form, Graph, Int8Form, Precision
 
 
 @dataclass(frozen=True)
@@ -115,21 +116,24 @@ def choose_precision(target: str, precision: Precision | None) -> Precision:
     )
 
 
-def check_runs(target: str, precision: Precision, int8: Int8Form | None) -> None:
-    """Refuse a backend that cannot compute an 8-bit graph. Every backend runs the other graphs."""
+def check_runs(target: str, bundle: Bundle) -> None:
+    """Refuse a backend that cannot compute a bundle's 8-bit graphs. Every backend runs the rest."""
+    wanted = backend_info(target)
+    for graph in bundle.manifest.graphs.values():
+        if not _runs(wanted, graph):
+            able = [name for name, info in BACKENDS.items() if _runs(info, graph)]
+            remedy = bundle.how_to_export(f"--target {target} --precision {wanted.precisions[0]}")
+            raise InputError(
+                f"This bundle's {graph.precision} graphs run on {_either(able)}, and not on "
+                f"{target}. Use that backend, or {remedy}. Enrolments work with the new bundle as "
+                "they are."
+            )
 
-    def runs(info: BackendInfo) -> bool:
-        if precision == "int8":
-            return int8 in info.runs_int8
-        return precision != "fp8" or precision in info.precisions
 
-    if not runs(backend_info(target)):
-        able = [name for name, info in BACKENDS.items() if runs(info)]
-        raise InputError(
-            f"This bundle's {precision} graphs run on {_either(able)}, and not on {target}. Use "
-            f"that backend, or run `onesdaug export --target {target}` again, in "
-            f"{_either(list(BACKENDS[target].precisions))}."
-        )
+def _runs(info: BackendInfo, graph: Graph) -> bool:
+    if graph.precision == "int8":
+        return graph.int8_form in info.runs_int8
+    return graph.precision != "fp8" or graph.precision in info.precisions
 
 
 def _either(names: list[str]) -> str:

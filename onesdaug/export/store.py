@@ -35,7 +35,7 @@ VERSIONS = {
     "perturb": 1,
     "denoise": 3,
     "decode": 1,
-    "encode": 4,
+    "encode": 5,
     "text": 2,
 }
 """Raise an item's number when a change to `export` or `models` changes what is stored for it."""

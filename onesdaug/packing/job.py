@@ -67,7 +67,15 @@ def _check_packable(file: object, bundle: Bundle, settings: Settings, fixed_size
             "their gain to one encoder with `onesdaug distill`, enrol with its bundle, and pack "
             "that. Or enrol with --views 0."
         )
-    if bundle.manifest.graphs["encode"].is_for_gpu_kernels and not fixed_size:
+    encode = bundle.manifest.graphs["encode"]
+    if fixed_size and encode.int8_form and not encode.is_for_gpu_kernels:
+        remedy = bundle.how_to_export("--target cpu --precision fp16 --bundle fp16")
+        raise InputError(
+            f"--fixed-size is for TensorRT, which cannot read the INT8 of {bundle.folder}, since "
+            f"that is a CPU's. For TensorRT, {remedy}, and pack with `--bundle fp16`. The "
+            "enrolment works as it is. For a CPU, leave out --fixed-size."
+        )
+    if encode.is_for_gpu_kernels and not fixed_size:
         raise InputError(
             f"The 8-bit encoder of {bundle.folder} is for TensorRT, which needs --fixed-size. For "
             "a CPU, pack with a bundle that was exported for cpu or openvino."

@@ -114,7 +114,8 @@ class TowerGraph:
         biases = head.projections.bias().reshape(3, heads, -1)
         probe = (query @ head.probe().ravel() + biases[0]) * (heads / width) ** 0.5
         scores = op("MatMul", x, self._constant(np.einsum("hd,hdc->ch", probe, key)))
-        shares = op("Softmax", op("Transpose", scores, perm=[0, 2, 1]), axis=-1)
+        # With the transpose before the softmax, TensorRT needs 18 times the working memory.
+        shares = op("Transpose", op("Softmax", scores, axis=1), perm=[0, 2, 1])
         means = self._reshape(op("MatMul", shares, x), 0, heads, 1, width)
         mixed = self._reshape(
             op("MatMul", means, self._constant(value.swapaxes(1, 2))), 0, 1, width
