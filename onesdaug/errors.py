@@ -18,6 +18,7 @@ _EXTRAS = {
     "export": _EXPORT,
     "cpu": ("onnxruntime",),
     "cuda": ("onnxruntime", "cuda"),
+    "heic": ("pillow_heif",),
     "torch": ("torch", "onnx_ir"),
     "logistic": ("sklearn",),
     "pack": ("onnx", "onnx_ir"),
