@@ -16,6 +16,8 @@ from onesdaug.files import open_limited
 _ESCAPE = re.compile(r"\\.", re.DOTALL)
 # Control codes, line separators, marks that reorder a line, and bytes that are not Unicode.
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_ESCAPED = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|[nrt])")
+_FORMULA = re.compile(r"['\s]*[-=+@]")
 _STRING = re.compile(r'"[^"]*"')
 
 
@@ -91,6 +93,16 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def unescaped(text: str) -> str:
+    """Undo `printable` and `storable`. It would spoil a Windows path, so try the text first."""
+    return _ESCAPED.sub(lambda found: found[0].encode().decode("unicode_escape"), text)
+
+
 def csv_text(text: str) -> str:
     """Put an apostrophe before text that starts like a formula, which a spreadsheet would run."""
-    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + printable(text)
+    return "'" * bool(_FORMULA.match(text)) + text
+
+
+def from_csv_text(cell: str) -> str:
+    """Undo `csv_text`."""
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell

@@ -17,6 +17,8 @@ from onesdaug.errors import InputError
 from onesdaug.files import DATA
 from onesdaug.inputs.datasets import load_dataset
 from onesdaug.inputs.episodes import load_episode
+from onesdaug.inputs.lists import as_csv
+from onesdaug.text import storable
 from tests.support.mutations import garbled, mutated
 from tests.support.pictures import garment
 
@@ -104,7 +106,7 @@ def test_the_json_schema_agrees_with_the_reader(folder):
     is_valid, random = jsonschema.Draft202012Validator(schema).is_valid, Random(0)
     assert all(map(is_valid, EPISODES))
     about_files = (
-        "does not exist|no images|not a class|two classes|at least 1 image|unicode|two ways"
+        "does not exist|no images|not a class|two classes|at least 1 image|unicode|two ways|blank"
     )
     for _ in range(1000):
         episode = mutated(random.choice(EPISODES), random)
@@ -161,6 +163,30 @@ def test_a_csv_saved_in_any_way_is_the_clean_one(folder):
         ).writerows(rows)
         (folder / "set.csv").write_bytes(text.getvalue().encode(random.choice(ENCODINGS)))
         assert load_dataset(folder / "set.csv").classes == expected, text.getvalue()
+
+
+def test_any_list_that_we_write_reads_back_as_the_same_examples(tmp_path):
+    random = Random(0)
+    words = "cat Cat dog a A Unlabelled no_label unknown label filename 0 1 1.0 x.jpg é 猫".split()
+    words += [*"-+=@'\",;|/\\[]{}()#%?\x1b\u202b", "['cat']", "[]", " cat dog", "cat|dog", "%20"]
+
+    def text():
+        parts = random.choices(words, k=random.choice([1, 1, 2, 3]))
+        return random.choice(["", " "]).join(parts)
+
+    for trial in range(200):
+        (folder := tmp_path / str(trial)).mkdir()
+        labels, expected = [" ".join(text().split()) for _ in range(4)], {}
+        for number in range(random.randint(1, 6)):
+            odd = random.choice(["", "", "\n", "\udcff", " "]) + text().replace("/", "")
+            (path := folder / f"{odd}{number}.jpg").touch()
+            expected[path] = random.choice(labels)
+        written = as_csv((storable(str(path)), label) for path, label in expected.items())
+        (folder / "labels.csv").write_bytes(written.encode())
+        found = load_dataset(folder / "labels.csv").sources
+        assert {one.image: one.label for one in found} == expected, written
+        cells = [cell for row in csv.reader(io.StringIO(written)) for cell in row]
+        assert not any(cell.startswith(tuple("=+-@")) for cell in cells)
 
 
 @pytest.mark.parametrize("slash", ["/", "\\\\", "\\"])

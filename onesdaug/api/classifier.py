@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Integral
 from pathlib import Path
@@ -15,7 +15,13 @@ import numpy as np
 from onesdaug import classifier as core
 from onesdaug.api import first_pickles
 from onesdaug.api.images import Images, is_grey_stack, several
-from onesdaug.api.labels import Label, label_names, labelled
+from onesdaug.api.labels import (
+    DatasetPath,
+    Label,
+    examples_of,
+    label_names,
+    unknown_label,
+)
 from onesdaug.api.loaded import LoadedBundle, chain_of
 from onesdaug.api.parameters import Parameters
 from onesdaug.bundle.settings import EARLIER_DEFAULTS_NOW, Settings
@@ -25,13 +31,16 @@ from onesdaug.errors import InputError, InputWarning, naming_arguments
 from onesdaug.fewshot.result import Result
 from onesdaug.fewshot.vectors import view_weights
 from onesdaug.inputs.decoding import ImageLike
-from onesdaug.inputs.reader import Reader
-from onesdaug.inputs.sampling import sample_pool
+from onesdaug.inputs.labels import classes_of
+from onesdaug.inputs.reader import Reader, Source
+from onesdaug.inputs.region import Region, checked_region
+from onesdaug.inputs.sampling import list_unlabelled, sample_pool
 from onesdaug.schema import refuse_newer, validate
 from onesdaug.settings import ClassifierSettings
 
 _PICKLE_VERSION = 4
 _NO_IMAGES = "There are 0 images and 0 labels. Give some images, with a label for each."
+_Validation = tuple[Images, Iterable[Label]] | DatasetPath
 
 
 def __getattr__(name: str) -> object:
@@ -55,12 +64,14 @@ class Classifier(Parameters, ClassifierSettings[None]):
 
     Args:
         bundle: What `load_bundle` returned.
-        threshold: When `predict` answers "unknown", or -1 among integers. With "auto", which is the
+        threshold: When `predict` answers `unknown_label_`. With "auto", which is the
             default, it does so for a blank frame or an image unlike every class. A number limits
             `distance`, and with "off" every image gets a class.
         accept: The share of known images that "auto" accepts. By default it is nearly all.
         bit_depth: How many bits of a 16- or 32-bit image's pixels the camera fills, from 8 to 32.
             By default, the examples settle it.
+        region: The part of every picture that matters, as its left, top, right and bottom edges
+            from 0 to 1. It takes effect at `fit`.
         **settings: `views`, `noise`, `head` and the other settings of `onesdaug infer`, with
             underscores. They take effect at `fit`. Those that are left out are the tuned ones,
             else the recipe's.
@@ -71,6 +82,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
     threshold: float | Literal["auto", "off"] | None = None
     accept: float | None = None
     bit_depth: int | None = None
+    region: Region | None = None
 
     @property
     @naming_arguments()
@@ -79,25 +91,39 @@ class Classifier(Parameters, ClassifierSettings[None]):
         state = self._state()
         return np.sort(np.array(state.classes, _label_type(state)))
 
+    @property
+    def unknown_label_(self) -> Label:
+        """What `predict` gives an image of no class: "unknown", or -1 among integers.
+
+        If a class has that label, it is "(unknown)", or one less than the lowest integer.
+        """
+        label: Label = unknown_label(self.classes_.tolist(), _label_type(self._state()))
+        return label
+
     @naming_arguments()
     def fit(
         self,
-        X: Images,
-        y: Iterable[Label],
+        X: Images | DatasetPath,
+        y: Iterable[Label] | None = None,
         *,
         descriptions: Mapping[Any, str] | None = None,
-        unlabelled: Images | None = None,
-        validation: tuple[Images, Iterable[Label]] | None = None,
+        unlabelled: Images | DatasetPath | None = None,
+        validation: _Validation | None = None,
+        **reading: Any,
     ) -> Classifier:
         """Augment and encode labelled examples, in the place of any earlier ones.
 
         Args:
-            X: The images.
-            y: A label for each, of two classes or more.
+            X: The images or, without `y`, the path of a folder per class or of a CSV.
+            y: A label for each, of two classes or more. Case and spacing do not count.
             descriptions: By class, words to use in the place of its name. A class that is described
                 needs no image. The bundle must have a text tower.
             unlabelled: Images of these classes that have no labels. Up to 4,000 are used.
-            validation: Other images and their labels, to fit the confidence and the threshold on.
+            validation: Other images and their labels, or the path of a folder per class or of a
+                CSV, to fit the confidence and the threshold on.
+            **reading: How to read the path `X`, as the flags of `enroll` say it: `images`,
+                `include`, `exclude`, `label`, `label_from`, `label_column` and `file_column`.
+                With `exact_labels=True`, each label is a class just as it is written.
 
         Returns:
             This classifier.
@@ -106,28 +132,30 @@ class Classifier(Parameters, ClassifierSettings[None]):
             InputError: An image cannot be read, or a label or a setting is invalid. The classifier
                 is then unchanged.
         """
-        return self._add(X, y, descriptions or {}, unlabelled, validation, fresh=True)
+        return self._add(X, y, descriptions or {}, unlabelled, validation, reading, fresh=True)
 
     @naming_arguments()
     def partial_fit(
         self,
-        X: Images,
-        y: Iterable[Label],
+        X: Images | DatasetPath,
+        y: Iterable[Label] | None = None,
         classes: object = None,
         *,
         descriptions: Mapping[Any, str] | None = None,
-        unlabelled: Images | None = None,
-        validation: tuple[Images, Iterable[Label]] | None = None,
+        unlabelled: Images | DatasetPath | None = None,
+        validation: _Validation | None = None,
+        **reading: Any,
     ) -> Classifier:
         """Add labelled examples to the earlier ones, which are not encoded again.
 
         Args:
-            X: The images.
+            X: As for `fit`.
             y: A label for each, of a new class or a known one.
             classes: Accepted for scikit-learn, and unused.
             descriptions: As for `fit`. They are added to the earlier ones.
             unlabelled: As for `fit`. They replace the earlier ones.
             validation: As for `fit`. They replace the earlier ones.
+            **reading: As for `fit`.
 
         Returns:
             This classifier.
@@ -135,7 +163,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
         Raises:
             InputError: As for `fit`, or the labels are of another type than the earlier ones.
         """
-        return self._add(X, y, descriptions or {}, unlabelled, validation, fresh=False)
+        return self._add(X, y, descriptions or {}, unlabelled, validation, reading, fresh=False)
 
     @naming_arguments()
     def remove(self, label: Label) -> Classifier:
@@ -162,7 +190,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
             X: The images. Each one's answer does not depend on the others.
 
         Returns:
-            An array of (images,) labels. Past `threshold` one is "unknown", or -1 among integers.
+            An array of (images,) labels. Past `threshold` one is `unknown_label_`.
 
         Raises:
             InputError: An image cannot be read, fewer than two classes have been fitted, or
@@ -203,11 +231,12 @@ class Classifier(Parameters, ClassifierSettings[None]):
             results = state.classify(several(X, stacked_greys=state.enrolment.header.stacked_greys))
         kind = _label_type(state)
         labels = sorted(map(kind, state.classes))
+        unknown = unknown_label(labels, kind)
         # The wording of errors must not last through the caller's code between two results.
         while one := naming_arguments()(lambda: next(results, None))():
             yield replace(
                 one,
-                label=kind(-1 if one.unknown and kind is int else one.label),
+                label=unknown if one.unknown else kind(one.label),
                 scores={label: one.scores[str(label)] for label in labels},
                 best_label=kind(one.best_label),
                 plain_label=kind(one.plain_label),
@@ -286,11 +315,12 @@ class Classifier(Parameters, ClassifierSettings[None]):
         """
         return np.array([one.distance for one in self.classify(X)])
 
-    def score(self, X: Images, y: Iterable[Label]) -> float:
+    @naming_arguments()
+    def score(self, X: Images | DatasetPath, y: Iterable[Label] | None = None) -> float:
         """Measure how often an image's best class is its label, whatever the threshold says.
 
         Args:
-            X: The images.
+            X: The images or, without `y`, the path of a folder per class or of a CSV.
             y: The true label of each.
 
         Returns:
@@ -299,11 +329,12 @@ class Classifier(Parameters, ClassifierSettings[None]):
         Raises:
             InputError: As for `predict`, or there is not one label for each image.
         """
-        truth, _ = label_names(y)
-        if not (sources := labelled(X, truth)):
+        if not (sources := examples_of(X, y, self.bit_depth).sources):
             raise InputError(_NO_IMAGES)
-        results = self.classify([source.image for source in sources])
-        return float(np.mean(np.array([str(one.best_label) for one in results]) == truth))
+        state = self._ready()
+        names = state.classes_of(str(one.label) for one in sources)
+        answers = zip(state.classify([one.image for one in sources]), sources, strict=True)
+        return float(np.mean([one.best_label == names[str(true.label)] for one, true in answers]))
 
     @naming_arguments()
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -324,8 +355,10 @@ class Classifier(Parameters, ClassifierSettings[None]):
         enrolment = state.stored(with_settings=True).with_defaults(
             threshold=self.threshold, accept=self.accept, bit_depth=state.reader.bit_depth
         )
-        for name, value in self._changes().items():
-            if value != (in_effect := getattr(state.settings, name)):
+        used = state.settings.model_dump() | {"region": enrolment.header.region}
+        region = {"region": checked_region(self.region)} if self.region is not None else {}
+        for name, value in (self._changes() | region).items():
+            if value != (in_effect := used[name]):
                 warnings.warn(
                     f"{name}={value!r} was set after fit, so this classifier and its file still "
                     f"use {in_effect!r}. Call fit again, or give the setting to Classifier.load.",
@@ -357,7 +390,14 @@ class Classifier(Parameters, ClassifierSettings[None]):
         """
         changes = cls(bundle).set_params(**params)._changes()
         opened = core.Classifier.open(Path(path), chain_of(bundle), changes)
-        saved = opened.enrolment.header.model_dump(include={"threshold", "accept", "bit_depth"})
+        saved = opened.enrolment.header.model_dump(
+            include={"threshold", "accept", "bit_depth", "region"}
+        )
+        if "region" in params and checked_region(params["region"]) != saved["region"]:
+            raise InputError(
+                f"{path} was made with region={saved['region']}, and its examples cannot be cut "
+                "again. Leave region out, or call fit with the images."
+            )
         self = cls(bundle).set_params(**saved | params | opened.settings.model_dump())
         self._keep(opened)
         self._seen = {os.path.realpath(path): set(opened.enrolment.rows)}
@@ -412,7 +452,8 @@ class Classifier(Parameters, ClassifierSettings[None]):
     def _empty(self) -> core.Classifier:
         """Return a classifier with no examples: the parameters, over any tuned settings."""
         empty = core.Classifier.new(chain_of(self.bundle), self._changes())
-        return replace(empty, reader=Reader(self.bit_depth))
+        enrolment = empty.enrolment.with_region(checked_region(self.region), empty.origin)
+        return replace(empty, enrolment=enrolment, reader=Reader(self.bit_depth))
 
     def _state(self) -> core.Classifier:
         """Return the fitted classifier, brought up to date with parameters that were set since."""
@@ -447,24 +488,25 @@ class Classifier(Parameters, ClassifierSettings[None]):
 
     def _add(
         self,
-        X: Images,
-        y: Iterable[Label],
+        X: Images | DatasetPath,
+        y: Iterable[Label] | None,
         descriptions: Mapping[Any, str],
-        unlabelled: Images | None,
-        validation: tuple[Images, Iterable[Label]] | None,
+        unlabelled: Images | DatasetPath | None,
+        validation: _Validation | None,
+        reading: dict[str, Any],
         *,
         fresh: bool,
     ) -> Classifier:
-        (labels, integers), (described, numbered) = label_names(y), label_names(descriptions)
-        if labels and described and integers != numbered:
+        examples, integers, dataset = examples_of(X, y, self.bit_depth, **reading)
+        exact = dataset.reader.exact_labels if dataset else bool(reading.get("exact_labels"))
+        described, numbered = label_names(descriptions)
+        if examples and described and integers != numbered:
             raise InputError("The keys of descriptions must be of the same type as the labels.")
-        if not isinstance(validation, tuple | list | None) or (validation and len(validation) != 2):
-            raise InputError("validation must be a pair of images and their labels: (X, y).")
-        examples, classes = labelled(X, labels), {*labels, *described}
-        checks = labelled(validation[0], label_names(validation[1])[0]) if validation else []
+        checks = _validation(validation, self.bit_depth, exact)
+        classes = {*(str(one.label) for one in examples), *described}
         if (validation and not checks) or not (classes or checks or unlabelled is not None):
             raise InputError(_NO_IMAGES)
-        if fresh and len(classes) < 2:
+        if fresh and len(set(classes_of(classes, exact=exact).values())) < 2:
             raise InputError("fit needs examples of two classes or more, and was given one.")
         kinds = {"integer_labels": integers or numbered, "stacked_greys": is_grey_stack(X)}
         with chain_of(self.bundle).changing:
@@ -480,12 +522,31 @@ class Classifier(Parameters, ClassifierSettings[None]):
             )
             if classes and kinds["integer_labels"] != header.integer_labels:
                 raise InputError("Labels must be all strings or all integers, as the earlier are.")
-            pool = None
-            if unlabelled is not None:
+            pool: Sequence[ImageLike] | None = None
+            if isinstance(unlabelled, str | os.PathLike):
+                pool = list_unlabelled(Path(unlabelled), before.reader)
+            elif unlabelled is not None:
                 pool, _ = sample_pool(several(unlabelled, stacked_greys=header.stacked_greys))
             texts = dict(zip(described, map(str, descriptions.values()), strict=True))
-            self._keep(before.add(examples, descriptions=texts, validation=checks, unlabelled=pool))
+            reader = replace(before.reader, exact_labels=exact, videos=bool(dataset))
+            after = replace(before, reader=reader).add(
+                examples, descriptions=texts, validation=checks, unlabelled=pool
+            )
+            enrolment = after.enrolment
+            if dataset:
+                enrolment = enrolment.with_folders(dataset.spelt_like(enrolment.counts).classes)
+            self._keep(replace(after, enrolment=enrolment, reader=Reader(after.reader.bit_depth)))
         return self
+
+
+def _validation(given: _Validation | None, bit_depth: int | None, exact: bool) -> list[Source]:
+    if isinstance(given, str | os.PathLike):
+        return examples_of(given, None, bit_depth, exact_labels=exact).sources
+    if not isinstance(given, tuple | list | None) or (given and len(given) != 2):
+        raise InputError(
+            "validation must be a pair of images and their labels, (X, y), or a dataset's path."
+        )
+    return examples_of(given[0], given[1], bit_depth).sources if given else []
 
 
 def _label_type(state: core.Classifier) -> type[Any]:

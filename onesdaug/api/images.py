@@ -4,22 +4,28 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from onesdaug.errors import InputError
 from onesdaug.inputs.decoding import ImageLike, is_file_content
+from onesdaug.inputs.folders import images_under
 
 Images = Iterable[ImageLike] | np.ndarray
 
 
-def several(images: Images, *, stacked_greys: bool = False) -> Iterable[ImageLike]:
-    """Return `images`, or raise if it is a single image, or may be one.
+def several(
+    images: Images | str | os.PathLike[str], *, stacked_greys: bool = False
+) -> Iterable[ImageLike]:
+    """Return `images`, or those under a folder. Raise if it is a single image, or may be one.
 
     An array of (3 or 4, height, width) is either grey images or one with its channels first. It is
     refused unless the caller knows it to be `stacked_greys`.
     """
+    if isinstance(images, str | os.PathLike) and os.path.isdir(images):
+        return list(images_under([Path(images)]))
     shape = _shape(images)
     one_array = len(shape) in (1, 2) or (len(shape) == 3 and shape[2] <= 4)
     if one_array or is_file_content(images) or isinstance(images, str | os.PathLike | Image.Image):
@@ -33,7 +39,7 @@ def several(images: Images, *, stacked_greys: bool = False) -> Iterable[ImageLik
     return images
 
 
-def is_grey_stack(images: Images) -> bool:
+def is_grey_stack(images: object) -> bool:
     """Return whether several images are one array or tensor of (images, height, width)."""
     return len(_shape(images)) == 3
 

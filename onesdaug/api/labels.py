@@ -2,17 +2,78 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import os
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from onesdaug.api.images import Images, several
 from onesdaug.errors import InputError
-from onesdaug.inputs.reader import Source
+from onesdaug.fewshot.result import UNKNOWN
+from onesdaug.inputs.datasets import Dataset, load_dataset
+from onesdaug.inputs.reader import Reader, Source
 from onesdaug.text import class_name
 
 Label = str | int
+DatasetPath = str | os.PathLike[str]
+"""A folder per class, or a list of files and labels."""
+READING = (
+    "images",
+    "include",
+    "exclude",
+    "label",
+    "label_from",
+    "label_column",
+    "file_column",
+    "exact_labels",
+)
+"""The options of `enroll` that say how a dataset is read."""
 
 
-def labelled(images: Images, labels: list[str]) -> list[Source]:
+class Examples(NamedTuple):
+    """Labelled images, as a caller gave them."""
+
+    sources: list[Source]
+    integers: bool
+    """Whether the labels were integers."""
+    dataset: Dataset | None = None
+    """The folder or list that they came from, if any."""
+
+
+def examples_of(
+    X: Images | DatasetPath, y: Iterable[Label] | None, bit_depth: int | None, **reading: Any
+) -> Examples:
+    """Pair images with their labels or, without `y`, read a dataset as `enroll` does."""
+    allowed = READING if y is None else ("exact_labels",)
+    if odd := reading.keys() - set(allowed):
+        raise InputError(
+            f"{min(odd)} is not an argument here. A folder or a list without y takes "
+            f"{', '.join(READING)}. Settings are arguments of Classifier."
+        )
+    if y is not None:
+        labels, integers = label_names(y)
+        return Examples(labelled(X, labels), integers)
+    if not isinstance(X, str | os.PathLike):
+        raise InputError("Give y with a label for each image, or give a folder per class or a CSV.")
+    images = reading.pop("images", None)
+    for name in ("include", "exclude"):
+        reading[name] = [given] if isinstance(given := reading.get(name, ()), str) else given
+    reader = Reader(bit_depth, videos=True, **reading)
+    dataset = load_dataset(Path(X), Path(images) if images else None, reader)
+    return Examples(dataset.sources, False, dataset)
+
+
+def unknown_label(classes: Collection[Any], kind: type[Any]) -> Any:
+    """Return the label of an image of no class. It is never that of a class."""
+    if kind is int:
+        return min(classes) - 1 if -1 in classes else -1
+    label = UNKNOWN
+    while label in classes:
+        label = f"({label})"
+    return label
+
+
+def labelled(images: Images | DatasetPath, labels: list[str]) -> list[Source]:
     """Pair each image with its label. The number of labels settles what a 3-D array holds."""
     found = list(several(images, stacked_greys=len(labels) > 1))
     if len(found) != len(labels):

@@ -33,6 +33,7 @@ from onesdaug.fewshot.suggesting import suggest
 from onesdaug.fewshot.unknown import Threshold, checked_threshold
 from onesdaug.inputs.clips import with_frames
 from onesdaug.inputs.decoding import ImageLike
+from onesdaug.inputs.labels import classes_of
 from onesdaug.inputs.reader import DEFAULT_READER, Reader, Source, Stream
 from onesdaug.runtime.chain import Chain, Embedding, PreparedImage
 from onesdaug.runtime.shared import DeviceOptions, SharedChain
@@ -262,10 +263,21 @@ class Classifier:
         Validation and unlabelled images replace any earlier ones. `earlier` is an enrolment whose
         features may be reused.
         """
+        texts = descriptions or {}
+        names = self.classes_of([*(str(one.label) for one in examples), *texts])
+        known = {*self.enrolment.counts, *names.values()}
+        tested = (str(one.label) for one in validation)
+        names |= classes_of(tested, known, exact=self.reader.exact_labels)
+        examples, validation = (
+            [one._replace(label=names[str(one.label)]) for one in given]
+            for given in (examples, validation)
+        )
         self.check_can_add(
             [str(one.label) for one in examples], encodes=bool(examples or validation)
         )
-        described = knowledge.described(self.enrolment, self.bundle, descriptions or {})
+        described = knowledge.described(
+            self.enrolment, self.bundle, [(names[label], text) for label, text in texts.items()]
+        )
         reader = self.reader.with_depth_of(one.image for one in examples)
         if reader.bit_depth != self.reader.bit_depth:
             log.info(f"The examples' pixels fill {reader.bit_depth} bits, so all are read so.")
@@ -281,6 +293,11 @@ class Classifier:
             if unlabelled is not None:
                 enrolment = knowledge.with_unlabelled(enrolment, chain, pool, self.cache)
         return replace(grown, enrolment=enrolment)
+
+    def classes_of(self, labels: Iterable[str]) -> dict[str, str]:
+        """Return the class, enrolled or new, that each label means."""
+        known = dict.fromkeys(self.head.own_classes) | self.enrolment.counts
+        return classes_of(labels, known, exact=self.reader.exact_labels)
 
     def check_can_add(self, labels: Sequence[str], *, encodes: bool = True) -> None:
         """Refuse new examples with these labels, if that can be known before any is read."""

@@ -21,7 +21,7 @@ from onesdaug.fewshot.unknown import Threshold
 from onesdaug.files import open_limited
 from onesdaug.inputs.clips import file_of
 from onesdaug.inputs.datasets import Dataset
-from onesdaug.inputs.folders import SUFFIXES, VIDEO_SUFFIXES
+from onesdaug.inputs.labels import class_key
 from onesdaug.inputs.reader import Reader
 from onesdaug.inputs.region import Region, checked_region
 from onesdaug.runtime.shared import SharedChain
@@ -91,7 +91,8 @@ def update_enrolment(
         if asked.region:
             enrolment = enrolment.with_region(checked_region(asked.region), path)
         header = enrolment.header
-        reader = replace(reader, bit_depth=header.bit_depth)
+        exact = (asked.data.reader if asked.data else reader).exact_labels
+        reader = replace(reader, bit_depth=header.bit_depth, exact_labels=exact)
         classifier = Classifier(
             chain, enrolment, header.settings, header.threshold, reader, path, cache=cache
         )
@@ -111,8 +112,13 @@ def _emptied(
 ) -> Enrolment:
     """Return an enrolment with no examples, and all else of `earlier` that this bundle can use."""
     assert asked.data is not None
-    bundle, header = chain.bundle, earlier.header
-    dropped = [name for name, n in earlier.counts.items() if n and name not in asked.data.classes]
+    bundle, header, classes = chain.bundle, earlier.header, asked.data.classes
+    given = {class_key(name): name for name in classes}
+
+    def spelt(name: str) -> str:  # The new examples say how their classes are spelt.
+        return name if name in classes else given.get(class_key(name), name)
+
+    dropped = [name for name, n in earlier.counts.items() if n and spelt(name) not in classes]
     if dropped and asked.data.reader.label is not None:
         raise InputError(
             f"--replace with --label would also erase the examples of {dropped[0]!r}, and gives "
@@ -135,9 +141,9 @@ def _emptied(
     empty = Enrolment.empty(bundle, settings).with_defaults(
         threshold=header.threshold, accept=header.accept, bit_depth=header.bit_depth
     )
-    described = {n: words for n, words in header.descriptions.items() if n not in dropped}
+    described = {spelt(n): words for n, words in header.descriptions.items() if n not in dropped}
     if bundle.reads_names and settings.names:
-        empty = knowledge.described(empty, bundle, described)
+        empty = knowledge.described(empty, bundle, described.items())
     elif described:
         log.warning(f"The descriptions in {path} are dropped, since this run reads no names.")
     empty = empty.with_header(region=header.region)
@@ -147,10 +153,11 @@ def _emptied(
             "unlabelled", earlier.arrays["unlabelled"], unlabelled=header.unlabelled
         )
     if alike and header.validation and settings.views == header.settings.views:
-        empty = empty.with_array(
-            "validation", earlier.arrays["validation"], validation=header.validation
-        )
-    if (header.unlabelled, header.validation) != (empty.header.unlabelled, empty.header.validation):
+        checks = [one.model_copy(update={"label": spelt(one.label)}) for one in header.validation]
+        empty = empty.with_array("validation", earlier.arrays["validation"], validation=checks)
+    if header.unlabelled != empty.header.unlabelled or (
+        header.validation and not empty.header.validation
+    ):
         log.warning(
             f"The unlabelled or validation images of {path} no longer fit. Give them again."
         )
@@ -164,15 +171,21 @@ def _added(
     classifier.bundle.settings(head=classifier.settings.head)  # It refuses a head that it lacks.
     if asked.data and classifier.head.own_classes:
         log.warning("The adapted head answers, whatever the examples. See --head.")
+    data, before = (
+        asked.data and asked.data.spelt_like(classifier.enrolment.counts),
+        classifier.enrolment,
+    )
     classifier = classifier.add(
-        asked.data.sources if asked.data else (),
+        data.sources if data else (),
         descriptions=asked.descriptions,
         validation=asked.validation.sources if asked.validation else (),
         unlabelled=asked.unlabelled or None,
         earlier=earlier,
     )
-    enrolment = _reviewed(classifier.enrolment, asked.data) if asked.data else classifier.enrolment
-    if new := [name for name in asked.descriptions if not enrolment.counts[name]]:
+    enrolment = _reviewed(classifier.enrolment, data) if data else classifier.enrolment
+    if new := [
+        name for name, count in enrolment.counts.items() if not count and name not in before.counts
+    ]:
         log.info(f"Described with no photo, and known by words alone: {', '.join(new[:10])}.")
     return replace(classifier, enrolment=enrolment)
 
@@ -242,20 +255,17 @@ def _reviewed(enrolment: Enrolment, data: Dataset) -> Enrolment:
     """Refuse a class with no readable image, report left-over examples, and record the folders."""
     if lost := [label for label in data.classes if not enrolment.counts.get(label)]:
         raise InputError(f"No image of the class {lost[0]!r} can be read. Replace or remove it.")
-    unseen = {(label, storable(p.name)) for label, paths in data.classes.items() for p in paths}
+    unseen = {
+        (label, file_of(storable(p.name))) for label, paths in data.classes.items() for p in paths
+    }
     stale = []
     for entry in reversed(enrolment.header.examples):
         if entry.label in data.classes and (entry.label, file_of(entry.name)) not in unseen:
             stale.append(f"{entry.label}/{entry.name}")
         unseen.discard((entry.label, entry.name))
-    # One photo or video is plainly an addition.
-    if stale and data.origin.suffix.lower() not in SUFFIXES | VIDEO_SUFFIXES:
+    if stale and data.reader.label is None:  # With --label, they are plainly an addition.
         log.info(
             f"Kept {len(stale)} earlier examples of these classes that {data.origin} does not "
             f"have, such as {stale[-1]}. --replace drops all that it does not have."
         )
-    folders = dict(enrolment.header.folders)
-    for label, paths in data.classes.items():
-        new = {storable(str(folder.absolute())) for folder in {path.parent for path in paths}}
-        folders[label] = sorted({*folders.get(label, ()), *new})
-    return enrolment.with_header(folders=folders)
+    return enrolment.with_folders(data.classes)

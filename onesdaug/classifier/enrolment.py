@@ -29,11 +29,12 @@ from onesdaug.errors import InputError, option
 from onesdaug.fewshot.support import NamedExamples
 from onesdaug.fewshot.unknown import checked_threshold
 from onesdaug.files import open_limited, staged
+from onesdaug.inputs.labels import Classes, classes_of
 from onesdaug.inputs.region import Region
 from onesdaug.portable import bare, located, portable
 from onesdaug.schema import validate
 from onesdaug.settings import SCORING
-from onesdaug.text import class_name, storable
+from onesdaug.text import storable
 
 log = logging.getLogger(__name__)
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
@@ -50,6 +51,13 @@ class EncodedExamples:
     """The vector of each class's name, where names are used."""
     references: np.ndarray | None = None
     """The features of the reference pictures, if the enrolment lacked them."""
+
+    def renamed(self, label: str) -> EncodedExamples:
+        """Return a copy in which these examples, which are of one class, have this label."""
+        old = self.entries[0].label
+        entries = [entry.model_copy(update={"label": label}) for entry in self.entries]
+        names = {name: vector for name, vector in self.names.items() if name != old}
+        return self if label == old else replace(self, entries=entries, names=names)
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,6 +181,14 @@ class Enrolment:
             )
         return self if region == header.region else self.with_header(region=region)
 
+    def with_folders(self, classes: Classes) -> Enrolment:
+        """Return a copy that records the folders of these examples, so a report can show them."""
+        folders = dict(self.header.folders)
+        for label, paths in classes.items():
+            new = {storable(str(folder.absolute())) for folder in {path.parent for path in paths}}
+            folders[label] = sorted({*folders.get(label, ()), *new})
+        return self.with_header(folders=folders)
+
     def with_references(self, features: np.ndarray) -> Enrolment:
         """Return a copy with these features of the reference pictures, unless it has some."""
         if self.header.references:
@@ -242,7 +258,7 @@ class Enrolment:
 
     def without(self, label: str, examples: Collection[str] = ()) -> Enrolment:
         """Return a copy without a class, or without only its `examples`, given by name or id."""
-        label = class_name(label)
+        label = classes_of([label], self.counts)[label]
         _expect(label, list(self.counts), "class")
         members = [entry for entry in self.header.examples if entry.label == label]
         for example in examples:

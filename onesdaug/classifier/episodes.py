@@ -51,7 +51,7 @@ class EpisodeResult:
 def infer(episode: Episode, empty: Classifier, on_views: OnViews | None = None) -> EpisodeResult:
     """Add an episode's support to a classifier that has no examples, and classify its queries."""
     empty.bundle.check_trained(empty.settings)
-    reader = replace(empty.reader, bit_depth=episode.reader.bit_depth)
+    reader = replace(empty.reader, bit_depth=episode.reader.bit_depth, exact_labels=True)
     classifier = replace(
         empty, reader=reader, class_order=episode.classes, threshold="off", as_published=True
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable
 from functools import partial
 
 import numpy as np
@@ -17,7 +17,7 @@ from onesdaug.classifier.reading import InputImage
 from onesdaug.errors import InputError, for_caller
 from onesdaug.inputs.reader import Stream
 from onesdaug.runtime.chain import Chain
-from onesdaug.text import class_name, storable
+from onesdaug.text import storable
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,9 @@ def check_names(enrolment: Enrolment, bundle: Bundle, classes: Iterable[str]) ->
         )
 
 
-def described(enrolment: Enrolment, bundle: Bundle, texts: Mapping[str, str]) -> Enrolment:
+def described(
+    enrolment: Enrolment, bundle: Bundle, texts: Collection[tuple[str, str]]
+) -> Enrolment:
     """Return a copy in which these classes have these descriptions, with no vectors yet."""
     if not texts:
         return enrolment
@@ -43,8 +45,10 @@ def described(enrolment: Enrolment, bundle: Bundle, texts: Mapping[str, str]) ->
             "A description needs class names to be on, and a bundle with the text tower of CLIP or "
             "SigLIP, such as that of `onesdaug export --recipe edge`."
         )
-    given = {class_name(label): storable(text.strip() or label) for label, text in texts.items()}
-    for label, text in given.items():
+    given: dict[str, str] = {}
+    for label, words in texts:
+        if given.setdefault(label, text := storable(words.strip() or label)) != text:
+            raise InputError(f"The class {label!r} is given two descriptions. Keep one.")
         if (
             not 0 < len(label.strip()) <= limits.NAME_LENGTH
             or len(text) > limits.DESCRIPTION_LENGTH

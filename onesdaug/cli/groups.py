@@ -48,7 +48,7 @@ _READING = {
     "label_column": (str, "The list's column of labels, by name or number."),
     "file_column": (str, "The list's column of file names, by name or number."),
     "exact_labels": _flag("exact_labels", "Take every label as a class, just as it is written."),
-    "label": (str, "Give every image this class. The input may then be a single photo."),
+    "label": (str, "Give every image this class. The input may then be photos."),
     "skip_unreadable": _flag("skip_unreadable", "Go on past a bad image, and list it at the end."),
 }
 IMAGES = ("bit_depth", "include", "exclude")

@@ -131,7 +131,7 @@ class _Csv(Printer):
 
     def _line(self, cells: Iterable[object]) -> None:
         csv.writer(sys.stdout, lineterminator="\n").writerow(
-            csv_text(cell) if isinstance(cell, str) else cell for cell in cells
+            csv_text(printable(cell)) if isinstance(cell, str) else cell for cell in cells
         )
 
 

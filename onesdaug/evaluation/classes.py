@@ -14,7 +14,7 @@ from onesdaug.errors import InputError
 from onesdaug.evaluation.fixed_set import Outcome, SetFigures, figures_of
 from onesdaug.fewshot.head_fit import HeadFit
 from onesdaug.inputs.datasets import Dataset
-from onesdaug.inputs.labels import plain_name
+from onesdaug.inputs.labels import lookalikes
 from onesdaug.inputs.reader import Stream
 
 
@@ -42,6 +42,7 @@ def evaluate_classes(
     `on_mistake` is given each wrong answer, with the square picture that the encoder saw.
     """
     header, predictor = classifier.enrolment.header, classifier.predictor
+    data = data.spelt_like(set(predictor.classes))
     threshold, uncached = classifier.threshold, replace(classifier, cache=None)
     seen = {"examples": header.examples, "validation images": header.validation}
     kinds = {entry.id: kind for kind in reversed(seen) for entry in seen[kind]}
@@ -76,13 +77,14 @@ def _doubts(data: Dataset, classes: list[str], overlaps: dict[str, list[Path]]) 
             f"{len(paths):,} test images are {kind} too, such as {paths[0]}, which flatters these "
             "figures. Test on other photos."
         )
-    others = sorted(data.classes.keys() - set(classes))
-    spellings = {plain_name(name): name for name in classes}
-    if twins := [name for name in others if plain_name(name) in spellings]:
+    others = sorted(data.classes.keys() - (known := set(classes)))
+    groups = [set(group) for group in lookalikes([*classes, *others])]
+    if twins := [
+        (min(one - known), min(one & known)) for one in groups if one - known and one & known
+    ]:
         yield (
-            f"{twins[0]!r} counts as a class that is not enrolled, though "
-            f"{spellings[plain_name(twins[0])]!r} is ({len(twins):,} such names in all). If they "
-            "are one class, spell them alike."
+            f"{twins[0][0]!r} counts as a class that is not enrolled, though {twins[0][1]!r} is "
+            f"({len(twins):,} such names in all). If they are one class, spell them alike."
         )
     elif len(others) == len(data.classes):
         yield (

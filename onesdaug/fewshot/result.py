@@ -41,7 +41,7 @@ class Result(Generic[Label]):
     """The answer for one image."""
 
     label: Label
-    """The best class, or "unknown" (-1 among integers) past the threshold."""
+    """The best class, or "unknown" past the threshold. In Python, that is `unknown_label_`."""
     confidence: float
     """The probability of the best class, even if the image is unknown."""
     unknown: bool

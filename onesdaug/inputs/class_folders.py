@@ -9,7 +9,7 @@ from pathlib import Path
 
 from onesdaug.errors import InputError
 from onesdaug.inputs.folders import images_in, is_image, tree, videos_among
-from onesdaug.inputs.labels import Classes
+from onesdaug.inputs.labels import Classes, class_key
 from onesdaug.inputs.masks import masks_among
 from onesdaug.inputs.passed_over import PassedOver
 from onesdaug.inputs.reader import Reader
@@ -69,7 +69,7 @@ def read_class_folders(root: Path, reader: Reader, passed: PassedOver) -> Classe
         )
     places = _unwrapped(list(held))
     if not reader.label_from:
-        _refuse_ambiguous(root, places)
+        _refuse_ambiguous(root, places, class_name if reader.exact_labels else class_key)
     classes: Classes = defaultdict(list)
     for place, paths in zip(places, held.values(), strict=True):
         classes[class_name(_NAMINGS[reader.label_from or "folder"](place))] += paths
@@ -103,7 +103,7 @@ def _holders(root: Path, reader: Reader, passed: PassedOver) -> dict[_Place, lis
         for image in images:
             if not taken[image]:
                 passed.add("images left out by --include or --exclude", image)
-            elif image in masks:
+            elif image in masks and not reader.singles_out(image.relative_to(root)):
                 passed.add("masks of the photos beside them", image)
             else:
                 held[place].append(image)
@@ -160,7 +160,7 @@ def _unwrapped(places: list[_Place]) -> list[_Place]:
         places = [place[:-1] if place in wrappers else place for place in places]
 
 
-def _refuse_ambiguous(root: Path, places: list[_Place]) -> None:
+def _refuse_ambiguous(root: Path, places: list[_Place], key: Callable[[str], str]) -> None:
     """Refuse two folders that would give one class, and a class inside another."""
     names = {place[-1].lower(): place[-1] for place in places}
     if names.keys() & _WRAPPERS and (masks := names.keys() & _MASKS):
@@ -171,14 +171,15 @@ def _refuse_ambiguous(root: Path, places: list[_Place]) -> None:
     first: dict[str, _Place] = {}
     everyone = set(places)
     for place in places:
-        twin, path = first.setdefault(class_name(place[-1]), place), root.joinpath(*place)
+        twin, path = first.setdefault(key(place[-1]), place), root.joinpath(*place)
         outer = next((above for above in _lineage(place)[:-1] if above in everyone), None)
-        if twin != place and twin[:-1] == place[:-1]:
+        are_siblings = twin[:-1] == place[:-1]
+        if twin != place and are_siblings and class_name(twin[-1]) == class_name(place[-1]):
             raise InputError(
                 f"Two folders in {path.parent} have the same name, with its accents encoded in two "
                 "ways. Merge them."
             )
-        if twin != place:
+        if not are_siblings:
             fault = f"{root.joinpath(*twin)} and {path} both hold images, under one name"
         elif outer:
             fault = f"{path} holds images, and so does {root.joinpath(*outer)} above it"

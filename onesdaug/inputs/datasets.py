@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,11 +15,10 @@ import numpy as np
 from onesdaug.errors import InputError
 from onesdaug.inputs.class_folders import read_class_folders
 from onesdaug.inputs.folders import images_under, is_image, is_video
-from onesdaug.inputs.labels import Classes, is_no_label, merge_spellings, plain_name
+from onesdaug.inputs.labels import Classes, class_key, classes_of, is_no_label, lookalikes
 from onesdaug.inputs.lists import read_labelled_list
 from onesdaug.inputs.passed_over import PassedOver
 from onesdaug.inputs.reader import DEFAULT_READER, Reader, Source
-from onesdaug.text import class_name
 
 log = logging.getLogger(__name__)
 _LABEL_FILE = re.compile(r"metadata\.(csv|jsonl)|info\.labels|_?(annotations|classes)\.coco")
@@ -60,6 +59,10 @@ class Dataset:
         """Return a copy with the first `per_class` images of each class, or all if it is None."""
         return replace(self, classes={n: paths[:per_class] for n, paths in self.classes.items()})
 
+    def spelt_like(self, known: Collection[str]) -> Dataset:
+        """Return a copy in which each class that is `known` in another spelling has that one."""
+        return replace(self, classes=_merged(self.classes, known, self.reader.exact_labels))
+
 
 def load_dataset(
     path: Path, images: Path | None = None, reader: Reader = DEFAULT_READER
@@ -69,37 +72,71 @@ def load_dataset(
     `images` is the folder of a CSV's files, where it is not in one of the usual places. The only
     images that are decoded are those that may be masks, or that have an unknown bit depth.
     """
-    _check_options(path, images, reader)
     passed = PassedOver()
+    _check_options(path, images, reader)
+    if reader.label is not None:
+        return load_class([path], reader)
     if path.is_dir():
-        classes = read_class_folders(path, reader, passed)
-        source = "their folders" if reader.label is None else "--label"
-        if not (reader.label or reader.label_from):
+        classes, source, exact = (
+            read_class_folders(path, reader, passed),
+            "their folders",
+            set[str](),
+        )
+        if not reader.label_from:
             _refuse_own_labels(path, classes, passed.lists)
-    elif reader.label is not None:
-        classes, source = {class_name(reader.label): [path]}, "--label"
     else:
-        classes, source = read_labelled_list(path, images, reader, passed)
-    unlabelled, notes = classes.pop("", []), list[str]()
-    if not (reader.exact_labels or reader.label):
-        unlabelled += [p for name in list(classes) if is_no_label(name) for p in classes.pop(name)]
-        classes, notes = merge_spellings(classes, path)
+        classes, source, exact = read_labelled_list(path, images, reader, passed)
+    blank = [
+        n
+        for n in classes
+        if not n or (is_no_label(n) and n not in exact and not reader.exact_labels)
+    ]
+    unlabelled, notes = [file for name in blank for file in classes.pop(name)], list[str]()
+    if unlabelled and not classes:
+        raise InputError(f"There are no labelled images in {path}. Give some of them a label.")
     if unlabelled:
         notes.append(
             f"Images with no label are left out: {len(unlabelled):,}, such as {unlabelled[0]}. "
             "--unlabelled can use them."
         )
-    by_name = {
-        name: sorted(classes[name], key=lambda file: (file.name, str(file)))
-        for name in sorted(classes)
-    }
-    paths = [file for files in by_name.values() for file in files]
-    if not paths:
-        if unlabelled:
-            raise InputError(f"There are no labelled images in {path}. Give some of them a label.")
-        raise InputError(f"There are no images in {path}{reader.among}. Give another folder.")
-    dataset = Dataset(path, by_name, reader.with_depth_of(paths))
-    log.info("\n".join([_summary(dataset, source), *notes, *passed.sentences()]))
+    classes = _merged(classes, exact, reader.exact_labels)
+    if len(set(map(class_key, classes))) < len(classes):  # Later steps must keep these apart too.
+        reader = replace(reader, exact_labels=True)
+    elif alike := lookalikes(classes):
+        listed = " and ".join(map(repr, alike[0]))
+        log.warning(f"{listed} are separate classes. If they are one, spell them alike.")
+    return _announced(Dataset(path, classes, reader), source, [*notes, *passed.sentences()])
+
+
+def load_class(paths: Sequence[Path], reader: Reader) -> Dataset:
+    """List photos, videos and folders of them, which all have the class `reader.label`."""
+    passed, files = PassedOver(), list[Path]()
+    for path in paths:
+        _check_options(path, None, reader)
+        found = read_class_folders(path, reader, passed) if path.is_dir() else {"": [path]}
+        files += [file for own in found.values() for file in own]
+    classes = _merged({str(reader.label): list(dict.fromkeys(files))}, (), reader.exact_labels)
+    origin = paths[0] if len(paths) == 1 else Path(os.path.commonpath(map(os.path.abspath, paths)))
+    return _announced(Dataset(origin, classes, reader), "--label", passed.sentences())
+
+
+def _merged(classes: Classes, known: Collection[str], exact: bool) -> Classes:
+    """Return the images by the class that each label means, with both in order of name."""
+    names = classes_of((name for name, own in classes.items() for _ in own), known, exact=exact)
+    merged: Classes = {name: [] for name in sorted(names.values())}
+    for label, name in names.items():
+        merged[name] += classes[label]
+    return {n: sorted(own, key=lambda file: (file.name, str(file))) for n, own in merged.items()}
+
+
+def _announced(dataset: Dataset, source: str, notes: list[str]) -> Dataset:
+    """Say what was understood, and return the dataset with the bit depth that it settles."""
+    if not dataset.paths:
+        raise InputError(
+            f"There are no images in {dataset.origin}{dataset.reader.among}. Give another folder."
+        )
+    dataset = replace(dataset, reader=dataset.reader.with_depth_of(dataset.paths))
+    log.info("\n".join([_summary(dataset, source), *notes]))
     return dataset
 
 
@@ -146,12 +183,12 @@ def _refuse_own_labels(root: Path, classes: Classes, lists: list[Path]) -> None:
     folders = {os.path.abspath(path): name for name, paths in classes.items() for path in paths}
     for file in sorted(lists, key=lambda one: not _LABEL_FILE.match(one.name))[:_MOST_LISTS]:
         try:
-            listed, _ = read_labelled_list(file, None, Reader(exact_labels=True), PassedOver())
+            listed = read_labelled_list(file, None, Reader(exact_labels=True), PassedOver()).classes
         except InputError:
             agrees = not _LABEL_FILE.match(file.name)
         else:
             pairs = {
-                (plain_name(label), folders[place])
+                (class_key(label), folders[place])
                 for label, paths in listed.items()
                 for place in map(os.path.abspath, paths)
                 if place in folders and not is_no_label(label)
@@ -168,9 +205,9 @@ def unlabelled_images(path: Path, reader: Reader) -> Iterable[Path]:
     """Return the images of a folder tree, or of a list: its rows with no label, if it has any."""
     reader = reader.without_labels()
     if path.is_file() and not (is_image(path) or is_video(path)):
-        classes, _ = read_labelled_list(
+        classes, _, exact = read_labelled_list(
             path, None, replace(reader, exact_labels=True), PassedOver()
         )
-        blank = [name for name in classes if is_no_label(name)]
+        blank = [name for name in classes if is_no_label(name) and name not in exact]
         return [file for name in sorted(blank or classes) for file in sorted(classes[name])]
     return images_under([path], reader)

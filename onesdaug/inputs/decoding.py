@@ -59,8 +59,12 @@ def _digest(data: bytes, bit_depth: int | None) -> bytes:
 
 
 def _read(path: Path) -> bytes:
-    with _explained(path), open_limited(path, limits.IMAGE_BYTES) as file:
+    with _explained(path), _opened(path) as file:
         return file.read()
+
+
+def _opened(path: Path) -> IO[bytes]:
+    return open_limited(path, limits.IMAGE_BYTES)
 
 
 def load_image(
@@ -70,7 +74,7 @@ def load_image(
     region: Region | None = None,
 ) -> Image.Image:
     """Read an image file as upright sRGB, or raise `InputError` with the reason."""
-    with _explained(path), open_limited(path, limits.IMAGE_BYTES) as file:
+    with _explained(path), _opened(path) as file:
         return decode(file, path, bit_depth, jpeg_side, region)
 
 
@@ -98,6 +102,12 @@ def decode(
         else:
             loaded = load_pixels(stored, file)
         return _finished(loaded, pixels, factor, bit_depth, region)
+
+
+def stored_size(path: Path) -> tuple[int, int]:
+    """Return the width and height in an image file's header."""
+    with _explained(path), _opened(path) as file:
+        return open_image(file, path).size
 
 
 def decoded_pixels(file: IO[bytes], name: object, region: Region | None = None) -> int:
@@ -190,7 +200,7 @@ def largest_deep_value(source: ImageLike) -> int:
             source.fp if isinstance(source, StoredImage) and deep.is_deep_colour(source) else None
         )
         if isinstance(source, str | os.PathLike):
-            file = stack.enter_context(open_limited(Path(source), limits.IMAGE_BYTES))
+            file = stack.enter_context(_opened(Path(source)))
         elif is_file_content(source):
             file = _in_memory(source)
         if file:

@@ -18,6 +18,7 @@ from onesdaug import limits
 from onesdaug.errors import InputError
 from onesdaug.inputs.datasets import Dataset
 from onesdaug.inputs.folders import images_in
+from onesdaug.inputs.labels import classes_of
 from onesdaug.inputs.reader import DEFAULT_READER, Reader
 from onesdaug.schema import Schema, refuse_newer, validate
 from onesdaug.text import class_name, parse_json, read_text
@@ -120,7 +121,13 @@ def list_episode(
     """Read an episode file and find its images. The supports settle any bit depth."""
     parsed, finder = _parse(path), _Finder(path, reader)
     entries = list(_support(parsed, path))
+    names = classes_of((label for _, _, label in entries), exact=reader.exact_labels)
+    entries = [(place, entry, names[label]) for place, entry, label in entries]
+    if blank := [place for place, _, label in entries if not label]:
+        raise InputError(f"{path}: {blank[0]} has a blank class. Give it a name.")
     classes = dict.fromkeys(label for _, _, label in entries)
+    asked = (query.label for query in parsed.query if query.label is not None)
+    names = classes_of(asked, classes, exact=reader.exact_labels)
     limits.check_size(len(classes), len(entries) + len(parsed.query), path)
     _check_choice(len(classes), f"{path}: support")
     if needs_queries and not parsed.query:
@@ -128,14 +135,15 @@ def list_episode(
     support = [example for entry in entries for example in finder.examples(*entry)]
     queries = []
     for index, query in enumerate(parsed.query):
-        if query.label is not None and query.label not in classes:
-            close = get_close_matches(query.label, classes, 1)
+        label = None if query.label is None else names[query.label]
+        if label is not None and label not in classes:
+            close = get_close_matches(label, classes, 1)
             raise InputError(
                 f"{path}: query.{index} has the label {query.label!r}, which is not a class in "
                 f"support. {f'Did you mean {close[0]!r}? ' if close else ''}Correct the label or "
                 "leave it out."
             )
-        queries += finder.examples(f"query.{index}", query.image, query.label)
+        queries += finder.examples(f"query.{index}", query.image, label)
     return Episode(
         list(classes), support, queries, reader.with_depth_of(one.path for one in support)
     )

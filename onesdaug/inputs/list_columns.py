@@ -13,6 +13,10 @@ from onesdaug.inputs.reader import Reader
 
 _NO_LABELS = re.compile(r"split|set|subset|fold|usage|is_valid|width|height")
 _ROW_NUMBERS = re.compile(r"|(image[ _]?)?id|idx|index|no\.?|#|unnamed: \d+")
+EXACT_HEADING = "exact_label"
+"""The column that marks the labels which are classes just as they are written."""
+_ANSWERS = ["image", "label", "distance", "views", "backend"]
+"""The first headings of the CSV that `classify` prints."""
 _HOT = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False, "": False}
 
 
@@ -29,6 +33,12 @@ class LabelledList:
         self._labels = [self._given("--label-column", reader.label_column, self._width)]
         if self._labels[0] < 0:
             self._labels = self._label_columns()
+        headings = self._headings
+        self._exact = headings.index(EXACT_HEADING) if EXACT_HEADING in headings else None
+        self._has_no_class = (
+            headings[: len(_ANSWERS)] == _ANSWERS and "score:unknown" not in headings
+        )
+        """Whether the label `unknown` is an answer that names no class."""
 
     @property
     def source(self) -> str:
@@ -39,8 +49,15 @@ class LabelledList:
 
     def unused(self) -> list[str]:
         """Return the names of the other columns."""
-        used = {self._file, *self._labels}
+        used = {self._file, *self._labels, self._exact}
         return [self._name(column) for column in range(self._width) if column not in used]
+
+    def exact_labels(self) -> set[str]:
+        """Return the labels that the list marks as classes, whatever else they look like."""
+        rows = self._list.rows if self._exact is not None else []
+        return {
+            self._label(*one) for one in rows if _HOT.get(_cell(one[1], self._exact or 0).lower())
+        }
 
     def examples(self) -> Iterator[tuple[int, str, str]]:
         """Yield each row's line number, file name and label. The label may be blank."""
@@ -56,7 +73,7 @@ class LabelledList:
                     f"{self._path}, line {line}: a label is one line of at most "
                     f"{limits.NAME_LENGTH} characters. Look for an unclosed quotation mark."
                 )
-            yield line, name, label
+            yield line, name, "" if self._has_no_class and label == "unknown" else label
 
     def _label(self, line: int, row: list[str]) -> str:
         if len(self._labels) == 1:

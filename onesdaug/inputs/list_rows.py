@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import csv
 import io
+import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from os.path import splitext
 from pathlib import Path
 
 from onesdaug import limits
 from onesdaug.errors import InputError
-from onesdaug.inputs.folders import SUFFIXES
-from onesdaug.text import parse_json, read_text
+from onesdaug.inputs.listed_files import names_an_image
+from onesdaug.text import from_csv_text, parse_json, read_text
 
 FILE_HEADINGS = ("filename", "file", "file_name", "file name", "image", "path")
 LABEL_HEADINGS = ("label", "class")
@@ -78,18 +78,12 @@ def _of_records(text: str, path: Path, is_file: IsFile) -> ImageList:
         whole = parse_json(text, path, _RECORDS)
         records = list(enumerate(whole if isinstance(whole, list) else [whole], 1))
     for number, record in records:
-        if not isinstance(record, dict) or any(isinstance(v, list | dict) for v in record.values()):
+        if not (isinstance(record, dict) and _is_flat(record)):
             raise InputError(f"{path} is JSON, and its record {number} is not flat. {_RECORDS}")
     header = list(dict.fromkeys(key for _, record in records for key in record))
     if len(header) > limits.CLASSES or len(header) * len(records) > 10 * limits.JSON_VALUES:
         raise InputError(f"{path} is JSON whose records have too many keys. {_RECORDS}")
-    rows = [
-        (
-            number,
-            ["" if (value := record.get(key)) is None else str(value).strip() for key in header],
-        )
-        for number, record in records
-    ]
+    rows = [(number, [_as_cell(record.get(key)) for key in header]) for number, record in records]
     top = [row for _, row in rows[:_TOP]]
     names_image = _has_suffix if any(_has_suffix(cell) for row in top for cell in row) else is_file
     columns = sorted({n for row in top for n, cell in enumerate(row) if names_image(cell, row)})
@@ -98,13 +92,26 @@ def _of_records(text: str, path: Path, is_file: IsFile) -> ImageList:
     return ImageList(path, header, rows, columns, spaced=False)
 
 
+def _is_flat(record: dict[str, object]) -> bool:
+    """Return whether a record has only plain values. Beside a name, they may be in lists."""
+    has_name = any(isinstance(value, str) and value for value in record.values())
+    lists = [v if has_name and isinstance(v, list) else [v] for v in record.values()]
+    return not any(isinstance(item, list | dict) for items in lists for item in items)
+
+
+def _as_cell(value: object) -> str:
+    if isinstance(value, list):
+        return json.dumps([_as_cell(item) for item in value], ensure_ascii=False)
+    return "" if value is None else str(value).strip()
+
+
 def rows_of(text: str, mark: str, path: Path) -> Iterator[Row]:
     """Yield each row that is not empty, of cells that are separated by `mark`."""
     lines = io.StringIO(text.replace("\t", " ") if mark == " " else text)
     reader = csv.reader(lines, delimiter=mark, skipinitialspace=True)
     try:
         for row in reader:
-            cells = [cell.strip() for cell in row]
+            cells = [from_csv_text(cell.strip()) for cell in row]
             while cells and not cells[-1]:
                 cells.pop()
             if cells:
@@ -116,16 +123,16 @@ def rows_of(text: str, mark: str, path: Path) -> Iterator[Row]:
 
 
 def _has_suffix(cell: str, row: Sequence[str] = ()) -> bool:
-    return splitext(cell.partition("?")[0] if "://" in cell else cell)[1].lower() in SUFFIXES
+    return names_an_image(cell)
 
 
 def _any_cell(cell: str, row: Sequence[str]) -> bool:
     return True
 
 
-def _header(top: list[list[str]], names_an_image: list[bool]) -> tuple[list[str], int]:
+def _header(top: list[list[str]], has_image: list[bool]) -> tuple[list[str], int]:
     """Return the header, if there is one, and the index of the first row of data."""
-    first = names_an_image.index(True) if any(names_an_image) else len(top)
+    first = has_image.index(True) if any(has_image) else len(top)
     above = [number for number in range(first) if sum(map(bool, top[number])) > 1]
     for number in above:
         if {cell.lower() for cell in top[number]} & {*FILE_HEADINGS, *LABEL_HEADINGS}:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import os
+import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote, unquote_plus
 
-from onesdaug.inputs.folders import SUFFIXES, walk
+from onesdaug.inputs.clips import file_of
+from onesdaug.inputs.folders import SUFFIXES, VIDEO_SUFFIXES, walk
+from onesdaug.text import unescaped
 
 
 class Match(NamedTuple):
@@ -43,7 +46,21 @@ class FileFinder:
         return bool(cell) and any(one.files for one in found)
 
     def find(self, root: Path, name: str, label: str) -> Match:
-        """Return the files that `name` may mean. They may be in a folder named `label`."""
+        """Return the files that `name` may mean. They may be in a folder named `label`.
+
+        A video's frame keeps its time, as in `clip.mp4#t=3.00`.
+        """
+        time = name.removeprefix(file_of(name))
+        for path in _readings(name.removesuffix(time)):
+            if (match := self._find(root, path, label)).files:
+                return (
+                    match._replace(files=[Path(f"{one}{time}") for one in match.files])
+                    if time
+                    else match
+                )
+        return Match([])
+
+    def _find(self, root: Path, name: str, label: str) -> Match:
         if exact := next(filter(os.path.isfile, (root / name, root / label / name)), None):
             return Match([exact])
         parts = _parts(name)
@@ -74,9 +91,36 @@ class FileFinder:
         return found
 
 
+def names_an_image(cell: str) -> bool:
+    """Return whether a cell, in any of its readings, ends as an image or a video's frame does."""
+    return any(map(_has_suffix, _readings(file_of(cell))))
+
+
+def _has_suffix(path: str) -> bool:
+    suffix = os.path.splitext(path)[1].lower()
+    return suffix in SUFFIXES or suffix in VIDEO_SUFFIXES
+
+
+def _readings(name: str) -> Iterator[str]:
+    """Yield the paths that a listed name may stand for, the likeliest first.
+
+    A labelling tool gives a URL, perhaps with no host, and may put the file's path in its query.
+    """
+    if "://" not in name:
+        yield name
+    if "\\" in name:
+        yield unescaped(name)
+    if any(mark in name for mark in ("://", "?", "%")):
+        address, _, query = name.partition("#")[0].partition("?")
+        path = unquote(re.sub(r"^[^/]*://[^/]*", "", address))
+        values = [one.partition("=")[2] or one for one in query.split("&")]
+        inside = [way(one) for one in values for way in (unquote, unquote_plus)]
+        inside = [one for one in inside if _has_suffix(one)]
+        # Beside a query that names an image, `/files/1` is the server's route and no file.
+        yield from [path] * (_has_suffix(path) or not inside) + inside
+
+
 def _parts(name: str) -> list[str]:
-    if "://" in name:
-        name = unquote(urlsplit(name).path)
     return [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
 
 

@@ -1,28 +1,72 @@
-"""Reading a list of image files and their labels, whether it is CSV, JSON or JSON Lines."""
+"""Reading a list of image files and their labels, as CSV, JSON or JSON Lines, and writing one."""
 
 from __future__ import annotations
 
+import csv
+import io
 import zipfile
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from onesdaug.errors import InputError
-from onesdaug.inputs.labels import AS_WRITTEN, Classes, several_in_one
-from onesdaug.inputs.list_columns import LabelledList
+from onesdaug.inputs.labels import (
+    Classes,
+    as_written,
+    class_key,
+    is_bracketed,
+    is_no_label,
+    labels_in,
+    several_in_one,
+    tidy,
+)
+from onesdaug.inputs.list_columns import EXACT_HEADING, LabelledList
 from onesdaug.inputs.list_rows import read_list
 from onesdaug.inputs.listed_files import FileFinder
 from onesdaug.inputs.passed_over import PassedOver
 from onesdaug.inputs.reader import Reader
-from onesdaug.text import class_name
+from onesdaug.text import class_name, csv_text, printable
 
 _SPREADSHEETS = (".xls", ".xlsx", ".xlsm", ".ods", ".numbers")
 _PACKED = ".tar .gz .tgz .bz2 .xz .zst .7z .rar .pkl .pickle .parquet .npz .h5".split()
+_Row = tuple[int, str, str]
+"""A line number, a file's name and its label."""
+
+
+class ListedImages(NamedTuple):
+    """What a list says."""
+
+    classes: Classes
+    """The images by label, which may be blank."""
+    source: str
+    """Words on which columns gave the labels."""
+    exact: set[str]
+    """The labels that it marks as classes just as they are written."""
+
+
+def as_csv(examples: Iterable[tuple[str, str]]) -> str:
+    """Return a list of these paths and labels that reads back as the same examples.
+
+    It gets a third column only if a label would be taken for none, for several or for another.
+    """
+    rows = sorted((printable(path), tidy(label)) for path, label in examples)
+    labels = {label for _, label in rows}
+    keys = Counter(map(class_key, labels))
+    exact = several_in_one(labels) | {
+        one for one in labels if is_no_label(one) or is_bracketed(one) or keys[class_key(one)] > 1
+    }
+    writer, width = csv.writer(text := io.StringIO(), lineterminator="\n"), 3 if exact else 2
+    writer.writerow(["filename", "label", EXACT_HEADING][:width])
+    for path, label in rows:
+        writer.writerow([csv_text(path), csv_text(label), "true" * (label in exact)][:width])
+    return text.getvalue()
 
 
 def read_labelled_list(
     path: Path, images: Path | None, reader: Reader, passed: PassedOver
-) -> tuple[Classes, str]:
-    """Return the listed images by label, which may be blank, and words on which columns gave it."""
+) -> ListedImages:
+    """Read a list, and find the file of each row."""
     _refuse_other_files(path)
     finder = FileFinder(path, images)
     found = read_list(path, finder.is_file)
@@ -33,14 +77,14 @@ def read_labelled_list(
         passed.add("columns", column)
     for line, name, label in table.examples():
         if reader.takes(name):
-            spaced = " ".join(label.replace("\0", " ").split())  # Of any kind, such as no-break.
-            rows.append((line, name, label if reader.exact_labels else spaced))
+            rows.append((line, name, label))
         else:
             passed.add("images left out by --include or --exclude", name)
     if not rows:
         raise InputError(f"{path} lists no images{reader.among}. Change the patterns.")
+    exact = set(map(tidy, table.exact_labels()))
     if not reader.exact_labels:
-        _refuse_several_labels(path, rows)
+        rows = _with_one_label(path, rows, exact)
     # All files come from one folder: that in which the most of the first found path matches.
     root, dropped = None, 0
     for _, *row in rows[:100]:
@@ -69,16 +113,34 @@ def read_labelled_list(
                 f"{path} names {name!r} on lines {lines[files[0]]} and {line}. Keep one."
             )
         classes[class_name(label)].append(files[0])
-    return classes, table.source
+    return ListedImages(classes, table.source, exact)
 
 
-def _refuse_several_labels(path: Path, rows: list[tuple[int, str, str]]) -> None:
-    several = several_in_one({label for _, _, label in rows})
-    if found := [f"line {line} ({label!r})" for line, _, label in rows if label in several]:
+def _with_one_label(path: Path, rows: list[_Row], exact: set[str]) -> list[_Row]:
+    """Take each label out of any list that a tool has put it in, and refuse a row with several."""
+    cells = {cell: tidy(cell) for cell in {cell for _, _, cell in rows}}
+    all_bracketed = all(is_bracketed(text) for text in cells.values() if not is_no_label(text))
+    labels, unread = {}, set()
+    for cell, text in cells.items():
+        try:
+            labels[cell] = [text] if text in exact else labels_in(text, all_bracketed=all_bracketed)
+        except (ValueError, SyntaxError):
+            unread.add(cell)
+    _refuse(path, rows, unread, "has a structure in the place of a label")
+    single = {cell: "".join(own) for cell, own in labels.items() if len(own) < 2}
+    joined = several_in_one(set(single.values())) - exact
+    # A tool that writes lists would have listed the parts of a label that was several.
+    several = {cell for cell in cells if cell not in single or cells[cell] in joined}
+    _refuse(path, rows, several, "gives an image several classes")
+    return [(line, name, single[cell]) for line, name, cell in rows]
+
+
+def _refuse(path: Path, rows: list[_Row], cells: set[str], fault: str) -> None:
+    if found := [f"line {line} ({label!r})" for line, _, label in rows if label in cells]:
         more = f" and {len(found) - 5:,} more" * (len(found) > 5)
         raise InputError(
-            f"{path} gives an image several classes on {', '.join(found[:5])}{more}. Give each "
-            f"image one, or remove those rows. {AS_WRITTEN}"
+            f"{path} {fault} on {', '.join(found[:5])}{more}. Give each image one class, or "
+            f"remove those rows. {as_written()}"
         )
 
 

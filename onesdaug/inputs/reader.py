@@ -147,6 +147,11 @@ class Reader:
         included = not self.include or _matches(relative, self.include)
         return included and not self.excludes(relative)
 
+    def singles_out(self, relative: PurePath) -> bool:
+        """Return whether `include` asks for a file by more than its folder and its extension."""
+        other = relative.with_name(f"\0{relative.suffix}")
+        return any(_matches(relative, [one]) and not _matches(other, [one]) for one in self.include)
+
     def excludes(self, relative: PurePath | str) -> bool:
         """Return whether `exclude` names a file or a folder."""
         return _matches(relative, self.exclude)

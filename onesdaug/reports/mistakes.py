@@ -46,7 +46,8 @@ class MistakesReport:
     """Collects the mistakes of a test. It keeps pictures of the most confident ones only."""
 
     def __init__(self, header: EnrolmentHeader, examples: Dataset | None) -> None:
-        self._header, self._moved = header, examples
+        self._header = header
+        self._moved = examples and examples.spelt_like({entry.label for entry in header.examples})
         self._mistakes: list[Outcome] = []
         self._pictured: list[tuple[float, int, Image.Image]] = []
 

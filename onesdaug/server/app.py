@@ -15,7 +15,7 @@ from pydantic_core import to_json
 from onesdaug import __version__
 from onesdaug.bundle.caveats import caveat
 from onesdaug.classifier import Classifier
-from onesdaug.classifier.enrolment import Enrolment, NotEnrolledError
+from onesdaug.classifier.enrolment import NotEnrolledError
 from onesdaug.classifier.reading import InputImage
 from onesdaug.errors import InputError, OnesdaugError, explain
 from onesdaug.fewshot.heads.adapted import FixedClassesError
@@ -94,7 +94,7 @@ def create_app(service: Service, rules: RequestRules) -> FastAPI:
     async def enrol(request: Request, label: str, short: _Short = False) -> Response:
         """Add examples to a class, which may be new. They are on disk before the reply."""
         classifier = service.classifier
-        label = _class_of(label, classifier.enrolment)
+        label = _class_of(label, classifier)
         service.check_changeable()
         classifier.check_can_add([label])
 
@@ -106,7 +106,13 @@ def create_app(service: Service, rules: RequestRules) -> FastAPI:
             await asyncio.wrap_future(service.encode(images.by_count, group))
             async for group in images.in_groups(service.batch_size, read)
         ]
-        changed = service.change(lambda current: current.join(parts))
+
+        def joined(current: Classifier) -> Classifier:
+            # Another request may have made the class meanwhile, in another spelling.
+            name = current.classes_of([label])[label]
+            return current.join([part.renamed(name) for part in parts])
+
+        changed = service.change(joined)
         return await listed(await asyncio.wrap_future(changed), short)
 
     async def remove(
@@ -117,7 +123,7 @@ def create_app(service: Service, rules: RequestRules) -> FastAPI:
         short: _Short = False,
     ) -> Response:
         """Remove a class, or some of its examples."""
-        label = _class_of(label, service.classifier.enrolment)
+        label = _class_of(label, service.classifier)
         changed = service.change(
             lambda current: current.remove(label, example or ()),
             lambda one: (
@@ -164,13 +170,13 @@ def explain_errors(app: FastAPI) -> None:
     app.add_exception_handler(RequestValidationError, _malformed)
 
 
-def _class_of(path: str, enrolment: Enrolment) -> str:
+def _class_of(path: str, classifier: Classifier) -> str:
     """Return the class that a URL names. Slashes at its ends count only if it exists with them."""
-    if (path := class_name(path)) in enrolment.counts:
+    if (path := class_name(path)) in classifier.enrolment.counts:
         return path
     if "\N{REPLACEMENT CHARACTER}" in path:
         raise HTTPException(422, "The class's name is not UTF-8. Percent-encode it as UTF-8.")
-    return path.strip("/")
+    return classifier.classes_of([name := path.strip("/")])[name]
 
 
 async def _explained(request: Request, error: Exception) -> JSONResponse:

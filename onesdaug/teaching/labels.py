@@ -13,8 +13,9 @@ from onesdaug.classifier.enrolment_file import EnrolledExample
 from onesdaug.errors import InputError
 from onesdaug.fewshot.result import UNKNOWN
 from onesdaug.files import write_atomically
+from onesdaug.inputs.labels import class_key, classes_of
 from onesdaug.schema import Schema, refuse_newer, validate
-from onesdaug.text import class_name, read_json
+from onesdaug.text import read_json
 
 
 class _Notes(Schema):
@@ -56,14 +57,17 @@ class Labels:
         examples: dict[str, tuple[EnrolledExample, ...]] = {}
         for entry in header.examples:
             examples[entry.id] = (*examples.get(entry.id, ()), entry)
+        # Since the notes were saved, `enroll` may have added one of their classes in another case.
+        enrolled = {class_key(name): name for name in enrolment.counts}
+        spelt = {
+            n: enrolled.get(class_key(n), n) for n in notes.classes if n not in enrolment.counts
+        }
+        names = [spelt.get(name, name) for name in (*notes.classes, *enrolment.counts)]
         return cls(
-            {
-                name: header.descriptions.get(name, "")
-                for name in (*notes.classes, *enrolment.counts)
-            },
+            {name: header.descriptions.get(name, "") for name in names},
             examples,
             dict(enumerate(header.validation)),
-            notes.checks,
+            {id: spelt.get(label, label) for id, label in notes.checks.items()},
             dict.fromkeys(notes.skipped, True),
         )
 
@@ -77,10 +81,9 @@ class Labels:
         return self.examples[id][0].label if id in self.examples else self.checks.get(id)
 
     def with_class(self, name: str) -> tuple[Labels, str]:
-        """Return a copy that has this class, and its name. Case and outer spaces do not count."""
-        name = name if name in self.classes else _checked(name)
-        same = [one for one in (name, *self.classes) if one in self.classes]
-        name = next((one for one in same if one.casefold() == name.casefold()), name)
+        """Return a copy that has this class, and its name. Case and spacing do not count."""
+        if (name := classes_of([name], self.classes)[name]) not in self.classes:
+            _check(name)
         limits.check_size(len({*self.classes, name}), 0, "The enrolment")
         return replace(self, classes=self.classes | {name: self.classes.get(name, "")}), name
 
@@ -166,10 +169,8 @@ def _less(values: dict[str, Any], keys: Collection[str]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if key not in keys}
 
 
-def _checked(name: str) -> str:
-    name = class_name(name.strip())
+def _check(name: str) -> None:
     if not 0 < len(name) <= limits.NAME_LENGTH:
         raise InputError(f"A class's name has 1 to {limits.NAME_LENGTH} characters.")
-    if name.casefold() == UNKNOWN:
+    if class_key(name) == UNKNOWN:
         raise InputError("`unknown` is the answer for an image of no class. Choose another name.")
-    return name

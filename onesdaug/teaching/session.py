@@ -140,7 +140,7 @@ class Session:
 
     def _named(self, enrolment: Enrolment, descriptions: dict[str, str]) -> Enrolment:
         classifier = self._sorted.classifier
-        enrolment = knowledge.described(enrolment, classifier.bundle, descriptions)
+        enrolment = knowledge.described(enrolment, classifier.bundle, descriptions.items())
         texts = {name: descriptions.get(name, name) for name in enrolment.counts}
         if missing := [text for text in texts.values() if text not in self._vectors]:
             knowledge.check_names(self._first, classifier.bundle, missing)

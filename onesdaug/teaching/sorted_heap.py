@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import csv
-import io
 import os
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,9 +15,9 @@ from onesdaug.evaluation.intervals import wilson_interval
 from onesdaug.fewshot.predictor import Answers
 from onesdaug.fewshot.result import UNKNOWN
 from onesdaug.fewshot.suggesting import suggest
+from onesdaug.inputs.lists import as_csv
 from onesdaug.teaching.heap import Encoded, Heap, HeapImage
 from onesdaug.teaching.labels import Labels
-from onesdaug.text import csv_text
 
 View = Literal["ask", "check", "unsure", "answer", "examples", "doubts", "skipped"]
 ASKED_AT_ONCE = 8
@@ -132,12 +130,10 @@ class SortedHeap:
 
     def labels_as_csv(self) -> str:
         """Return the user's labels, with the absolute path of each file, for `enroll` or `eval`."""
-        writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-        writer.writerow(["filename", "label"])
         labelled = [(one, self.labels.label_of(one.id)) for one in self.images]
-        rows = [(os.path.abspath(n), label) for one, label in labelled if label for n in one.names]
-        writer.writerows([csv_text(cell) for cell in row] for row in sorted(rows))
-        return text.getvalue()
+        return as_csv(
+            (os.path.abspath(n), label) for one, label in labelled if label for n in one.names
+        )
 
     @property
     def _features(self) -> np.ndarray:

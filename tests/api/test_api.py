@@ -137,7 +137,7 @@ def test_an_error_names_the_argument_and_no_flag(bundle, cpu_bundle, call, words
 
 
 def test_every_setting_is_a_parameter_and_a_flag(bundle):
-    others = {"bundle", "threshold", "accept", "bit_depth"}
+    others = {"bundle", "threshold", "accept", "bit_depth", "region"}
     assert Classifier(bundle).get_params().keys() == {*Settings.model_fields, *others}
     assert groups.SETTINGS.keys() == Settings.model_fields.keys()
 

@@ -5,11 +5,13 @@ import warnings
 
 import numpy as np
 import pytest
+from sklearn.base import clone
 
 import onesdaug
 from onesdaug import Augmenter, Classifier, InputError
 from onesdaug.classifier.enrolment import Enrolment
 from onesdaug.errors import InputWarning
+from tests.support.commands import run
 from tests.support.pictures import garment
 
 
@@ -80,3 +82,41 @@ def test_the_bit_depth_applies_to_examples_queries_and_views(bundle):
         assert classifier.distance([*plain, *deep]) == pytest.approx([0] * 4, abs=1e-6)
         augmenter = Augmenter(bundle, views=1, steps=1, bit_depth=12)
         assert augmenter.augment(deep[0]) == augmenter.augment(plain[0])
+
+
+@pytest.mark.parametrize("form", ["folder", "list"])
+def test_fit_takes_a_dataset_and_a_region_as_enroll_does(
+    bundle, cpu_bundle, support, queries, tmp_path, form
+):
+    rows = [f"{path},{path.parent.name},x" for path in support.glob("*/*.png")]
+    (tmp_path / "l.csv").write_text("\n".join(["file,kind,shop", *rows]))
+    data, how = (
+        (support, {}) if form == "folder" else (tmp_path / "l.csv", {"label_column": "kind"})
+    )
+    ours, theirs, region = tmp_path / "ours.zip", tmp_path / "theirs.zip", [0, 0.25, 1, 1]
+    given = (
+        "--bundle",
+        cpu_bundle.folder,
+        "--views",
+        0,
+        "--exclude",
+        "shirt",
+        "--unlabelled",
+        queries,
+    )
+    run("enroll", support, "--out", theirs, "--region", *region, *given).succeeded()
+    classifier = clone(Classifier(bundle, region=region, views=0))
+    classifier.fit(str(data), exclude="shirt", unlabelled=queries, **how).save(ours)
+    loaded = Classifier.load(theirs, bundle)
+    assert classifier.predict_proba(queries) == pytest.approx(
+        loaded.predict_proba(queries), abs=1e-4
+    )
+    paths = sorted(support.glob("*/*.png"))
+    assert classifier.score(support) == loaded.score(paths, [p.parent.name for p in paths])
+    assert loaded.region == (0, 0.25, 1, 1)
+    with pytest.raises(InputError, match="cannot be cut again"):
+        Classifier.load(theirs, bundle, region=(0, 0, 1, 0.5))
+    with pytest.raises(InputError, match="from 0 to 1"):
+        Classifier(bundle, region="left").fit(support)
+    first, second = (Enrolment.load(path).header for path in (ours, theirs))
+    assert (first.examples, first.folders) == (second.examples, second.folders)

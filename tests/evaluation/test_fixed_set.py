@@ -97,10 +97,10 @@ def test_the_page_shows_each_mistake_beside_an_example_wherever_that_is(onesdaug
 
 def test_examples_among_the_test_images_and_misspelt_classes_are_warned_of(onesdaug):
     shutil.copy("photos/dress/01.png", "test/dress/again.png")
-    Path("test/sneaker").rename("test/Sneaker")
+    Path("test/ankle-boot").rename("test/Ankle_boot")
     told = onesdaug("eval test --classes c.zip").succeeded().err
     assert "1 test images are examples too" in told
-    assert "'Sneaker' counts as a class that is not enrolled" in told
+    assert "'Ankle_boot' counts as a class that is not enrolled" in told
     found = onesdaug("eval test --include shirt --classes c.zip --report r.html --json").json()
     assert (found["accuracy"], found["unknown"]["strangers"]) == (None, 4)
 

@@ -70,3 +70,11 @@ def test_a_backslash_that_is_not_doubled_is_named(tmp_path, typed):
     (tmp_path / "e.json").write_text(f'{{"support": {{"1": "{typed}", "2": "y"}}, "query": "y"}}')
     with pytest.raises(InputError, match="double each backslash"):
         load_episode(tmp_path / "e.json")
+
+
+def test_names_that_differ_only_in_case_or_spacing_are_one_class(load):
+    support = {"Kiwi": "y", "Rh-": "x", " kiwi": "x", "Rh": "x"}
+    episode = load({"support": support, "query": [["x", "KIWI"], ["x", "rh-"]]})
+    assert episode.classes == ["Kiwi", "Rh-", "Rh"]
+    assert [one.label for one in episode.support] == ["Kiwi", "Kiwi", "Rh-", "Kiwi", "Rh"]
+    assert [one.label for one in episode.queries] == ["Kiwi", "Rh-"]

@@ -1,5 +1,6 @@
 """Datasets as labelling tools, file servers and spreadsheets leave them."""
 
+import csv
 import json
 import unicodedata
 
@@ -78,6 +79,11 @@ def test_flat_json_records_are_rows_and_other_json_is_refused_as_json(tmp_path):
         ("/data/upload/3/a1-{n}.jpg", "a1-{n}.jpg"),
         ("gs://bucket/produce/{label}/{day}.jpg", "{label}/{day}.jpg"),
         ("https://host.example/my%20photos/{n}%20a.jpg?key=1", "my photos/{n} a.jpg"),
+        ("/data/local-files/?d=my%20photos/{n}%20a.jpg", "my photos/{n} a.jpg"),
+        ("http://localhost:8080/files/1?v=2&d=a%2F{n}+a%2B.jpg&k=3#top", "a/{n} a+.jpg"),
+        ("https://host.example/o/photos%2F{n}.jpg?alt=media", "photos/{n}.jpg"),
+        ("/data/upload/3/caf%C3%A9%20{n}.jpg", "café {n}.jpg"),
+        ("100%20{n}.jpg", "100%20{n}.jpg"),
         (r"C:\Users\x\{label}\IMG_{n}.JPG", "{label}/IMG_{n}.jpg"),
         ("export/images/{n}.jpg", "{n}.jpg"),
         ("{n}.jpg", "day{day}/{n}.jpg"),
@@ -153,29 +159,98 @@ def test_three_columns_with_no_header_are_refused_with_the_columns(tmp_path, sec
     assert counts(tmp_path / "l.csv", label_column="3") == THREE
 
 
-def test_spellings_of_one_name_are_one_class(tmp_path):
-    def classes(*labels, **options):
+@pytest.fixture
+def classes(tmp_path):
+    """The counts of a list that has a photo for each of these labels."""
+
+    def read(*labels, **options):
         write(tmp_path, [f"{n}.jpg" for n in range(len(labels))])
-        write(tmp_path, {"l.csv": "\n".join(f"{n}.jpg,{one}" for n, one in enumerate(labels))})
+        with (tmp_path / "l.csv").open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows((f"{n}.jpg", one) for n, one in enumerate(labels))
         return counts(tmp_path / "l.csv", **options)
 
-    assert classes("BANANA", "banana", "banana", "1", "1.0") == {"1": 2, "banana": 3}
-    assert classes("soy milk", "Soy_Milk", "1-11", "11-1") == {"1-11": 1, "11-1": 1, "soy milk": 2}
-    assert classes("soy\xa0milk", "lime") == {"lime": 1, "soy milk": 1}
-    assert len(classes("-1", "1", "0", "_")) == 4
+    return read
+
+
+def test_names_that_differ_only_in_case_or_spacing_are_one_class(classes):
+    assert classes("BANANA", "banana", "banana", "lime") == {"banana": 3, "lime": 1}
+    assert classes("soy\xa0milk", "Soy  Milk", "É1", "e\u03011") == {"soy milk": 2, "É1": 2}
     with pytest.raises(InputError, match="--exact-labels"):
         classes("a", "A")
     assert classes("a", "A", exact_labels=True) == {"A": 1, "a": 1}
 
 
-def test_masks_are_passed_over_and_other_photos_of_one_stem_are_not(tmp_path):
-    random = np.random.default_rng(0)
-    for name in ("a/0.jpg", "a/0.png", "b/0.jpg", "b/0_mask.png", "b/1.jpg", "b/1.png"):
-        pixels = random.integers(0, 256, (32, 32, 3), np.uint8)
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("Rh-", "Rh", "Rh+"),
+        ("Grade A", "Grade A-", "Grade A_"),
+        ("-1", "1", "01", "1.0", "1.", "_"),
+        ("1-11", "11-1", "1 11", "111"),
+        ("m2", "m²", "Maße", "Masse"),
+        ("re-cover", "recover", "soy milk", "soy_milk"),
+        ("Orange", "Juice", "Orange juice"),
+    ],
+)
+def test_names_that_differ_in_anything_else_stay_apart(classes, tmp_path, heard, names):
+    write(tmp_path / "tree", [f"{name}/0.jpg" for name in names])
+    assert classes(*names) == counts(tmp_path / "tree") == dict.fromkeys(names, 1)
+    assert any("separate classes" in one for one in heard.warnings) == bool(
+        {"01", "recover"} & {*names}
+    )
+
+
+def test_two_folders_of_one_name_in_another_case_are_unclear_too(tmp_path):
+    write(tmp_path, ["apple/Ripe/0.jpg", "pear/ripe/0.jpg", "pear/rotten/0.jpg"])
+    with pytest.raises(InputError, match="under one name"):
+        counts(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("one", "two", "none"),
+    [
+        ("['{}']", "['cat', 'dog']", "[]"),
+        ('["{}"]', '["cat","dog"]', '[""]'),
+        ("['{}' ]", "['cat' 'dog']", "[ ]"),
+        ("('{}',)", "('cat', 'dog')", ""),
+        ("{{'{}'}}", "{'cat', 'dog'}", "{}"),
+        ("[{}]", "[cat, dog]", "[]"),
+        ("{}", '{"choices": ["cat", "dog"]}', '{"choices": []}'),
+        ('[{{"choices": ["{}"]}}]', '[{"x": 3, "y": ["cat"]}]', "[]"),
+    ],
+)
+def test_a_label_that_a_tool_wrote_as_a_list_is_its_one_item(classes, one, two, none):
+    cells = [one.format("cat"), none, one.format("Cat"), one.format("sea lion")]
+    assert classes(*cells) == {"cat": 2, "sea lion": 1}
+    with pytest.raises(InputError, match=r"on line 5 \("):
+        classes(*cells, two)
+
+
+def test_brackets_may_be_part_of_a_name_and_json_may_hold_lists(classes, tmp_path):
+    assert classes("[blank]", "(a)", "cat", "['cat']") == {"(a)": 1, "[blank]": 1, "cat": 2}
+    records = [{"image": f"{n}.jpg", "label": one} for n, one in enumerate([["é"], [], [7], "é"])]
+    write(tmp_path, {"l.json": json.dumps(records)})
+    assert counts(tmp_path / "l.json") == {"7": 1, "é": 2}
+
+
+def test_a_mask_is_known_by_its_pixels_and_no_photo_is_dropped_for_its_name(tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 256, (32, 48, 3), np.uint8)
+    flat = np.broadcast_to(np.arange(48) > 20, (32, 48)).astype(np.uint8) * 255
+    masks = dict.fromkeys(["a/0.png", "a/1_mask.png", "a/2_mask.jpg", "a/3_label.png"], flat)
+    photos = {f"a/{n}.jpg": pixels for n in range(4)} | {
+        **dict.fromkeys(["b/0.jpg", "b/0.png", "b/0_mask.png", "b/0 gt.jpg"], pixels),
+        "b/wine.jpg": pixels, "b/wine_label.jpg": flat, "b/wine_labels.png": flat[:9],
+    }
+    for name, values in (masks | photos).items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
-        Image.fromarray(pixels[..., 0] > 99 if name == "a/0.png" else pixels).save(tmp_path / name)
-    found = [path.relative_to(tmp_path).as_posix() for path in load_dataset(tmp_path).paths]
-    assert found == ["a/0.jpg", "b/0.jpg", "b/1.jpg", "b/1.png"]
+        Image.fromarray(values).save(tmp_path / name)
+
+    def found(*include):
+        paths = load_dataset(tmp_path, None, Reader(include=include)).paths
+        return {path.relative_to(tmp_path).as_posix() for path in paths}
+
+    assert found() == found("*.jpg", "*.png") == set(photos)
+    assert found("*", "*_label.png") == {*photos, "a/3_label.png"}
     (tmp_path / "a").rename(tmp_path / "images")
     (tmp_path / "b").rename(tmp_path / "masks")
     with pytest.raises(InputError, match="--exclude masks"):

@@ -84,6 +84,16 @@ def test_one_photo_is_enrolled_under_its_label(cpu_bundle, enrolled, queries, tm
     assert (len(classes), [one["name"] for one in classes["hat"]]) == (6, ["0.png"])
 
 
+def test_several_photos_and_folders_are_enrolled_under_one_label(
+    cpu_bundle, support, queries, tmp_path
+):
+    paths = (*sorted(queries.iterdir())[:3], support / "coat", queries / "0.png")
+    enroll = ("enroll", *paths, "--out", tmp_path / "c.zip", "--bundle", cpu_bundle.folder)
+    run(*enroll).failed(2, "--label CLASS")
+    (hats,) = run(*enroll, "--label", "hat", "--views", 0, "--json").json()["classes"].values()
+    assert [one["name"] for one in hats] == ["0.png", "00.png", "01.png", "1.png", "2.png"]
+
+
 def test_a_csv_of_answers_names_files_that_exist(cpu_bundle, enrolled, queries, tmp_path):
     for name in ("Screenshot 9.41.00\u202fAM", "no\xa0break", "👩\u200d🔬", "全角\u3000空白"):
         shutil.copy(queries / "0.png", tmp_path / f"{name}.png")

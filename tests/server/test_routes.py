@@ -7,6 +7,7 @@ import pytest
 
 from onesdaug.classifier import Classifier
 from onesdaug.errors import BackendError, NumericalError
+from onesdaug.server.decoder import MeasuredUploads
 from tests.support.commands import assert_same_scores, run
 from tests.support.datasets import GARMENTS
 from tests.support.servers import refused, until, uploads
@@ -42,6 +43,26 @@ def test_classes_enrolled_by_upload_give_the_scores_of_infer(
     assert found["predictions"][0].keys() == stored.json()["predictions"][0].keys()
     far = client.post("/classify", files=asked[:1], params={"threshold": 0}).json()
     assert far["predictions"][0]["label"] == "unknown"
+
+
+def test_a_name_in_another_case_is_the_same_class_even_if_both_are_new(start, queries, monkeypatch):
+    client, both, encode = start(plain=True), threading.Barrier(2, timeout=60), MeasuredUploads.of
+
+    def post(name, number):
+        sent = uploads(queries / f"{number}.png")
+        return client.post(f"/classes/{name}", files=sent).raise_for_status()
+
+    async def together(*given):  # Each request has looked up its class before either is saved.
+        await asyncio.to_thread(both.wait)
+        return await encode(*given)
+
+    post("COAT", 0)
+    monkeypatch.setattr(MeasuredUploads, "of", together)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(post, ["top hat", "Top%20%20Hat"], [1, 2]))
+    counts = client.delete("/classes/Dress", params={"short": True}).json()["counts"]
+    found = sorted((name.lower(), count) for name, count in counts.items())
+    assert found == [("ankle-boot", 2), ("coat", 3), ("shirt", 2), ("sneaker", 2), ("top hat", 2)]
 
 
 def test_waiting_requests_share_a_batch_and_a_full_queue_answers_503(

@@ -61,6 +61,10 @@ def stored():
     return {name: len(own) for name, own in Enrolment.load(FILE).listing().items()}
 
 
+def examples(file):
+    return set(Enrolment.load(file).header.examples)
+
+
 def test_the_file_is_the_one_that_enroll_writes(teach):
     client = teach()
     for name in ("coat", "dress", "sneaker"):
@@ -73,6 +77,18 @@ def test_the_file_is_the_one_that_enroll_writes(teach):
     )
     for one, other in zip(ours, theirs, strict=True):
         assert one["scores"] == pytest.approx(other["scores"], abs=1e-3)
+
+
+def test_any_classes_come_back_from_the_csv(teach):
+    client = teach()
+    names = ["-18 frozen", "Orange", "Juice", "Orange Juice", "Unlabelled", "['Orange']"]
+    for number, name in enumerate(names):
+        label(client, name, f"coat/0{number}")
+    label(client, " orange  JUICE", "dress/00")
+    assert stored() == dict.fromkeys(names, 1) | {"Orange Juice": 2}
+    Path("labels.csv").write_bytes(client.get("/labels.csv").content)
+    run("enroll", "labels.csv", "--out", "other.zip").succeeded()
+    assert examples(Path("other.zip")) == examples(FILE)
 
 
 def test_an_undo_takes_back_only_its_own_change(teach):

@@ -35,9 +35,10 @@ def enroll(
         Path, Option(metavar="FILE", help="The enrolment. One that exists is added to.")
     ],
     support: Annotated[
-        Path | None,
+        list[Path] | None,
         Argument(
-            help="A folder per class of photos or videos, or a CSV. Leave it out to list or remove."
+            help="A folder per class of photos or videos, or a CSV. With --label, any number of "
+            "photos, videos and folders. Leave it out to list or remove."
         ),
     ] = None,
     bundle: options.BundleFolder = options.DEFAULT_BUNDLE,
@@ -90,8 +91,9 @@ def enroll(
     from onesdaug.classifier.checks import review
     from onesdaug.classifier.enrolling import EnrolmentRequest, update_enrolment
     from onesdaug.fewshot.unknown import checked_threshold
-    from onesdaug.inputs.datasets import load_dataset
+    from onesdaug.inputs.datasets import load_class, load_dataset
     from onesdaug.inputs.descriptions import parse_descriptions, read_descriptions
+    from onesdaug.inputs.folders import is_image
     from onesdaug.inputs.region import checked_region
     from onesdaug.inputs.sampling import list_unlabelled
     from onesdaug.inputs.skipping import SkippedFiles
@@ -108,21 +110,34 @@ def enroll(
     reader = dataclasses.replace(reader, videos=True)
     texts = read_descriptions(descriptions) if descriptions else {}
 
-    def load(path: Path) -> Dataset:
-        # The options for a CSV do not apply to a folder beside it, nor the other way round.
-        alike = not support or path.is_dir() == support.is_dir()
+    data = None
+    if support and reader.label is not None and not images:
+        data = load_class(support, reader)
+    elif support and len(support) > 1:
+        raise InputError(
+            "Several paths are the examples of one class, so they need --label CLASS and no "
+            "--images. For several classes, give the folder that holds their folders, or a CSV."
+        )
+    elif support:
+        data = load_dataset(support[0], images, reader)
+
+    def load_beside(path: Path) -> Dataset:
+        # The options for a CSV, a folder or a photo do not apply to another kind beside it.
+        alike = not support or all(
+            kind(path) == kind(support[0]) for kind in (Path.is_dir, is_image)
+        )
         own = reader if alike else reader.without_labels()
         return load_dataset(path, images if alike else None, own)
 
     asked = EnrolmentRequest(
-        data=load(support).first(per_class) if support else None,
+        data=data.first(per_class) if data else None,
         changes=changes,
         remove=remove or (),
         remove_examples=remove_example or (),
         replace=replace,
         descriptions=texts | parse_descriptions(describe or ()),
         unlabelled=list_unlabelled(unlabelled, reader) if unlabelled else (),
-        validation=load(validation) if validation else None,
+        validation=load_beside(validation) if validation else None,
         forget=forget or (),
         threshold=None if threshold is None else checked_threshold(threshold),
         accept=accept,

@@ -12,7 +12,7 @@ from onesdaug.cli.display import check_report, show, show_caveat, show_json, sho
 
 
 @groups.settings_options()
-@groups.read_options(*groups.IMAGES)
+@groups.read_options(*groups.IMAGES, "exact_labels")
 @groups.device_options(*groups.LOCAL)
 def infer(
     episode: Annotated[Path, Argument(help="A JSON file of support images and queries.")],

@@ -16,7 +16,7 @@ _LIMITS = "Limits"
 
 
 @groups.settings_options(default="the file's, else the recipe's")
-@groups.read_options("bit_depth")
+@groups.read_options("bit_depth", "exact_labels")
 @groups.device_options(*groups.LOCAL)
 def serve(
     file: Annotated[
