@@ -220,10 +220,7 @@ def _open_cluster(bundle: Bundle, options: DeviceOptions) -> Iterator[Workers]:
     # Silence each run's warning that its actors' arguments might be lost. Ray Data keeps them.
     os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     if address == "local":
-        # Ray reads these as it is imported. Despite its name, the first applies on Linux too: Ray
-        # otherwise replaces the loopback address by that of the network.
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-        os.environ.setdefault("RAY_AUTH_MODE", "token")
+        keep_ray_private()
     progress.update("starting Ray")
     import ray
     import ray.data
@@ -252,3 +249,11 @@ def _open_cluster(bundle: Bundle, options: DeviceOptions) -> Iterator[Workers]:
             raise BackendError(f"A worker failed: {last}\n{_REMEDY}") from error
         finally:
             ray.shutdown()
+
+
+def keep_ray_private() -> None:
+    """Have Ray listen only on loopback, and ask for a token. Call it before Ray is imported."""
+    # Despite its name, this applies on Linux too: Ray otherwise replaces the loopback address by
+    # that of the network.
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    os.environ.setdefault("RAY_AUTH_MODE", "token")

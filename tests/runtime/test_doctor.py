@@ -1,6 +1,7 @@
 import json
 from types import SimpleNamespace
 
+import av
 import pytest
 
 from onesdaug.bundle import Bundle
@@ -113,3 +114,24 @@ def test_the_trial_runs_the_text_tower(edge_bundle, monkeypatch):
     monkeypatch.setattr("tokenizers.Tokenizer", SimpleNamespace(from_str=lambda _: object()))
     found = examined(edge_bundle)["trial"]
     assert found.startswith("problem: The installed tokenizers")
+
+
+def test_each_installed_extra_is_tried(cpu_bundle):
+    found = examined(cpu_bundle)
+    for extra in "cpu openvino torch export pack watch heic serve plot logistic ray".split():
+        assert found[f"{extra} extra"].startswith("ok: "), extra
+    assert "watch extra" not in examined(cpu_bundle, "--no-trial")
+
+
+def test_a_library_that_imports_and_then_fails_is_a_problem(cpu_bundle, monkeypatch):
+    opened = av.open
+
+    def another_release(file, mode="r", **options):
+        if mode == "r":
+            raise TypeError("open() got an unexpected keyword argument")
+        return opened(file, mode, **options)
+
+    monkeypatch.setattr(av, "open", another_release)
+    found = examined(cpu_bundle)
+    assert found["watch extra"].startswith("problem: It is installed and does not work: TypeError")
+    assert found["heic extra"].startswith("ok")

@@ -17,10 +17,13 @@ def doctor(
         Option(envvar="ONESDAUG_BUNDLE", metavar="DIR", help="Default: the usual, if it exists."),
     ] = None,
     backend: options.Backend = None,
-    trial: Annotated[bool, Option(help="Load the bundle, and run one image.")] = True,
+    trial: Annotated[
+        bool, Option(help="Run one image through the bundle, and try each extra.")
+    ] = True,
     as_json: options.AsJson = False,
 ) -> None:
     """Report what this machine has, whether a bundle runs on it, and what to do if not."""
+    from onesdaug.extras import examine_extras
     from onesdaug.runtime.diagnosis import Finding, examine_bundle, examine_machine
 
     folder = bundle or (options.DEFAULT_BUNDLE if options.DEFAULT_BUNDLE.exists() else None)
@@ -29,6 +32,8 @@ def doctor(
         findings += examine_bundle(folder, backend, trial=trial)
     else:
         findings.append(Finding("bundle", "absent", "Name one with --bundle, or export one."))
+    if trial:  # Last, so that their libraries do not count in the bundle's memory.
+        findings += examine_extras()
     problems = [finding.name for finding in findings if finding.status == "problem"]
     if as_json:
         show_json({"ok": not problems, "findings": [vars(finding) for finding in findings]})

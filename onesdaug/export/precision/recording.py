@@ -108,7 +108,9 @@ class _RecordingChain(Chain):
             backend = self.device.backend
             if _is_huge(graph):
                 graphs = self.bundle.manifest.graphs
-                self._programs = {n: p for n, p in self._programs.items() if not _is_huge(graphs[n])}
+                self._programs = {
+                    n: p for n, p in self._programs.items() if not _is_huge(graphs[n])
+                }
                 self._huge_backend.close()
                 backend = self._huge_backend = self._new_backend()
             self._programs[graph.name] = backend.load(graph)
