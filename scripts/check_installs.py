@@ -2,11 +2,17 @@
 """Build the wheel, install each CPU extra alone in a new environment, and run its job there.
 
     python scripts/check_installs.py
-    python scripts/check_installs.py --only cpu openvino --versions newest    # what CI runs
+    python scripts/check_installs.py --only cpu openvino,serve,watch --versions newest    # as CI
 
-The tests run in one environment that has every extra at its newest version, so they cannot show a
-missing dependency or a lower bound that is too low. One job downloads the `edge` encoder, and the
-environments with torch take 6 GB each. It needs uv, which the `dev` extra installs.
+The tests run on one Python with every extra, so they cannot show a missing dependency, a lower
+bound that is too low, or a release that only another Python gets. Each extra is tried three times:
+
+- `newest`: the newest Python that all its packages have wheels for, and their newest versions.
+- `oldest`: the oldest such Python.
+- `lowest`: our lower bounds, on Python 3.11.
+
+One job downloads the `edge` encoder, and the environments with torch take 6 GB each. It needs uv,
+which the `dev` extra installs. micromamba installs any Python that uv cannot find.
 """
 
 from __future__ import annotations
@@ -14,17 +20,21 @@ from __future__ import annotations
 import argparse
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import tarfile
 import time
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 ROOT = Path(__file__).resolve().parent.parent
 STORED = ROOT / "tests" / "stored" / "version-4.tar.xz"
 """Small bundles and images, so that the jobs that only run a bundle need no export."""
-VERSIONS = ("newest", "lowest", "3.10")
+VERSIONS = ("newest", "oldest", "lowest")
+UV = [sys.executable, "-m", "uv"]
 
 _SERVE = """
 import json, subprocess, sys, time, urllib.request as web
@@ -48,13 +58,6 @@ _WRITE_HEIC = """
 import PIL.Image, pillow_heif
 pillow_heif.from_pillow(PIL.Image.open("queries/coat.png").convert("RGB")).save("coat.heic")
 """
-_WRITE_VIDEO = """
-import av, PIL.Image
-with av.open("video.mp4", "w") as video:
-    stream = video.add_stream("mpeg4", 5)
-    frame = av.VideoFrame.from_image(PIL.Image.open("queries/coat.png").convert("RGB"))
-    video.mux([*stream.encode(frame), *stream.encode()])
-"""
 
 
 def _on_a_device(backend: str) -> list[str]:
@@ -72,11 +75,9 @@ JOBS = {
     "cpu": [*_on_a_device("cpu"), "onesdaug pack edge.zip --bundle edge --out model.onnx"],
     "openvino": [*_on_a_device("openvino"), "onesdaug classify int8.zip queries --bundle int8"],
     "openvino,serve,watch": [
-        "onesdaug export --recipe edge",
-        "onesdaug enroll support --out new.zip",
-        "onesdaug classify new.zip queries",
-        f"python -c {shlex.quote(_WRITE_VIDEO)}",
-        "onesdaug watch video.mp4 new.zip",
+        f"python {shlex.quote(str(ROOT / 'scripts/follow_short_way.py'))}",
+        "onesdaug doctor",
+        f"pytest --noconftest {shlex.quote(str(ROOT / 'tests/inputs/test_video_matrix.py'))}",
     ],
     "cpu,serve": [f"python -c {shlex.quote(_SERVE)}"],
     "cpu,plot": ["onesdaug bench --bundle bundle --noise 0.25 --repeats 1 --plot bench.png"],
@@ -96,9 +97,9 @@ JOBS = {
 """The commands that must succeed with only these extras installed."""
 
 
-def run(*command: object, cwd: Path = ROOT) -> None:
-    """Run a command quietly. If it fails, `subprocess.CalledProcessError` has its output."""
-    subprocess.run(
+def run(*command: object, cwd: Path = ROOT) -> str:
+    """Run a command, and return its output. If it fails, `CalledProcessError` has that."""
+    return subprocess.run(
         list(map(str, command)),
         cwd=cwd,
         stdout=subprocess.PIPE,
@@ -106,22 +107,57 @@ def run(*command: object, cwd: Path = ROOT) -> None:
         encoding="utf-8",
         errors="replace",
         check=True,
-    )
+    ).stdout
 
 
-def check(wheel: Path, extras: str, versions: str, oldest_python: str) -> None:
+def _requirements(extras: str) -> list[str]:
+    return ["pyproject.toml", *(word for extra in extras.split(",") for word in ("--extra", extra))]
+
+
+def has_wheels(extras: str, minor: int) -> bool:
+    """Return whether these extras install on Python 3.`minor` with no compiler."""
+    options = ["--only-binary", ":all:", "--python-version", f"3.{minor}"]
+    try:
+        run(*UV, "pip", "compile", *_requirements(extras), *options)
+    except subprocess.CalledProcessError as error:
+        if "No solution found" not in error.stdout:
+            raise
+        return False
+    return True
+
+
+def python_version(extras: str, versions: str) -> str:
+    """Return the version of Python for one of `VERSIONS`."""
+    if versions == "oldest":
+        return "3.11" if "watch" in extras else "3.10"  # PyAV needs 3.11.
+    if versions == "lowest":
+        return "3.11"
+    return f"3.{next(minor for minor in count(14) if not has_wheels(extras, minor + 1))}"
+
+
+def find_python(version: str) -> str:
+    """Return the path of a Python of this version, after installing it if there is none."""
+    with suppress(subprocess.CalledProcessError):
+        return run(*UV, "--quiet", "python", "find", "--system", version).strip()
+    prefix = Path(sys.prefix, f"python-{version}")
+    if not prefix.exists():
+        if not shutil.which("micromamba"):
+            sys.exit(f"Python {version} is missing. Put it on the PATH, or install micromamba.")
+        run("micromamba", "create", "-y", "-p", prefix, "-c", "conda-forge", f"python={version}")
+    return str(prefix)
+
+
+def check(wheel: Path, extras: str, python: str, *, lowest: bool) -> None:
     """Install the wheel with these extras in a new environment, and run their job."""
-    uv = [sys.executable, "-m", "uv"]
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)
         programs = folder / "env" / ("Scripts" if os.name == "nt" else "bin")
-        python = oldest_python if versions == "3.10" else sys.executable
-        run(*uv, "venv", "--python", python, folder / "env")
-        install = [*uv, "pip", "install", "--python", programs / "python"]
-        if versions == "lowest":  # Read from there, our dependencies count as direct ones.
-            listed = [word for extra in extras.split(",") for word in ("--extra", extra)]
-            run(*install, "--resolution", "lowest-direct", "-r", "pyproject.toml", *listed)
-        run(*install, f"{wheel}[{extras}]")
+        run(*UV, "venv", "--python", find_python(python), folder / "env")
+        install = [*UV, "pip", "install", "--python", programs / "python"]
+        if lowest:  # Read from there, our dependencies count as direct ones.
+            run(*install, "--resolution", "lowest-direct", "-r", *_requirements(extras))
+        runs_tests = any(line.startswith("pytest") for line in JOBS[extras])
+        run(*install, f"{wheel}[{extras}]", *["pytest"] * runs_tests)
         with tarfile.open(STORED) as archive:
             archive.extractall(folder, filter="data")
         for line in JOBS[extras]:
@@ -136,23 +172,22 @@ def main() -> int:
     )
     parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS), metavar="EXTRAS")
     parser.add_argument("--versions", nargs="+", choices=VERSIONS, default=VERSIONS)
-    parser.add_argument("--oldest-python", default="3.10", help="its path, if uv cannot find it")
     given, failures = parser.parse_args(), 0
     with TemporaryDirectory() as scratch:
         run(sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", scratch)
         (wheel,) = Path(scratch).glob("*.whl")
         for extras in given.only:
-            # PyAV needs Python 3.11.
-            for versions in (v for v in given.versions if v != "3.10" or "watch" not in extras):
-                started = time.monotonic()
+            for versions in given.versions:
+                started, python = time.monotonic(), python_version(extras, versions)
+                name = f"{extras}, {versions}, Python {python}"
                 try:
-                    check(wheel, extras, versions, given.oldest_python)
+                    check(wheel, extras, python, lowest=versions == "lowest")
                 except subprocess.CalledProcessError as error:
                     failures += 1
                     said = "\n".join(error.stdout.splitlines()[-15:])
-                    print(f"{extras}, {versions}: FAILED in {shlex.join(error.cmd)}\n{said}")
+                    print(f"{name}: FAILED in {shlex.join(error.cmd)}\n{said}", flush=True)
                 else:
-                    print(f"{extras}, {versions}: ok in {time.monotonic() - started:.0f} s")
+                    print(f"{name}: ok in {time.monotonic() - started:.0f} s", flush=True)
     return int(failures > 0)
 
 

@@ -2,9 +2,9 @@
 
     .venv/bin/python scripts/fetch_test_parts.py
 
-It installs mosquitto and Chromium with apt, and the RTSP server MediaMTX into this environment with
-micromamba. It also downloads the `edge` recipe's SigLIP, which is 815 MB. On another system, put
-`mosquitto`, `chromium` and `mediamtx` on the PATH yourself.
+It installs mosquitto, Chromium and ffmpeg with apt, and the RTSP server MediaMTX into this
+environment with micromamba. It also downloads the `edge` recipe's SigLIP, which is 815 MB. On
+another system, put `mosquitto`, `chromium`, `ffmpeg` and `mediamtx` on the PATH yourself.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ def run(*command: str) -> None:
 
 def install_with_apt() -> None:
     """Install the programs that Debian has."""
-    if missing := list(filter(is_missing, ["mosquitto", "chromium", "openssl"])):
+    if missing := list(filter(is_missing, ["mosquitto", "chromium", "ffmpeg", "openssl"])):
         apt = [*["sudo"] * bool(os.geteuid()), "env", "DEBIAN_FRONTEND=noninteractive", "apt-get"]
         run(*apt, "update")
         run(*apt, "install", "--yes", "--no-install-recommends", *missing)
