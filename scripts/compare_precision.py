@@ -28,7 +28,7 @@ from onesdaug.runtime.feature_cache import open_cache
 def encode(folder: Path, dataset: Dataset) -> tuple[str, np.ndarray]:
     """Return the precision that a bundle ran in, and every image's features without views."""
     bundle = Bundle.open(folder)
-    with Chain(bundle) as chain, open_cache(bundle.cache) as cache:
+    with Chain(bundle) as chain, open_cache() as cache:
         features = DatasetFeatures(chain, cache, dataset.reader.files(dataset.paths)).originals()
         return chain.run_info.precision(views=False), features[:, 0]
 

@@ -1,14 +1,15 @@
-"""Time `classify` on large photos, and compare the encoder's rate with this processor's peak.
+"""Time `classify` on large photos, beside the encoder alone.
 
     python scripts/measure_edge.py PHOTOS --bundle DIR
 
 The photos are enlarged to 12 megapixels and given a sensor's grain, so that each is a JPEG of about
-2.5 MB. The peak is that of one large layer in OpenVINO, which must be the bundle's target.
+2.5 MB.
 """
 
 from __future__ import annotations
 
 import argparse
+import os
 import shutil
 import subprocess
 import sys
@@ -22,11 +23,10 @@ import numpy as np
 from PIL import Image, ImageChops
 
 from onesdaug.bundle import Bundle
-from onesdaug.engines.openvino import linear_layers, ov
 from onesdaug.inputs.folders import walk
 from onesdaug.runtime.chain import Chain
 
-COUNT, SIZE, SIDE = 200, (4000, 3000), 1536
+COUNT, SIZE = 200, (4000, 3000)
 
 
 def seconds_of(work: Callable[[], object], repeats: int = 1) -> list[float]:
@@ -37,25 +37,6 @@ def seconds_of(work: Callable[[], object], repeats: int = 1) -> list[float]:
         work()
         found.append(time.perf_counter() - started)
     return found
-
-
-def peak(*, int8: bool) -> float:
-    """Return the most operations a second that a square layer reaches, in billions."""
-    ops, core, random = ov.opset13, ov.Core(), np.random.default_rng(0)
-    x = given = ops.parameter([SIDE, SIDE], np.float32)
-    weight = ops.constant(random.random((SIDE, SIDE), np.float32))
-    if int8:
-        x = ops.fake_quantize(x, *[ops.constant(np.float32(end)) for end in (0, 1) * 2], 256)
-        integers = ops.convert(random.integers(-60, 60, (SIDE, SIDE), np.int8), np.float32)
-        weight = ops.multiply(integers, np.full((SIDE, 1), 0.5, np.float32))
-    model = ov.Model([ops.matmul(x, weight, False, True)], [given])
-    if linear_layers.has_slow_int8_products(core):
-        linear_layers.use_convolutions(model)
-    request = core.compile_model(
-        model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"}
-    ).create_infer_request()
-    request.get_input_tensor().data[:] = random.random((SIDE, SIDE))
-    return 2e-9 * SIDE**3 / min(seconds_of(lambda: request.infer(share_outputs=True), 20))
 
 
 def write_photos(source: Path, folder: Path) -> None:
@@ -78,15 +59,13 @@ def main() -> None:
     parser.add_argument("--bundle", type=Path, required=True)
     given = parser.parse_args()
     with TemporaryDirectory() as scratch:
-        folder, unknown = Path(scratch), shutil.ignore_patterns("features.sqlite")
-        bundle = Bundle.open(
-            Path(shutil.copytree(given.bundle, folder / "onesdaug-bundle", ignore=unknown))
-        )
+        folder, bundle = Path(scratch), Bundle.open(given.bundle.absolute())
         write_photos(given.photos, folder)
 
         def run(line: str) -> None:
-            command = [sys.executable, "-m", "onesdaug", *line.split()]
-            subprocess.run(command, cwd=folder, check=True, capture_output=True)
+            command = [sys.executable, "-m", "onesdaug", *line.split(), "--bundle", bundle.folder]
+            empty_cache = os.environ | {"XDG_CACHE_HOME": scratch}
+            subprocess.run(command, cwd=folder, env=empty_cache, check=True, capture_output=True)
 
         run("enroll examples --out classes.zip")
         with Chain(bundle) as chain:
@@ -96,14 +75,7 @@ def main() -> None:
             first, second = seconds_of(lambda: run("classify classes.zip new"), 2)
             times += seconds_of(lambda: list(chain.embed(image, settings)), 30)
         count, one = len(list((folder / "new").iterdir())), float(np.median(times))
-    rate, peaks = (
-        1e3 * bundle.manifest.graphs["encode"].tflop / one,
-        (peak(int8=True), peak(int8=False)),
-    )
-    print(f"The encoder takes {1e3 * one:.0f} ms, at {rate:.0f} billion operations a second.")
-    print(
-        f"That is {rate / peaks[0]:.0%} of {peaks[0]:.0f}, the INT8 peak. FP32's is {peaks[1]:.0f}."
-    )
+    print(f"The encoder takes {1e3 * one:.0f} ms.")
     print(
         f"{count} photos take {first:.1f} s, {first / (count * one):.2f} times the encoder's time."
     )

@@ -225,7 +225,7 @@ def shaken(photo: Image.Image, random: np.random.Generator) -> Image.Image:
 def encode(path: Path, shared: SharedChain, per_class: int) -> Photos:
     """Return the features of a dataset's photos, and of bursts that are made from the first."""
     data, chain = load_dataset(path).first(per_class), shared.opened
-    with open_cache(shared.bundle.cache) as cache, TemporaryDirectory() as folder:
+    with open_cache() as cache, TemporaryDirectory() as folder:
 
         def features(paths: Sequence[Path]) -> np.ndarray:
             return DatasetFeatures(chain, cache, data.reader.files(paths)).originals()

@@ -91,7 +91,7 @@ def main() -> None:
     given, found = parser.parse_args(), dict[tuple[str, str], np.ndarray]()
     with (
         SharedChain(given.bundle, DeviceOptions()) as shared,
-        open_cache(shared.bundle.cache) as cache,
+        open_cache() as cache,
     ):
         chain, empty = shared.opened, Classifier.new(shared, {"names": False})
         empty = replace(empty, enrolment=empty.enrolment.with_references(reference_features(chain)))
