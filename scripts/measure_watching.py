@@ -17,9 +17,9 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from onesdaug.classifier import Classifier
-from onesdaug.inputs.clips import spaced_frames
 from onesdaug.inputs.reader import Source
 from onesdaug.inputs.region import Region
+from onesdaug.inputs.video.sampling import spaced_frames
 from onesdaug.reports.pages import Table, markdown
 from onesdaug.runtime.shared import DeviceOptions, SharedChain
 from onesdaug.watch.watcher import Watcher

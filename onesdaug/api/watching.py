@@ -15,7 +15,7 @@ class Watch:
     """Follows a video source, and yields an `Event` whenever an enrolment's answer changes.
 
     Args:
-        source: A video file, the URL of an RTSP or HTTP stream, or a camera's number or device.
+        source: A video file, the URL of a stream or a snapshot, or a camera's number or device.
         *files: The enrolments. One that changes on disk is picked up.
         bundle: What `load_bundle` returned.
         hold: The seconds that a new state must last.
@@ -57,4 +57,4 @@ class Watch:
 
     def stop(self) -> None:
         """End the iteration, from any thread or from a signal's handler."""
-        self._watcher.feed.stopping = True
+        self._watcher.feed.stop()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import re
 from collections.abc import Iterable, Iterator, Sized
 from pathlib import Path
@@ -10,11 +11,12 @@ from onesdaug.errors import InputError
 from onesdaug.inputs.decoding import ImageLike
 from onesdaug.inputs.folders import is_video
 from onesdaug.inputs.reader import Reader, Source
-from onesdaug.inputs.video import Frame, VideoSource
+from onesdaug.inputs.video import Frame
+from onesdaug.inputs.video.sampling import frame_at, spaced_frames
 
 EXAMPLES_A_VIDEO = 20
 """The most frames that a labelled video gives. Any video gives at most one a second."""
-_TIME = re.compile(r"#t=[\d.]+$")
+_TIME = re.compile(r"#t=(\d+\.?\d*)$")
 
 
 def frame_name(file: object, seconds: float) -> str:
@@ -27,14 +29,20 @@ def file_of(name: str) -> str:
     return _TIME.sub("", name)
 
 
-def spaced_frames(path: Path, most: int | None = None, gap: float = 1.0) -> Iterator[Frame]:
-    """Yield a frame every `gap` seconds, or fewer if that would be over about `most`."""
-    with VideoSource(str(path)).opened() as video:
-        gap, due = max(gap, (video.duration or 0) / most if most else 0), 0.0
-        for frame in video.frames():
-            if frame.seconds >= due - 1e-6:
-                due = (int(frame.seconds / gap + 1e-6) + 1) * gap
-                yield frame
+def as_jpeg(frame: Frame) -> bytes:
+    """Return a frame as a JPEG file. `teach` knows a frame by the pixels of this file."""
+    frame.picture().save(data := io.BytesIO(), "JPEG", quality=95, subsampling=0)
+    return data.getvalue()
+
+
+def frame_file(name: Path) -> bytes | None:
+    """Return the JPEG of the frame that has this name, or None if it is no frame's name."""
+    if not (time := _TIME.search(str(name))):
+        return None
+    video = Path(file_of(str(name)))
+    if not (frame := frame_at(video, float(time[1]), within=0.005)):
+        raise InputError(f"{video} has no frame at {time[1]} seconds. Correct the time.")
+    return as_jpeg(frame)
 
 
 def with_frames(

@@ -1,38 +1,56 @@
-"""A source's frames: all of a recording in order, or always the newest of a live one."""
+"""A source's frames: all of a recording in order, or the newest of a live one.
+
+A frame stands until the next one. One that stands for long is given again, with a later time.
+"""
 
 from __future__ import annotations
 
 import logging
+import math
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 
 from onesdaug.errors import InputError
-from onesdaug.inputs.video import SECONDS_TO_OPEN, SECONDS_TO_STALL, Frame, Video, VideoSource
+from onesdaug.inputs.video import Frame, Video, VideoSource
+from onesdaug.watch.pace import Pace
 
 log = logging.getLogger(__name__)
 _FIRST_DELAY, _LONGEST_DELAY = 0.5, 30.0
+_LONG_SECONDS = 0.25
+"""A frame that stands for longer than this is given again."""
+_MOST_LEAD = 30.0
+"""How far a live source's clock may run ahead of ours, as it does when a segment arrives."""
 
 
 class Feed:
-    """Yields a frame at most every `gap` seconds, and None when a live source goes away."""
+    """Yields a frame about every `gap` seconds, and None when a live source goes away."""
 
     def __init__(self, source: VideoSource, gap: float) -> None:
         self.source, self._gap = source, gap
         self.frames = 0
         """The number of frames that have been decoded."""
         self.stopping = False
-        """Set it to end the iteration. That takes no lock, so a signal's handler may."""
-        self._started = time.monotonic()
-        self._arrived = threading.Condition()
-        self._newest: Frame | Exception | None = None
+        self.seconds = 0.0
+        """The time of what was last yielded."""
+        self._due = 0.0
+        self._started, self._pace = time.monotonic(), Pace()
+        self._changed = threading.Condition()
+        """It guards what follows, which the thread that reads a live source writes."""
+        self._reader: threading.Thread | None = None
+        self._offered: list[Frame] | Exception = []
+        self._heard = math.inf
+        """When the open connection was made, or last gave a frame."""
+        self._latest = 0.0
+        """The time of the last frame that was offered."""
+        self._replays = _Replays()
 
-    @property
-    def seconds(self) -> float:
-        """The time since a live source was first opened."""
-        return time.monotonic() - self._started
+    def stop(self) -> None:
+        """End the iteration. That takes no lock, so a signal's handler may call it."""
+        self.stopping = True
 
     def __iter__(self) -> Iterator[Frame | None]:
         with ExitStack() as stack:
@@ -40,63 +58,162 @@ class Feed:
             yield from self._live(video, stack.pop_all()) if video.is_live else self._all(video)
 
     def _all(self, video: Video) -> Iterator[Frame]:
-        due = 0.0
+        before, step = None, 0.0
         for frame in video.frames():
             if self.stopping:
                 return
             self.frames += 1
-            if frame.seconds >= due - 1e-6:
-                due = max(due + self._gap, frame.seconds + self._gap / 2)
+            if before:
+                step = frame.seconds - before.seconds
+                yield from self._unseen(_standing(before, frame.seconds))
+            if frame.seconds >= self._due - 1e-6:
+                self._due = max(self._due + self._gap, frame.seconds + self._gap / 2)
+                self.seconds = frame.seconds
+                yield frame
+            before = frame
+        if before:  # No frame ends the last one, so it stands for as long as the one before it.
+            end = max(video.end_of(before), before.seconds + step)
+            yield from self._unseen(_standing(before, end))
+
+    def _unseen(self, frames: list[Frame]) -> Iterator[Frame]:
+        for frame in frames:
+            if frame.seconds > self.seconds:
+                self.seconds = frame.seconds
                 yield frame
 
+    @property
+    def _now(self) -> float:
+        return time.monotonic() - self._started
+
     def _live(self, video: Video, stack: ExitStack) -> Iterator[Frame | None]:
-        self._started, is_up, deadline = time.monotonic(), True, SECONDS_TO_OPEN
-        reader = threading.Thread(target=self._read, args=(video, stack), daemon=True)
-        reader.start()
+        self._started, is_up, last = time.monotonic(), True, None
+        self._start_reader(video, stack)
         try:
             while not self.stopping:
-                with self._arrived:
-                    self._arrived.wait_for(lambda: self._newest, 0.2)
-                    found, self._newest = self._newest, None
-                if isinstance(found, Frame):
+                with self._changed:
+                    self._changed.wait_for(self._is_wanted, _LONG_SECONDS)
+                    found, self._offered = self._offered, []
+                    self._changed.notify_all()
+                    silence, stands = self._now - self._heard, self._pace.frame_seconds
+                    if not found and silence > self._pace.stall_seconds:
+                        found = InputError(f"{self.source} has stalled.")
+                        self._start_reader(None, ExitStack())
+                    elif found and isinstance(found, list):
+                        self._due = found[-1].seconds + 0.95 * self._gap
+                if isinstance(found, InputError):
+                    if is_up:
+                        log.warning(f"{found} It is unavailable, and will be tried again.")
+                        is_up, last, self.seconds = False, None, max(self.seconds, self._now)
+                        yield None
+                elif isinstance(found, Exception):
+                    raise found
+                elif found:
                     if not is_up:
                         log.info(f"{self.source} is back.")
-                    is_up, deadline = True, found.seconds + SECONDS_TO_STALL
-                    yield found
-                    time.sleep(max(0.0, found.seconds + self._gap - self.seconds))
-                elif found and not isinstance(found, InputError):
-                    raise found
-                elif is_up and (found or self.seconds > deadline):
-                    is_up = False
-                    cause = found or f"{self.source} has stalled."
-                    log.warning(f"{cause} It is unavailable, and will be tried again.")
-                    yield None
+                    yield from self._unseen(found[:-1] if last else [])
+                    is_up, last = True, found[-1]
+                    self.seconds = max(self.seconds, last.seconds)
+                    yield replace(last, seconds=self.seconds)
+                elif last and silence < stands:
+                    yield from self._unseen([replace(last, seconds=last.seconds + silence)])
         finally:
             self.stopping = True
-            reader.join(1)
+            assert self._reader
+            self._reader.join(1)
+
+    def _is_wanted(self) -> bool:
+        found = self._offered
+        return isinstance(found, Exception) or bool(found and found[-1].seconds >= self._due)
+
+    def _start_reader(self, video: Video | None, stack: ExitStack) -> None:
+        """Read on a new thread. An earlier one ends when FFmpeg returns to it."""
+        self._heard = math.inf
+        self._reader = threading.Thread(target=self._read, args=(video, stack), daemon=True)
+        self._reader.start()
+
+    def _is_reading(self) -> bool:
+        return not self.stopping and threading.current_thread() is self._reader
 
     def _read(self, first: Video | None, stack: ExitStack) -> None:
-        """Decode every frame, on a thread of its own, and reconnect with a growing delay."""
+        """Follow one connection after another, with a growing delay after each that fails."""
         delay = _FIRST_DELAY
-        while not self.stopping:
-            connected = self.seconds
+        while True:
+            frames = self.frames
+            ended: Exception = InputError(f"{self.source} has ended.")
             try:
                 with stack:
                     video, first = first or stack.enter_context(self.source.opened()), None
-                    for frame in video.frames():
-                        if self.stopping:
-                            return
-                        self.frames += 1
-                        self._offer(replace(frame, seconds=self.seconds))
-                        delay = _FIRST_DELAY if self.seconds > connected + 2 else delay
-                self._offer(InputError(f"{self.source} has ended."))
+                    connected = self._now
+                    if video.is_live:  # A playlist that was closed has become a recording.
+                        self._follow(video)
             except Exception as error:
-                self._offer(error)
-            again, delay = self.seconds + delay, min(2 * delay, _LONGEST_DELAY)
-            while self.seconds < again and not self.stopping:
+                ended = error
+            with self._changed:
+                if not self._is_reading():
+                    return
+                self._offered, self._heard = ended, math.inf
+                self._changed.notify_all()
+            if self.frames > frames and self._now > connected + 2:
+                delay = _FIRST_DELAY
+            again, delay = self._now + delay, min(2 * delay, _LONGEST_DELAY)
+            while self._now < again:
+                if self.stopping:
+                    return
                 time.sleep(0.1)
 
-    def _offer(self, found: Frame | Exception) -> None:
-        with self._arrived:
-            self._newest = found
-            self._arrived.notify()
+    def _follow(self, video: Video) -> None:
+        """Offer each frame of a connection, dated by the source's clock if it has one."""
+        self._heard = arrived = self._now
+        before, stamp = None, 0.0
+        for frame in self._replays.without(video):
+            with self._changed:
+                now, pace = self._now, self._pace
+                waited, step, stamp = now - arrived, frame.seconds - stamp, frame.seconds
+                seconds, offered = max(now, self._latest), list[Frame]()
+                if before:
+                    if not video.has_clock or step > waited + pace.stall_seconds:
+                        step = waited
+                    seconds = max(before.seconds + step, now - pace.stall_seconds)
+                    seconds = min(seconds, now + _MOST_LEAD)
+                    pace.note(now, waited, step, seconds - now)
+                    offered = _standing(before, seconds)
+                    # A segment's frames come all at once. They pass at twice their speed while the
+                    # encoder is busy, so that it sees the whole segment and never falls behind.
+                    self._changed.wait_for(lambda: not self._is_wanted(), step / 2 - waited)
+                if not self._is_reading():
+                    return
+                self.frames += 1
+                before = replace(frame, seconds=seconds)
+                self._offered, self._latest = [*offered, before], seconds
+                self._heard = arrived = self._now
+                if self._is_wanted():
+                    self._changed.notify_all()
+
+
+class _Replays:
+    """Recognises the segment that a playlist still offers after its camera has stopped."""
+
+    def __init__(self) -> None:
+        self._key_frames: deque[tuple[int, bytes]] = deque(maxlen=100)
+        self._last = 0
+
+    def without(self, video: Video) -> Iterator[Frame]:
+        """Yield a connection's frames, less those that an earlier connection gave."""
+        if video.container.format.name not in ("hls", "dash"):
+            yield from video.frames()
+            return
+        is_replay = None
+        for frame in video.frames():
+            stamp = frame.raw.pts or 0
+            mark = (stamp, frame.picture(16).tobytes()) if frame.raw.key_frame else None
+            is_replay = mark in self._key_frames if is_replay is None else is_replay
+            if not (is_replay := is_replay and stamp <= self._last):
+                self._key_frames.extend([mark] if mark else [])
+                self._last = stamp
+                yield frame
+
+
+def _standing(frame: Frame, until: float) -> list[Frame]:
+    """Return a frame that stands for long as it starts and as it ends, and otherwise nothing."""
+    is_long = until - frame.seconds > _LONG_SECONDS
+    return [frame, replace(frame, seconds=until - 0.001)] if is_long else []

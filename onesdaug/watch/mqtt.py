@@ -5,13 +5,19 @@ from __future__ import annotations
 import json
 import logging
 import re
+import secrets
 import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
+from queue import Empty, SimpleQueue
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from paho.mqtt.client import Client
-from paho.mqtt.enums import CallbackAPIVersion
+from paho.mqtt.client import Client, MQTTMessage, MQTTv5, MQTTv311
+from paho.mqtt.enums import CallbackAPIVersion, MQTTProtocolVersion
+from paho.mqtt.reasoncodes import ReasonCode
 
 from onesdaug import __version__
 from onesdaug.errors import InputError
@@ -22,6 +28,10 @@ from onesdaug.watch.watcher import Event
 log = logging.getLogger(__name__)
 _PORTS = {"mqtt": 1883, "mqtts": 8883}
 _KEEPALIVE_SECONDS, _SECONDS_TO_ANSWER, _LONGEST_DELAY = 10, 10, 30
+_SECONDS_TO_ACKNOWLEDGE, _ROLL_CALL_SECONDS = 3.0, 1.0
+_CLOSED = "it closed the connection"
+_RESERVED = ("unavailable", "None")
+"""The states that Home Assistant would show as an outage and as unknown."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +68,17 @@ class Broker:
             shown(url), parts.hostname, port, parts.scheme == "mqtts", prefix, user, password
         )
 
+    def topic(self, name: str) -> str:
+        """Return the start of an enrolment's topics."""
+        return f"{self.prefix}/{_topic_part(name)}"
+
+    def unreachable(self, reason: str) -> InputError:
+        """Return the error for a first connection that failed."""
+        return InputError(
+            f"Cannot connect to the broker {self.name}: {reason}. Check its address, the user and "
+            "the password, and that it is running."
+        )
+
 
 def _topic_part(name: str) -> str:
     """Return a name in the letters that Home Assistant takes. Different names stay different."""
@@ -65,77 +86,208 @@ def _topic_part(name: str) -> str:
     return name if plain == name else f"{plain}-{key_of(name)[:6]}"
 
 
-class Sensor:
-    """One enrolment's connection. Each has its own, since a connection has only one last will.
+@contextmanager
+def publishing(
+    broker: Broker, names: Sequence[str], stop: Callable[[], None]
+) -> Iterator[Callable[[Event], None]]:
+    """Yield a function that makes an event the state of the sensor that has its name.
 
-    Nothing is queued or sent again. Each connection starts with the state as it is then.
+    If an older watcher turns out to have one of the names, as it may after an outage, another
+    thread calls `stop`, and the block ends in an `InputError`.
+    """
+    with ExitStack() as stack:
+        roll_call = stack.enter_context(closing(_RollCall(broker, names, stop)))
+        roll_call.refuse_namesake()
+        sensors = {}
+        for name in names:
+            sensors[name] = stack.enter_context(closing(_Sensor(broker, name, roll_call.protocol)))
+            sensors[name].start()
+        yield lambda event: sensors[event.name].publish(event)
+        roll_call.refuse_namesake()
+
+
+def _connect(
+    client: Client, broker: Broker, on_up: Callable[[], None], on_down: Callable[[], None]
+) -> str | None:
+    """Connect, now and after each outage. Return the reason if the first attempt fails."""
+    answers: SimpleQueue[str | None] = SimpleQueue()
+    is_first = True
+
+    def connected(client: Client, data: Any, flags: Any, reason: ReasonCode, more: Any) -> None:
+        if not reason.is_failure:
+            on_up()
+        if is_first:
+            answers.put(str(reason) if reason.is_failure else None)
+
+    def lost(*details: Any) -> None:
+        on_down()
+        if is_first:
+            answers.put(_CLOSED)
+
+    client.on_connect, client.on_disconnect = connected, lost
+    client.reconnect_delay_set(1, _LONGEST_DELAY)
+    client.username_pw_set(broker.user, broker.password)
+    if broker.tls:
+        client.tls_set()
+    try:
+        client.connect(broker.host, broker.port, _KEEPALIVE_SECONDS)
+        client.loop_start()
+        failure = answers.get(timeout=_SECONDS_TO_ANSWER)
+    except (OSError, ValueError, Empty) as error:
+        failure = str(error) or "it did not answer"
+    is_first = False
+    if failure:
+        _disconnect(client)
+    return failure
+
+
+def _disconnect(client: Client) -> None:
+    client.disconnect()
+    client.loop_stop()
+
+
+class _RollCall:
+    """Asks whether another watcher has one of our names, and answers others who ask.
+
+    It has a connection of its own, because a sensor's would end that of its namesake.
     """
 
-    def __init__(self, broker: Broker, name: str) -> None:
-        self._broker, self._name = broker, name
-        self._topic = f"{broker.prefix}/{_topic_part(name)}"
-        self._event: Event | None = None
-        self._lock, self._answered = threading.Lock(), threading.Event()
-        self._refusal, self._is_up = "it did not answer", False
-        # With a fixed id, a new connection ends a dead one before that can send its will.
-        client = self._client = Client(
-            CallbackAPIVersion.VERSION2, f"onesdaug{key_of(self._topic)[:15]}"
-        )
-        client.on_connect, client.on_disconnect = self._connected, self._lost
-        client.will_set(f"{self._topic}/availability", "offline", qos=1, retain=True)
-        client.reconnect_delay_set(1, _LONGEST_DELAY)
-        client.username_pw_set(broker.user, broker.password)
-        if broker.tls:
-            client.tls_set()
-        try:
-            client.connect(broker.host, broker.port, _KEEPALIVE_SECONDS)
-        except (OSError, ValueError) as error:
-            self._refusal = str(error)
-        else:
-            client.loop_start()
-            self._answered.wait(_SECONDS_TO_ANSWER)
-        if not self._is_up:
-            self.close()
-            raise InputError(
-                f"Cannot connect to the broker {broker.name}: {self._refusal}. Check its address, "
-                "the user and the password, and that it is running."
+    def __init__(self, broker: Broker, names: Sequence[str], stop: Callable[[], None]) -> None:
+        self._broker, self._stop = broker, stop
+        self._taken: str | None = None
+        self._names = {f"{broker.topic(name)}/roll-call": name for name in names}
+        self._id, self._started = f"onesdaug{secrets.token_hex(7)}", time.monotonic()
+        self._echoes = set[str]()
+        # Only in MQTT 5 does a broker say that it denies a topic, but not every broker has it.
+        for protocol in (MQTTv5, MQTTv311):
+            self.protocol = protocol
+            self._client = Client(CallbackAPIVersion.VERSION2, self._id, protocol=protocol)
+            self._client.on_message = lambda client, data, message: self._hear(message)
+            failure = _connect(self._client, broker, self._ask, lambda: None)
+            if failure not in (_CLOSED, "Unsupported protocol version"):
+                break
+        if failure:
+            raise broker.unreachable(failure)
+        time.sleep(_ROLL_CALL_SECONDS)
+        if unheard := self._names.keys() - self._echoes:
+            log.warning(
+                f"The broker {broker.name} did not pass on {min(unheard)}, so a second watcher of "
+                f"that name would go unnoticed. Let this user read and write {broker.prefix}/#."
             )
 
-    def publish(self, event: Event) -> None:
-        """Make an event the sensor's state."""
-        with self._lock:
-            self._event = event
-            if self._is_up:
-                self._send_state()
+    def refuse_namesake(self) -> None:
+        """Raise `InputError` if an older watcher has answered."""
+        if self._taken:
+            raise InputError(
+                f"Another watcher already publishes {self._taken!r} on the broker "
+                f"{self._broker.name}. Stop it, rename this enrolment's file, or give this camera "
+                "a prefix of its own, as in --mqtt mqtt://HOST/garage."
+            )
 
     def close(self) -> None:
-        """Say that the sensor is unavailable, and disconnect."""
+        _disconnect(self._client)
+
+    def _ask(self) -> None:
+        for topic in self._names:
+            self._client.subscribe(topic)
+            self._client.publish(topic, f"{self._id} asks {time.monotonic() - self._started:.3f}")
+
+    def _hear(self, message: MQTTMessage) -> None:
+        topic, text = message.topic, message.payload.decode(errors="replace")
+        asked = re.fullmatch(r"(\w+) asks (\d+\.\d+)", text)
+        if asked and asked[1] == self._id:
+            self._echoes.add(topic)
+        elif asked and float(asked[2]) < time.monotonic() - self._started:  # The older one stays.
+            self._client.publish(topic, f"{asked[1]} is second")
+        elif asked:
+            self._ask()
+        elif text == f"{self._id} is second":
+            self._taken = self._names[topic]
+            self._stop()
+
+
+class _Sensor:
+    """One enrolment's connection. Each has its own, since a connection has only one last will.
+
+    Nothing is queued during an outage. Each connection starts with the state as it is then.
+    """
+
+    def __init__(self, broker: Broker, name: str, protocol: MQTTProtocolVersion) -> None:
+        self._broker, self._name, self._topic = broker, name, broker.topic(name)
+        self._event: Event | None = None
+        self._lock, self._is_up, self._was_up = threading.Lock(), False, False
+        self._checked = set[str]()
+        """The topics that the broker has been asked to acknowledge on this connection."""
+        self._denials: dict[int, str] = {}
+        """The broker's reason for each message that it denied, by the message's number."""
+        # With a fixed id, a new connection ends a dead one before that can send its will.
+        client = self._client = Client(
+            CallbackAPIVersion.VERSION2, f"onesdaug{key_of(self._topic)[:15]}", protocol=protocol
+        )
+        client.will_set(f"{self._topic}/availability", "offline", qos=1, retain=True)
+        client.on_publish = self._acknowledged
+        if failure := _connect(client, broker, self._connected, self._lost):
+            raise broker.unreachable(failure)
+
+    def start(self) -> None:
+        """Have the broker confirm that it takes the first messages, or raise `InputError`."""
+        self._send_checked(self._state)
+        try:
+            self._send_checked(self._discovery)
+        except InputError as error:
+            log.warning(f"{error} Until then, Home Assistant will not find the sensor by itself.")
+
+    def publish(self, event: Event) -> None:
+        """Make an event the sensor's state, or raise `InputError` if the broker denies that."""
+        self._event = event
+        self._send_checked(self._state)
+
+    def close(self) -> None:
         with self._lock:
             if self._is_up:
-                self._send("availability", "offline")
+                self._client.publish(f"{self._topic}/availability", "offline", retain=True)
             self._is_up = False
-        self._client.disconnect()
-        self._client.loop_stop()
+        _disconnect(self._client)
 
-    def _connected(self, client: Client, data: Any, flags: Any, reason: Any, more: Any) -> None:
+    def _connected(self) -> None:
         with self._lock:
-            if reason.is_failure:
-                self._refusal = str(reason)
-            else:
-                if self._answered.is_set():
-                    log.info(f"The broker {self._broker.name} is back.")
-                self._is_up = True
-                self._announce()
-                self._send_state()
-        self._answered.set()
+            if self._was_up:
+                log.info(f"The broker {self._broker.name} is back.")
+                for topic, payload in (self._discovery() | self._state()).items():
+                    self._client.publish(topic, payload, retain=True)
+            self._is_up, self._was_up, self._checked = True, True, set()
 
-    def _lost(self, *details: Any) -> None:
+    def _lost(self) -> None:
         if self._is_up:
             log.warning(f"The broker {self._broker.name} is unavailable, and will be tried again.")
         self._is_up = False
-        self._answered.set()
 
-    def _announce(self) -> None:
+    def _acknowledged(
+        self, client: Client, data: Any, number: int, reason: ReasonCode, more: Any
+    ) -> None:
+        if reason.is_failure:
+            self._denials[number] = str(reason)
+
+    def _send_checked(self, messages: Callable[[], dict[str, str]]) -> None:
+        """Publish, and wait for the broker's answer to the first message of each topic."""
+        with self._lock:
+            payloads = messages() if self._is_up else {}
+            new = [topic for topic in payloads if topic not in self._checked]
+            sent = {
+                topic: self._client.publish(topic, payload, qos=int(topic in new), retain=True)
+                for topic, payload in payloads.items()
+            }
+            self._checked.update(new)
+        for topic in new:
+            with suppress(RuntimeError):  # The connection was lost, which has been reported.
+                sent[topic].wait_for_publish(_SECONDS_TO_ACKNOWLEDGE)
+            if reason := self._denials.pop(sent[topic].mid, None):
+                raise InputError(
+                    f"The broker {self._broker.name} denies the topic {topic}: {reason}. Let this "
+                    "user write to it, in the broker's access list."
+                )
+
+    def _discovery(self) -> dict[str, str]:
         identifier = f"{_topic_part(self._broker.prefix)}_{_topic_part(self._name)}"
         config = {
             "name": None,  # The sensor takes its device's name.
@@ -146,15 +298,11 @@ class Sensor:
             "device": {"identifiers": [identifier], "name": self._name},
             "origin": {"name": "onesdaug", "sw_version": __version__},
         }
-        topic = f"homeassistant/sensor/{identifier}/config"
-        self._client.publish(topic, json.dumps(config), retain=True)
+        return {f"homeassistant/sensor/{identifier}/config": json.dumps(config)}
 
-    def _send_state(self) -> None:
-        event = self._event
+    def _state(self) -> dict[str, str]:
+        parts, event = {"availability": "offline"}, self._event
         if event and event.available:
-            self._send("state", event.label)
-            self._send("event", json.dumps(asdict(event)))
-        self._send("availability", "online" if event and event.available else "offline")
-
-    def _send(self, part: str, payload: str) -> None:
-        self._client.publish(f"{self._topic}/{part}", payload, retain=True)
+            state = f"{event.label} (class)" if event.label in _RESERVED else event.label
+            parts = {"state": state, "event": json.dumps(asdict(event)), "availability": "online"}
+        return {f"{self._topic}/{part}": payload for part, payload in parts.items()}

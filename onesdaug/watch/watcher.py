@@ -16,6 +16,7 @@ from onesdaug import progress
 from onesdaug.classifier import Classifier
 from onesdaug.errors import InputError, option
 from onesdaug.fewshot.result import UNKNOWN
+from onesdaug.files import stamp_of
 from onesdaug.inputs.region import narrowest
 from onesdaug.inputs.video import Frame, VideoSource
 from onesdaug.runtime.shared import SharedChain
@@ -54,7 +55,7 @@ class _Subject:
         self, file: Path, load: Callable[[Path], Classifier], hold: float, doubtful: Path | None
     ) -> None:
         self.name, self._file, self._load, self._hold = storable(file.stem), file, load, hold
-        self._stamp, self.classifier = self._stamp_now(), load(file)
+        self._stamp, self.classifier = stamp_of(file), load(file)
         self._doubtful = DoubtfulFrames(doubtful, self.name) if doubtful else None
         self.encoded = 0
         self.forget()
@@ -79,15 +80,8 @@ class _Subject:
             self._doubtful.offer(picture, region, frame.seconds)
         return self.tracker.observe(frame.seconds, answer)
 
-    def _stamp_now(self) -> tuple[int, ...]:
-        try:
-            status = self._file.stat()
-        except OSError:
-            return ()
-        return status.st_ino, status.st_size, status.st_mtime_ns
-
     def _reload(self) -> None:
-        if (stamp := self._stamp_now()) == self._stamp:
+        if (stamp := stamp_of(self._file)) == self._stamp:
             return
         self._stamp = stamp
         try:

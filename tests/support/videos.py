@@ -25,9 +25,8 @@ def scene(*names):
 
 
 def add_stream(container, shape, rate):
-    stream = container.add_stream("libx264", rate, {"crf": "12", "tune": "zerolatency", "g": "5"})
-    stream.height, stream.width = shape[:2]
-    return stream
+    options = {"crf": "12", "tune": "zerolatency", "g": "5"}
+    return container.add_stream("libx264", rate, options, height=shape[0], width=shape[1])
 
 
 def write_video(path, frames, rate=10, prepare=lambda stream: None, options=None):
@@ -46,6 +45,14 @@ def program(name):
         assert not os.environ.get("CI"), f"{name} is missing"
         pytest.skip(f"needs {name}, which `scripts/fetch_test_parts.py` installs")
     return found
+
+
+def ffmpeg(arguments, folder="."):
+    """Run the program, which is the tests' oracle, and return its output."""
+    given = [program("ffmpeg"), "-v", "error", "-nostdin", "-y", *arguments.split()]
+    ended = subprocess.run(given, cwd=folder, capture_output=True)
+    assert ended.returncode == 0, ended.stderr.decode()
+    return ended.stdout
 
 
 def free_port():
@@ -76,11 +83,13 @@ class Server:
         self.process.wait()
 
 
-def rtsp_server(folder, password):
+def rtsp_server(folder, password, transport="tcp", more=""):
     port, config = free_port(), folder / "mediamtx.yml"
     off = "".join(f"{name}: no\n" for name in ("rtmp", "hls", "webrtc", "srt"))
+    rtp = free_port() & ~1
     config.write_text(
-        f"rtspAddress: 127.0.0.1:{port}\nrtspTransports: [tcp]\n{off}paths:\n  all_others:\n"
+        f"rtspAddress: 127.0.0.1:{port}\nrtspTransports: [{transport}]\n{off}{more}"
+        f"rtpAddress: 127.0.0.1:{rtp}\nrtcpAddress: 127.0.0.1:{rtp + 1}\npaths:\n  all_others:\n"
         "authInternalUsers:\n- user: any\n  permissions: [{action: publish}]\n"
         f"- user: viewer\n  pass: '{password}'\n  permissions: [{{action: read}}]\n"
     )
@@ -90,15 +99,15 @@ def rtsp_server(folder, password):
 class Camera:
     """Publishes `pixels` in real time, and again whenever the server comes back."""
 
-    def __init__(self, port, pixels, rate=10):
+    def __init__(self, port, pixels, rate=10, transport="tcp"):
         self.pixels, self.sent, self._rate, self._on = pixels, 0, rate, True
-        self._url = f"rtsp://127.0.0.1:{port}/camera"
+        self._url, self._transport = f"rtsp://127.0.0.1:{port}/camera", transport
         self._thread = threading.Thread(target=self._run)
         self._thread.start()
 
     def _run(self):
         while self._on:
-            how = {"format": "rtsp", "options": {"rtsp_transport": "tcp"}}
+            how = {"format": "rtsp", "options": {"rtsp_transport": self._transport}}
             with suppress(av.FFmpegError), av.open(self._url, "w", **how) as container:
                 stream = add_stream(container, self.pixels.shape, self._rate)
                 while self._on:

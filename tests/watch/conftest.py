@@ -1,14 +1,28 @@
+from contextlib import ExitStack
+
 import pytest
 from PIL import Image
 
+from onesdaug.bundle.pocket import unpack_pocket_bundle
 from tests.support.commands import run
 from tests.support.videos import scene
 
 
+@pytest.fixture(scope="session")
+def shipped_bundle(tmp_path_factory):
+    return unpack_pocket_bundle(tmp_path_factory.mktemp("shipped") / "bundle")
+
+
 @pytest.fixture
-def enrol(cpu_bundle, tmp_path, monkeypatch):
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def enrol(shipped_bundle, tmp_path, monkeypatch):
     """Writes an enrolment for one half of a scene of two garments."""
-    monkeypatch.setenv("ONESDAUG_BUNDLE", str(cpu_bundle.folder))
+    monkeypatch.setenv("ONESDAUG_BUNDLE", str(shipped_bundle.folder))
     monkeypatch.chdir(tmp_path)
 
     def write(file, half=0, **classes):

@@ -9,28 +9,23 @@ import signal
 import subprocess
 import threading
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from socketserver import StreamRequestHandler, ThreadingTCPServer
 
 import pytest
 from paho.mqtt.client import CallbackAPIVersion, Client
 from PIL import Image
 
 import onesdaug
-from onesdaug.watch import feed
+from onesdaug.watch import mqtt, pace
 from tests.support.commands import command, run
 from tests.support.servers import until
 from tests.support.videos import Camera, Server, free_port, program, rtsp_server, scene, write_video
 
 PASSWORD = "s3cr#t@w0rd"
 ODD = "shoe/+/#"
-
-
-@pytest.fixture
-def stack():
-    with ExitStack() as stack:
-        yield stack
 
 
 @pytest.fixture
@@ -126,8 +121,8 @@ def test_the_right_state_follows_a_restart_of_the_camera_and_of_the_broker(
 
 def test_a_killed_watch_leaves_its_will(enrol, stream, stack, tmp_path):
     broker = start_broker(stack, tmp_path)
-    mqtt = f"mqtt://me:${{WORD}}@127.0.0.1:{broker.port}/home/yard"
-    process = start_watch(stack, stream[2], enrol("gate.zip"), "--mqtt", mqtt)
+    url = f"mqtt://me:${{WORD}}@127.0.0.1:{broker.port}/home/yard"
+    process = start_watch(stack, stream[2], enrol("gate.zip"), "--mqtt", url)
     seen = subscribe(stack, broker)
     until(lambda: seen.get("home/yard/gate/availability") == "online")
     process.kill()
@@ -136,7 +131,7 @@ def test_a_killed_watch_leaves_its_will(enrol, stream, stack, tmp_path):
 
 def test_a_stalled_stream_is_unavailable_and_then_starts_afresh(enrol, stream, monkeypatch):
     server, _, url = stream
-    monkeypatch.setattr(feed, "SECONDS_TO_STALL", 1.5)
+    monkeypatch.setattr(pace, "SECONDS_TO_STALL", 1.5)
     with onesdaug.load_bundle() as bundle:
         watch = onesdaug.Watch(url, enrol("gate.zip"), bundle=bundle, hold=0.4)
         events = iter(watch)
@@ -206,3 +201,63 @@ def test_tls_needs_a_certificate_that_is_trusted(enrol, stack, tmp_path, monkeyp
     run(*given).succeeded()
     seen = subscribe(stack, broker)
     until(lambda: seen.get("onesdaug/gate/state") == "dress")
+
+
+def test_a_second_watcher_of_one_name_is_refused_and_the_first_is_undisturbed(
+    enrol, stack, tmp_path, monkeypatch, heard
+):
+    broker, file = start_broker(stack, tmp_path), enrol("gate.zip")
+    monkeypatch.setenv("WORD", PASSWORD)
+    url = f"mqtt://me:${{WORD}}@127.0.0.1:{broker.port}"
+    video, seen = write_video("day.mp4", [scene("dress", "dress")] * 5), subscribe(stack, broker)
+    with mqtt.publishing(mqtt.Broker.at(url), ["gate"], pytest.fail) as publish:
+        publish(onesdaug.Event("gate", 0, "unavailable", 0.9))
+        run("watch", video, file, "--mqtt", url).failed(2, "Another watcher", "'gate'", "prefix")
+        # A class of that name must not look like an outage.
+        assert seen["onesdaug/gate/state"] == "unavailable (class)"
+        assert seen["onesdaug/gate/availability"] == "online"
+        assert not any("is unavailable" in message for message in heard.warnings)
+    run("watch", video, file, "--mqtt", url).succeeded()
+
+
+@pytest.mark.parametrize(
+    ("allowed", "status", "phrase"),
+    [
+        ("other/#", 2, "denies the topic onesdaug/gate/availability"),
+        ("onesdaug/gate/availability", 2, "denies the topic onesdaug/gate/state"),
+        ("onesdaug/#", 0, "Home Assistant will not find the sensor"),
+    ],
+)
+def test_a_topic_that_the_broker_denies_is_named(
+    allowed, status, phrase, enrol, stack, tmp_path, monkeypatch
+):
+    Path("acl").write_text(f"user me\ntopic {allowed}\n")
+    broker = start_broker(stack, tmp_path, f"acl_file {tmp_path / 'acl'}\n")
+    monkeypatch.setenv("WORD", PASSWORD)
+    monkeypatch.setattr(mqtt, "_ROLL_CALL_SECONDS", 0.1)
+    video = write_video("day.mp4", [scene("dress", "dress")] * 5)
+    url = f"mqtt://me:${{WORD}}@127.0.0.1:{broker.port}"
+    ended = run("watch", video, enrol("gate.zip"), "--mqtt", url)
+    assert (ended.status, phrase in ended.err) == (status, True), ended.err
+
+
+def test_a_broker_without_mqtt_5_gets_the_states(enrol, stack, monkeypatch):
+    received = []
+
+    class OldBroker(StreamRequestHandler):
+        def handle(self):
+            first = self.request.recv(4096)
+            is_new = first[first.index(b"MQTT") + 4] == 5
+            self.request.sendall(b"\x20\x02\x00" + bytes([is_new]))
+            while not is_new and (data := self.request.recv(4096)):
+                received.append(data)
+
+    server = stack.enter_context(ThreadingTCPServer(("127.0.0.1", 0), OldBroker))
+    threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    stack.callback(server.shutdown)
+    monkeypatch.setattr(mqtt, "_ROLL_CALL_SECONDS", 0)
+    monkeypatch.setattr(mqtt, "_SECONDS_TO_ACKNOWLEDGE", 0.01)
+    video = write_video("day.mp4", [scene("dress", "dress")] * 5)
+    url = f"mqtt://127.0.0.1:{server.server_address[1]}"
+    run("watch", video, enrol("gate.zip"), "--mqtt", url).succeeded()
+    until(lambda: re.search(b"onesdaug/gate/state..dress", b"".join(received), re.DOTALL))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -22,8 +22,8 @@ def watch(
     source: Annotated[
         str,
         Argument(
-            help="A video file, an RTSP or HTTP URL, or a camera such as 0. In a URL, ${NAME} "
-            "stands for that environment variable."
+            help="A video file, the URL of a stream or a snapshot, or a camera such as 0. In a "
+            "URL, ${NAME} stands for that environment variable."
         ),
     ],
     files: Annotated[list[Path], Argument(help="Enrolments, each of which may have a region.")],
@@ -50,25 +50,21 @@ def watch(
     """Follow a camera or a video, and print an event whenever the answer changes."""
     require("watch", "Watching")
     from onesdaug.runtime.shared import SharedChain
-    from onesdaug.watch.mqtt import Broker, Sensor
+    from onesdaug.watch.mqtt import Broker, publishing
     from onesdaug.watch.watcher import Watcher
 
     broker, events = Broker.at(mqtt) if mqtt else None, []
     with ExitStack() as stack:
         chain = stack.enter_context(SharedChain(bundle, run))
         watcher = Watcher(source, files, chain, hold, threshold, save_doubtful)
-        stack.enter_context(_on_stop(lambda: setattr(watcher.feed, "stopping", True)))
-        sensors = {
-            name: stack.enter_context(closing(Sensor(broker, name)))
-            for name in watcher.names
-            if broker
-        }
+        stack.enter_context(_on_stop(stop := watcher.feed.stop))
+        publish = stack.enter_context(publishing(broker, watcher.names, stop)) if broker else None
         show_caveat(chain.bundle)
         stop_progress()
         try:
             for event in watcher:
-                if sensors:
-                    sensors[event.name].publish(event)
+                if publish:
+                    publish(event)
                 if as_json:
                     events.append(asdict(event))
                 else:
