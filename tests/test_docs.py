@@ -151,6 +151,9 @@ def run_page(page):
 def test_a_pages_examples_run_in_order(page, readers_folder, enrolled):
     if page == "serving.md":
         shutil.copy(enrolled, "classes.zip")
+    if "examples/episode.json" in PAGES[page].read_text():
+        shutil.rmtree("examples")
+        shutil.copytree(ROOT / "examples", "examples")
     run_page(page)
 
 
