@@ -79,17 +79,18 @@ def _settings(bundle: Bundle, noise: float) -> Settings:
 
 
 class _RecordingChain(Chain):
-    """A chain that keeps each run's inputs, and has at most one huge graph in memory."""
+    """A chain that keeps each run's inputs. A huge graph is loaded only until another one runs."""
 
     def __init__(self, bundle: Bundle) -> None:
         super().__init__(bundle, "cpu", batch_size=1)
         self.runs: Runs = defaultdict(list)
         self._programs: dict[str, Program] = {}
-        self._huge_backend = self._new_backend()
+        self._huge: dict[str, CpuBackend] = {}
+        """The backend of the huge graph that ran last, by that graph's name."""
 
     @override
     def close(self) -> None:
-        self._huge_backend.close()
+        self._unload_huge()
         super().close()
 
     def record_and_run(self, graph: Graph, buffers: Buffers) -> None:
@@ -104,17 +105,20 @@ class _RecordingChain(Chain):
         self._program(graph).bind(buffers)()
 
     def _program(self, graph: Graph) -> Program:
+        if graph.name not in self._huge:
+            self._unload_huge()
         if graph.name not in self._programs:
             backend = self.device.backend
-            if _is_huge(graph):
-                graphs = self.bundle.manifest.graphs
-                self._programs = {
-                    n: p for n, p in self._programs.items() if not _is_huge(graphs[n])
-                }
-                self._huge_backend.close()
-                backend = self._huge_backend = self._new_backend()
+            if graph.weights.size > HUGE_WEIGHTS:
+                backend = self._huge[graph.name] = self._new_backend()
             self._programs[graph.name] = backend.load(graph)
         return self._programs[graph.name]
+
+    def _unload_huge(self) -> None:
+        while self._huge:
+            name, backend = self._huge.popitem()
+            self._programs.pop(name, None)
+            backend.close()
 
     def _new_backend(self) -> CpuBackend:
         return CpuBackend(BackendRequest(self.bundle.folder, "cpu"))
@@ -128,10 +132,6 @@ class _RecordingChain(Chain):
         """Return a recording engine. Skip the probe: export has just checked it on this backend."""
         graph = self.bundle.manifest.graphs[name]
         return Engine(self.device, graph, _Recorder(self, graph))
-
-
-def _is_huge(graph: Graph) -> bool:
-    return graph.weights.size > HUGE_WEIGHTS
 
 
 @dataclass
