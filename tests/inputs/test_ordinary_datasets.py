@@ -239,7 +239,9 @@ def test_a_mask_is_known_by_its_pixels_and_no_photo_is_dropped_for_its_name(tmp_
     masks = dict.fromkeys(["a/0.png", "a/1_mask.png", "a/2_mask.jpg", "a/3_label.png"], flat)
     photos = {f"a/{n}.jpg": pixels for n in range(4)} | {
         **dict.fromkeys(["b/0.jpg", "b/0.png", "b/0_mask.png", "b/0 gt.jpg"], pixels),
-        "b/wine.jpg": pixels, "b/wine_label.jpg": flat, "b/wine_labels.png": flat[:9],
+        "b/wine.jpg": pixels,
+        "b/wine_label.jpg": flat,
+        "b/wine_labels.png": flat[:9],
     }
     for name, values in (masks | photos).items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
