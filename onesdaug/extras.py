@@ -81,7 +81,7 @@ def _load_model_libraries(_: Path) -> str:
     require("cpu", "Exporting")
     with progress.hidden():
         start_torch()
-    import_module("onesdaug.export.traced")
+    import_module("onesdaug.export.from_torch.writers")
     return "torch and the model libraries load."
 
 

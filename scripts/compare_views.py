@@ -29,9 +29,9 @@ from onesdaug.bundle.recipe import Recipe, load_recipe
 from onesdaug.export.job import export_bundle
 from onesdaug.inputs.decoding import load_image
 from onesdaug.inputs.images import square
-from onesdaug.models.architectures import FULL_SIZE, POCKET
+from onesdaug.models.diffusion.architectures import FULL_SIZE, POCKET
+from onesdaug.models.diffusion.lookup import find_upscaler
 from onesdaug.models.diffusion.vaes import OtherVae
-from onesdaug.models.generator import find_upscaler
 from onesdaug.runtime.chain import Chain
 from onesdaug.runtime.draws import draw_view
 from onesdaug.runtime.views import source_of
@@ -83,7 +83,10 @@ def exports(given: argparse.Namespace) -> Iterator[tuple[Bundle, str | None]]:
         upscaler={"model": given.upscaler, "sizes": [84]},
     )
     miniature = replace(POCKET, vae_config=FULL_SIZE.vae_config)
-    with TemporaryDirectory() as folder, patch("onesdaug.models.generator.FULL_SIZE", miniature):
+    with (
+        TemporaryDirectory() as folder,
+        patch("onesdaug.models.diffusion.lookup.FULL_SIZE", miniature),
+    ):
         for target, precision, backend in (one for one in EXPORTS if one[0] in given.targets):
             bundle = export_bundle(
                 recipe,

@@ -17,7 +17,7 @@ import pytest
 import torch
 
 from onesdaug.bundle import Bundle
-from onesdaug.export import writing
+from onesdaug.export.from_torch import trace
 from tests.support.commands import QUICK, allow_ctrl_c, command, run
 from tests.support.datasets import write_garments
 from tests.support.pictures import features, garment
@@ -40,7 +40,7 @@ def export(cpu_bundle, queries, monkeypatch):
             shutil.copy(file, path.parent)
         return {form: path.with_suffix(f".{form}.onnx") for form in ("cpu", "gpu")}
 
-    monkeypatch.setattr(writing, "write_onnx", traced)
+    monkeypatch.setattr(trace, "write_onnx", traced)
     options = ("--target", "cpu", "--recipe", "pocket", "--generator", "none", "--samples", queries)
     return lambda folder: run("export", *options, "--bundle", folder)
 
@@ -125,7 +125,7 @@ def test_exhausted_memory_names_the_graph_and_loses_nothing(
 ):
     folder = copy_of(cpu_bundle).folder
     before = contents(folder)
-    monkeypatch.setattr(writing, "write_onnx", lambda *_: torch.empty(2**50))
+    monkeypatch.setattr(trace, "write_onnx", lambda *_: torch.empty(2**50))
     export(folder).failed(1, "encode", "Out of memory", "--size")
     assert contents(folder) == before
 

@@ -32,7 +32,7 @@ class BackendInfo:
     implementation: str
     """`module:class` of its `Backend`, which is constructed from a `BackendRequest`."""
     int8: Int8Form | None = None
-    """The form of INT8 that its kernels take: see `export/precision/schemes.py`."""
+    """The form of INT8 that its kernels take: see `export/quantize/schemes.py`."""
     runs_int8: tuple[Int8Form, ...] = ()
     """The forms of INT8 that it computes correctly, even if slowly."""
 

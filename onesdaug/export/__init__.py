@@ -1,1 +1,1 @@
-"""Exporting torch models as ONNX graphs, each checked against its original. It needs torch."""
+"""Exporting models as ONNX graphs, each checked against its original."""

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.manifest import FORMS, Form, Graph, StoredFile
-from onesdaug.export.spelling import spell_out
+from onesdaug.export.lower_fused_ops import spell_out
 
 OPSET = 18
 """The newest opset that TensorRT 10.3 and ONNX Runtime's CUDA provider support for these graphs."""
@@ -23,7 +23,7 @@ OPSET = 18
 def marked_path(path: Path) -> Path:
     """Return the path of the marked graph, which quantisation starts from.
 
-    In that graph each fusable operation is still a single node (see `fusions`).
+    In that graph each fusable operation is still a single node (see `lower_fused_ops`).
     """
     return path.with_suffix(".marked.onnx")
 

@@ -28,25 +28,24 @@ from onesdaug.engines.cards import fp32_advice
 from onesdaug.engines.ort import ort
 from onesdaug.engines.table import backend_info, choose_precision
 from onesdaug.errors import InputError
-from onesdaug.export.defaults import fastest_precision
-from onesdaug.export.direct import writing as direct
-from onesdaug.export.eight_bits import EightBitExport
-from onesdaug.export.precision.samples import (
+from onesdaug.export.from_weights import writers as from_weights
+from onesdaug.export.job import fastest_precision
+from onesdaug.export.quantize.samples import (
     Samples,
     find_samples,
     sample_paths,
     spread,
     varied_samples,
 )
-from onesdaug.export.store import GraphStore
-from onesdaug.export.written import ExportRequest, WrittenGraph
+from onesdaug.export.quantize.stage import EightBitExport
+from onesdaug.export.store import ExportRequest, GraphStore, WrittenGraph
 from onesdaug.files import key_of
 from onesdaug.inputs.images import identity
 from onesdaug.inputs.reader import DEFAULT_READER, Reader
 from onesdaug.inputs.samples import photos
+from onesdaug.models.encoders.text_towers import PlainTextTower, TextTower
 from onesdaug.models.lookup import Models, find_models
 from onesdaug.models.sources import FoundModel
-from onesdaug.models.text_towers import PlainTextTower, TextTower
 
 log = logging.getLogger(__name__)
 _LIBRARIES = ("torch", "onnxscript", "diffusers", "transformers", "timm", "spandrel")
@@ -134,7 +133,7 @@ def export(
             recipe = recipe.replace(defaults={"head": "adapted"})
         graphs, tables = [encode], None
         if models.generator:
-            from onesdaug.export.traced import generator_graphs
+            from onesdaug.export.from_torch.writers import generator_graphs
 
             more, tables = generator_graphs(store, recipe, models.generator, samples, encode)
             graphs += more
@@ -184,20 +183,20 @@ def _write_encoder(
     models: Models, samples: Sequence[Image.Image], request: ExportRequest
 ) -> WrittenGraph:
     if models.plain:
-        return direct.write_encoder(models.plain, samples, request)
-    from onesdaug.export import traced
+        return from_weights.write_encoder(models.plain, samples, request)
+    from onesdaug.export.from_torch import writers as from_torch
 
-    return traced.write_encoder(models.encoder.load(), samples, request)
+    return from_torch.write_encoder(models.encoder.load(), samples, request)
 
 
 def _write_text(
     found: FoundModel[TextTower | PlainTextTower], request: ExportRequest
 ) -> WrittenGraph:
     if isinstance(tower := found.load(), PlainTextTower):
-        return direct.write_text(tower, request)
-    from onesdaug.export import traced
+        return from_weights.write_text(tower, request)
+    from onesdaug.export.from_torch import writers as from_torch
 
-    return traced.write_text(tower, request)
+    return from_torch.write_text(tower, request)
 
 
 def _overflow_samples(samples: Samples, traced: Precision) -> list[Image.Image]:

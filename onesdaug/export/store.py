@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from onesdaug import progress
 from onesdaug.bundle.folder import fault_in, read_arrays
-from onesdaug.bundle.manifest import FP16_LIMIT, Graph, Precision, StoredFile
+from onesdaug.bundle.manifest import FP16_LIMIT, Form, Graph, Precision, StoredFile
 from onesdaug.bundle.workspace import GRAPHS, read_record
 from onesdaug.engines.base import BackendRequest
 from onesdaug.engines.compare import probe_error
@@ -22,10 +23,51 @@ from onesdaug.engines.host import release_memory
 from onesdaug.engines.ort import CpuBackend
 from onesdaug.errors import BackendError, NumericalError, is_out_of_memory
 from onesdaug.export.forms import marked_path
-from onesdaug.export.written import WHOLE_GRAPH, Arrays, ExportRequest, WrittenGraph
 from onesdaug.files import key_of, remove, staged
 
 log = logging.getLogger(__name__)
+Arrays = dict[str, np.ndarray]
+WHOLE_GRAPH = "the whole graph"
+"""Among the parts of a graph that keep a higher precision, all of it."""
+SENTENCES = ("a photo of a cat.", "a white cup of black coffee, on a saucer with a spoon.", "7")
+"""The inputs of the text graph's probe."""
+
+
+@dataclass(frozen=True)
+class ExportRequest:
+    """Where and how `GraphStore` wants one graph to be written."""
+
+    name: str
+    path: Path
+    weights: str
+    """The name of the weights' file, beside `path`."""
+    max_batch: int
+    narrow: bool
+    """Whether to convert the graph to FP16."""
+
+
+@dataclass(frozen=True)
+class WrittenGraph:
+    """A graph written as ONNX, with what `GraphStore` needs to check and record it."""
+
+    fused: dict[Form, Path]
+    probe: Arrays
+    """Sample inputs, and the original model's outputs for them."""
+    fields: dict[str, Any]
+    """The fields of `bundle.Graph` that the writer knows."""
+    head: Mapping[str, np.ndarray] | None = None
+    tokenizer: str | None = None
+
+
+def refuse_damaged(name: str, answers: Arrays) -> None:
+    """Raise `NumericalError` if the original model's outputs hold NaN or infinity."""
+    if not all(np.isfinite(value).all() for value in answers.values()):
+        raise NumericalError(
+            f"The original model of {name} gives NaN or infinity even in FP32. Its weights "
+            "are damaged: download them again, or choose another model."
+        )
+
+
 TOLERANCE = {"fp32": 1e-3, "fp16": 3e-2}
 """The largest `relative_error` allowed, for a graph at export and for its engine on first load."""
 VERSIONS = {

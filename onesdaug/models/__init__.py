@@ -1,1 +1,1 @@
-"""The torch side of every checkpoint: where it is, how it loads and how it is written."""
+"""Finding and loading the models of a recipe, and refusing those that cannot be exported."""

@@ -11,17 +11,16 @@ from typing import TYPE_CHECKING
 from onesdaug import progress
 from onesdaug.bundle.recipe import EncoderRecipe, Recipe, Role
 from onesdaug.errors import InputError
-from onesdaug.models.file_names import ENCODER_FILES
-from onesdaug.models.plain.finding import PlainEncoder, find_plain_encoder
-from onesdaug.models.sources import FoundModel, ModelSource
-from onesdaug.models.text_towers import PlainTextTower, TextTower, find_text_tower
+from onesdaug.models.encoders.from_weights import PlainEncoder, find_plain_encoder
+from onesdaug.models.encoders.text_towers import PlainTextTower, TextTower, find_text_tower
+from onesdaug.models.sources import ENCODER_FILES, FoundModel, ModelSource
 from onesdaug.models.torch_setup import start_torch
 
 if TYPE_CHECKING:  # These import torch.
-    from onesdaug.models.adapted import TeacherRecord
-    from onesdaug.models.encoders import Encoder
-    from onesdaug.models.generator_lookup import GeneratorModels
-    from onesdaug.models.onnx_encoders import OnnxEncoder
+    from onesdaug.models.diffusion.lookup import GeneratorModels
+    from onesdaug.models.encoders.adapted import TeacherRecord
+    from onesdaug.models.encoders.networks import Encoder
+    from onesdaug.models.encoders.onnx_models import OnnxEncoder
 
 log = logging.getLogger(__name__)
 
@@ -67,8 +66,8 @@ def find_models(recipe: Recipe, *, random: Collection[Role] = ()) -> Models:
 
 def _find_generator(recipe: Recipe, random: Collection[Role]) -> GeneratorModels:
     start_torch()
-    from onesdaug.models.encoders import check_encoder
-    from onesdaug.models.generator_lookup import find_generator
+    from onesdaug.models.diffusion.lookup import find_generator
+    from onesdaug.models.encoders.lookup import check_encoder
 
     if "encoder" not in random:
         check_encoder(recipe.encoder)
@@ -77,7 +76,7 @@ def _find_generator(recipe: Recipe, random: Collection[Role]) -> GeneratorModels
 
 def _load_with_torch(recipe: EncoderRecipe) -> Encoder | OnnxEncoder:
     start_torch()
-    from onesdaug.models.encoders import find_encoder
+    from onesdaug.models.encoders.lookup import find_encoder
 
     return find_encoder(recipe).load()
 
@@ -89,9 +88,9 @@ def _with_torch_encoder(
     if "encoder" not in random:
         _check_reachable(source)
     start_torch()
-    from onesdaug.models.adapted import teacher_of
-    from onesdaug.models.encoders import find_encoder, random_timm_encoder
-    from onesdaug.models.generator import random_part
+    from onesdaug.models.encoders.adapted import teacher_of
+    from onesdaug.models.encoders.lookup import find_encoder, random_timm_encoder
+    from onesdaug.models.weights import random_part
 
     if "encoder" in random:
         make = partial(random_timm_encoder, recipe.encoder)

@@ -12,10 +12,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onesdaug.bundle.manifest import Preprocessing
+from onesdaug.bundle.onnx_nodes import BYTE, FLOAT, NodeWriter, Operand
 from onesdaug.bundle.recipe import Filter
 from onesdaug.inputs.images import BORDER_LEVEL
 from onesdaug.inputs.region import PARTS, Region
-from onesdaug.packing.nodes import BYTE, FLOAT, NodeWriter, Operand
 
 
 def write_cut(op: NodeWriter, image: ir.Value, region: Region) -> ir.Value:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import json
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,18 +13,20 @@ from typing import Any
 import numpy as np
 import timm
 import torch
-from diffusers import AutoencoderKL, UNet2DConditionModel
+from diffusers import AutoencoderKL, StableDiffusionImg2ImgPipeline, UNet2DConditionModel
 from PIL import Image
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers import CLIPImageProcessor, CLIPVisionModelWithProjection
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from onesdaug import progress
 from onesdaug.errors import InputError
 from onesdaug.files import write_atomically
-from onesdaug.models import layouts
-from onesdaug.models.adapter import IpAdapter, cross_attention_layers
-from onesdaug.models.architectures import POCKET, seeded
+from onesdaug.models.diffusion.adapter import IpAdapter, cross_attention_layers
+from onesdaug.models.diffusion.architectures import POCKET, Architecture, real_esrgan_state
+from onesdaug.models.weights import seeded
 from onesdaug.train import fashion
 
 log = logging.getLogger(__name__)
@@ -117,10 +120,10 @@ def train_pocket(grey: np.ndarray, labels: np.ndarray, out: Path, effort: float 
 
     recipe = out / "recipe.toml"
     recipe.unlink(missing_ok=True)
-    layouts.write_timm_encoder(out / "encoder", encoder, ENCODER_CONFIG)
-    layouts.write_upscaler(out / "upscaler", upscaler)
-    layouts.write_adapter(out / "adapter", adapter, conditioner)
-    layouts.write_generator(out / "generator", POCKET, unet, vae)
+    write_timm_encoder(out / "encoder", encoder, ENCODER_CONFIG)
+    write_upscaler(out / "upscaler", upscaler)
+    write_adapter(out / "adapter", adapter, conditioner)
+    write_generator(out / "generator", POCKET, unet, vae)
     # The recipe comes last, so it never names models that are half written.
     parts = ("encoder", "generator", "adapter", "upscaler")
     sections = "".join(f'\n[{part}]\nmodel = "./{part}"\n' for part in parts)
@@ -243,3 +246,52 @@ def _train_unet(
     plain = POCKET.unet()
     plain.load_state_dict({key: unet.state_dict()[key] for key in plain.state_dict()})
     return plain, adapter
+
+
+def _save_half(state: dict[str, Tensor], path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_file(
+        {k: (v.half() if v.is_floating_point() else v).contiguous() for k, v in state.items()}, path
+    )
+
+
+def _clip_processor(size: int) -> CLIPImageProcessor:
+    return CLIPImageProcessor(size={"shortest_edge": size}, crop_size=size)
+
+
+def write_generator(
+    folder: Path, architecture: Architecture, unet: UNet2DConditionModel, vae: AutoencoderKL
+) -> None:
+    """Write a diffusers pipeline folder of `fp16` files. Casts `unet` and `vae` in place."""
+    tokenizer, text_encoder = architecture.text()
+    StableDiffusionImg2ImgPipeline(
+        vae=vae.half(),
+        text_encoder=text_encoder.half(),
+        tokenizer=tokenizer,
+        unet=unet.half(),
+        scheduler=architecture.scheduler(),
+        feature_extractor=_clip_processor(architecture.vision_config["image_size"]),
+        safety_checker=None,
+        requires_safety_checker=False,
+    ).save_pretrained(folder, variant="fp16")
+
+
+def write_adapter(
+    folder: Path, adapter: IpAdapter, image_encoder: CLIPVisionModelWithProjection
+) -> None:
+    """Write an adapter in the layout of h94/IP-Adapter. Casts `image_encoder` to FP16 in place."""
+    _save_half(adapter.state_dict(), folder / "models" / "ip-adapter_sd15.safetensors")
+    encoder_folder = folder / "models" / "image_encoder"
+    image_encoder.half().save_pretrained(encoder_folder)
+    _clip_processor(image_encoder.config.image_size).save_pretrained(encoder_folder)
+
+
+def write_upscaler(folder: Path, network: nn.Module) -> None:
+    """Write an RRDB network as `RealESRGAN_x4plus.safetensors`, with Real-ESRGAN's names."""
+    _save_half(real_esrgan_state(network), folder / "RealESRGAN_x4plus.safetensors")
+
+
+def write_timm_encoder(folder: Path, network: nn.Module, config: dict[str, Any]) -> None:
+    """Write an encoder in the layout of a timm hub repository."""
+    _save_half(network.state_dict(), folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", "utf-8")

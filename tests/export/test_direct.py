@@ -15,14 +15,14 @@ from PIL import Image
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.recipe import EncoderRecipe
 from onesdaug.engines.openvino import linear_layers
-from onesdaug.export import defaults
-from onesdaug.export.direct import quantising
-from onesdaug.export.direct.rounding import round_layer
+from onesdaug.export import job
+from onesdaug.export.from_weights import writers
+from onesdaug.export.from_weights.graphs import round_layer
+from onesdaug.export.from_weights.reference import Channels
 from onesdaug.inputs.samples import photos
-from onesdaug.models.encoders import find_encoder
-from onesdaug.models.pins import PINS
-from onesdaug.models.plain.finding import find_plain_encoder
-from onesdaug.models.plain.forward import Channels
+from onesdaug.models.encoders.from_weights import find_plain_encoder
+from onesdaug.models.encoders.lookup import find_encoder
+from onesdaug.models.sources import PINS
 from onesdaug.runtime.chain import Chain
 from tests.support.commands import run
 from tests.support.pictures import features, garment, photo, relative
@@ -122,7 +122,7 @@ def test_no_pair_of_weights_can_saturate_16_bits():
 
 
 def test_an_encoder_that_int8_would_spoil_stays_in_fp32(tmp_path, monkeypatch):
-    monkeypatch.setattr(quantising, "TOLERANCE", 1e-6)
+    monkeypatch.setattr(writers, "TOLERANCE", 1e-6)
     model = write_model("dinov2", tmp_path / "m")
     said, bundle = exported(tmp_path / "m", tmp_path, "--target", "cpu", "--precision", "int8")
     assert "WARNING: encode stays in fp32" in said
@@ -142,9 +142,9 @@ def test_an_encoder_that_int8_would_spoil_stays_in_fp32(tmp_path, monkeypatch):
 def test_the_defaults_follow_the_processor(machine, flags, target, precision, reason, monkeypatch):
     monkeypatch.setattr("platform.machine", lambda: machine)
     monkeypatch.setattr("platform.system", lambda: "Linux")
-    monkeypatch.setattr(defaults, "cpu_flags", lambda: flags)
-    found, why = defaults.fastest_precision(defaults.fastest_target())
-    assert (defaults.fastest_target(), found, reason in why) == (target, precision, True)
+    monkeypatch.setattr(job, "cpu_flags", lambda: flags)
+    found, why = job.fastest_precision(job.fastest_target())
+    assert (job.fastest_target(), found, reason in why) == (target, precision, True)
 
 
 def test_a_recipe_with_a_generator_needs_a_target():

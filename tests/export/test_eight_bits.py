@@ -8,9 +8,9 @@ import onnx
 import pytest
 
 from onesdaug.bundle import Bundle
-from onesdaug.export.precision import comparison, mixing, quantise
-from onesdaug.export.precision.recording import record_runs
-from onesdaug.export.precision.samples import find_samples
+from onesdaug.export.quantize import comparison, mixed_precision, static
+from onesdaug.export.quantize.calibration import record_runs
+from onesdaug.export.quantize.samples import find_samples
 from onesdaug.runtime.chain import Chain
 from tests.support.builder import builder_log, operations, share_in_8_bits
 from tests.support.commands import QUICK, run, run_without_torch_or_network
@@ -109,7 +109,7 @@ def test_the_worst_layers_go_back_until_the_tolerance_is_met(
     export, cpu_bundle, monkeypatch, target
 ):
     """One layer is given a range that is so wide that all its inputs round to zero."""
-    measure, spoilt = mixing.measure_ranges, []
+    measure, spoilt = mixed_precision.measure_ranges, []
 
     def spoiling(marked, layers, runs):
         ranges = measure(marked, layers, runs)
@@ -117,7 +117,7 @@ def test_the_worst_layers_go_back_until_the_tolerance_is_met(
         ranges[layers[3].node.inputs[0].name, layers[3].is_convolution].highest[:] *= 1000
         return ranges
 
-    monkeypatch.setattr(mixing, "measure_ranges", spoiling)
+    monkeypatch.setattr(mixed_precision, "measure_ranges", spoiling)
     said = export(target=target).succeeded().err
     bundle = Bundle.open(export.folder)
     found = bundle.manifest.graphs["encode"].quantisation
@@ -131,7 +131,7 @@ def test_the_worst_layers_go_back_until_the_tolerance_is_met(
 @pytest.mark.parametrize(("of_bf16", "allowed"), [(0.2, False), (0.0, True)])
 def test_the_other_layers_leave_bf16_if_it_causes_the_error(export, monkeypatch, of_bf16, allowed):
     """As on a processor with BF16, whose rounding is made as large as the test says."""
-    running = quantise.running
+    running = static.running
 
     @contextmanager
     def with_rounding(mixer, graph, chosen, target):
@@ -140,8 +140,8 @@ def test_the_other_layers_leave_bf16_if_it_causes_the_error(export, monkeypatch,
         with running(mixer, graph, chosen, "cpu") as run:
             yield lambda inputs: {name: gain * value for name, value in run(inputs).items()}
 
-    monkeypatch.setattr(quantise, "has_bf16", lambda *_: True)
-    monkeypatch.setattr(quantise, "running", with_rounding)
+    monkeypatch.setattr(static, "has_bf16", lambda *_: True)
+    monkeypatch.setattr(static, "running", with_rounding)
     export(target="openvino").succeeded()
     bundle = Bundle.open(export.folder)
     found = bundle.manifest.graphs["encode"].quantisation

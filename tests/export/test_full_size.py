@@ -6,8 +6,8 @@ import pytest
 
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.recipe import load_recipe
-from onesdaug.models import layouts
-from onesdaug.models.architectures import FULL_SIZE
+from onesdaug.models.diffusion.architectures import FULL_SIZE
+from onesdaug.train import pocket
 from tests.support.commands import run
 from tests.support.oracle import diffusers_view, load_pipeline, our_view
 from tests.support.pictures import POCKET, photo, relative
@@ -19,8 +19,8 @@ IMAGE = photo((512, 512))
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("full-size")
-    layouts.write_generator(folder / "generator", FULL_SIZE, FULL_SIZE.unet(), FULL_SIZE.vae())
-    layouts.write_adapter(folder / "adapter", FULL_SIZE.adapter(), FULL_SIZE.image_encoder())
+    pocket.write_generator(folder / "generator", FULL_SIZE, FULL_SIZE.unet(), FULL_SIZE.vae())
+    pocket.write_adapter(folder / "adapter", FULL_SIZE.adapter(), FULL_SIZE.image_encoder())
     return folder
 
 

@@ -10,9 +10,9 @@ from torch import nn
 from torch.nn import functional
 
 from onesdaug.engines.torch.translate import Translator
-from onesdaug.export.graphs import GraphModule
-from onesdaug.export.to_onnx import write_onnx
-from onesdaug.models.architectures import seeded
+from onesdaug.export.from_torch.graphs import GraphModule
+from onesdaug.export.from_torch.trace import write_onnx
+from onesdaug.models.weights import seeded
 from tests.support.pictures import relative
 
 

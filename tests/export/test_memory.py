@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from onesdaug.engines.ort import CpuBackend, ort
-from onesdaug.export.precision.recording import record_runs
-from onesdaug.export.precision.samples import find_samples
+from onesdaug.export.quantize.calibration import record_runs
+from onesdaug.export.quantize.samples import find_samples
 from onesdaug.export.store import GraphStore
 from tests.support.commands import run
 from tests.support.encoders import write_encoder

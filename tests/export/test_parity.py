@@ -9,8 +9,8 @@ from scipy.special import softmax
 from spandrel import ModelLoader
 
 from onesdaug.bundle import Bundle
-from onesdaug.export.attention import AttentionContext, TabledAttention
-from onesdaug.export.rewrites import BatchLayout
+from onesdaug.export.from_torch.denoising import AttentionContext, TabledAttention
+from onesdaug.export.from_torch.rewrites import BatchLayout
 from onesdaug.runtime.chain import Chain
 from onesdaug.runtime.views import source_of
 from tests.support.commands import run

@@ -10,9 +10,10 @@ from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
 from onesdaug.bundle import Bundle
-from onesdaug.export import graphs, pipeline, writing
+from onesdaug.export import pipeline
+from onesdaug.export.from_torch import graphs, trace
 from onesdaug.inputs.reader import DEFAULT_READER
-from onesdaug.models.architectures import POCKET as SIZES
+from onesdaug.models.diffusion.architectures import POCKET as SIZES
 from tests.support.commands import command, run
 from tests.support.pictures import POCKET, features, garment
 
@@ -28,13 +29,13 @@ def stored(folder):
 @pytest.fixture
 def written(monkeypatch):
     """The names of the graphs that export writes."""
-    names, write = [], writing.write_onnx
+    names, write = [], trace.write_onnx
 
     def recording(graph, inputs, batch, path, weights):
         names.append(path.stem)
         return write(graph, inputs, batch, path, weights)
 
-    monkeypatch.setattr(writing, "write_onnx", recording)
+    monkeypatch.setattr(trace, "write_onnx", recording)
     return names
 
 
@@ -86,7 +87,7 @@ def test_an_interruption_keeps_the_old_bundle_and_the_finished_graphs(
     bundle = copy_of(cpu_bundle)
     recipe = tmp_path / "mine.toml"
     recipe.write_text('extends = "pocket"\n[upscaler]\nsizes = [5, 6]')
-    write = writing.write_onnx
+    write = trace.write_onnx
 
     def interrupted(*arguments):
         fused = write(*arguments)
@@ -95,7 +96,7 @@ def test_an_interruption_keeps_the_old_bundle_and_the_finished_graphs(
         return fused
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(writing, "write_onnx", interrupted)
+        patch.setattr(trace, "write_onnx", interrupted)
         export(bundle.folder, "--recipe", recipe).failed(130)
     assert Bundle.open(bundle.folder) == bundle
     assert features(bundle, [garment(size=(8, 8))], noise=0).shape[0] == 1

@@ -11,9 +11,8 @@ from torch import nn
 from torch.nn import functional
 
 from onesdaug.bundle import Bundle
-from onesdaug.export import graphs
-from onesdaug.export.precision import half
-from onesdaug.models.generator import find_diffusion
+from onesdaug.export.from_torch import fp16, graphs
+from onesdaug.models.diffusion.lookup import find_diffusion
 from tests.support.commands import run
 from tests.support.pictures import POCKET, garment, relative, view
 
@@ -44,14 +43,14 @@ def test_the_overflow_is_real_and_keeping_its_block_in_fp32_cures_it(overflowing
 
     latents = torch.tensor(cpu_bundle.arrays(cpu_bundle.manifest.graphs["decode"].probe)["latents"])
     naive, careful = decoder(), decoder()
-    with half.watch(careful) as ranges:
+    with fp16.watch(careful) as ranges:
         expected, _, _ = careful(latents)
     assert ranges.largest > 65504
     assert ranges.fp32_parts == (PLANTED,)
 
-    half.narrow(naive, ())
+    fp16.narrow(naive, ())
     assert not naive(latents)[2].isfinite().any()
-    half.narrow(careful, ranges.fp32_parts)
+    fp16.narrow(careful, ranges.fp32_parts)
     picture, _, health = careful(latents)
     assert health.isfinite().all()
     assert (picture.int() - expected).abs().max() <= 3
@@ -107,7 +106,7 @@ class Step(nn.Module):
 def parts_of(network, x):
     graph = graphs.GraphModule()
     graph.network = network.eval()
-    with torch.no_grad(), half.watch(graph) as ranges:
+    with torch.no_grad(), fp16.watch(graph) as ranges:
         network(x)
     return ranges.fp32_parts
 
@@ -131,7 +130,7 @@ def huge_variance():
         (Step(lambda x: functional.scaled_dot_product_attention(x, x * 9, x)), ("network.0",)),
         (Step(lambda x: x.masked_fill(x > 0, -np.inf).exp()), ()),
         (Step(torch.tanh, Step(lambda x: x * 1e4)), ("network.0",)),
-        (Step(lambda x: x * 1e4), (half.WHOLE_GRAPH,)),
+        (Step(lambda x: x * 1e4), (fp16.WHOLE_GRAPH,)),
         (huge_variance(), ("network.0",)),
         (Step(lambda x: torch.empty(x.shape, out=STALE).zero_() + x), ()),
     ],

@@ -6,12 +6,12 @@ import onnxruntime
 import pytest
 
 from onesdaug.engines.openvino import linear_layers, ov
-from onesdaug.export.precision import qdq, smoothing
-from onesdaug.export.precision.guard import harm_of, keep_within_tolerance
-from onesdaug.export.precision.layers import find_layers
-from onesdaug.export.precision.mixing import LayerGroup, Mixer
-from onesdaug.export.precision.ranges import measure_ranges
-from onesdaug.export.precision.schemes import scheme_for
+from onesdaug.export.quantize import qdq
+from onesdaug.export.quantize.calibration import measure_ranges
+from onesdaug.export.quantize.layers import find_layers
+from onesdaug.export.quantize.mixed_precision import LayerGroup, Mixer
+from onesdaug.export.quantize.schemes import scheme_for
+from onesdaug.export.quantize.static import harm_of, keep_within_tolerance
 from tests.support.pictures import relative
 
 RANDOM = np.random.default_rng(0)
@@ -81,7 +81,7 @@ def test_smoothquant_saves_a_layer_with_outlier_channels(tmp_path, monkeypatch):
     gains = np.where(np.arange(64) < 2, 200, 1).astype(np.float32)
     inputs, weight = NOISE * gains, WEIGHT / gains[:, None]
     assert relative(quantised(tmp_path, inputs, weight), inputs[-1] @ weight) < 0.04
-    monkeypatch.setattr(qdq, "choose_smoothing", lambda *_: smoothing.Smoothing(None, 0))
+    monkeypatch.setattr(qdq, "choose_smoothing", lambda *_: qdq.Smoothing(None, 0))
     assert relative(quantised(tmp_path, inputs, weight), inputs[-1] @ weight) > 0.5
 
 

@@ -10,8 +10,8 @@ from onesdaug import Classifier, InputError, load_bundle
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.random_weights import graphs_of
 from onesdaug.bundle.recipe import load_recipe
-from onesdaug.export.precision.recording import record_runs
-from onesdaug.export.precision.samples import find_samples
+from onesdaug.export.quantize.calibration import record_runs
+from onesdaug.export.quantize.samples import find_samples
 from onesdaug.runtime.chain import Chain
 from tests.support.commands import run
 from tests.support.pictures import POCKET, features, garment

@@ -11,9 +11,10 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from onesdaug.export import denoising, rewrites
-from onesdaug.models.adapter import cross_attention_layers
-from onesdaug.models.architectures import FULL_SIZE, POCKET, seeded
+from onesdaug.export.from_torch import denoising, rewrites
+from onesdaug.models.diffusion.adapter import cross_attention_layers
+from onesdaug.models.diffusion.architectures import FULL_SIZE, POCKET
+from onesdaug.models.weights import seeded
 from tests.support.pictures import relative
 
 

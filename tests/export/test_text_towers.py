@@ -7,7 +7,7 @@ from onesdaug.bundle import Bundle
 from onesdaug.bundle.manifest import Preprocessing
 from onesdaug.bundle.recipe import EncoderRecipe, load_recipe
 from onesdaug.inputs.images import fit
-from onesdaug.models.text_towers import find_text_tower
+from onesdaug.models.encoders.text_towers import find_text_tower
 from onesdaug.runtime.chain import Chain
 from onesdaug.runtime.text import words_of
 from onesdaug.runtime.views import source_of

@@ -6,10 +6,10 @@ from diffusers import AutoencoderKL
 from onesdaug.bundle.manifest import Preprocessing
 from onesdaug.bundle.recipe import load_recipe
 from onesdaug.engines.cards import fp32_advice
-from onesdaug.export import reference_cases
+from onesdaug.export.from_torch import reference_cases
+from onesdaug.export.from_torch.graphs import Tiling
+from onesdaug.export.from_torch.trace import write_case
 from onesdaug.export.store import GraphStore
-from onesdaug.export.tiling import Tiling
-from onesdaug.export.writing import write_case
 from onesdaug.models.lookup import find_models
 from tests.support.commands import run
 from tests.support.pictures import POCKET, relative

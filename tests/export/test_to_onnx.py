@@ -1,8 +1,8 @@
 import numpy as np
 import onnxruntime
 
-from onesdaug.export.graphs import GraphModule
-from onesdaug.export.to_onnx import write_onnx
+from onesdaug.export.from_torch.graphs import GraphModule
+from onesdaug.export.from_torch.trace import write_onnx
 
 
 class ManyParts(GraphModule):

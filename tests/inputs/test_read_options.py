@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from onesdaug.export.precision.samples import find_samples
+from onesdaug.export.quantize.samples import find_samples
 from onesdaug.inputs import folders
 from onesdaug.inputs.reader import DEFAULT_READER, Reader
 from tests.support.commands import QUICK, run

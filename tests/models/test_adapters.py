@@ -11,8 +11,8 @@ from onesdaug.bench.peers.diffusers import count_work
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.recipe import load_recipe
 from onesdaug.errors import InputError
-from onesdaug.export.tables import compute_tables
-from onesdaug.models.adapter import load_adapter
+from onesdaug.export.from_torch.writers import compute_tables
+from onesdaug.models.diffusion.adapter import load_adapter
 from onesdaug.models.lookup import find_models
 from tests.support.commands import run
 from tests.support.oracle import diffusers_view, load_pipeline, our_view

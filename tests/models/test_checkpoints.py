@@ -12,7 +12,7 @@ from onesdaug.classifier.classifier import head_of
 from onesdaug.errors import InputError
 from onesdaug.fewshot.heads.prototype import PrototypeHead
 from onesdaug.inputs.images import fit
-from onesdaug.models.checkpoints import load_checkpoint
+from onesdaug.models.encoders.few_shot import load_checkpoint
 from tests.support import checkpoints as saves
 from tests.support.checkpoints import classifier, convnet, resnet12, tensors
 from tests.support.commands import run

@@ -7,7 +7,7 @@ import transformers as tf
 
 from onesdaug.bundle.recipe import EncoderRecipe
 from onesdaug.errors import InputError
-from onesdaug.models.encoders import find_encoder
+from onesdaug.models.encoders.lookup import find_encoder
 from tests.models.published import edit_json, edit_weights
 from tests.models.test_encoders import SMALL, clip, dinov2, saved
 from tests.models.test_onnx_encoders import STATISTICS, export, found_by, maps, written

@@ -10,8 +10,7 @@ import transformers as tf
 from safetensors.torch import load_file, save_file
 
 from onesdaug.bundle import Bundle
-from onesdaug.models.layouts import write_timm_encoder
-from onesdaug.train.pocket import ENCODER_CONFIG
+from onesdaug.train.pocket import ENCODER_CONFIG, write_timm_encoder
 from tests.support.commands import run
 from tests.support.pictures import features, photo, relative
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from onesdaug.bundle.recipe import load_recipe
 from onesdaug.errors import InputError, OnesdaugError
 from onesdaug.files import file_digest, key_of
-from onesdaug.models.diffusion.schedules import find_scheduler
+from onesdaug.models.diffusion.configs import find_scheduler
 from onesdaug.models.lookup import find_models
 from onesdaug.models.sources import ModelSource
 from tests.models.published import ADAPTER, SCHEDULER, copied, edit_json, pocket_with, serve_as_hub

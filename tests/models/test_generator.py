@@ -10,13 +10,13 @@ from safetensors.torch import load_file, save_file
 
 from onesdaug.bundle.recipe import load_recipe
 from onesdaug.errors import InputError
-from onesdaug.export.tables import compute_tables
-from onesdaug.models import generator
-from onesdaug.models.adapter import check_fits, load_adapter
-from onesdaug.models.architectures import FULL_SIZE
-from onesdaug.models.architectures import POCKET as POCKET_SIZE
+from onesdaug.export.from_torch.writers import compute_tables
+from onesdaug.models.diffusion import lookup
+from onesdaug.models.diffusion.adapter import check_fits, load_adapter
+from onesdaug.models.diffusion.architectures import FULL_SIZE
+from onesdaug.models.diffusion.architectures import POCKET as POCKET_SIZE
 from onesdaug.models.lookup import find_models
-from onesdaug.models.pins import PINS
+from onesdaug.models.sources import PINS
 from tests.support.pictures import POCKET
 
 ADAPTER = POCKET / "adapter" / "models" / "ip-adapter_sd15.safetensors"
@@ -112,7 +112,7 @@ def test_the_authors_pth_form_of_the_upscaler_loads(tmp_path):
     torch.save({"params_ema": state}, tmp_path / "x4.pth")
     from_file = recipe.replace(upscaler={"model": str(tmp_path / "x4.pth")})
     assert_same_weights(
-        *(generator.find_upscaler(r.upscaler).load().model for r in (recipe, from_file))
+        *(lookup.find_upscaler(r.upscaler).load().model for r in (recipe, from_file))
     )
 
 
@@ -151,4 +151,4 @@ def test_generators_of_other_families_are_refused(tmp_path, file, change, messag
     folder = shutil.copytree(POCKET / "generator", tmp_path / "model")
     edit(folder / file, **change)
     with pytest.raises(InputError, match=message):
-        generator.find_diffusion(str(folder)).scheduler.load()
+        lookup.find_diffusion(str(folder)).scheduler.load()

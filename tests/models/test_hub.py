@@ -8,8 +8,7 @@ from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from onesdaug.bundle.recipe import PAPER_RECIPES, load_recipe
 from onesdaug.errors import OnesdaugError
 from onesdaug.models.lookup import find_models
-from onesdaug.models.pins import PINS
-from onesdaug.models.sources import ModelSource
+from onesdaug.models.sources import PINS, ModelSource
 from tests.support.text_models import write_text_model
 
 SIGLIP = "google/siglip-base-patch16-224"

@@ -11,12 +11,12 @@ from safetensors.torch import save_file
 
 from onesdaug.bundle.recipe import load_recipe
 from onesdaug.errors import InputError, OnesdaugError
-from onesdaug.models import generator
-from onesdaug.models.adapter import fit_to
-from onesdaug.models.architectures import FULL_SIZE, POCKET, compact_upscaler
+from onesdaug.models.diffusion import lookup
+from onesdaug.models.diffusion.adapter import fit_to
+from onesdaug.models.diffusion.architectures import FULL_SIZE, POCKET, compact_upscaler
+from onesdaug.models.diffusion.lora import merge_lora
 from onesdaug.models.lookup import find_models
-from onesdaug.models.lora import merge_lora
-from onesdaug.models.pins import PINS, Pin
+from onesdaug.models.sources import PINS, Pin
 
 LAYER = "mid_block.attentions.0.transformer_blocks.0.attn1.to_q"
 SMALL = {"layers_per_block": 1, "mid_block_type": None}
@@ -81,9 +81,7 @@ def test_the_compact_upscaler_is_downloaded_once(tmp_path, monkeypatch):
 
     def find(name):
         url = f"http://127.0.0.1:{server.server_port}/{name}"
-        return generator.find_upscaler(
-            load_recipe("fast").replace(upscaler={"model": url}).upscaler
-        )
+        return lookup.find_upscaler(load_recipe("fast").replace(upscaler={"model": url}).upscaler)
 
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()

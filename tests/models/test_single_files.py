@@ -14,9 +14,9 @@ from safetensors.torch import save_file
 
 from onesdaug.bundle.recipe import load_recipe
 from onesdaug.errors import InputError
-from onesdaug.export.tables import compute_tables
-from onesdaug.models.architectures import FULL_SIZE
-from onesdaug.models.generator import GeneratorCheckpoint, find_image_encoder
+from onesdaug.export.from_torch.writers import compute_tables
+from onesdaug.models.diffusion.architectures import FULL_SIZE
+from onesdaug.models.diffusion.lookup import GeneratorCheckpoint, find_image_encoder
 from tests.models.published import (
     ADAPTER,
     assert_same_weights,

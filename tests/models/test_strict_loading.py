@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from onesdaug.bundle.recipe import EncoderRecipe
 from onesdaug.errors import InputError
 from onesdaug.files import file_digest, key_of
-from onesdaug.models.encoders import find_encoder
-from onesdaug.models.generator import GeneratorCheckpoint, find_diffusion
+from onesdaug.models.diffusion.lookup import GeneratorCheckpoint, find_diffusion
+from onesdaug.models.encoders.lookup import find_encoder
 from tests.models.published import (
     TEXT,
     UNET,

@@ -8,7 +8,7 @@ from diffusers import AutoencoderKL
 from safetensors.torch import load_file, save_file
 
 from onesdaug.errors import InputError
-from onesdaug.models.architectures import FULL_SIZE, tiny_vae
+from onesdaug.models.diffusion.architectures import FULL_SIZE, tiny_vae
 from tests.models.published import (
     VAE,
     assert_same_weights,

@@ -21,8 +21,8 @@ from onesdaug import Classifier, load_bundle
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.tuned import TunedSettings, models_key, save_tuned
 from onesdaug.classifier.enrolment import Enrolment
-from onesdaug.models import layouts
-from onesdaug.models.architectures import POCKET
+from onesdaug.models.diffusion.architectures import POCKET
+from onesdaug.train import pocket
 from tests.stored.questions import answers
 from tests.support.commands import run
 from tests.support.datasets import write_garments, write_samples, write_stripes
@@ -69,9 +69,9 @@ def coarse(weights):
 def write_bundles():
     models, upscaler = Path("models"), TINY.upscaler()
     coarse(upscaler.parameters())
-    layouts.write_generator(models, TINY, TINY.unet(), TINY.vae())
-    layouts.write_adapter(models, TINY.adapter(), TINY.image_encoder())
-    layouts.write_upscaler(models, upscaler)
+    pocket.write_generator(models, TINY, TINY.unet(), TINY.vae())
+    pocket.write_adapter(models, TINY.adapter(), TINY.image_encoder())
+    pocket.write_upscaler(models, upscaler)
     Path("recipe.toml").write_text(RECIPE)
     onesdaug(
         "export --target cpu --precision fp16 --recipe recipe.toml --bundle bundle --generator "
@@ -114,7 +114,7 @@ def write_edge_bundle():
 
 def write_random_bundle():
     """A trained encoder beside a generator of random weights, made as small as the other."""
-    with patch("onesdaug.models.generator.FULL_SIZE", TINY):
+    with patch("onesdaug.models.diffusion.lookup.FULL_SIZE", TINY):
         onesdaug(
             "export --target cpu --random-weights --size 16 --upscaler none --bundle random --vae "
             "./models/vae --encoder ./models/models/image_encoder"

@@ -4,7 +4,7 @@ import timm
 import torch
 import transformers as tf
 
-from onesdaug.models.layouts import write_timm_encoder
+from onesdaug.train.pocket import write_timm_encoder
 from tests.support.checkpoints import feat_model
 
 TIMM = {

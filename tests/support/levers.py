@@ -7,7 +7,7 @@ import torch
 from diffusers import AutoencoderTiny, UNet2DConditionModel
 from safetensors.torch import load_file, save_file
 
-from onesdaug.models.architectures import POCKET as SIZES
+from onesdaug.models.diffusion.architectures import POCKET as SIZES
 from tests.support.pictures import POCKET
 
 ADAPTER = "models/ip-adapter_sd15.safetensors"

@@ -9,8 +9,8 @@ from PIL import Image
 from onesdaug import Classifier, load_bundle
 from onesdaug.bundle.recipe import EncoderRecipe
 from onesdaug.inputs.images import fit
-from onesdaug.models.adapted import load_adapted
-from onesdaug.train.adapt import adaptation
+from onesdaug.models.encoders.adapted import load_adapted
+from onesdaug.train.adapt import fine_tuner
 from onesdaug.train.adapt.verdict import Verdict
 from tests.support.commands import QUICK, assert_same_scores, run
 from tests.support.datasets import GARMENTS, write_garments, write_stripes
@@ -33,14 +33,14 @@ def pool(tmp_path_factory):
 
 def adapt(*arguments):
     """The command's JSON, and the trained model as it was in memory."""
-    made, train = [], adaptation.FineTuner.adapt
+    made, train = [], fine_tuner.FineTuner.adapt
 
     def keeping(self, *given):
         made.append((self.encoder, train(self, *given)))
         return made[0][1]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(adaptation.FineTuner, "adapt", keeping)
+        patch.setattr(fine_tuner.FineTuner, "adapt", keeping)
         patch.setattr(Verdict, "harm", None)  # A few steps need not pass the check.
         found = run("adapt", *arguments, "--json").json()
     encoder, outcome = made[0]
@@ -64,7 +64,7 @@ def table(predictions):
 def test_a_model_that_fails_its_check_is_not_the_result(support, tmp_path, monkeypatch):
     monkeypatch.setattr("onesdaug.train.adapt.job._export", lambda *_: None)
     pool = write_garments(tmp_path / "pool", 12)
-    first = adaptation.load_trainable(EncoderRecipe(model=str(POCKET / "encoder"))).network
+    first = fine_tuner.load_trainable(EncoderRecipe(model=str(POCKET / "encoder"))).network
 
     def changed():
         written = load_adapted(tmp_path / "out" / "adapted.pt").network.state_dict()
@@ -154,7 +154,7 @@ def test_other_encoders_train_and_load_again_without_their_source(
     run("adapt", support, "--out", tmp_path / "out", *options).failed(
         1, "Free some space", "The adapted weights are kept", "--encoder"
     )
-    first = adaptation.load_trainable(EncoderRecipe(model=str(source)))
+    first = fine_tuner.load_trainable(EncoderRecipe(model=str(source)))
     shutil.rmtree(tmp_path / "source", ignore_errors=True)
     adapted = load_adapted(tmp_path / "out" / "adapted.pt")
     pixels = torch.rand(1, 3, *[first.pixels.preprocessing.crop] * 2)
@@ -183,7 +183,7 @@ def test_eval_pairs_each_method_with_the_frozen_encoder_and_resumes(
             ),
         )
 
-    whole, train, calls = evaluate("a").json(), adaptation.FineTuner.adapt, iter(range(3))
+    whole, train, calls = evaluate("a").json(), fine_tuner.FineTuner.adapt, iter(range(3))
 
     def interrupted(*given):
         if next(calls, None) is None:
@@ -191,7 +191,7 @@ def test_eval_pairs_each_method_with_the_frozen_encoder_and_resumes(
         return train(*given)
 
     with monkeypatch.context() as patch:
-        patch.setattr(adaptation.FineTuner, "adapt", interrupted)
+        patch.setattr(fine_tuner.FineTuner, "adapt", interrupted)
         evaluate("b").failed(130)
     resumed = evaluate("b").json()
     assert (whole["computed"], resumed["computed"], resumed["rows"]) == (9, 4, whole["rows"])

@@ -11,11 +11,9 @@ from torch import nn
 
 from onesdaug.bundle.manifest import Preprocessing
 from onesdaug.bundle.recipe import EncoderRecipe
-from onesdaug.train.adapt.adaptation import FineTuner, load_trainable
-from onesdaug.train.adapt.batches import StepBatches, Support, in_turns
-from onesdaug.train.adapt.inputs import pictures_of
+from onesdaug.train.adapt.batches import StepBatches, Support, in_turns, pictures_of
+from onesdaug.train.adapt.fine_tuner import FineTuner, Student, load_trainable
 from onesdaug.train.adapt.plan import Pool, make_plan
-from onesdaug.train.adapt.student import Student
 from tests.support.pictures import POCKET
 
 LN3 = math.log(3)

@@ -9,13 +9,13 @@ from sklearn.linear_model import LinearRegression
 from onesdaug.bundle import Bundle
 from onesdaug.files import DATA
 from onesdaug.inputs.decoding import load_image
-from onesdaug.models.adapted import load_adapted
+from onesdaug.models.encoders.adapted import load_adapted
 from onesdaug.runtime.chain import Chain
 from onesdaug.train import loop
 from onesdaug.train.distill import job as distill
-from onesdaug.train.distill.agreement import TeacherClusters
-from onesdaug.train.distill.regression import fit_projection
-from onesdaug.train.distill.report import DistillationResult
+from onesdaug.train.distill.job import DistillationResult
+from onesdaug.train.distill.student import fit_projection
+from onesdaug.train.distill.teaching import TeacherClusters
 from tests.support.commands import QUICK, run
 from tests.support.datasets import write_garments, write_samples
 

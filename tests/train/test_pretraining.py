@@ -3,8 +3,7 @@ import pytest
 import torch
 
 from onesdaug.inputs.datasets import load_dataset
-from onesdaug.models.checkpoints import load_checkpoint
-from onesdaug.models.fewshot import ConvNet
+from onesdaug.models.encoders.few_shot import ConvNet, load_checkpoint
 from onesdaug.train import loop
 from onesdaug.train.pretraining import phases
 from onesdaug.train.pretraining.plan import load_splits, make_plan

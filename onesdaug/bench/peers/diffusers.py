@@ -25,7 +25,7 @@ from onesdaug.bench.timing import BenchJob, NoiseLevel, Repeats, repeat, sample_
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.recipe import NONE
 from onesdaug.models.counting import count_tflop
-from onesdaug.models.generator_lookup import GeneratorModels
+from onesdaug.models.diffusion.lookup import GeneratorModels
 from onesdaug.models.lookup import find_models
 from onesdaug.runtime.schedule import Step
 

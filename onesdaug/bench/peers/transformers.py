@@ -15,7 +15,7 @@ from onesdaug.bench.timing import BenchJob, SystemInfo, versions
 from onesdaug.bundle import Bundle
 from onesdaug.errors import InputError
 from onesdaug.inputs.images import fit
-from onesdaug.models.encoders import Encoder
+from onesdaug.models.encoders.networks import Encoder
 from onesdaug.models.lookup import find_models
 
 

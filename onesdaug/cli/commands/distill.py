@@ -62,7 +62,7 @@ def distill(
     from onesdaug.inputs.datasets import load_dataset
     from onesdaug.inputs.sampling import EpisodeShape
     from onesdaug.schema import validate
-    from onesdaug.train.distill import job, report
+    from onesdaug.train.distill import job
     from onesdaug.train.distill.plan import DistillationPlan
 
     teacher = Bundle.open(bundle)
@@ -84,7 +84,7 @@ def distill(
     if as_json:
         show_json(found.model_dump() | {"warnings": found.warnings()})
     else:
-        show_page(report.page(found), as_markdown=False)
+        show_page(job.page(found), as_markdown=False)
         show(f"The {found.target} bundle is in {out}. Enrol your examples with --bundle {out}.")
     for warning in found.warnings():
         show_warning(warning)

@@ -1,1 +1,1 @@
-"""A Stable Diffusion checkpoint: its family, its noise schedule, and its files in either layout."""
+"""The models that generate views: Stable Diffusion, its IP-Adapter, and any LoRA or other VAE."""

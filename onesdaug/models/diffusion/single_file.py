@@ -23,8 +23,7 @@ from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
 
 from onesdaug.errors import InputError
 from onesdaug.files import key_of
-from onesdaug.models.architectures import FULL_SIZE
-from onesdaug.models.checkpoints import load_metadata, load_tensors
+from onesdaug.models.diffusion.architectures import FULL_SIZE
 from onesdaug.models.diffusion.configs import (
     DiffusionConfigs,
     load_tokenizer,
@@ -32,9 +31,8 @@ from onesdaug.models.diffusion.configs import (
     tokenizer_files,
 )
 from onesdaug.models.diffusion.families import V_PREDICTION, family_of_shapes, other_family
-from onesdaug.models.pretrained.strict import LoadReport
-from onesdaug.models.pretrained.variants import STABLE_DIFFUSION
 from onesdaug.models.sources import FoundModel, ModelSource
+from onesdaug.models.weights import STABLE_DIFFUSION, LoadReport, load_metadata, load_tensors
 
 log = logging.getLogger(__name__)
 _FIRST_LAYER = "model.diffusion_model.input_blocks.0.0.weight"

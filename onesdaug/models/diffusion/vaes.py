@@ -18,8 +18,8 @@ from onesdaug.inputs.images import square
 from onesdaug.inputs.samples import photos
 from onesdaug.models.diffusion.families import family_of_vae
 from onesdaug.models.diffusion.single_file import load_vae
-from onesdaug.models.pretrained.variants import find_diffusers_model
 from onesdaug.models.sources import FoundModel, ModelSource
+from onesdaug.models.weights import find_diffusers_model
 
 Vae: TypeAlias = AutoencoderKL | AutoencoderTiny
 _LATENT_SIDE = 16

@@ -14,12 +14,38 @@ from torch.utils import data
 from torchvision import transforms
 
 from onesdaug.bundle.manifest import Preprocessing
+from onesdaug.bundle.settings import Settings
 from onesdaug.errors import InputError
 from onesdaug.fewshot.vectors import view_weights
 from onesdaug.inputs.images import fit
 from onesdaug.inputs.reader import DEFAULT_READER, Reader
+from onesdaug.runtime.chain import Chain
 from onesdaug.train.adapt.plan import AdaptationPlan
-from onesdaug.train.pretraining.batches import step_seed
+from onesdaug.train.batches import step_seed
+
+
+@dataclass(frozen=True)
+class LoadedGenerator:
+    """A loaded chain, and the settings with which it generates views."""
+
+    chain: Chain
+    settings: Settings
+
+
+def pictures_of(
+    paths: Sequence[Path],
+    sizing: Preprocessing,
+    generator: LoadedGenerator | None = None,
+    reader: Reader = DEFAULT_READER,
+) -> np.ndarray:
+    """Load images and any generated views, as (images, 1 + views, side, side, 3) bytes."""
+    rows = [[fit(reader.load(path), sizing)] for path in paths]
+    if generator:
+        images = (reader.load(path) for path in paths)
+        generated = generator.chain.generate(images, generator.settings)
+        for row, views in zip(rows, generated, strict=True):
+            row += [fit(Image.fromarray(picture), sizing) for picture in views.pictures]
+    return np.array(rows)
 
 
 @dataclass(frozen=True)

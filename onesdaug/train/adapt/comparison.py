@@ -24,9 +24,8 @@ from onesdaug.inputs.reader import Reader
 from onesdaug.inputs.sampling import EpisodeShape, draw_episodes
 from onesdaug.schema import Schema
 from onesdaug.settings import SCORING
-from onesdaug.train.adapt.adaptation import FineTuner
-from onesdaug.train.adapt.batches import Support
-from onesdaug.train.adapt.inputs import LoadedGenerator, pictures_of
+from onesdaug.train.adapt.batches import LoadedGenerator, Support, pictures_of
+from onesdaug.train.adapt.fine_tuner import FineTuner
 from onesdaug.train.adapt.plan import AdaptationPlan
 
 TRAINING_VERSION = 1

@@ -55,9 +55,9 @@ def evaluate_adaptation(
     require("logistic", "Adapting")
     prefer_huge_pages()
     start_torch()
-    from onesdaug.train.adapt.adaptation import FineTuner, encoder_of
+    from onesdaug.train.adapt.batches import LoadedGenerator
     from onesdaug.train.adapt.comparison import Comparison
-    from onesdaug.train.adapt.inputs import LoadedGenerator
+    from onesdaug.train.adapt.fine_tuner import FineTuner, encoder_of
     from onesdaug.train.loop import choose_device
 
     place = choose_device(device)

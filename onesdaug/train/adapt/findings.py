@@ -9,10 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from onesdaug.fewshot.vectors import class_means, ranks_in_class, softmax
-from onesdaug.models.adapted import AdaptedEncoder
-from onesdaug.train.adapt.adaptation import FineTuned, FineTuner
+from onesdaug.models.encoders.adapted import AdaptedEncoder
 from onesdaug.train.adapt.batches import Support
-from onesdaug.train.adapt.student import rows_of
+from onesdaug.train.adapt.fine_tuner import FineTuned, FineTuner, rows_of
 from onesdaug.train.adapt.verdict import Verdict, agreement
 
 _MEAN_OF = 20

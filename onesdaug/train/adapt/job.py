@@ -21,7 +21,6 @@ from onesdaug.inputs.reader import DEFAULT_READER, Reader
 from onesdaug.models.torch_setup import prefer_huge_pages, start_torch
 from onesdaug.reports.html import write_page
 from onesdaug.runtime.shared import DeviceOptions
-from onesdaug.train.adapt.inputs import LoadedGenerator, pictures_of
 from onesdaug.train.adapt.plan import AdaptationPlan, Pool, load_pool
 from onesdaug.train.adapt.verdict import ENOUGH_QUERIES, Verdict
 from onesdaug.train.output import check_own_folder, keeping_weights
@@ -130,8 +129,8 @@ def adapt_and_export(
     prefer_huge_pages()
     start_torch()
     from onesdaug.train.adapt import findings
-    from onesdaug.train.adapt.adaptation import FineTuner, encoder_of, load_trainable
-    from onesdaug.train.adapt.batches import Support
+    from onesdaug.train.adapt.batches import LoadedGenerator, Support, pictures_of
+    from onesdaug.train.adapt.fine_tuner import FineTuner, encoder_of, load_trainable
     from onesdaug.train.loop import choose_device
 
     place = choose_device(device)

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
+
+import numpy as np
+from scipy.cluster.vq import kmeans2
 
 from onesdaug import progress
 from onesdaug.bundle import workspace
@@ -14,21 +19,21 @@ from onesdaug.bundle.recipe import EncoderRecipe
 from onesdaug.classifier.classifier import head_of
 from onesdaug.errors import InputError
 from onesdaug.fewshot.heads.prototype import FeatHead, PrototypeHead
+from onesdaug.fewshot.vectors import unit
 from onesdaug.files import key_of, remove
 from onesdaug.inputs.decoding import ImageFile
 from onesdaug.inputs.reader import Reader
-from onesdaug.models.adapted import AdaptedEncoder, TeacherRecord, teacher_of
-from onesdaug.models.encoders import Encoder, find_encoder
+from onesdaug.models.encoders.adapted import AdaptedEncoder, TeacherRecord, teacher_of
+from onesdaug.models.encoders.lookup import find_encoder
+from onesdaug.models.encoders.networks import Encoder
 from onesdaug.models.lookup import find_models
-from onesdaug.train.adapt.adaptation import FineTuner, load_trainable
+from onesdaug.train.adapt.fine_tuner import FineTuner, load_trainable
 from onesdaug.train.adapt.plan import Pool
 from onesdaug.train.distill import student
-from onesdaug.train.distill.agreement import TeacherClusters
 from onesdaug.train.distill.plan import DistillationPlan
-from onesdaug.train.distill.regression import fit_projection
+from onesdaug.train.distill.student import fit_projection
 from onesdaug.train.distill.teacher import ComparedModel, RunningBundle
-from onesdaug.train.loop import Trainer, choose_device
-from onesdaug.train.runs import open_run
+from onesdaug.train.loop import Trainer, choose_device, open_run
 
 log = logging.getLogger(__name__)
 TEACHING_VERSION = 1
@@ -171,3 +176,39 @@ def _duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:.1f} hours"
+
+
+_CLUSTERINGS, _EPISODES = 10, 100
+
+
+class TeacherClusters:
+    """Classes that k-means finds in a teacher's features, which stand in for labels.
+
+    One-shot accuracy on them followed that on real classes more closely than did a comparison of
+    distances or of nearest neighbours. It needs no common space, so it measures any encoder.
+    """
+
+    def __init__(self, features: np.ndarray) -> None:
+        random, points = np.random.default_rng(0), _centred(features)
+        count = max(2, math.isqrt(len(points)))
+        self._episodes: list[tuple[np.ndarray, np.ndarray]] = []
+        for _ in range(_CLUSTERINGS):
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "One of the clusters is empty")
+                _, labels = kmeans2(points, random.choice(points, count, replace=False))
+            members = [np.flatnonzero(labels == label) for label in np.unique(labels)]
+            examples = np.column_stack([random.choice(rows, _EPISODES) for rows in members])
+            self._episodes += [(labels, row) for row in examples]
+
+    def agreement(self, features: np.ndarray) -> float:
+        """Return the one-shot accuracy of another encoder's features of the images, in percent."""
+        cosines = _centred(features) @ _centred(features).T
+        shares = [
+            np.delete(labels[examples[cosines[examples].argmax(0)]] == labels, examples).mean()
+            for labels, examples in self._episodes
+        ]
+        return 100 * float(np.mean(shares))
+
+
+def _centred(features: np.ndarray) -> np.ndarray:
+    return unit(features - features.mean(0, np.float64))

@@ -18,13 +18,16 @@ from onesdaug.errors import InputError
 from onesdaug.fewshot.heads.prototype import FeatHead, PrototypeHead
 from onesdaug.inputs.datasets import Dataset
 from onesdaug.inputs.sampling import draw_episodes
-from onesdaug.models.checkpoints import Checkpoint, feat_usage
-from onesdaug.models.fewshot import ConvNet, ResNet12, SetAttention
-from onesdaug.train.loop import Trainable
-from onesdaug.train.pretraining.batches import Batches, augmentation
-from onesdaug.train.pretraining.losses import distillation_loss, rotation_loss, turned
+from onesdaug.models.encoders.few_shot import (
+    Checkpoint,
+    ConvNet,
+    ResNet12,
+    SetAttention,
+    feat_usage,
+)
+from onesdaug.train.batches import Batches, augmentation
+from onesdaug.train.loop import BEST, Trainable, distillation_loss
 from onesdaug.train.pretraining.plan import TrainingPlan
-from onesdaug.train.runs import BEST
 
 _VALIDATION_EPISODES = 600
 _WEIGHT_DECAY = 5e-4
@@ -216,3 +219,18 @@ def _nearest_loss(features: Tensor, prototypes: Tensor, temperature: float) -> T
     distances = (features.flatten(0, 1)[:, None] - prototypes).square().sum(-1)
     truth = torch.arange(way, device=features.device).repeat_interleave(count)
     return functional.cross_entropy(-distances / temperature, truth)
+
+
+def turned(pixels: Tensor, *quarters: int) -> Tensor:
+    """Concatenate a rotated copy of the batch for each number of quarter turns."""
+    copies = torch.cat([pixels.rot90(quarter, (2, 3)) for quarter in quarters])
+    return copies.contiguous(memory_format=torch.channels_last)
+
+
+def rotation_loss(logits: Tensor) -> Tensor:
+    """Return the binary cross-entropy of predicting each image's rotation.
+
+    `logits` are (images, 4), for the batch that `turned(pixels, 0, 1, 2, 3)` gives.
+    """
+    truth = torch.eye(4, device=logits.device).repeat_interleave(len(logits) // 4, 0)
+    return functional.binary_cross_entropy_with_logits(logits, truth)

@@ -11,12 +11,10 @@ import torch
 from onesdaug.errors import InputError
 from onesdaug.files import file_digest, key_of
 from onesdaug.inputs.datasets import Dataset
-from onesdaug.models.checkpoints import load_checkpoint
-from onesdaug.models.fewshot import NETWORKS
-from onesdaug.train.loop import Trainer, choose_device
+from onesdaug.models.encoders.few_shot import NETWORKS, load_checkpoint
+from onesdaug.train.loop import BEST, Trainer, choose_device, open_run
 from onesdaug.train.pretraining.phases import Distillation, EpisodicTraining, Phase, Pretraining
 from onesdaug.train.pretraining.plan import TrainingPlan
-from onesdaug.train.runs import BEST, open_run
 
 log = logging.getLogger(__name__)
 

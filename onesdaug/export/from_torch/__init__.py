@@ -1,0 +1,1 @@
+"""Graphs that torch traces: the generator, and every encoder but SigLIP, DINOv2 and ONNX files."""

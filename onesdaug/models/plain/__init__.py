@@ -1,1 +1,0 @@
-"""SigLIP and DINOv2, read from their safetensors files and run with NumPy alone."""

@@ -1,1 +1,0 @@
-"""Loading a published checkpoint through its own library, with every weight accounted for."""
