@@ -6,6 +6,7 @@ import ast
 import json
 import logging
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -16,6 +17,8 @@ from onesdaug.text import class_name
 log = logging.getLogger(__name__)
 Classes = dict[str, list[Path]]
 _NO_CLASS = re.compile(r"|\[ ?\]|\{ ?\}|no[ _-]?label|unlabell?ed")
+_MISSING = re.compile(r"NaN|nan|NULL|<NA>|#?N/A|n/a|#(DIV/0|REF|VALUE|NUM|NULL)!|#NAME\?")
+_OTHER_WIDTH = re.compile("[\uff01-\uffee]+")
 _BETWEEN_LABELS = re.compile(r"[,;|+/]")
 _EASILY_MISTYPED = re.compile(r"(?<=\w)[ _-](?=[^\W\d])|^0+(?=\d)|(?<=\d)\.0$")
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
@@ -28,8 +31,11 @@ def tidy(name: str) -> str:
 
 
 def class_key(name: str) -> str:
-    """Return what two names share if they are one class: all but their case and spacing."""
-    return tidy(name).lower()
+    """Return what two names share if they are one class: all but their case and spacing.
+
+    The width of a character, which East Asian keyboards let one choose, counts as spacing.
+    """
+    return _OTHER_WIDTH.sub(lambda found: unicodedata.normalize("NFKC", found[0]), tidy(name)).lower()
 
 
 def classes_of(
@@ -45,14 +51,14 @@ def classes_of(
     others = _by_key(one for one in counts if one not in found)
     enrolled = _by_key(known) if others else {}
     for key, given in others.items():
-        names = enrolled.get(key) or [tidy(max(given, key=counts.__getitem__))]
+        names = enrolled.get(key) or [tidy(max(given, key=lambda one: (counts[one], one.isascii())))]
         spellings = list(dict.fromkeys(map(tidy, [*names, *given])))
         listed = " and ".join(map(repr, spellings))
         if len(names) > 1:
             raise InputError(
                 f"{given[0]!r} could be the class {names[0]!r} or {names[1]!r}. Spell it as one."
             )
-        if len(spellings) > 1 and len(key) == 1:
+        if len(spellings) > 1 and len(key) == 1 and key.isalpha():
             raise InputError(
                 f"The labels {listed} may be one class or two letters. Spell them alike, or give "
                 f"one a longer name.{'' if exact is None else f' {as_written()}'}"
@@ -87,6 +93,11 @@ def lookalikes(names: Iterable[str]) -> list[list[str]]:
 def is_no_label(name: str) -> bool:
     """Return whether a label is blank, or one that labelling tools give an image with none."""
     return bool(_NO_CLASS.fullmatch(class_key(name)))
+
+
+def may_be_missing(cell: str) -> bool:
+    """Return whether a cell is what spreadsheets and databases write where they have no value."""
+    return bool(_MISSING.fullmatch(cell))
 
 
 def is_bracketed(cell: str) -> bool:

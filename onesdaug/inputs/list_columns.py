@@ -33,7 +33,7 @@ class LabelledList:
         self._labels = [self._given("--label-column", reader.label_column, self._width)]
         if self._labels[0] < 0:
             self._labels = self._label_columns()
-        headings = self._headings
+        headings = [re.sub("[ -]", "_", heading) for heading in self._headings]
         self._exact = headings.index(EXACT_HEADING) if EXACT_HEADING in headings else None
         self._has_no_class = (
             headings[: len(_ANSWERS)] == _ANSWERS and "score:unknown" not in headings

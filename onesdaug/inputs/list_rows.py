@@ -78,7 +78,7 @@ def _of_records(text: str, path: Path, is_file: IsFile) -> ImageList:
         whole = parse_json(text, path, _RECORDS)
         records = list(enumerate(whole if isinstance(whole, list) else [whole], 1))
     for number, record in records:
-        if not (isinstance(record, dict) and _is_flat(record)):
+        if not (isinstance(record, dict) and _is_flat(record, has_lists=len(records) > 1)):
             raise InputError(f"{path} is JSON, and its record {number} is not flat. {_RECORDS}")
     header = list(dict.fromkeys(key for _, record in records for key in record))
     if len(header) > limits.CLASSES or len(header) * len(records) > 10 * limits.JSON_VALUES:
@@ -92,10 +92,9 @@ def _of_records(text: str, path: Path, is_file: IsFile) -> ImageList:
     return ImageList(path, header, rows, columns, spaced=False)
 
 
-def _is_flat(record: dict[str, object]) -> bool:
-    """Return whether a record has only plain values. Beside a name, they may be in lists."""
-    has_name = any(isinstance(value, str) and value for value in record.values())
-    lists = [v if has_name and isinstance(v, list) else [v] for v in record.values()]
+def _is_flat(record: dict[str, object], *, has_lists: bool) -> bool:
+    """Return whether a record has only plain values. With `has_lists`, they may be in lists."""
+    lists = [one if has_lists and isinstance(one, list) else [one] for one in record.values()]
     return not any(isinstance(item, list | dict) for items in lists for item in items)
 
 

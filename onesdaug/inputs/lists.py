@@ -18,6 +18,7 @@ from onesdaug.inputs.labels import (
     is_bracketed,
     is_no_label,
     labels_in,
+    may_be_missing,
     several_in_one,
     tidy,
 )
@@ -54,7 +55,7 @@ def as_csv(examples: Iterable[tuple[str, str]]) -> str:
     labels = {label for _, label in rows}
     keys = Counter(map(class_key, labels))
     exact = several_in_one(labels) | {
-        one for one in labels if is_no_label(one) or is_bracketed(one) or keys[class_key(one)] > 1
+        one for one in labels if is_no_label(one) or may_be_missing(one) or is_bracketed(one) or keys[class_key(one)] > 1
     }
     writer, width = csv.writer(text := io.StringIO(), lineterminator="\n"), 3 if exact else 2
     writer.writerow(["filename", "label", EXACT_HEADING][:width])
@@ -127,6 +128,8 @@ def _with_one_label(path: Path, rows: list[_Row], exact: set[str]) -> list[_Row]
         except (ValueError, SyntaxError):
             unread.add(cell)
     _refuse(path, rows, unread, "has a structure in the place of a label")
+    missing = {cell for cell, text in cells.items() if may_be_missing(text) and text not in exact}
+    _refuse(path, rows, missing, "has a missing value in the place of a label")
     single = {cell: "".join(own) for cell, own in labels.items() if len(own) < 2}
     joined = several_in_one(set(single.values())) - exact
     # A tool that writes lists would have listed the parts of a label that was several.

@@ -175,6 +175,7 @@ def classes(tmp_path):
 def test_names_that_differ_only_in_case_or_spacing_are_one_class(classes):
     assert classes("BANANA", "banana", "banana", "lime") == {"banana": 3, "lime": 1}
     assert classes("soy\xa0milk", "Soy  Milk", "É1", "e\u03011") == {"soy milk": 2, "É1": 2}
+    assert classes("\uff11", "1", "2") == {"1": 2, "2": 1}
     with pytest.raises(InputError, match="--exact-labels"):
         classes("a", "A")
     assert classes("a", "A", exact_labels=True) == {"A": 1, "a": 1}
@@ -224,6 +225,13 @@ def test_a_label_that_a_tool_wrote_as_a_list_is_its_one_item(classes, one, two, 
     assert classes(*cells) == {"cat": 2, "sea lion": 1}
     with pytest.raises(InputError, match=r"on line 5 \("):
         classes(*cells, two)
+
+
+@pytest.mark.parametrize("missing", ["NaN", "NULL", "#N/A", "#DIV/0!"])
+def test_a_missing_value_is_not_taken_for_a_class(classes, missing):
+    with pytest.raises(InputError, match=r"missing value .* on line 2 .*--exact-labels"):
+        classes("Nan", missing, "None")
+    assert len(classes("cat", missing, exact_labels=True)) == 2
 
 
 def test_brackets_may_be_part_of_a_name_and_json_may_hold_lists(classes, tmp_path):
