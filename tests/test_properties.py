@@ -167,7 +167,9 @@ def test_a_csv_saved_in_any_way_is_the_clean_one(folder):
 
 def test_any_list_that_we_write_reads_back_as_the_same_examples(tmp_path):
     random = Random(0)
-    words = "cat Cat dog a A Unlabelled no_label NaN unknown label filename 0 1 1.0 x.jpg é 猫".split()
+    words = (
+        "cat Cat dog a A Unlabelled no_label NaN unknown label filename 0 1 1.0 x.jpg é 猫".split()
+    )
     words += [*"-+=@'\",;|/\\[]{}()#%?\x1b\u202b", "['cat']", "[]", " cat dog", "cat|dog", "%20"]
 
     def text():

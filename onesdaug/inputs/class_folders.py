@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from onesdaug.errors import InputError
-from onesdaug.inputs.folders import images_in, is_image, tree, videos_among
+from onesdaug.inputs.folders import images_in, is_image, kind_passed_over, tree, videos_among
 from onesdaug.inputs.labels import Classes, class_key
 from onesdaug.inputs.masks import masks_among
 from onesdaug.inputs.passed_over import PassedOver
@@ -95,7 +95,7 @@ def _holders(root: Path, reader: Reader, passed: PassedOver) -> dict[_Place, lis
             if file in videos or is_image(file):
                 images.append(file)
             else:
-                passed.add("files that are not images", file)
+                passed.add(kind_passed_over(file, reader), file)
                 if file.suffix.lower() in _LISTS and not reader.excludes(file.relative_to(root)):
                     passed.lists.append(file)
         taken = {image: reader.takes("/".join((*place, image.name))) for image in images}

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,7 +18,7 @@ from PIL.ImageFile import ImageFile as StoredImage
 
 from onesdaug import limits
 from onesdaug.errors import InputError
-from onesdaug.files import open_limited
+from onesdaug.files import open_limited, stamp_of
 from onesdaug.inputs import bit_depth as deep
 from onesdaug.inputs.colours import check_colour_space, in_srgb
 from onesdaug.inputs.opening import load_pixels, open_image, turn_to_upright
@@ -64,7 +64,18 @@ def _read(path: Path) -> bytes:
 
 
 def _opened(path: Path) -> IO[bytes]:
+    """Open an image's file, or the JPEG of a video's frame such as `clip.mp4#t=3.00`."""
+    video, time, _ = str(path).rpartition("#t=")
+    if time and not os.path.lexists(path) and (frame := _frame(path, stamp_of(Path(video)))):
+        return io.BytesIO(frame)
     return open_limited(path, limits.IMAGE_BYTES)
+
+
+@lru_cache(16)  # An image is read for its digest, and then for its pixels.
+def _frame(name: Path, stamp: tuple[int, ...]) -> bytes | None:
+    from onesdaug.inputs.clips import frame_file  # That module needs this one.
+
+    return frame_file(name)
 
 
 def load_image(
@@ -200,7 +211,7 @@ def largest_deep_value(source: ImageLike) -> int:
             source.fp if isinstance(source, StoredImage) and deep.is_deep_colour(source) else None
         )
         if isinstance(source, str | os.PathLike):
-            file = stack.enter_context(_opened(Path(source)))
+            file = stack.enter_context(open_limited(Path(source), limits.IMAGE_BYTES))
         elif is_file_content(source):
             file = _in_memory(source)
         if file:

@@ -35,7 +35,9 @@ def class_key(name: str) -> str:
 
     The width of a character, which East Asian keyboards let one choose, counts as spacing.
     """
-    return _OTHER_WIDTH.sub(lambda found: unicodedata.normalize("NFKC", found[0]), tidy(name)).lower()
+    return _OTHER_WIDTH.sub(
+        lambda found: unicodedata.normalize("NFKC", found[0]), tidy(name)
+    ).lower()
 
 
 def classes_of(
@@ -51,7 +53,9 @@ def classes_of(
     others = _by_key(one for one in counts if one not in found)
     enrolled = _by_key(known) if others else {}
     for key, given in others.items():
-        names = enrolled.get(key) or [tidy(max(given, key=lambda one: (counts[one], one.isascii())))]
+        names = enrolled.get(key) or [
+            tidy(max(given, key=lambda one: (counts[one], one.isascii())))
+        ]
         spellings = list(dict.fromkeys(map(tidy, [*names, *given])))
         listed = " and ".join(map(repr, spellings))
         if len(names) > 1:

@@ -55,7 +55,9 @@ def as_csv(examples: Iterable[tuple[str, str]]) -> str:
     labels = {label for _, label in rows}
     keys = Counter(map(class_key, labels))
     exact = several_in_one(labels) | {
-        one for one in labels if is_no_label(one) or may_be_missing(one) or is_bracketed(one) or keys[class_key(one)] > 1
+        one
+        for one in labels
+        if is_no_label(one) or may_be_missing(one) or is_bracketed(one) or keys[class_key(one)] > 1
     }
     writer, width = csv.writer(text := io.StringIO(), lineterminator="\n"), 3 if exact else 2
     writer.writerow(["filename", "label", EXACT_HEADING][:width])

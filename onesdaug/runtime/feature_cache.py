@@ -116,7 +116,7 @@ class FeatureCache:
     def _connect(self) -> sqlite3.Connection:
         if not self._path.exists():
             self._path.touch(0o600)  # SQLite gives its journal the same mode.
-        self._database = sqlite3.connect(self._path, self._seconds, check_same_thread=False)
+        self._database = sqlite3.connect(self._path, timeout=self._seconds, check_same_thread=False)
         if not _version(self._database, self._path):
             self._database.executescript(_CREATE)
         return self._database
@@ -143,10 +143,9 @@ def _insert(database: sqlite3.Connection, rows: list[_Row]) -> None:
 
 
 def _rows_of(path: Path, seconds: float) -> Iterator[list[_Row]]:
+    uri = f"{path.resolve().as_uri()}?mode=rw"  # It does not make a file that has just gone.
     try:
-        with closing(
-            sqlite3.connect(f"{path.resolve().as_uri()}?mode=rw", seconds, uri=True)
-        ) as database:
+        with closing(sqlite3.connect(uri, timeout=seconds, uri=True)) as database:
             _version(database, path)
             found = database.execute(
                 f"SELECT maker, image, view, {_VECTOR}, checksum FROM features"

@@ -53,7 +53,7 @@ def listening(host: str, port: int) -> Iterator[tuple[socket.socket, str]]:
 
 
 def answer(listener: socket.socket, app: ASGIApp, patience: int) -> None:
-    """Serve requests until SIGINT or SIGTERM, then give those in hand `patience` seconds."""
+    """Serve requests until SIGINT, SIGTERM or SIGHUP. Those in hand get `patience` seconds."""
     config = uvicorn.Config(
         app,
         log_level="warning",
@@ -65,6 +65,8 @@ def answer(listener: socket.socket, app: ASGIApp, patience: int) -> None:
     sys.setswitchinterval(0.0005)
     # uvicorn raises the signal again when it has finished. Exiting lets the kernel cache be saved.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
     _Server(config).run([listener])
 
 

@@ -22,7 +22,7 @@ from onesdaug.teaching.labels import Labels
 View = Literal["ask", "check", "unsure", "answer", "examples", "doubts", "skipped"]
 ASKED_AT_ONCE = 8
 _LEAST_TO_ASK = 24
-"""The images that must be encoded before any is suggested, unless there are no more."""
+"""The images that must be read before any is suggested, unless there are no more."""
 
 
 @dataclass(frozen=True)
@@ -54,15 +54,21 @@ class SortedHeap:
     """How many images had been encoded."""
     is_finished: bool = False
     """Whether those are all."""
+    can_ask: bool = False
+    """Whether enough have been read to choose among, counting those that are copies."""
 
     def refreshed(self) -> SortedHeap:
         """Return it with the images that have been encoded since."""
         # In this order, so that no image can arrive after the heap is seen to be finished.
         is_finished, encoded = self.heap.is_finished, self.heap.encoded
         count = len(encoded.rows)
-        if encoded is self.encoded and (count, is_finished) == (self.count, self.is_finished):
+        can_ask = count > 0 and (is_finished or self.heap.done >= _LEAST_TO_ASK)
+        before = self.count, self.is_finished, self.can_ask
+        if encoded is self.encoded and (count, is_finished, can_ask) == before:
             return self
-        newer = replace(self, encoded=encoded, count=count, is_finished=is_finished)
+        newer = replace(
+            self, encoded=encoded, count=count, is_finished=is_finished, can_ask=can_ask
+        )
         vars(newer).update({name: v for name, v in vars(self).items() if name == "doubts"})
         return newer
 
@@ -149,7 +155,7 @@ class SortedHeap:
 
     @cached_property
     def _suggested(self) -> list[int]:
-        if self.count < (1 if self.is_finished else _LEAST_TO_ASK):
+        if not self.can_ask:
             return []
         rows, features = self._open, self._features[:, 0]
         skipped = features[self.rows_of(list(self.labels.skipped))]

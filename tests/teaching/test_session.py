@@ -5,6 +5,7 @@ import threading
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
 import pytest
 from fastapi.testclient import TestClient
 from scipy.stats import binomtest
@@ -18,7 +19,9 @@ from onesdaug.teaching.session import open_session
 from onesdaug.teaching.sorted_heap import Accuracy
 from tests.support.commands import run
 from tests.support.datasets import write_garments
+from tests.support.pictures import garment
 from tests.support.servers import refused, until
+from tests.support.videos import write_video
 
 FILE = Path("classes.zip")
 
@@ -89,6 +92,25 @@ def test_any_classes_come_back_from_the_csv(teach):
     Path("labels.csv").write_bytes(client.get("/labels.csv").content)
     run("enroll", "labels.csv", "--out", "other.zip").succeeded()
     assert examples(Path("other.zip")) == examples(FILE)
+
+
+def test_a_videos_frames_come_back_from_the_csv(teach):
+    shutil.rmtree("heap")
+    Path("heap").mkdir()
+    frames = [
+        np.asarray(garment(name, n, (64, 48))) for name in ("coat", "dress") for n in range(10)
+    ]
+    write_video(Path("heap/my clip.mp4"), frames)
+    client = teach()
+    for number, id in enumerate(
+        one["id"] for one in client.get("/images?view=ask").json()["images"]
+    ):
+        post(client, "label", ids=[id], label=["coat", "dress"][number % 2])
+    Path("labels.csv").write_bytes(client.get("/labels.csv").content)
+    run("enroll", "labels.csv", "--out", "other.zip").succeeded()
+    assert examples(Path("other.zip")) == examples(FILE)
+    assert {one.name for one in examples(FILE)} == {f"my clip.mp4#t={n / 2:.2f}" for n in range(4)}
+    assert run("eval", "labels.csv", "--classes", FILE, "--json").json()["images"] == 4
 
 
 def test_an_undo_takes_back_only_its_own_change(teach):
