@@ -351,8 +351,8 @@ class Classifier:
         return enrolment.with_header(fit=self.predictor.fit)
 
     def _read(self, sources: Sources, settings: Settings, identify: bool) -> Stream[InputImage]:
-        region = self.enrolment.header.region
-        reading = Reading(self.bundle, settings, self.reader, region, identify, self.cache)
+        header = self.enrolment.header
+        reading = Reading(self.bundle, settings, self.reader, header, identify, self.cache)
         return self.reader.stream(with_frames(sources, self.reader), reading)
 
     def _results(

@@ -66,10 +66,7 @@ def encode_examples(
     alike = earlier and _made_with(earlier.header) == _made_with(
         enrolment.header.model_copy(update={"precision": precision})
     )
-    # A file does not say whether its region was cut before or after a large photo was shrunk.
-    stores = (
-        [earlier, enrolment] if earlier and alike and not earlier.header.region else [enrolment]
-    )
+    stores = [earlier, enrolment] if earlier and alike else [enrolment]
     entries, known = list[EnrolledExample](), dict[str, Any]()
 
     def unknown() -> Iterator[InputImage]:
@@ -103,4 +100,4 @@ def precision_of(chain: Chain, settings: Settings) -> str:
 def _made_with(header: EnrolmentHeader) -> tuple[object, ...]:
     settings = header.settings
     of_views = header.generator, settings.views, settings.of_views
-    return header.encoder, header.precision, header.region, of_views
+    return header.encoder, header.precision, header.region, header.shrinks_first, of_views

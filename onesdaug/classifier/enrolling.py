@@ -146,8 +146,9 @@ def _emptied(
         empty = knowledge.described(empty, bundle, described.items())
     elif described:
         log.warning(f"The descriptions in {path} are dropped, since this run reads no names.")
-    empty = empty.with_header(region=header.region)
+    empty = empty.with_region(header.region, path)
     alike = same_encoder and (not asked.region or checked_region(asked.region) == header.region)
+    alike = alike and not header.shrinks_first
     if alike and header.unlabelled:
         empty = empty.with_array(
             "unlabelled", earlier.arrays["unlabelled"], unlabelled=header.unlabelled

@@ -19,6 +19,7 @@ from onesdaug import limits
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.settings import Settings
 from onesdaug.classifier.enrolment_file import (
+    FORMAT_VERSION,
     REMEDY,
     EnrolledExample,
     EnrolmentHeader,
@@ -179,7 +180,9 @@ class Enrolment:
                 f"{origin} was made with another region, and all its examples must be alike. "
                 "Leave --region out, or enrol them all again with --replace."
             )
-        return self if region == header.region else self.with_header(region=region)
+        if region == header.region:
+            return self
+        return self.with_header(region=region, version=FORMAT_VERSION)
 
     def with_folders(self, classes: Classes) -> Enrolment:
         """Return a copy that records the folders of these examples, so a report can show them."""

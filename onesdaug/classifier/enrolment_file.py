@@ -22,7 +22,7 @@ from onesdaug.inputs.region import Region, checked_region
 from onesdaug.schema import Schema, refuse_newer, validate
 from onesdaug.text import class_name, parse_json, storable
 
-FORMAT_VERSION: Final = 4
+FORMAT_VERSION: Final = 5
 REMEDY = "Give a file that `onesdaug enroll` wrote, or copy it again."
 _EARLIER_ACCEPT = 0.95
 _HEADER = "enrolment.json"
@@ -54,7 +54,8 @@ class EnrolledExample(Schema):
 class EnrolmentHeader(Schema):
     """The JSON part of an enrolment file: its examples, and how their features were made."""
 
-    version: Literal[1, 2, 3, 4] = FORMAT_VERSION
+    version: Literal[1, 2, 3, 4, 5] = 4
+    """Only a region sets 5, which differs in cutting that before a large photo is shrunk."""
     encoder: str
     """The `encoder_key` of the bundle that made the features."""
     generator: str | None
@@ -102,7 +103,7 @@ class EnrolmentHeader(Schema):
         """Give a file from before version 4 today's defaults, where it has those of its time."""
         if not (isinstance(data, dict) and data.get("version") in (1, 2, 3)):
             return data
-        changes: dict[str, object] = {"version": FORMAT_VERSION, "fit": None}
+        changes: dict[str, object] = {"version": 4, "fit": None}
         if data.get("threshold") is None:
             changes["threshold"] = "auto"
         if data.get("accept") == _EARLIER_ACCEPT:
@@ -117,6 +118,16 @@ class EnrolmentHeader(Schema):
         if not self.descriptions.keys() <= set(self.named):
             raise ValueError("a description has no vector")
         return self
+
+    @property
+    def shrinks_first(self) -> bool:
+        """Whether its region was cut from shrunk photos. Its queries must then be as blurred."""
+        return bool(self.region) and self.version < 5
+
+    @property
+    def region_to_decode(self) -> Region | None:
+        """The region that is cut as an image is decoded."""
+        return None if self.shrinks_first else self.region
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Return the shape of each array that goes with this header, by name."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,11 +13,11 @@ from PIL import Image
 
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.settings import Settings
-from onesdaug.classifier.enrolment_file import image_id
+from onesdaug.classifier.enrolment_file import EnrolmentHeader, image_id
 from onesdaug.classifier.file_cache import FileCache, Slot
 from onesdaug.inputs.decoding import LEAST_SIDE, STORED_PIXELS, as_image, file_name, rereadable
 from onesdaug.inputs.reader import Reader, Source
-from onesdaug.inputs.region import Region, cut_to
+from onesdaug.inputs.region import Region, cut_to, narrowest
 from onesdaug.runtime.chain import PreparedImage, prepare
 
 
@@ -42,7 +43,8 @@ class Reading:
     bundle: Bundle
     settings: Settings
     reader: Reader
-    region: Region | None
+    header: EnrolmentHeader
+    """That of the enrolment, which says what part of a picture counts."""
     identify: bool
     """Whether to work out each image's id."""
     cache: FileCache | None = None
@@ -71,29 +73,36 @@ class Reading:
     def _maker(self) -> str | None:
         if not self.cache or self.settings.views:
             return None
-        return self.cache.maker(self.region and {"cut first": self.region}, self._jpeg_side)
+        region = self.header.region_to_decode
+        return self.cache.maker(
+            {"decoded": region} if region else self.header.region, self._jpeg_side
+        )
 
     @cached_property
     def _jpeg_side(self) -> int:
         """The short side that a JPEG, or its region, must keep: twice the encoder's."""
-        wanted = 2 * self.bundle.preprocessing.resize
+        share = narrowest(self.header.region) if self.header.shrinks_first else 1
+        wanted = math.ceil(2 * self.bundle.preprocessing.resize / share)
         return LEAST_SIDE if self.settings.views else min(max(wanted, 448), LEAST_SIDE)
 
     def _decoded(self, source: Source, known: InputImage) -> InputImage:
         depth, side, given = self.reader.bit_depth, self._jpeg_side, source.image
-        image = None
+        region, image = self.header.region_to_decode, None
         if self.identify and not known.id:  # An id is of the whole picture, at the usual size.
             whole = as_image(given := rereadable(given), depth)
             known = replace(known, id=image_id(whole))
-            image = self._part_of(whole)
+            image = _part_of(whole, side, region)
         if image is None:
-            image = as_image(given, depth, side, self.region)
+            image = as_image(given, depth, side, region)
+        if self.header.shrinks_first:
+            image = cut_to(image, self.header.region)
         return replace(known, prepared=prepare(self.bundle, image, self.settings))
 
-    def _part_of(self, whole: Image.Image) -> Image.Image | None:
-        """Return what the graphs need, unless a query would be decoded at another size."""
-        if not self.region and self._jpeg_side == LEAST_SIDE:
-            return whole
-        part = cut_to(whole, self.region)
-        is_shrunk = whole.width * whole.height < whole.info[STORED_PIXELS]
-        return None if is_shrunk or min(part.size) >= 2 * self._jpeg_side else part
+
+def _part_of(whole: Image.Image, jpeg_side: int, region: Region | None) -> Image.Image | None:
+    """Return what decoding with this side and region would give, if `whole` has those pixels."""
+    if not region and jpeg_side == LEAST_SIDE:
+        return whole
+    part = cut_to(whole, region)
+    is_shrunk = whole.width * whole.height < whole.info[STORED_PIXELS]
+    return None if is_shrunk or min(part.size) >= 2 * jpeg_side else part

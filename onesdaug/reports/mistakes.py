@@ -25,6 +25,7 @@ from onesdaug.inputs.datasets import Dataset
 from onesdaug.inputs.decoding import load_image
 from onesdaug.inputs.images import fit
 from onesdaug.inputs.reader import DEFAULT_READER
+from onesdaug.inputs.region import cut_to
 from onesdaug.reports import classes_page
 from onesdaug.reports.html import Thumbnail, write_page
 from onesdaug.text import storable
@@ -113,7 +114,10 @@ class MistakesReport:
         for path in paths:
             with suppress(InputError):
                 if image_id(image := load_image(path, depth)) == entry.id:
-                    image = load_image(path, depth, region=region) if region else image
+                    if self._header.region_to_decode:
+                        image = load_image(path, depth, region=region)
+                    else:
+                        image = cut_to(image, region)
                     return Thumbnail.of(_small(fit(image, bundle.preprocessing)), _QUALITY)
         return None
 

@@ -51,7 +51,7 @@ def create_app(service: Service, rules: RequestRules) -> FastAPI:
 
     async def measured(request: Request) -> MeasuredUploads:
         uploads, place = uploads_of(request), place_of(request.scope)
-        region = service.classifier.enrolment.header.region
+        region = service.classifier.enrolment.header.region_to_decode
         return await MeasuredUploads.of(service.decoding, uploads, rules, place, region)
 
     async def listed(classifier: Classifier, short: bool) -> Response:

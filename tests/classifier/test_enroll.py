@@ -147,8 +147,8 @@ def test_a_damaged_or_newer_file_is_explained(classify, file, queries):
         file.write_bytes(damaged)
         classify(queries).failed(2, "damaged")
     with zipfile.ZipFile(file, "w") as archive:
-        archive.writestr("enrolment.json", '{"version": 5}')
-    classify(queries).failed(2, "version 5", "Upgrade")
+        archive.writestr("enrolment.json", '{"version": 6}')
+    classify(queries).failed(2, "version 6", "Upgrade")
 
 
 def test_the_threshold_answers_unknown_far_from_every_class(

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+from PIL import Image
 
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.recipe import EncoderRecipe
@@ -11,6 +12,7 @@ from onesdaug.inputs.decoding import load_image
 from onesdaug.models.encoders.lookup import find_encoder
 from tests.support.commands import run
 from tests.support.pictures import features as encode
+from tests.support.pictures import garment
 
 COMMANDS = (
     "infer episode.json --bundle bundle",
@@ -18,6 +20,18 @@ COMMANDS = (
     "classify adapted queries",
     "classify adapted queries --head pool",
 )
+
+
+def write_scenes(folder):
+    """Large photos with a garment in a small region. The files `region-N.zip` were made from them:
+
+    onesdaug enroll scenes --out region-N.zip --bundle edge --region 0.5 0.5 0.505 0.505
+    """
+    for name in ("coat", "sneaker"):
+        scene = Image.new("L", (2048, 2048))
+        scene.paste(garment(name).resize((10, 10), Image.Resampling.NEAREST), (1024, 1024))
+        (folder / name).mkdir(parents=True)
+        scene.save(folder / name / "0.bmp")
 
 
 def answers():

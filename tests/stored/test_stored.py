@@ -6,6 +6,7 @@ another novelty. So the first is asked without calibration, and the second must 
 
 import json
 import pickle
+import shutil
 import tarfile
 import zipfile
 from pathlib import Path
@@ -17,7 +18,7 @@ from PIL import Image
 from onesdaug import Classifier
 from onesdaug.bundle.recipe import load_recipe
 from onesdaug.classifier.enrolment import Enrolment
-from tests.stored.questions import COMMANDS, answers
+from tests.stored.questions import COMMANDS, answers, write_scenes
 from tests.support.commands import run
 
 
@@ -80,3 +81,22 @@ def test_stored_work_can_be_continued(unpacked):
     (unpacked / "queries").rename(unpacked / "support" / "new")
     classes = run("enroll", "support", "--out", "classes.zip", *options).json()["classes"]
     assert [len(examples) for examples in classes.values()] == [1, 1, 1, 2, 1, 1]
+
+
+@pytest.mark.parametrize("unpacked", ["version-4"], indirect=True)
+@pytest.mark.parametrize("version", [4, 5])
+def test_a_regions_queries_are_read_as_its_examples_were(unpacked, version):
+    def distances():
+        found = run("classify", "region.zip", "scenes", "--bundle", "edge", "--json").json()
+        return [one["nearest"]["distance"] for one in found["predictions"]]
+
+    write_scenes(Path("scenes"))
+    shutil.copy(Path(__file__).with_name(f"region-{version}.zip"), "region.zip")
+    enroll = ("enroll", "scenes", "--out", "region.zip", "--bundle", "edge")
+    assert ("--replace" in run(*enroll).succeeded().out) == (version == 4)
+    assert distances() == pytest.approx([0, 0], abs=1e-5)
+    run(*enroll, "--replace").succeeded()
+    now, sharp = (
+        Enrolment.load(f) for f in (Path("region.zip"), Path(__file__).with_name("region-5.zip"))
+    )
+    assert (now.header.version, now.features) == (5, pytest.approx(sharp.features, abs=1e-3))

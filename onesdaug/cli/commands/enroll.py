@@ -182,6 +182,8 @@ def _show(enrolment: Enrolment, found: Review, path: Path) -> None:
         show(sentence)
     if header.region:
         show(f"Only the region {' '.join(f'{e:g}' for e in header.region)} of a picture counts.")
+    if header.shrinks_first:
+        show("It is cut after a large photo is shrunk. For full detail, enrol with --replace.")
     if header.threshold == "off":
         show("Every image gets a class, since the threshold is off.")
     elif header.threshold != "auto":
