@@ -1,4 +1,4 @@
-"""Follow a real RTSP stream whose scene keeps changing, and print the delay and the memory.
+"""Follow a real RTSP stream whose scene keeps changing, and print the delay and the cost.
 
     python -m tests.watch.measure BUNDLE [--minutes 30] [--height 1080]
 
@@ -32,7 +32,8 @@ def write_scenes(folder, height, still):
     grain = random.integers(0, 6, (4, height, size[0], 1), np.uint8)
     with av.open(str(folder / "scenes.mp4"), "w") as container:
         stream = container.add_stream("libx264", RATE, {"preset": "veryfast", "bf": "0", "g": "50"})
-        stream.width, stream.height, stream.bit_rate = *size, 4000 * height
+        codec = stream.codec_context
+        codec.width, codec.height, codec.bit_rate = *size, 4000 * height
         for path in photos():
             picture = np.asarray(Image.open(path).resize(size)).clip(0, 250)
             (folder / "examples" / path.stem).mkdir(parents=True)
@@ -70,7 +71,7 @@ def main():
     parser.add_argument("--minutes", type=float, default=1)
     parser.add_argument("--height", type=int, default=1080)
     parser.add_argument("--still", action="store_true")
-    given, changes, delays, memory = parser.parse_args(), [], [], []
+    given, changes, delays, memory, work = parser.parse_args(), [], [], [], []
     with TemporaryDirectory() as scratch:
         write_scenes(folder := Path(scratch), given.height, given.still)
         file, bundle = folder / "scene.zip", ("--bundle", given.bundle)
@@ -85,11 +86,15 @@ def main():
                 if not json.loads(line)["available"]:
                     break
                 delays.append(time.monotonic() - changes[-1] - HOLD)
-                memory.append(psutil.Process(process.pid).memory_info().rss >> 20)
+                watcher = psutil.Process(process.pid)
+                memory.append(watcher.memory_info().rss >> 20)
+                work.append((time.monotonic(), sum(watcher.cpu_times()[:2])))
             process.terminate()
         server.stop()
     print(f"{len(delays)} events for {len(changes)} scenes. The first may be missed.")
     print(f"Beyond the hold: median {np.median(delays[1:]):.2f} s, at most {max(delays[1:]):.2f}.")
+    seconds, busy = np.subtract(work[-1], work[1])
+    print(f"It kept {busy / seconds:.2f} cores busy.")
     print("MiB, in each sixth of the run:", *(part.max() for part in np.array_split(memory, 6)))
 
 

@@ -224,15 +224,10 @@ def test_rtsp_that_has_only_udp_is_followed(follow, stack, tmp_path):
 
 
 def test_the_stream_that_the_manual_gives_for_a_pi_is_followed(follow, stack):
-    """rpicam-vid sends JPEG pictures end to end, to the first who connects."""
-    address = f"tcp://127.0.0.1:{free_port()}"
-    encoder(stack, "sneaker", f"-q:v 2 -f mjpeg {address}?listen")
-
-    def connects():
-        with suppress(InputError):
-            return follow(address)() == "sneaker"
-
-    until(connects)
+    """rpicam-vid sends JPEG pictures end to end, in the largest datagrams."""
+    address = f"udp://127.0.0.1:{free_port()}"
+    encoder(stack, "sneaker", f"-s 1280x640 -q:v 2 -f mjpeg {address}?pkt_size=65507")
+    assert follow(f"{address}?localaddr=127.0.0.1")() == "sneaker"
 
 
 def certify(name, subject="/CN=unifi.local -addext subjectAltName=DNS:unifi.local"):
