@@ -28,7 +28,6 @@ import psutil
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from onesdaug.bench.encoder_latency import EncoderLatency
 from onesdaug.bench.latency import Latency
 from onesdaug.bench.timing import OURS
 from onesdaug.bundle.manifest import EIGHT_BITS
@@ -36,7 +35,7 @@ from onesdaug.engines.cards import ADA, capability_of
 from onesdaug.engines.cuda import NoGpuError, describe_gpu
 from onesdaug.files import write_atomically
 from onesdaug.inputs.samples import write_episode
-from onesdaug.reports import bench_page, encoder_page
+from onesdaug.reports import bench_page
 from onesdaug.reports.pages import markdown
 from scripts.smoke import installed_targets
 
@@ -227,12 +226,10 @@ def report(device: str, stages: list[Stage], results: dict[str, Any], *, rehears
         lines.append(f"| {stage.name} | {result['state']} | {result['seconds']:.0f} |")
         sections += ["", f"## {stage.name}", ""]
         measured = stage.name.startswith("bench") and result["output"].rstrip().endswith("}")
-        if measured and "encoder" in stage.name:
-            timed = EncoderLatency.model_validate_json(result["output"])
-            sections += [markdown(encoder_page.page(timed)), ""]
-        elif measured:
+        if measured:
             found = Latency.model_validate_json(result["output"])
-            sections += [markdown(bench_page.page(found)), "", *([] if rehearse else goals(found))]
+            sections += [markdown(bench_page.page(found)), ""]
+            sections += goals(found) if found.generates and not rehearse else []
         said = (result["log"] + ("" if measured else result["output"])).splitlines()
         said = [line for line in said if not line.startswith("... ")] or said
         if not measured or result["state"] != PASSED or "WARNING" in result["log"]:

@@ -63,7 +63,14 @@ def main() -> None:
         write_photos(given.photos, folder)
 
         def run(line: str) -> None:
-            command = [sys.executable, "-m", "onesdaug", *line.split(), "--bundle", bundle.folder]
+            command = [
+                sys.executable,
+                "-m",
+                "onesdaug",
+                *line.split(),
+                "--bundle",
+                str(bundle.folder),
+            ]
             empty_cache = os.environ | {"XDG_CACHE_HOME": scratch}
             subprocess.run(command, cwd=folder, env=empty_cache, check=True, capture_output=True)
 

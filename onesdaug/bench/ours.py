@@ -11,7 +11,6 @@ from PIL import Image
 from typing_extensions import override
 
 from onesdaug import __version__
-from onesdaug.bench.instant import InstantChain
 from onesdaug.bench.timing import (
     BenchJob,
     Lap,
@@ -25,17 +24,23 @@ from onesdaug.bench.timing import (
     versions,
 )
 from onesdaug.bundle import Bundle
-from onesdaug.bundle.manifest import LARGE_BATCH
+from onesdaug.bundle.manifest import Graph, StoredFile, Target
+from onesdaug.engines.base import Backend, Buffers, Launch, Program
 from onesdaug.engines.cuda import CudaMemory, driver_version
+from onesdaug.engines.device import Device, Engine
+from onesdaug.engines.host import HostMemory
+from onesdaug.inputs.decoding import load_image
+from onesdaug.inputs.images import fit
+from onesdaug.inputs.samples import photos
 from onesdaug.runtime.chain import Chain
 from onesdaug.runtime.denoiser import denoising_tflop
 from onesdaug.runtime.views import source_of
 
-RUNTIME, RUNTIME_WITH_ENCODER = "runtime", "runtime with encoder"
+READ, RUNTIME, RUNTIME_WITH_ENCODER = "read", "runtime", "runtime with encoder"
 _MANY = Repeats(least=10, most=200, seconds=0.2)
 
 
-def generate(
+def _generate(
     chain: Chain, images: Sequence[Image.Image], level: NoiseLevel, lap: Lap
 ) -> np.ndarray:
     """Generate one view of each image as (images, side, side, 3), calling `lap` at stage ends."""
@@ -51,7 +56,7 @@ def generate(
     return found[0] if len(found) == 1 else np.concatenate(found)
 
 
-def describe_chain(chain: Chain) -> SystemInfo:
+def _describe(chain: Chain) -> SystemInfo:
     """Return the backend, device, precision and library versions that a chain runs with."""
     run_info, on_gpu = chain.run_info, isinstance(chain.device.backend.memory, CudaMemory)
     libraries = {"onesdaug": __version__, **versions("numpy", "pillow")}
@@ -67,23 +72,48 @@ def describe_chain(chain: Chain) -> SystemInfo:
     )
 
 
-class OurChain(System):
-    """onesdaug's own view generation, as a system for the bench to time."""
+class OurEncoder(System):
+    """onesdaug's own encoder, with no generated views."""
+
+    def __init__(self, bundle: Bundle, job: BenchJob) -> None:
+        self._chain = Chain(
+            bundle, job.target, job.batch_size, compile=job.compile, allow_random=True
+        )
+        self.about = _describe(self._chain)
+        self.run(sample_images(job.side, 1), job.levels[0], no_lap)  # The first run loads it.
+
+    @override
+    def run(self, images: Sequence[Image.Image], level: NoiseLevel, lap: Lap) -> np.ndarray:
+        return np.concatenate([one.features for one in self._chain.embed(images, level.settings)])
+
+    @override
+    def in_use(self) -> int:
+        return self._chain.device.backend.memory.in_use()
+
+    @override
+    def time_other_work(self, repeats: Repeats) -> dict[str, float]:
+        """Time the decoding and resizing of one of the shipped photos."""
+        sizing = self._chain.bundle.preprocessing
+        return {READ: median(repeat(lambda: fit(load_image(photos()[0]), sizing), _MANY))}
+
+    @override
+    def close(self) -> None:
+        self._chain.close()
+
+
+class OurGenerator(System):
+    """onesdaug's own view generation."""
 
     def __init__(self, bundle: Bundle, job: BenchJob) -> None:
         self._bundle = bundle
         self._open = partial(Chain, bundle, job.target, compile=job.compile, allow_random=True)
         self._longest = max(job.levels, key=lambda level: level.steps)
         self._chain: Chain | None = None
-        self.about = describe_chain(self._chain_for(1))
-        denoise = bundle.manifest.graphs["denoise"]
-        # One large image already fills a CPU, and a batch of them takes many minutes.
-        usual = LARGE_BATCH if self.about.on_gpu or not denoise.is_large else 1
-        self.batch_size = job.batch_size or min(usual, bundle.max_batch)
+        self.about = _describe(self._chain_for(1))
 
     @override
-    def generate(self, images: Sequence[Image.Image], level: NoiseLevel, lap: Lap) -> np.ndarray:
-        return generate(self._chain_for(len(images)), images, level, lap)
+    def run(self, images: Sequence[Image.Image], level: NoiseLevel, lap: Lap) -> np.ndarray:
+        return _generate(self._chain_for(len(images)), images, level, lap)
 
     @override
     def synchronize(self) -> None:
@@ -104,13 +134,13 @@ class OurChain(System):
         return sum(graphs[name].tflop for name in once) + denoising_tflop(graphs, plan)
 
     @override
-    def apart(self, repeats: Repeats) -> dict[str, float]:
+    def time_other_work(self, repeats: Repeats) -> dict[str, float]:
         """Time the runtime's overhead at the level with the most steps, and each upscaler."""
         recipe, level = self._bundle.manifest.recipe, self._longest
         images = sample_images(recipe.generator.size, 1)
-        with InstantChain(self._bundle, batch_size=1) as instant:
+        with _InstantChain(self._bundle, batch_size=1) as instant:
             runs: dict[str, Callable[[], object]] = {
-                RUNTIME: partial(generate, instant, images, level, no_lap),
+                RUNTIME: partial(_generate, instant, images, level, no_lap),
                 RUNTIME_WITH_ENCODER: lambda: list(instant.embed(images, level.settings)),
             }
             found = {name: median(repeat(run, _MANY)[1:]) for name, run in runs.items()}
@@ -145,3 +175,40 @@ class OurChain(System):
                 self.close()
                 raise
         return self._chain
+
+
+class _Nothing(Program):
+    @override
+    def bind(self, buffers: Buffers) -> Launch:
+        return lambda: None
+
+
+class _InstantBackend(Backend):
+    name = version = device = "instant"
+
+    def __init__(self) -> None:
+        self.memory = HostMemory()
+
+    @override
+    def files(self, graph: Graph) -> list[StoredFile]:
+        return []
+
+    @override
+    def load(self, graph: Graph) -> Program:
+        return _Nothing()
+
+    @override
+    def close(self) -> None:
+        self.memory.close()
+
+
+class _InstantChain(Chain):
+    """A chain that runs no graph and gives zeros, for timing the runtime's overhead."""
+
+    @override
+    def _open(self, target: Target | None, compile: bool) -> Device:
+        return Device(_InstantBackend())
+
+    @override
+    def _load(self, name: str) -> Engine:
+        return Engine(self.device, self.bundle.manifest.graphs[name])

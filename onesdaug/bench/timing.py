@@ -6,7 +6,7 @@ import logging
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -15,13 +15,10 @@ from time import perf_counter
 
 import numpy as np
 from PIL import Image
-from pydantic import Field
 
 from onesdaug import progress
-from onesdaug.bundle import Bundle
 from onesdaug.bundle.manifest import Target
 from onesdaug.bundle.settings import Settings
-from onesdaug.errors import InputError
 from onesdaug.inputs import samples
 from onesdaug.inputs.decoding import load_image
 from onesdaug.inputs.images import square
@@ -29,7 +26,8 @@ from onesdaug.schema import Schema
 
 log = logging.getLogger(__name__)
 OURS = "onesdaug"
-SAME_LEVERS = "diffusers-levers"
+SAME_SPEED_UPS = "diffusers-levers"
+"""The one peer that takes the bundle's speed-ups. The others run the paper's chain."""
 STAGES = ("condition", "perturb", "denoise", "decode")
 Lap = Callable[[str], None]
 """A callback that gets a stage's name when some of that stage's work has been queued."""
@@ -59,14 +57,15 @@ class BenchJob(Schema):
     scratch: Path
     side: int
     baseline: bool = False
-    """Whether a peer is to leave out the bundle's levers, and run the paper's chain."""
-    levels: list[NoiseLevel] = Field(default_factory=list)
-    """The noise levels to time. Empty for a bundle with no generator."""
+    """Whether a peer is to leave out the bundle's speed-ups, and run the paper's chain."""
+    generates: bool
+    """Whether a run generates a view. Otherwise it encodes an image, at one level of no steps."""
+    levels: list[NoiseLevel]
     repeats: Repeats = Repeats(least=1, most=1, seconds=0)
     first_round: bool = True
     """Whether this is the first round, the only one that measures what is not a row's time."""
-    batch_size: int | None
-    """The batch size for the throughput. None leaves the choice to onesdaug, which goes first."""
+    batch_size: int
+    """The batch size for the throughput."""
     target: Target | None
     compile: bool
     threads: int | None = None
@@ -97,9 +96,8 @@ class LevelTiming(Schema):
     steps: int
     seconds: list[float]
     peak_bytes: int
-    tflop: float
+    tflop: float | None
     stages: dict[str, float]
-    images_per_second: float | None = None
 
 
 class Round(Schema):
@@ -108,45 +106,39 @@ class Round(Schema):
     about: SystemInfo
     load_seconds: float
     warmup_seconds: float
-    batch_size: int
     levels: list[LevelTiming]
-    apart: dict[str, float]
+    images_per_second: list[float]
+    """The throughput in batches at each level. Empty if it was not measured."""
+    other_seconds: dict[str, float]
+    """The times of work that no row includes, by name."""
 
 
 class System(ABC):
-    """A view generator that the bench can time: onesdaug or a peer."""
+    """A view generator or an image encoder that the bench can time: onesdaug's or a peer's."""
 
     about: SystemInfo
-    batch_size: int
 
     @abstractmethod
-    def generate(self, images: Sequence[Image.Image], level: NoiseLevel, lap: Lap) -> np.ndarray:
-        """Generate one view of each image, and return them on the host."""
-
-    @abstractmethod
-    def synchronize(self) -> None:
-        """Wait until the device has finished all queued work."""
+    def run(self, images: Sequence[Image.Image], level: NoiseLevel, lap: Lap) -> np.ndarray:
+        """Return a generated view of each image, or an encoder's features, on the host."""
 
     @abstractmethod
     def in_use(self) -> int:
         """Return the bytes of device memory in use."""
 
-    @abstractmethod
-    def tflop(self, level: NoiseLevel) -> float:
-        """Return the work of generating one image at this level, in TFLOP."""
+    def synchronize(self) -> None:  # noqa: B027 - only a generator on a GPU leaves work queued.
+        """Wait until the device has finished all queued work."""
 
-    def apart(self, repeats: Repeats) -> dict[str, float]:
+    def tflop(self, level: NoiseLevel) -> float | None:
+        """Return the work of generating one image at this level, in TFLOP."""
+        return None
+
+    def time_other_work(self, repeats: Repeats) -> dict[str, float]:
         """Time any work that no row includes, and return the seconds by name."""
         return {}
 
     def close(self) -> None:  # noqa: B027 - a peer's process simply ends.
-        """Release the system's resources. By default, do nothing."""
-
-
-def check_batch(bundle: Bundle, batch_size: int | None) -> None:
-    """Raise `InputError` if the batch size is more than the bundle takes."""
-    if batch_size and batch_size > (limit := bundle.max_batch):
-        raise InputError(f"This bundle takes {limit} images at a time. Lower --batch-size.")
+        """Release the system's resources."""
 
 
 def versions(*packages: str) -> dict[str, str]:
@@ -164,7 +156,7 @@ def sample_images(side: int, count: int) -> list[Image.Image]:
     return [photos[index % len(photos)] for index in range(count)]
 
 
-def picture_path(job: BenchJob, system: str, level: int) -> Path:
+def output_path(job: BenchJob, system: str, level: int) -> Path:
     """Return where a system's output at a level is saved, to be compared with the others'."""
     return job.scratch / f"{system}-{level}.npy"
 
@@ -173,38 +165,26 @@ def measure_round(job: BenchJob, start: Callable[[], System]) -> Round:
     """Start a system, warm it up and time each noise level. The first round also times batches."""
     images = sample_images(job.side, 1)
     began = perf_counter()
-    system = start()
-    try:
+    with closing(start()) as system:
         load_seconds = perf_counter() - began
         progress.update("warming up")
         warmup_seconds = _timed(partial(_warm_up, system, images, job.levels))
         levels = []
         for index, level in enumerate(job.levels):
-            progress.update(f"timing noise {level.settings.noise:g}", index, len(job.levels))
-            timed, picture = _time_level(system, images, level, job)
-            np.save(picture_path(job, job.system, index), picture)
+            what = f"noise {level.settings.noise:g}" if job.generates else "one image"
+            progress.update(f"timing {what}", index, len(job.levels))
+            timed, output = _time_level(system, images, level, job)
+            np.save(output_path(job, job.system, index), output)
             levels.append(timed)
-        apart = system.apart(job.repeats) if job.first_round else {}
-        if job.first_round and system.batch_size > 1:
-            progress.update(f"timing batches of {system.batch_size}")
-            try:
-                rates = _throughput(system, sample_images(job.side, system.batch_size), job)
-            except (RuntimeError, MemoryError) as error:  # Too little memory, as a rule.
-                log.warning(f"{job.system} failed on batches of {system.batch_size}: {error}")
-            else:
-                levels = [
-                    timed.model_copy(update={"images_per_second": rate})
-                    for timed, rate in zip(levels, rates, strict=True)
-                ]
-    finally:
-        system.close()
+        other_seconds = system.time_other_work(job.repeats) if job.first_round else {}
+        rates = _throughput(system, job) if job.first_round and job.batch_size > 1 else []
     return Round(
         about=system.about,
         load_seconds=load_seconds,
         warmup_seconds=warmup_seconds,
-        batch_size=system.batch_size,
         levels=levels,
-        apart=apart,
+        images_per_second=rates,
+        other_seconds=other_seconds,
     )
 
 
@@ -243,21 +223,23 @@ def _warm_up(system: System, images: list[Image.Image], levels: list[NoiseLevel]
         steps=steps,
     )
     first = short if any(level.steps for level in levels) else levels[0]
-    for level in [first, *(2 * levels if system.about.on_gpu else [])]:
-        system.generate(images, level, no_lap)
+    repeat(partial(system.run, images, first, no_lap), Repeats(least=1, most=4, seconds=0.5))
+    for level in 2 * levels if system.about.on_gpu else []:
+        system.run(images, level, no_lap)
 
 
 def _time_level(
     system: System, images: list[Image.Image], level: NoiseLevel, job: BenchJob
 ) -> tuple[LevelTiming, np.ndarray]:
+    stages = STAGES if job.generates else ()
     staged: list[dict[str, float]] = []
-    pictures: list[np.ndarray] = []
+    outputs: list[np.ndarray] = []
 
     def whole() -> None:
-        pictures[:] = system.generate(images, level, no_lap)
+        outputs[:] = system.run(images, level, no_lap)
 
     def by_stage() -> None:
-        spent = dict.fromkeys(STAGES, 0.0)
+        spent = dict.fromkeys(stages, 0.0)
         last = perf_counter()
 
         def lap(stage: str) -> None:
@@ -267,11 +249,11 @@ def _time_level(
             spent[stage.partition("-")[0]] += now - last
             last = now
 
-        pictures[:] = system.generate(images, level, lap)
+        outputs[:] = system.run(images, level, lap)
         staged.append(spent)
 
     # Waiting after each stage costs nothing on the CPU. On a GPU it would leave gaps.
-    with peak_memory(system.in_use) as readings:
+    with _peak_memory(system.in_use) as readings:
         seconds = repeat(whole if system.about.on_gpu else by_stage, job.repeats)
     if system.about.on_gpu:
         repeat(by_stage, Repeats(least=1, most=3, seconds=job.repeats.seconds))
@@ -280,22 +262,28 @@ def _time_level(
         seconds=seconds,
         peak_bytes=max(readings),
         tflop=system.tflop(level),
-        stages={stage: median(run[stage] for run in staged) for stage in STAGES},
+        stages={stage: median(run[stage] for run in staged) for stage in stages},
     )
-    return timed, pictures[0]
+    return timed, outputs[0]
 
 
-def _throughput(system: System, images: list[Image.Image], job: BenchJob) -> list[float]:
-    _warm_up(system, images, job.levels)
-    few = Repeats(least=1, most=min(3, job.repeats.most), seconds=job.repeats.seconds)
-    return [
-        len(images) / median(repeat(partial(system.generate, images, level, no_lap), few))
-        for level in job.levels
-    ]
+def _throughput(system: System, job: BenchJob) -> list[float]:
+    progress.update(f"timing batches of {job.batch_size}")
+    images = sample_images(job.side, job.batch_size)
+    few = Repeats(least=1, most=min(5, job.repeats.most), seconds=job.repeats.seconds)
+    try:
+        _warm_up(system, images, job.levels)
+        return [
+            len(images) / median(repeat(partial(system.run, images, level, no_lap), few))
+            for level in job.levels
+        ]
+    except (RuntimeError, MemoryError) as error:  # Too little memory, as a rule.
+        log.warning(f"{job.system} failed on batches of {job.batch_size}: {error}")
+        return []
 
 
 @contextmanager
-def peak_memory(in_use: Callable[[], int]) -> Iterator[list[int]]:
+def _peak_memory(in_use: Callable[[], int]) -> Iterator[list[int]]:
     """Read the memory in use twenty times a second while the block runs, and at its end."""
     readings: list[int] = []
     finished = threading.Event()

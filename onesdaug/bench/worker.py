@@ -6,26 +6,42 @@ import logging
 import os
 import subprocess
 import sys
-from collections.abc import Callable
 from functools import partial
 from logging.handlers import BufferingHandler
 from pathlib import Path
+from pkgutil import resolve_name
 
 from pydantic import Field
 
-from onesdaug.bench.encoder_timing import EncoderSystem, OurEncoder, measure_encoder_round
-from onesdaug.bench.ours import OurChain
-from onesdaug.bench.timing import OURS, SAME_LEVERS, BenchJob, Round, System, measure_round
+from onesdaug.bench.timing import OURS, SAME_SPEED_UPS, BenchJob, Round, measure_round
 from onesdaug.bundle import Bundle
 from onesdaug.engines.host import THREADS
 from onesdaug.errors import InputError, OnesdaugError
 from onesdaug.schema import Schema
 
 log = logging.getLogger(__name__)
-WRITE_MODELS, EXPORT_MODELS = "writing the weights for optimum", "optimum's export"
-CONVERT_MODELS = "converting the models for openvino"
-PREPARATIONS = {"optimum": (WRITE_MODELS, EXPORT_MODELS), "openvino": (CONVERT_MODELS,)}
-"""For each peer, the untimed jobs that come before its first round."""
+# Each table names a class or a function by its module, which is imported only in its own process.
+GENERATORS = {
+    OURS: "ours:OurGenerator",
+    "diffusers-sliced": "peers.diffusers:DiffusersPeer",
+    "diffusers": "peers.diffusers:DiffusersPeer",
+    "diffusers-compiled": "peers.diffusers:DiffusersPeer",
+    SAME_SPEED_UPS: "peers.diffusers:SpedUpPeer",
+    "optimum": "peers.optimum:OptimumPeer",
+    "openvino": "peers.openvino_pipeline:OpenVinoPipelinePeer",
+}
+ENCODERS = {
+    OURS: "ours:OurEncoder",
+    "transformers": "peers.transformers:TransformersPeer",
+    "openvino": "peers.openvino:OpenVinoEncoderPeer",
+}
+OPTIMUM_EXPORT = "optimum's export"
+_PREPARATIONS = {
+    "writing the weights for optimum": ("optimum", "peers.optimum:write_models"),
+    OPTIMUM_EXPORT: ("optimum", "peers.optimum:export_models"),
+    "converting the models for openvino": ("openvino", "peers.openvino:convert_models"),
+}
+"""The untimed jobs that come before a peer's first round, with that peer and their function."""
 
 
 class _Reply(Schema):
@@ -35,62 +51,19 @@ class _Reply(Schema):
     users_fault: bool = False
 
 
+def preparations(peer: str) -> list[str]:
+    """Return the names of the untimed jobs that must come before a peer's first round."""
+    return [name for name, (needed_by, _) in _PREPARATIONS.items() if needed_by == peer]
+
+
 def run_here(job: BenchJob) -> Round | None:
     """Run a job in this process, and return its round. A preparation job returns None."""
     bundle = Bundle.open(job.bundle)
-    if any(job.system in tasks for tasks in PREPARATIONS.values()):
-        _prepare(bundle, job)
+    if job.system in _PREPARATIONS:
+        resolve_name(f"{__package__}.{_PREPARATIONS[job.system][1]}")(bundle, job)
         return None
-    if not job.levels:
-        start = partial(_encoder_system(job.system), bundle, job)
-        return measure_encoder_round(job, start)
-    return measure_round(job, partial(_system(job.system), bundle, job))
-
-
-def _prepare(bundle: Bundle, job: BenchJob) -> None:
-    if job.system != CONVERT_MODELS:
-        from onesdaug.bench.peers import optimum
-
-        if job.system == WRITE_MODELS:
-            optimum.write_models(bundle, job)
-        else:
-            optimum.export_models(job)
-    elif job.levels:
-        from onesdaug.bench.peers.openvino_pipeline import convert_pipeline
-
-        convert_pipeline(bundle, job)
-    else:
-        from onesdaug.bench.peers.openvino import convert_encoder
-
-        convert_encoder(bundle, job)
-
-
-def _encoder_system(name: str) -> Callable[[Bundle, BenchJob], EncoderSystem]:
-    if name == OURS:
-        return partial(OurEncoder)
-    if name == "openvino":
-        from onesdaug.bench.peers.openvino import OpenVinoEncoderPeer
-
-        return OpenVinoEncoderPeer
-    from onesdaug.bench.peers.transformers import TransformersPeer
-
-    return TransformersPeer
-
-
-def _system(name: str) -> Callable[[Bundle, BenchJob], System]:
-    if name == OURS:
-        return partial(OurChain)
-    if name == "openvino":
-        from onesdaug.bench.peers.openvino_pipeline import OpenVinoPipelinePeer
-
-        return OpenVinoPipelinePeer
-    if name == "optimum":
-        from onesdaug.bench.peers.optimum import OptimumPeer
-
-        return OptimumPeer
-    from onesdaug.bench.peers.diffusers import DiffusersPeer, LeversPeer
-
-    return LeversPeer if name == SAME_LEVERS else DiffusersPeer
+    system = (GENERATORS if job.generates else ENCODERS)[job.system]
+    return measure_round(job, partial(resolve_name(f"{__package__}.{system}"), bundle, job))
 
 
 def run_apart(job: BenchJob, python: Path | None = None) -> Round | None:

@@ -8,17 +8,17 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from onesdaug.bench.encoder_latency import EncoderLatency
 from onesdaug.bench.latency import Latency
 from onesdaug.evaluation.accuracy import Accuracy, AccuracyRow
 from onesdaug.evaluation.tuning import Candidate, Tuning, frontier
 from onesdaug.evaluation.variants import Layout
 from onesdaug.files import clear_abandoned, staged
-from onesdaug.reports import bench_page, encoder_page, eval_page
+from onesdaug.reports import bench_page, eval_page
 
 
 def draw_latency(found: Latency) -> Figure:
-    """Draw a bar chart of each system's seconds an image, at each noise level."""
+    """Draw a bar chart of each system's time for an image, at each noise level."""
+    unit, scale = ("seconds", 1) if found.generates else ("milliseconds", 1e3)
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()
     width = 0.8 / len(found.systems)
@@ -27,36 +27,20 @@ def draw_latency(found: Latency) -> Figure:
         places = np.arange(len(rows))
         bars = axes.bar(
             places - 0.4 + (index + 0.5) * width,
-            [row.seconds for row in rows],
+            [scale * row.seconds for row in rows],
             width,
-            yerr=[[0] * len(rows), [max(0, row.p95 - row.seconds) for row in rows]],
-            label=f"{name} (other pictures)" if system.note else name,
+            yerr=[[0] * len(rows), [scale * max(0, row.p95 - row.seconds) for row in rows]],
+            label=f"{name} (other pictures)" if system.note else f"{name}, {system.precision}",
             hatch="//" if system.note else None,
         )
-        axes.bar_label(bars, [f"{row.seconds:.3g}" for row in rows], fontsize=8, padding=2)
-        axes.set_xticks(places, [f"noise {row.noise:g}\n{row.steps} steps" for row in rows])
+        axes.bar_label(bars, fmt="%.3g", fontsize=8, padding=2)
+    levels = [f"noise {row.noise:g}\n{row.steps} steps" for row in rows if found.generates]
+    axes.set_xticks(range(len(levels)), levels)
     axes.set_title(bench_page.title(found), fontsize=10, parse_math=False)
-    axes.set_ylabel("seconds an image (median, and up to p95)")
+    axes.set_ylabel(f"{unit} an image (median, and up to p95)")
     axes.margins(y=0.1)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
-    return figure
-
-
-def draw_encoder_latency(found: EncoderLatency) -> Figure:
-    """Draw a bar chart of each system's milliseconds to encode an image."""
-    figure = Figure(figsize=(8, 4.5), layout="constrained")
-    axes = figure.subplots()
-    bars = axes.bar(
-        [f"{row.system}\n{row.precision}" for row in found.rows],
-        [1e3 * row.seconds for row in found.rows],
-        yerr=[[0] * len(found.rows), [1e3 * max(0, row.p95 - row.seconds) for row in found.rows]],
-    )
-    axes.bar_label(bars, fmt="%.3g", fontsize=8, padding=2)
-    axes.set_title(encoder_page.title(found), fontsize=10, parse_math=False)
-    axes.set_ylabel("milliseconds an image (median, and up to p95)")
-    axes.margins(y=0.1)
-    axes.spines[["top", "right"]].set_visible(False)
     return figure
 
 

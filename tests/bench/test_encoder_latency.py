@@ -1,7 +1,7 @@
 import pytest
 
 from onesdaug.bench import timing, worker
-from onesdaug.bench.encoder_latency import measure_encoder_latency
+from onesdaug.bench.latency import measure_latency
 from onesdaug.bundle import Bundle
 from onesdaug.engines.ort import _Session
 from tests.support.commands import run
@@ -22,7 +22,7 @@ def test_a_row_times_one_run_of_the_encoder(plain, monkeypatch):
     ticks = []
     monkeypatch.setattr(_Session, "_run", lambda *_: ticks.append(0.25))
     monkeypatch.setattr(timing, "perf_counter", lambda: sum(ticks))
-    (row,) = measure_encoder_latency(plain, repeats=7, batch_size=5).rows
+    (row,) = measure_latency(plain, plain.settings(), [], repeats=7, batch_size=5).rows
     assert (row.seconds, row.p95, row.repeats, row.images_per_second) == (0.25, 0.25, 7, 20)
     assert row.peak_mib > 50
 
@@ -61,5 +61,5 @@ def test_threads_reach_the_process_that_is_timed(plain, monkeypatch):
     monkeypatch.setattr(
         worker.subprocess, "run", lambda *a, **k: seen.append(k["env"]) or start(*a, **k)
     )
-    measure_encoder_latency(plain, repeats=1, threads=2)
+    measure_latency(plain, plain.settings(), [], repeats=1, threads=2)
     assert [environment["OMP_NUM_THREADS"] for environment in seen] == ["2"]

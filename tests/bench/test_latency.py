@@ -12,7 +12,7 @@ def test_a_row_times_conditioning_to_decoding_and_nothing_else(cpu_bundle, monke
     costs = {"condition": 1000, "perturb": 100, "denoise": 1, "decode": 10_000, "upscale-8": 0.5}
     ticks, bundle = [], cpu_bundle
     for batch in (1, 4):  # The probes need real answers, and run only once.
-        features(bundle, mixed_images(2), batch_size=batch, noise=0)
+        features(bundle, mixed_images(2), batch_size=batch, noise=0.25)
     monkeypatch.setattr(_Session, "_run", lambda self, _: ticks.append(costs[self._graph.name]))
     monkeypatch.setattr(timing, "perf_counter", lambda: sum(ticks))
     found = latency.measure_latency(bundle, bundle.settings(), [0.25, 1.0])

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from statistics import median
@@ -12,14 +12,14 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from diffusers import StableDiffusionImg2ImgPipeline
+from diffusers import DPMSolverMultistepScheduler, LCMScheduler, StableDiffusionImg2ImgPipeline
 from PIL import Image
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from transformers import CLIPImageProcessorPil
 from typing_extensions import override
 
 from onesdaug.bench.peers.common import check_weights
-from onesdaug.bench.peers.levers import scheduler_for, taking
 from onesdaug.bench.peers.pipeline import OperationCounts, PipelinePeer
 from onesdaug.bench.timing import BenchJob, NoiseLevel, Repeats, repeat, sample_images
 from onesdaug.bundle import Bundle
@@ -105,7 +105,7 @@ def count_work(pipeline: Any, size: int) -> OperationCounts:
 
     def with_shallow() -> None:
         whole = Step(1, 0, 0, (0, 0))
-        with taking(unet, [whole, replace(whole, shallow=True)]):
+        with _following(unet, [whole, replace(whole, shallow=True)]):
             step(), step()
 
     one = count(step)
@@ -150,7 +150,7 @@ class DiffusersPeer(PipelinePeer):
         return enlarged.resize((self._size, self._size), Image.Resampling.BICUBIC)
 
     @override
-    def apart(self, repeats: Repeats) -> dict[str, float]:
+    def time_other_work(self, repeats: Repeats) -> dict[str, float]:
         """Time the upscaler on each of the bundle's input sides."""
         found = {}
         for side in self._small_sides if self.upscaler else ():
@@ -167,19 +167,19 @@ class DiffusersPeer(PipelinePeer):
         return [(torch.cat([blank, conditioned]) if guided else conditioned)[:, None]]
 
 
-class LeversPeer(DiffusersPeer):
-    """diffusers with the bundle's speed levers: VAE, LoRA, size, sampler, guidance and reuse."""
+class SpedUpPeer(DiffusersPeer):
+    """diffusers with the bundle's speed-ups: VAE, LoRA, size, sampler, guidance and reuse."""
 
     def __init__(self, bundle: Bundle, job: BenchJob) -> None:
         super().__init__(bundle, job)
         sampler = job.levels[0].settings.sampler
-        self.pipeline.scheduler = scheduler_for(self.pipeline.scheduler, sampler)
+        self.pipeline.scheduler = _scheduler_for(self.pipeline.scheduler, sampler)
 
     @override
     def sampling(self, level: NoiseLevel, step_noises: Tensor, stack: ExitStack) -> dict[str, Any]:
         steps = list(self.schedule.plan(level.settings).steps)
         noises = step_noises.to(self.dtype).unbind(1)
-        stack.enter_context(taking(self.pipeline.unet, steps))
+        stack.enter_context(_following(self.pipeline.unet, steps))
         stack.enter_context(
             patch("diffusers.schedulers.scheduling_lcm.randn_tensor", side_effect=noises)
         )
@@ -188,3 +188,53 @@ class LeversPeer(DiffusersPeer):
             "timesteps": [step.time for step in steps],
             "guidance_scale": level.settings.guidance if steps[0].guided else 1,
         }
+
+
+def _scheduler_for(ddim: Any, sampler: str) -> Any:
+    """Return a scheduler for `sampler` that takes any timesteps.
+
+    DDIM is run as first-order DPM-Solver++, which is the same method.
+    """
+    if sampler == "lcm":
+        return LCMScheduler.from_config(ddim.config)
+    order, final = (2, "zero") if sampler == "dpm++" else (1, "sigma_min")
+    return DPMSolverMultistepScheduler.from_config(
+        ddim.config, solver_order=order, final_sigmas_type=final
+    )
+
+
+@contextmanager
+def _following(unet: Any, steps: list[Step]) -> Iterator[None]:
+    """Patch the UNet so that its next calls follow `steps`.
+
+    An unguided step runs one branch, and a shallow step reuses deep features as DeepCache does.
+    """
+    last = unet.up_blocks[-1]
+    deep = [*unet.down_blocks, unet.mid_block, *unet.up_blocks[:-1]]
+    deep += [*last.resnets[:-1], *getattr(last, "attentions", [])[:-1]]
+    whole, remaining, current = unet.forward, iter(steps), steps[0]
+
+    def remembering(forward: Callable[..., Any]) -> Callable[..., Any]:
+        kept: list[Any] = []
+
+        def call(*args: object, **kwargs: object) -> Any:
+            if not current.shallow:
+                kept[:] = [forward(*args, **kwargs)]
+            return kept[0]
+
+        return call
+
+    def one_step(sample: torch.Tensor, time: object, **given: Any) -> Any:
+        nonlocal current
+        current = next(remaining)
+        if current.guided or not steps[0].guided:
+            return whole(sample, time, **given)
+        sample, given = tree_map_only(torch.Tensor, lambda t: t.chunk(2)[1], (sample, given))
+        return (whole(sample, time, **given)[0].repeat(2, 1, 1, 1),)
+
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(unet, "forward", one_step))
+        for module in deep if any(step.shallow for step in steps) else ():
+            if module is not None:
+                stack.enter_context(patch.object(module, "forward", remembering(module.forward)))
+        yield

@@ -13,8 +13,7 @@ import numpy as np
 from PIL import Image
 from typing_extensions import override
 
-from onesdaug.bench.encoder_timing import EncoderSystem
-from onesdaug.bench.timing import BenchJob, SystemInfo, versions
+from onesdaug.bench.timing import BenchJob, Lap, NoiseLevel, System, SystemInfo, versions
 from onesdaug.bundle import Bundle
 from onesdaug.engines.host import HostMemory, describe_cpu, thread_limit
 from onesdaug.engines.openvino import ov
@@ -56,25 +55,30 @@ def describe(compiled: Any, note: str | None = None) -> SystemInfo:
     )
 
 
-def convert_encoder(bundle: Bundle, job: BenchJob) -> None:
-    """Convert the bundle's original encoder to OpenVINO, into the job's scratch folder."""
+def convert_models(bundle: Bundle, job: BenchJob) -> None:
+    """Convert the original models that the job needs to OpenVINO, into its scratch folder."""
     import torch
 
+    from onesdaug.bench.peers.openvino_pipeline import convert_pipeline
     from onesdaug.bench.peers.transformers import StockEncoder
 
-    side = bundle.preprocessing.crop
-    convert(job, "encoder", StockEncoder(bundle), torch.zeros(2, side, side, 3, dtype=torch.uint8))
+    if job.generates:
+        convert_pipeline(bundle, job)
+    else:
+        side = bundle.preprocessing.crop
+        images = torch.zeros(2, side, side, 3, dtype=torch.uint8)
+        convert(job, "encoder", StockEncoder(bundle), images)
 
 
-class OpenVinoEncoderPeer(EncoderSystem):
-    """The original encoder run by OpenVINO, after `convert_encoder` has saved it."""
+class OpenVinoEncoderPeer(System):
+    """The original encoder run by OpenVINO, after `convert_models` has saved it."""
 
     def __init__(self, bundle: Bundle, job: BenchJob) -> None:
         self._how, self._compiled = bundle.preprocessing, compile_converted(job, "encoder")
         self.about = describe(self._compiled)
 
     @override
-    def encode(self, images: Sequence[Image.Image]) -> np.ndarray:
+    def run(self, images: Sequence[Image.Image], level: NoiseLevel, lap: Lap) -> np.ndarray:
         return self._compiled(np.stack([fit(image, self._how) for image in images]))[0]
 
     @override

@@ -21,7 +21,7 @@ from onesdaug.bench.timing import BenchJob
 from onesdaug.bundle import Bundle
 
 
-class _Call(nn.Module):
+class _TensorsOnly(nn.Module):
     """A network with tensors alone as its arguments and its result, as the converter needs."""
 
     def __init__(self, network: nn.Module, call: Callable[..., Tensor]) -> None:
@@ -59,10 +59,12 @@ def convert_pipeline(bundle: Bundle, job: BenchJob) -> None:
 
     text = torch.zeros(2, tokens, unet.config.cross_attention_dim)
     image = torch.zeros(2, 1, *embedding_shape(pipeline))
-    prompt = _Call(pipeline.text_encoder, lambda encoder, ids: encoder(ids)[0])
+    prompt = _TensorsOnly(pipeline.text_encoder, lambda encoder, ids: encoder(ids)[0])
     convert(job, "text", prompt, torch.zeros(1, tokens, dtype=torch.long))
-    convert(job, "image", _Call(clip, embed), torch.zeros(1, 3, *[clip.config.image_size] * 2))
-    convert(job, "unet", _Call(unet, denoise), latents, torch.tensor(1), text, image)
+    convert(
+        job, "image", _TensorsOnly(clip, embed), torch.zeros(1, 3, *[clip.config.image_size] * 2)
+    )
+    convert(job, "unet", _TensorsOnly(unet, denoise), latents, torch.tensor(1), text, image)
 
 
 class OpenVinoPipelinePeer(DiffusersPeer):

@@ -27,7 +27,7 @@ def write_models(bundle: Bundle, job: BenchJob) -> None:
     pipeline.tokenizer.backend_tokenizer.model.save(str(job.scratch / _MODELS / "tokenizer"))
 
 
-def export_models(job: BenchJob) -> None:
+def export_models(bundle: Bundle, job: BenchJob) -> None:
     """Export the saved pipeline to ONNX, then delete it. Runs in Optimum's environment."""
     from optimum.exporters.onnx import main_export
 

@@ -62,10 +62,9 @@ class PipelinePeer(System):
         assert bundle.manifest.tables is not None
         self.schedule = Schedule.from_tables(bundle.arrays(bundle.manifest.tables))
         if job.baseline:
-            plain = f"It runs the paper's chain at {job.side} pixels, with no lever."
+            plain = f"It runs the paper's chain at {job.side} pixels, with no speed-up."
             note = f"{plain} {note}" if note else plain
         self.place, self.dtype = self._device.place, self._device.dtype
-        self.batch_size = job.batch_size or 1
         libraries = versions(
             *("torch", "diffusers", "transformers"),
             *(("optimum-onnx", "onnxruntime", "onnxruntime-gpu") if library == "optimum" else ()),
@@ -79,7 +78,7 @@ class PipelinePeer(System):
         )
 
     @override
-    def generate(self, images: Sequence[Image.Image], level: NoiseLevel, lap: Lap) -> np.ndarray:
+    def run(self, images: Sequence[Image.Image], level: NoiseLevel, lap: Lap) -> np.ndarray:
         pipeline, settings, count = self.pipeline, level.settings, len(images)
         pixels = [np.asarray(image) for image in images]
         draws = [

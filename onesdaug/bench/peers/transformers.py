@@ -9,9 +9,8 @@ import torch
 from PIL import Image
 from typing_extensions import override
 
-from onesdaug.bench.encoder_timing import EncoderSystem
 from onesdaug.bench.peers.common import TorchDevice, check_weights
-from onesdaug.bench.timing import BenchJob, SystemInfo, versions
+from onesdaug.bench.timing import BenchJob, Lap, NoiseLevel, System, SystemInfo, versions
 from onesdaug.bundle import Bundle
 from onesdaug.errors import InputError
 from onesdaug.inputs.images import fit
@@ -48,7 +47,7 @@ class StockEncoder(torch.nn.Module):
         return self.network((levels - self.mean) / self.std)
 
 
-class TransformersPeer(EncoderSystem):
+class TransformersPeer(System):
     """The original encoder, run eagerly by torch on the device that onesdaug used."""
 
     def __init__(self, bundle: Bundle, job: BenchJob) -> None:
@@ -63,7 +62,7 @@ class TransformersPeer(EncoderSystem):
         )
 
     @override
-    def encode(self, images: Sequence[Image.Image]) -> np.ndarray:
+    def run(self, images: Sequence[Image.Image], level: NoiseLevel, lap: Lap) -> np.ndarray:
         batch = torch.from_numpy(np.stack([fit(image, self._how) for image in images]))
         with torch.inference_mode():
             return self._encoder(batch.to(self._device.place)).float().cpu().numpy()

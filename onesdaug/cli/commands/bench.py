@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
@@ -66,43 +66,35 @@ def bench(
     as_json: options.AsJson = False,
 ) -> None:
     """Time one generated image at each noise level, or the encoder if there is no generator."""
-    from onesdaug.bench.encoder_latency import EncoderLatency, measure_encoder_latency
-    from onesdaug.bench.latency import PUBLISHED_SECONDS, Latency, measure_latency
+    from onesdaug.bench.latency import PUBLISHED_SECONDS, measure_latency
     from onesdaug.bundle import Bundle
-    from onesdaug.reports import bench_page, encoder_page
+    from onesdaug.reports import bench_page
 
     check_output(plot, as_json=as_json, as_markdown=as_markdown)
     opened = Bundle.open(bundle)
-    found: Latency | EncoderLatency
-    timing: dict[str, Any] = {
-        "target": backend,
-        "compile": bool(compile),
-        "against": against or (),
-        "repeats": repeats,
-        "rounds": rounds,
-        "batch_size": batch_size,
-        "threads": threads,
-    }
-    if opened.manifest.recipe.generates:
-        settings, levels = opened.settings(**changes), noise or list(PUBLISHED_SECONDS)
-        found = measure_latency(opened, settings, levels, optimum_python=optimum_python, **timing)
-        page = bench_page.page(found)
-    else:
-        if noise or changes:
-            log.info(
-                "This bundle has no generator, so only its encoder is timed, at no noise level."
-            )
-        found = measure_encoder_latency(opened, **timing)
-        page = encoder_page.page(found)
+    if not opened.manifest.recipe.generates and (noise or changes):
+        log.info("This bundle has no generator, so only its encoder is timed, at no noise level.")
+        changes = {}
+    found = measure_latency(
+        opened,
+        opened.settings(**changes),
+        noise or list(PUBLISHED_SECONDS),
+        target=backend,
+        compile=bool(compile),
+        against=against or (),
+        optimum_python=optimum_python,
+        repeats=repeats,
+        rounds=rounds,
+        batch_size=batch_size,
+        threads=threads,
+    )
     if as_json:
         show_json(found.model_dump(mode="json"))
     else:
-        show_page(page, as_markdown=as_markdown)
+        show_page(bench_page.page(found), as_markdown=as_markdown)
     if plot:
-        from onesdaug.reports.plots import draw_encoder_latency, draw_latency, save
+        from onesdaug.reports.plots import draw_latency, save
 
-        save(
-            draw_latency(found) if isinstance(found, Latency) else draw_encoder_latency(found), plot
-        )
+        save(draw_latency(found), plot)
     if found.failures:
         raise OnesdaugError("\n".join(f"{name}: {why}" for name, why in found.failures.items()))
