@@ -1,6 +1,6 @@
 """Check `watch` on two of Intel's sample videos (CC BY 4.0), against model-labelled changes.
 
-    python scripts/measure_watching.py VIDEOS --bundle DIR [--seeds 3]
+    python benchmarks/measure_watching.py VIDEOS --bundle DIR [--seeds 3]
 
 VIDEOS holds bottle-detection.mp4 and car-detection.mp4. Each task enrols five random frames of each
 state, and watches the whole clip at the default options. A change is found if it gives one event

@@ -1,6 +1,6 @@
 """Time `classify` on large photos, beside the encoder alone.
 
-    python scripts/measure_edge.py PHOTOS --bundle DIR
+    python benchmarks/measure_edge.py PHOTOS --bundle DIR
 
 The photos are enlarged to 12 megapixels and given a sensor's grain, so that each is a JPEG of about
 2.5 MB.

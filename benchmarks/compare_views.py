@@ -1,8 +1,8 @@
 #!/usr/bin/env python
 """Compare a bundle's views at noise 0 with those of diffusers and spandrel, by their PSNR.
 
-    python scripts/compare_views.py PHOTO... --bundles fp32 int8 --picture views.jpg
-    python scripts/compare_views.py PHOTO... --export 512 --upscaler FILE --samples DIR
+    python benchmarks/compare_views.py PHOTO... --bundles fp32 int8 --picture views.jpg
+    python benchmarks/compare_views.py PHOTO... --export 512 --upscaler FILE --samples DIR
 
 The second form first exports the VAE and the upscaler in every precision at that size, and builds
 their TensorRT engines. It gives them a miniature UNet, which noise 0 never loads. Without a GPU,

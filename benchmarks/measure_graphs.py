@@ -1,6 +1,6 @@
 """Time each graph of an `openvino` bundle, and compare its rate with this processor's peak.
 
-    python scripts/measure_graphs.py BUNDLE [GRAPH ...]
+    python benchmarks/measure_graphs.py BUNDLE [GRAPH ...]
 
 A graph runs on one image of its probe. The peak is the rate of one large layer in OpenVINO.
 """

@@ -1,10 +1,10 @@
-"""Measure the defaults on enrolments such as users make: unequal, in bursts, with strangers.
+"""Measure the defaults on enrolments such as users make: unequal, in bursts, with unrelated photos.
 
-    python scripts/measure_enrolments.py DATASET DATASET... --bundle DIR [--tables unequal bursts]
+    python benchmarks/measure_enrolments.py DATASET DATASET... --bundle DIR [--tables bursts]
 
 Each episode draws up to six classes of a dataset, enrols some of their photos in a `Classifier`,
-and classifies the rest. Strangers are photos of the other datasets. It prints tables in Markdown.
-Features go through the bundle's cache, as those of `onesdaug eval` do.
+and classifies the rest. Unrelated photos come from the other datasets. It prints tables in
+Markdown. Features go through the cache, as those of `onesdaug eval` do.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ from onesdaug.reports.pages import Table, markdown
 from onesdaug.runtime.feature_cache import open_cache
 from onesdaug.runtime.shared import DeviceOptions, SharedChain
 
-WAY, QUERIES, STRANGERS, POOL = 6, 15, 60, 20
+WAY, QUERIES, UNRELATED, POOL = 6, 15, 60, 20
 BURST_CLASSES, BURST_PHOTOS, BURST = 6, 6, 5
 """The first classes' first photos each get a burst of this many shots."""
 
@@ -55,7 +55,7 @@ class Episode:
     photos: Photos
     queries: dict[str, np.ndarray]
     rest: dict[str, np.ndarray]
-    strangers: np.ndarray
+    unrelated: np.ndarray
     random: np.random.Generator
 
     def first(self, count: int) -> dict[str, np.ndarray]:
@@ -102,17 +102,17 @@ class Tally:
 
 
 def balanced(episodes: list[Episode]) -> dict[str, float]:
-    """Equal classes: accuracy, calibration error, known photos accepted, and strangers refused."""
+    """Equal classes: accuracy, calibration error, known photos accepted, unrelated ones refused."""
     row = {}
     for shot in (1, 5):
         tally = Tally()
         for one in episodes:
             classifier = one.enrol(one.first(shot))
             tally.ask("all", classifier, one.queries)
-            results = classifier.predictor.results(list(one.strangers))
+            results = classifier.predictor.results(list(one.unrelated))
             tally.marks["refused"] += [result.unknown for result in results]
         row[f"Right, from {shot}"] = tally.percent("all")
-        row[f"Gap, from {shot}"] = tally.calibration("all")
+        row[f"Calibration error, from {shot}"] = tally.calibration("all")
         row[f"Accepted, from {shot}"] = tally.percent("all accepted")
         row[f"Refused, from {shot}"] = tally.percent("refused")
     return row
@@ -171,7 +171,7 @@ def chance(episodes: list[Episode]) -> dict[str, float]:
         tally.marks["told"].append("not told apart" in kinds)
     return {
         "Right": tally.percent("all"),
-        "Gap": tally.calibration("all"),
+        "Calibration error": tally.calibration("all"),
         "Said not to be told apart": tally.percent("told"),
     }
 
@@ -188,7 +188,7 @@ def pools(episodes: list[Episode]) -> dict[str, float]:
             pool = np.concatenate([one.rest[name][1 : 1 + POOL] for name in members])
             tally.ask(kind, one.enrol(examples, pool), queries)
     gains = {kind: tally.percent(kind) - tally.percent("none") for kind in kinds}
-    return gains | {"Gap, own classes": tally.calibration(kinds[0])}
+    return gains | {"Calibration error, own classes": tally.calibration(kinds[0])}
 
 
 def warnings(episodes: list[Episode]) -> dict[str, float]:
@@ -250,13 +250,13 @@ def encode(path: Path, shared: SharedChain, per_class: int) -> Photos:
 
 def draw(empty: Classifier, photos: Photos, others: list[Photos], count: int) -> Iterator[Episode]:
     """Yield episodes. A third of a class's photos, and at most `QUERIES`, are its queries."""
-    strangers = [np.concatenate(list(other.classes.values())) for other in others]
+    unrelated = [np.concatenate(list(other.classes.values())) for other in others]
     for seed in range(count):
         random, queries, rest = np.random.default_rng(seed), {}, {}
         for name in random.permutation(list(photos.classes))[:WAY].tolist():
             features = random.permutation(photos.classes[name])
             queries[name], rest[name] = np.split(features, [min(QUERIES, len(features) // 3)])
-        some = [random.choice(one, STRANGERS // len(strangers)) for one in strangers]
+        some = [random.choice(one, UNRELATED // len(unrelated)) for one in unrelated]
         yield Episode(empty, photos, queries, rest, np.concatenate(some), random)
 
 
@@ -271,7 +271,7 @@ def main() -> None:
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
     options = parser.parse_args()
     if len(options.datasets) < 2:
-        parser.error("give a second dataset, whose photos are the strangers of the first")
+        parser.error("give a second dataset, whose photos are unrelated to the first")
 
     with SharedChain(options.bundle, DeviceOptions()) as shared:
         empty = Classifier.new(shared, {"head": options.head, "views": 0}, tuned=False)

@@ -1,7 +1,7 @@
 #!/usr/bin/env python
 """Compare two bundles of one model on the same episodes, and with each other's support features.
 
-    python scripts/compare_precision.py DATASET FP32-BUNDLE INT8-BUNDLE --per-class 40
+    python benchmarks/compare_precision.py DATASET FP32-BUNDLE INT8-BUNDLE --per-class 40
 
 The last two rows are what happens to an enrolment that is used at another precision. Features come
 from `onesdaug eval`'s cache in each bundle, and are computed where they are missing.

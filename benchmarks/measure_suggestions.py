@@ -1,6 +1,6 @@
 """Compare suggested labels with random ones, by the accuracy on the rest of a heap.
 
-    python scripts/measure_suggestions.py DATASET... --bundle DIR
+    python benchmarks/measure_suggestions.py DATASET... --bundle DIR
 
 Each heap is a random 80% of up to ten classes. In a skewed heap one class is 70%, and the figure is
 the mean recall. Labels come from the truth. Suggestions come eight at a time, as `teach` asks, and

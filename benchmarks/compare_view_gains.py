@@ -3,7 +3,7 @@
 
     onesdaug augment DATASET --bundle fp32 --noise 0 --out fp32-views
     onesdaug augment DATASET --bundle int8 --noise 0 --out int8-views
-    python scripts/compare_view_gains.py DATASET --first fp32 fp32-views --second int8 int8-views
+    python benchmarks/compare_view_gains.py DATASET --first fp32 fp32-views --second int8 int8-views
 
 Each side is a bundle, whose encoder is used, and a folder of views. Generating them is the slow
 part, so the same folders serve for every encoder. All rows score the same five-way episodes with
