@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import platform
+import runpy
 from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -81,6 +84,25 @@ def driver_cuda() -> tuple[int, int] | None:
 def driver_version() -> str:
     """Return `driver_cuda` as text, such as "13.0". Empty if there is no driver."""
     return ".".join(map(str, driver_cuda() or ()))
+
+
+def why_torch_misses_gpu() -> str | None:
+    """Return the cause and its remedy if there is an NVIDIA driver that torch cannot use.
+
+    It reads torch's version file, because importing torch is slow.
+    """
+    spec, driver = find_spec("torch"), driver_cuda()
+    if not (spec and spec.origin and driver):
+        return None
+    build = runpy.run_path(str(Path(spec.origin).with_name("version.py")))
+    if build["cuda"] and int(build["cuda"].partition(".")[0]) <= driver[0]:
+        return None
+    made_for = f"CUDA {build['cuda']}" if build["cuda"] else "the CPU only, as pip's is on Windows"
+    return (
+        f"torch {build['__version__']} is built for {made_for}, so `train`, `adapt`, the bench's "
+        f"peers and the torch backend cannot use the GPU. Install its build for CUDA {driver[0]}, "
+        "with the command that PyTorch's installation page gives."
+    )
 
 
 def gpu_memory() -> tuple[int, int]:

@@ -25,11 +25,11 @@ from onesdaug.engines.cuda import (
     driver_cuda,
     driver_version,
     gpu_memory,
+    why_torch_misses_gpu,
 )
 from onesdaug.engines.host import cpu_flags, describe_cpu
 from onesdaug.engines.table import BACKENDS
 from onesdaug.engines.tensorrt import TensorRTBackend
-from onesdaug.engines.torch_build import why_torch_misses_gpu
 from onesdaug.errors import OnesdaugError
 from onesdaug.installation import install_command
 from onesdaug.runtime.chain import Chain

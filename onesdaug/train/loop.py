@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from onesdaug import progress
-from onesdaug.engines.torch_build import why_torch_misses_gpu
+from onesdaug.engines.cuda import why_torch_misses_gpu
 from onesdaug.errors import BackendError, InputError, NumericalError
 from onesdaug.files import locked
 from onesdaug.models.weights import load_tensors, save_tensors

@@ -54,12 +54,12 @@ def test_recorded_work_equals_direct_launches(bundle, target, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "levers", [{"sampler": "dpm++", "guided_share": 0.5}, {"sampler": "lcm", "guidance": 1}]
+    "settings", [{"sampler": "dpm++", "guided_share": 0.5}, {"sampler": "lcm", "guidance": 1}]
 )
-def test_other_samplers_and_unguided_steps_agree_with_the_cpu(bundle, cpu_bundle, target, levers):
+def test_other_samplers_and_unguided_steps_agree_with_the_cpu(bundle, cpu_bundle, target, settings):
     images = mixed_images(7)
-    found = features(bundle, images, target, 2, steps=4, **levers)
-    assert relative(found, features(cpu_bundle, images, steps=4, **levers)) < 0.05
+    found = features(bundle, images, target, 2, steps=4, **settings)
+    assert relative(found, features(cpu_bundle, images, steps=4, **settings)) < 0.05
 
 
 @pytest.mark.gpu

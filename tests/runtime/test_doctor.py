@@ -62,7 +62,7 @@ def test_a_torch_that_misses_the_gpu_is_named(
 ):
     (tmp_path / "version.py").write_text(f"__version__ = '2.14.1'; cuda = {built!r}")
     spec = SimpleNamespace(origin=tmp_path / "__init__.py")
-    monkeypatch.setattr("onesdaug.engines.torch_build.find_spec", lambda _: spec)
+    monkeypatch.setattr("onesdaug.engines.cuda.find_spec", lambda _: spec)
     found = examined(cpu_bundle, "--no-trial")["torch"]
     assert found.startswith(f"problem: torch 2.14.1 is built for {phrase}")
     assert "`train`, `adapt`" in found
