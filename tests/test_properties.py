@@ -191,10 +191,9 @@ def test_any_list_that_we_write_reads_back_as_the_same_examples(tmp_path):
         assert not any(cell.startswith(tuple("=+-@")) for cell in cells)
 
 
-@pytest.mark.parametrize("slash", ["/", "\\\\", "\\"])
-def test_a_recipe_saved_in_any_way_is_the_clean_one(folder, slash):
+def test_a_recipe_saved_in_any_way_is_the_clean_one(folder):
     shutil.move(folder / "new", folder / "rb")
-    text = f'[encoder]\r\nmodel = "rb{slash}new"\r\n[defaults]\r\nviews = 3\r\n'
+    text = '[encoder]\r\nmodel = "rb/new"\r\n[defaults]\r\nviews = 3\r\n'
     for encoding in ENCODINGS:
         (folder / "mine.toml").write_bytes(text.encode(encoding))
         recipe = load_recipe(folder / "mine.toml")

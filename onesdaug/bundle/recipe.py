@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -25,9 +24,7 @@ else:
 BUILT_IN = Path(__file__).parent.parent / "recipes"
 _LONGEST_LINE = 4096
 """The most characters in a line. TOML's parser takes quadratic time in the length of a key."""
-_WINDOWS_PATH = re.compile(
-    r"""(?m)^\s{0,80}(model|config|weights|image_encoder)\s*=\s*(".*?"|'.*?')"""
-)
+_BACKSLASHES = "A backslash starts an escape in TOML, so write a path with forward slashes."
 _CHECKPOINTS = (".pt", ".pth", ".tar", ".ckpt", ".bin", ".safetensors")
 _PATHS = ("model", "config", "weights", "image_encoder")
 NONE = "none"
@@ -255,22 +252,20 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         if any(len(line) > _LONGEST_LINE for line in text.split("\n")):
             raise ValueError(f"a line has over {_LONGEST_LINE:,} characters")
-        fields = tomllib.loads(_WINDOWS_PATH.sub(_with_slashes, text))
+        fields = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"The recipe {path} is not valid TOML: {error}. Correct it.") from error
+        remedy = _BACKSLASHES if "\\" in text else "Correct it."
+        raise InputError(f"The recipe {path} is not valid TOML: {error}. {remedy}") from error
     for section in fields.values():
-        for name in ("model", "config") if isinstance(section, dict) else ():
+        for name in _PATHS if isinstance(section, dict) else ():
             model = section.get(name)
-            if isinstance(model, str) and model not in ("", NONE):
+            if isinstance(model, str) and re.search(r"[\b\t\n\f\r]", model):
+                raise InputError(f"In the recipe {path}, {name} reads as {model!r}. {_BACKSLASHES}")
+            if name in ("model", "config") and isinstance(model, str) and model not in ("", NONE):
                 beside = os.path.join(path.parent, os.path.expanduser(model))
                 if model.startswith(".") or os.path.exists(beside):
                     section[name] = os.path.abspath(beside)
     return fields
-
-
-def _with_slashes(found: re.Match[str]) -> str:
-    """Turn a path's backslashes, doubled or not, into slashes. Unicode escapes stay as they are."""
-    return re.sub(r"\\\\|\\(?!u[0-9a-fA-F]{4})", "/", found[0])
 
 
 def _merge(base: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

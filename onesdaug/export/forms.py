@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.manifest import FORMS, Form, Graph, StoredFile
-from onesdaug.export.lower_fused_ops import spell_out
+from onesdaug.export.lower_fused_ops import lower
 
 OPSET = 18
 """The newest opset that TensorRT 10.3 and ONNX Runtime's CUDA provider support for these graphs."""
@@ -45,7 +45,7 @@ def save_forms(model: ir.Model, path: Path, weights: str) -> dict[Form, Path]:
     fused = {form: path.with_suffix(f".{form}.onnx") for form in FORMS}
     for form, target in (*fused.items(), (None, path)):
         model = ir.load(marked_path(path))
-        spell_out(model, form)
+        lower(model, form)
         ir.save(model, target)
     return fused
 

@@ -1,6 +1,7 @@
-"""How each runtime wants a marked graph's fusable operations to be spelt.
+"""Replacing placeholder nodes with each runtime's operators.
 
-In a marked graph each such operation is one node, a mark. The marks are spelt out three times:
+In a marked graph, each operation that a runtime can fuse is one placeholder node. It is lowered to
+three forms:
 
 - The standard form uses plain ONNX operators, in the patterns that TensorRT fuses.
 - The `cpu` and `gpu` forms use ONNX Runtime's own operators. Its `GroupNorm` exists only on CUDA.
@@ -15,9 +16,10 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from onesdaug.bundle.manifest import Form
+from onesdaug.bundle.onnx_nodes import FLOAT, NodeWriter
 
 MARKS = "onesdaug"
-"""The domain of the marks."""
+"""The domain of the placeholder nodes."""
 _ORT = "com.microsoft"
 _SWAP = [0, 2, 1, 3]
 
@@ -35,32 +37,23 @@ def phase_convolutions() -> list[tuple[list[int], list[int], list[int]]]:
     ]
 
 
-class _Spelling:
-    """The nodes that replace one mark."""
+class _Lowering:
+    """Writes the nodes that replace one placeholder, in front of it."""
 
-    def __init__(self, mark: ir.Node, form: Form | None) -> None:
-        self.tape = ir.tape.Tape()
-        self.form = form
-        self.inputs = [value for value in mark.inputs if value is not None]
-        self.attributes = {name: attribute.value for name, attribute in mark.attributes.items()}
-        self.last = mark
-        """The last node that is replaced."""
-        result = mark.outputs[0]
+    def __init__(self, graph: ir.Graph, placeholder: ir.Node, form: Form | None) -> None:
+        result = placeholder.outputs[0]
         assert result.dtype is not None
         assert result.shape is not None
-        self.dtype, self.shape = result.dtype.numpy(), list(result.shape)
+        self.op = NodeWriter(graph, result.dtype.numpy(), before=placeholder)
+        self.form, self.shape = form, list(result.shape)
+        self.inputs = [value for value in placeholder.inputs if value is not None]
+        self.attributes = {name: one.value for name, one in placeholder.attributes.items()}
+        self.last = placeholder
+        """The last node that is replaced."""
 
-    def op(self, name: str, *inputs: ir.Value, domain: str = "", **attributes: Any) -> ir.Value:
-        """Add a node, and return its output."""
-        return self.tape.op(name, inputs, attributes, domain=domain)
-
-    def constant(self, value: object, dtype: Any = None) -> ir.Value:
-        """Add a constant, of the mark's type unless `dtype` is given."""
-        return self.op("Constant", value=ir.tensor(np.array(value, dtype or self.dtype)))
-
-    def reshape(self, value: ir.Value, *shape: object) -> ir.Value:
+    def reshape(self, value: ir.Value, *shape: Any) -> ir.Value:
         """Add a `Reshape`. A 0 in `shape` keeps the length of that axis."""
-        return self.op("Reshape", value, self.constant(shape, np.int64))
+        return self.op("Reshape", value, list(shape))
 
     def attention(self) -> ir.Value:
         """Write attention as `MultiHeadAttention`, or in standard ONNX as products and softmax."""
@@ -75,7 +68,7 @@ class _Spelling:
             for tokens, order in zip(inputs, (_SWAP, [0, 2, 3, 1], _SWAP), strict=True)
         )
         # Scaled before the product, which could otherwise overflow FP16.
-        scores = self.op("MatMul", self.op("Mul", query, self.constant(scale)), key)
+        scores = self.op("MatMul", self.op("Mul", query, scale), key)
         mixed = self.op("MatMul", self.op("Softmax", scores, axis=-1), value)
         return self.op("Transpose", mixed, perm=_SWAP)
 
@@ -96,13 +89,13 @@ class _Spelling:
             normalised = self.op(
                 "GroupNorm",
                 self.op("Transpose", x, perm=[0, 2, 3, 1]),
-                *(self.op("Cast", part, to=int(ir.DataType.FLOAT)) for part in (weight, bias)),
+                *(self.op("Cast", part, to=FLOAT) for part in (weight, bias)),
                 domain=_ORT,
                 activation=int(silu),
                 **self.attributes,
             )
             return self.op("Transpose", normalised, perm=[0, 3, 1, 2])
-        plain = self.constant([1] * groups), self.constant([0] * groups)
+        plain = np.ones(groups), np.zeros(groups)
         grouped = self.reshape(x, 0, groups, -1)
         normalised = self.op("InstanceNormalization", grouped, *plain, epsilon=epsilon)
         weight, bias = (self.reshape(part, -1, *[1] * len(space)) for part in (weight, bias))
@@ -118,8 +111,8 @@ class _Spelling:
         weight = self.op("Transpose", weight, perm=[1, 0, 2, 3])
         phases = []
         for rows, columns, pads in phase_convolutions():
-            kernel = self.op("Gather", weight, self.constant(rows, np.int64), axis=2)
-            kernel = self.op("Gather", kernel, self.constant(columns, np.int64), axis=3)
+            kernel = self.op("Gather", weight, rows, axis=2)
+            kernel = self.op("Gather", kernel, columns, axis=3)
             phases.append(self.op("Conv", x, kernel, bias, pads=pads))
         return self.op("DepthToSpace", self.op("Concat", *phases, axis=1), blocksize=2)
 
@@ -135,8 +128,8 @@ class _Spelling:
         (x,) = self.inputs
         if self.form:
             return self.op("Gelu", x, domain=_ORT)
-        erf = self.op("Erf", self.op("Div", x, self.constant(2**0.5)))
-        share = self.op("Mul", self.constant(0.5), self.op("Add", erf, self.constant(1)))
+        erf = self.op("Erf", self.op("Div", x, 2**0.5))
+        share = self.op("Mul", 0.5, self.op("Add", erf, 1))
         return self.op("Mul", x, share)
 
     def tanh_gelu(self) -> ir.Value:
@@ -144,7 +137,7 @@ class _Spelling:
         (x,) = self.inputs
         if self.form:
             return self.op("FastGelu", x, domain=_ORT)
-        linear, cubic = (self.constant((8 / np.pi) ** 0.5 * factor) for factor in (1, 0.044715))
+        linear, cubic = ((8 / np.pi) ** 0.5 * factor for factor in (1, 0.044715))
         slope = self.op("Add", self.op("Mul", self.op("Mul", x, x), cubic), linear)
         return self.op("Mul", x, self.op("Sigmoid", self.op("Mul", x, slope)))
 
@@ -165,26 +158,26 @@ def _before_swaps(value: ir.Value) -> ir.Value:
     return source
 
 
-_SPELLERS = {
-    "Doubling": _Spelling.doubling,
-    "Attention": _Spelling.attention,
-    "GroupNorm": _Spelling.group_norm,
-    "Silu": _Spelling.silu,
-    "Gelu": _Spelling.gelu,
-    "TanhGelu": _Spelling.tanh_gelu,
+_LOWERINGS = {
+    "Doubling": _Lowering.doubling,
+    "Attention": _Lowering.attention,
+    "GroupNorm": _Lowering.group_norm,
+    "Silu": _Lowering.silu,
+    "Gelu": _Lowering.gelu,
+    "TanhGelu": _Lowering.tanh_gelu,
 }
 
 
-def spell_out(model: ir.Model, form: Form | None) -> None:
-    """Replace every mark by the operators of `form`, in place. None means standard ONNX."""
+def lower(model: ir.Model, form: Form | None) -> None:
+    """Replace every placeholder by the operators of `form`, in place. None means standard ONNX."""
     graph = model.graph
-    for mark in graph:
-        if mark.domain == MARKS:
-            spelling = _Spelling(mark, form)
-            result = _SPELLERS[mark.op_type](spelling)
-            replaced = list(dict.fromkeys([mark, spelling.last]))
+    for node in graph:
+        if node.domain == MARKS:
+            lowering = _Lowering(graph, node, form)
+            result = _LOWERINGS[node.op_type](lowering)
+            replaced = list(dict.fromkeys([node, lowering.last]))
             ir.convenience.replace_nodes_and_values(
-                graph, mark, replaced, spelling.tape.nodes, spelling.last.outputs, [result]
+                graph, node, replaced, [], lowering.last.outputs, [result]
             )
     RemoveUnusedNodesPass()(model)
     model.opset_imports.pop(MARKS, None)

@@ -75,12 +75,8 @@ def build_model(classifier: Classifier, *, fixed_size: bool) -> PackedModel:
         ruler, limit = boundary
         stages["distance"] = nodes.distance(ruler)
         known = op("And", known, op("LessOrEqual", op("Squeeze", stages["distance"], [1]), limit))
-    for value, name, dtype, shape in (
-        (scores, "scores", ir.DataType.FLOAT, [batch, len(predictor.classes)]),
-        (op("Not", known), "unknown", ir.DataType.BOOL, [batch]),
-    ):
-        value.name, value.dtype, value.shape = name, dtype, ir.Shape(shape)
-        graph.outputs.append(value)
+    op.output(scores, "scores", [batch, len(predictor.classes)])
+    op.output(op("Not", known), "unknown", [batch], ir.DataType.BOOL)
     for name, value in stages.items():
         value.dtype = ir.DataType.UINT8 if name == "picture" else ir.DataType.FLOAT
     graph.sort()

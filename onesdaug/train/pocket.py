@@ -24,7 +24,7 @@ from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 from onesdaug import progress
 from onesdaug.errors import InputError
 from onesdaug.files import write_atomically
-from onesdaug.models.diffusion.adapter import IpAdapter, cross_attention_layers
+from onesdaug.models.diffusion.adapter import IpAdapter, cross_attention_layers, flattened
 from onesdaug.models.diffusion.architectures import POCKET, Architecture, real_esrgan_state
 from onesdaug.models.weights import seeded
 from onesdaug.train import fashion
@@ -234,9 +234,9 @@ def _train_unet(
 
     trainer.fit("unet", unet, loss, steps=4000, rate=2e-3)
 
-    projection = unet.encoder_hid_proj.image_projection_layers[0]
-    adapter.image_proj.get_submodule("proj").load_state_dict(projection.image_embeds.state_dict())
-    adapter.image_proj.get_submodule("norm").load_state_dict(projection.norm.state_dict())
+    trained = unet.encoder_hid_proj.image_projection_layers[0]
+    projection = nn.ModuleDict({"proj": trained.image_embeds, "norm": trained.norm})
+    adapter = IpAdapter(projection.state_dict(), adapter.widths)
     for target, layer in zip(
         adapter.ip_adapter.values(), cross_attention_layers(unet), strict=True
     ):
@@ -280,7 +280,7 @@ def write_adapter(
     folder: Path, adapter: IpAdapter, image_encoder: CLIPVisionModelWithProjection
 ) -> None:
     """Write an adapter in the layout of h94/IP-Adapter. Casts `image_encoder` to FP16 in place."""
-    _save_half(adapter.state_dict(), folder / "models" / "ip-adapter_sd15.safetensors")
+    _save_half(flattened(adapter.nested_state()), folder / "models" / "ip-adapter_sd15.safetensors")
     encoder_folder = folder / "models" / "image_encoder"
     image_encoder.half().save_pretrained(encoder_folder)
     _clip_processor(image_encoder.config.image_size).save_pretrained(encoder_folder)

@@ -36,6 +36,9 @@ def test_a_file_changes_the_paper_recipe_and_its_paths_start_beside_it(tmp_path)
         ("extends = 'other'", "paper, pocket"),
         ("version = 2", "upgrade onesdaug"),
         ("[defaults", "TOML"),
+        ('[encoder]\nmodel = "C:\\models"', "not valid TOML.*forward slashes"),
+        ('[encoder]\nmodel = "models\\new"', r"model reads as 'models\\new'.*forward slashes"),
+        ('[adapter]\nweights = "models\\base.bin"', "weights reads as.*forward slashes"),
         ("", "is empty"),
     ],
 )

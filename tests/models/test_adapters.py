@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.nn.functional import gelu, layer_norm
 
 from onesdaug.bench.peers.diffusers import count_work
 from onesdaug.bundle import Bundle
@@ -66,6 +67,31 @@ def test_the_plus_adapter_gives_the_picture_of_diffusers(cpu_bundle, copy_of, mo
     assert max(map(relative, our_view(bundle, image, **settings), theirs)) < 1e-3
     assert relative(our_view(cpu_bundle, image, **settings)[0], theirs[0]) > 0.05
     assert count_work(pipeline, 32).step > bundle.manifest.graphs["denoise"].tflop
+
+
+def test_the_plus_projection_is_the_published_resampler(tmp_path):
+    """diffusers builds ours, so the oracle is the resampler written out on the file's weights."""
+    save_file(state := plus_weights(24, 32), tmp_path / "plus.safetensors")
+    weights = {name.removeprefix("image_proj."): value for name, value in state.items()}
+
+    def linear(name, x):
+        return x @ weights[f"{name}.weight"].T + weights.get(f"{name}.bias", 0)
+
+    def norm(name, x):
+        return layer_norm(x, x.shape[-1:], weights[f"{name}.weight"], weights[f"{name}.bias"])
+
+    given = torch.randn(5, 24)
+    patches, tokens = linear("proj_in", given), weights["latents"][0]
+    for attention, mlp in ((f"layers.{i}.0", f"layers.{i}.1") for i in range(4)):
+        asking = norm(f"{attention}.norm2", tokens)
+        seen = torch.cat([norm(f"{attention}.norm1", patches), asking])
+        parts = linear(f"{attention}.to_q", asking), *linear(f"{attention}.to_kv", seen).chunk(2, 1)
+        heads = zip(*(part.split(64, 1) for part in parts), strict=True)
+        mixed = torch.cat([(q @ k.T / 8).softmax(1) @ v for q, k, v in heads], 1)
+        tokens = tokens + linear(f"{attention}.to_out", mixed)
+        tokens = tokens + linear(f"{mlp}.3", gelu(linear(f"{mlp}.1", norm(f"{mlp}.0", tokens))))
+    ours = load_adapter(tmp_path / "plus.safetensors").image_proj(given[None])[0]
+    torch.testing.assert_close(ours, norm("norm_out", linear("proj_out", tokens)))
 
 
 def test_the_light_adapter_is_a_plain_one_in_a_nested_bin_file(models):

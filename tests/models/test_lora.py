@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 from onesdaug.errors import InputError
 from onesdaug.files import file_digest, key_of
+from onesdaug.models.diffusion.lora import merge_lora
 from tests.models.published import edit_weights, pocket_with
 from tests.support.oracle import load_pipeline
 from tests.support.pictures import POCKET
@@ -85,6 +86,26 @@ def test_a_lora_of_attention_processors_gives_the_weights_of_diffusers(tmp_path)
         {f"{block}.{k}.weight": torch.randn(v) for k, v in shapes.items()}, tmp_path / WEIGHTS
     )
     assert_merged_as(tmp_path, fused_by_diffusers(tmp_path))
+
+
+def test_each_layer_of_a_kohya_lora_gets_its_own_rank_and_alpha(tmp_path):
+    """The oracle is the definition: weight + scale * alpha / rank * up @ down."""
+    torch.manual_seed(0)
+    expected, state = pocket_unet().requires_grad_(False), {}
+    for number, (name, layer) in enumerate(expected.named_modules()):
+        if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d):
+            key, (outputs, *inputs) = f"lora_unet_{name.replace('.', '_')}", layer.weight.shape
+            rank = 1 + number % 3
+            alpha = number % 5 or rank
+            down = torch.randn(rank, *inputs).half()
+            up = torch.randn(outputs, rank, *[1] * len(inputs[1:])).half()
+            state |= {f"{key}.lora_down.weight": down, f"{key}.lora_up.weight": up}
+            state |= {f"{key}.alpha": torch.tensor(float(alpha))} if number % 5 else {}
+            change = up.float().flatten(1) @ down.float().flatten(1)
+            layer.weight += 0.5 * alpha / rank * change.view_as(layer.weight)
+    save_file(state, tmp_path / WEIGHTS)
+    merge_lora(ours := pocket_unet(), tmp_path / WEIGHTS, 0.5)
+    torch.testing.assert_close(ours.state_dict(), expected.state_dict())
 
 
 def write_lora(path, alpha, **more):

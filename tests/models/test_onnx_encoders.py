@@ -100,6 +100,23 @@ def test_what_would_overflow_stays_in_fp32_and_the_rest_does_not(tmp_path):
     assert bundle.manifest.graphs["encode"].tflop == pytest.approx(2 * 128 * (48 + 8) / 1e12)
 
 
+@pytest.mark.parametrize(
+    ("forward", "halves"),
+    [
+        (lambda net, x: net.first(x).mean((2, 3)) @ net.second.weight[..., 0, 0], 2),
+        (lambda net, x: (net.first(x) * 1e6).abs().mean((2, 3)), 1),
+    ],
+    ids=["an FP16 product gives the features", "the features would overflow"],
+)
+def test_the_features_of_an_fp16_graph_are_in_fp32(tmp_path, forward, halves):
+    export(path := written(tmp_path, forward), *STATISTICS, "--precision", "fp16").succeeded()
+    bundle = Bundle.open(tmp_path / "bundle")
+    onnx.checker.check_model(file := bundle.path(bundle.manifest.graphs["encode"].onnx), True)
+    matrices = [t.data_type for t in onnx.load(file).graph.initializer if len(t.dims) > 1]
+    assert matrices.count(onnx.TensorProto.FLOAT16) == halves
+    assert relative(found_by(path), Net(forward)(PIXELS).detach()) < 5e-3
+
+
 def test_nothing_is_guessed_about_preprocessing_or_outputs(tmp_path):
     path = written(tmp_path, lambda net, x: (net.first(x), x.sum()), ("a", "b"), dynamic=True)
     export(path, *STATISTICS).failed(2, "the outputs a, b", "--encoder-output")

@@ -74,6 +74,13 @@ def test_an_adapter_that_lacks_a_weight_is_refused(tmp_path):
             pocket_with(adapter=tmp_path / "adapter")
 
 
+def test_an_adapter_whose_projection_lacks_a_bias_is_refused(tmp_path):
+    file = copied("adapter", tmp_path) / "models/ip-adapter_sd15.safetensors"
+    edit_weights(file, lambda s: {k: v for k, v in s.items() if k != "image_proj.norm.bias"})
+    with pytest.raises(InputError, match=r"Missing key.*norm\.bias"):
+        pocket_with(adapter=tmp_path / "adapter")
+
+
 def timm_folder(folder, name, **arguments):
     torch.manual_seed(0)
     model = timm.create_model(name, num_classes=5, **arguments).eval()

@@ -1,8 +1,8 @@
 """Converting an ONNX graph to FP16 wherever its values fit.
 
 Convolutions and matrix products run in FP16, and so do the harmless operators that follow them. Any
-other operator keeps FP32: among them the powers and sums of a spelt-out normalisation, and all
-arithmetic on shapes.
+other operator keeps FP32: among them the powers and sums of a decomposed normalisation, and all
+arithmetic on shapes. This module chooses the nodes, and ONNX Runtime converts them.
 """
 
 from __future__ import annotations
@@ -17,12 +17,20 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
-from onnx_ir.passes.common import RemoveUnusedNodesPass
+from onnx import TensorProto, helper
+from onnx_ir.passes.common import ShapeInferencePass
+from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from onesdaug.bundle.manifest import FP16_LIMIT
 
 Run = Callable[[np.ndarray], list[np.ndarray]]
 PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
+_SMALLEST = float(np.finfo(np.float16).smallest_normal)
+_FOLLOWERS = frozenset(
+    "Add AveragePool BatchNormalization Clip Concat Div Erf Expand Flatten Gather Gelu HardSigmoid "
+    "HardSwish Identity LayerNormalization LeakyRelu MaxPool Mul PRelu Pad Relu Reshape Sigmoid "
+    "Slice Softmax Split Squeeze Sub Tanh Transpose Unsqueeze Where".split()
+)
 
 
 @dataclass(frozen=True)
@@ -93,85 +101,69 @@ def count_tflop(graph: ir.Graph, seen: dict[ir.Value, ObservedTensor]) -> float:
     return 2 * total / 1e12
 
 
-_SMALLEST = float(np.finfo(np.float16).smallest_normal)
-_FOLLOWERS = frozenset(
-    "Add AveragePool BatchNormalization Clip Concat Div Erf Expand Flatten Gather Gelu HardSigmoid "
-    "HardSwish Identity LayerNormalization LeakyRelu MaxPool Mul PRelu Pad Relu Reshape Sigmoid "
-    "Slice Softmax Split Squeeze Sub Tanh Transpose Unsqueeze Where".split()
-)
+def to_fp16(
+    model: ir.Model, seen: dict[ir.Value, ObservedTensor]
+) -> tuple[ir.Model, tuple[str, ...]]:
+    """Return the model in FP16, and the names of the products that do not fit and stay in FP32."""
+    chosen, too_large = _choose_nodes(model.graph, seen)
+    halves = {str(value.name) for node in chosen for value in _fp32_values(node, seen)}
+    blocked = [node.name for node in model.graph if node not in chosen and node.op_type != "Shape"]
+    ir.external_data.load_to_model(model)
+    proto = ir.to_proto(model)
+    # The converter casts every typed value to FP16, even between two blocked nodes, where it may
+    # overflow. So only the values of the chosen nodes are given a type.
+    del proto.graph.value_info[:]
+    for name in sorted(halves - model.graph.initializers.keys()):
+        proto.graph.value_info.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, None))
+    for output in proto.graph.output:
+        if output.name not in halves:
+            output.type.tensor_type.elem_type = TensorProto.UNDEFINED
+    proto = convert_float_to_float16(
+        proto,
+        keep_io_types=True,
+        disable_shape_infer=True,
+        op_block_list=[],
+        node_block_list=blocked,
+    )
+    converted = ir.from_proto(proto)
+    for value in converted.graph.outputs:
+        value.dtype = ir.DataType.FLOAT
+    converted.graph.sort()
+    return ShapeInferencePass(strict_mode=False)(converted).model, too_large
 
 
-def narrow(model: ir.Model, seen: dict[ir.Value, ObservedTensor]) -> tuple[str, ...]:
-    """Convert the model to FP16 in place, and return the names of the products that do not fit."""
-    graph, seen = model.graph, dict(seen)
-    from_image = set(graph.inputs)
-    halves: dict[ir.Value, ir.Value] = {}
-    """The FP16 copy of an FP32 value. FP16 results are cast back too, for nodes that need FP32."""
-    widened: set[ir.Value] = set()
-    kept = []
-
-    def single(value: ir.Value | None) -> bool:
-        return value in seen and seen[value].dtype == np.float32
-
-    def half(value: ir.Value, user: ir.Node) -> ir.Value:
-        if value not in halves:
-            if value.is_initializer() and value.const_value is not None:
-                name = f"{value.name}.fp16"
-                weights = ir.tensor(value.const_value.numpy().astype(np.float16), name=name)
-                halves[value] = ir.val(name, const_value=weights)
-                graph.register_initializer(halves[value])
-            else:
-                halves[value] = _cast(value, ir.DataType.FLOAT16)
-                graph.insert_before(user, _producer(halves[value]))
-        return halves[value]
-
-    for node in list(graph):
-        inputs = [value for value in node.inputs if value is not None]
-        if node.op_type == "Shape" and inputs[0] in widened:
-            node.replace_input_with(0, halves[inputs[0]])
-        if node.op_type == "Shape" or from_image.isdisjoint(inputs):
+def _choose_nodes(
+    graph: ir.Graph, seen: dict[ir.Value, ObservedTensor]
+) -> tuple[set[ir.Node], tuple[str, ...]]:
+    """Return the nodes to run in FP16, and the names of the products whose values do not fit it."""
+    from_image, chosen, too_large = set(graph.inputs), set[ir.Node](), []
+    for node in graph:
+        varying = from_image.intersection(node.inputs)
+        if node.op_type == "Shape" or not varying:
             continue
         from_image.update(node.outputs)
-        floats = [value for value in (*inputs, *node.outputs) if single(value)]
-        follows = _may_follow(node, from_image) and widened >= from_image & set(inputs)
-        if node.domain or not single(node.outputs[0]) or not (follows or node.op_type in PRODUCTS):
+        values = _fp32_values(node, seen)
+        follows = _may_follow(node, from_image) and all(v.producer() in chosen for v in varying)
+        suits = follows or node.op_type in PRODUCTS
+        if node.domain or node.outputs[0] not in values or not suits:
             continue
-        largest = [seen[value].largest for value in floats]
-        if not all(size == 0 or _SMALLEST <= size <= FP16_LIMIT for size in largest):
-            kept += [str(node.name)] * (node.op_type in PRODUCTS)
+        # The converter adds no cast for the body of an `If` or a `Loop` that reads a value.
+        if any(user.graph is not graph for value in values for user in value.consumers()):
             continue
-        for index, value in enumerate(node.inputs):
-            if value is not None and single(value):
-                node.replace_input_with(index, half(value, node))
-        for result in filter(single, node.outputs):
-            uses, wide = list(result.uses()), _cast(result, ir.DataType.FLOAT)
-            graph.insert_after(node, _producer(wide))
-            for user, index in uses:
-                user.replace_input_with(index, wide)
-            if result.is_graph_output():
-                graph.outputs[graph.outputs.index(result)] = wide
-                result.name, wide.name = wide.name, result.name
-            result.dtype = ir.DataType.FLOAT16
-            halves[wide], seen[wide] = result, seen[result]
-            widened.add(wide)
-            from_image.add(wide)
-    RemoveUnusedNodesPass()(model)
-    return tuple(kept)
+        if all(seen[v].largest == 0 or _SMALLEST <= seen[v].largest <= FP16_LIMIT for v in values):
+            chosen.add(node)
+        elif node.op_type in PRODUCTS:
+            too_large.append(str(node.name))
+    return chosen, tuple(too_large)
+
+
+def _fp32_values(node: ir.Node, seen: dict[ir.Value, ObservedTensor]) -> list[ir.Value]:
+    values = (*node.inputs, *node.outputs)
+    return [value for value in values if value in seen and seen[value].dtype == np.float32]
 
 
 def _may_follow(node: ir.Node, from_image: set[ir.Value]) -> bool:
     if node.op_type == "Div" and node.inputs[1] in from_image:
         return False
-    # ONNX Runtime would fuse the cast into a spelt-out normalisation, and then reject its types.
+    # ONNX Runtime would fuse the cast into a decomposed normalisation, and then reject its types.
     return node.op_type in _FOLLOWERS and all(n.op_type != "ReduceMean" for n in node.successors())
-
-
-def _cast(value: ir.Value, dtype: ir.DataType) -> ir.Value:
-    result = ir.val(f"{value.name}.{dtype.short_name()}", dtype, value.shape)
-    return ir.node("Cast", [value], {"to": int(dtype)}, outputs=[result]).outputs[0]
-
-
-def _producer(value: ir.Value) -> ir.Node:
-    node = value.producer()
-    assert node is not None
-    return node

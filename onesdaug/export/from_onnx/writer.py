@@ -16,10 +16,11 @@ from PIL import Image
 
 from onesdaug import progress
 from onesdaug.bundle.manifest import HEALTH, TensorSpec
+from onesdaug.bundle.onnx_nodes import FLOAT, NodeWriter
 from onesdaug.engines.compare import relative_error
 from onesdaug.errors import InputError, OnesdaugError
 from onesdaug.export.forms import OPSET, quiet, save_forms
-from onesdaug.export.from_onnx.fp16 import count_tflop, narrow, observe, running
+from onesdaug.export.from_onnx.fp16 import count_tflop, observe, running, to_fp16
 from onesdaug.export.from_torch.reference_cases import encoder_images
 from onesdaug.export.store import ExportRequest, WrittenGraph, refuse_damaged
 from onesdaug.models.encoders.onnx_models import OnnxEncoder
@@ -62,8 +63,8 @@ def _write(encoder: OnnxEncoder, images: np.ndarray, request: ExportRequest) -> 
     optimizer.optimize(model)
     seen = observe(model, [image[None] for image in images], scratch)
     tflop = count_tflop(model.graph, seen)
-    fp32_parts = narrow(model, seen) if request.narrow else ()
     NameFixPass()(model)
+    model, fp32_parts = to_fp16(model, seen) if request.narrow else (model, ())
     had_halves = any(one.dtype == np.float16 for one in seen.values())
 
     def spec(dtype: Any, shape: tuple[int, ...]) -> TensorSpec:
@@ -143,34 +144,26 @@ def _pooled(answers: np.ndarray, pooling: str) -> np.ndarray:
 
 
 def _wrap(encoder: OnnxEncoder, pooling: str, given: Sequence[Any], result: Sequence[Any]) -> None:
-    graph, single = encoder.model.graph, int(ir.DataType.FLOAT)
+    """Add the normalisation before the graph, and the pooling and health after it."""
+    graph = encoder.model.graph
     (inner,), (answer,) = graph.inputs, graph.outputs
     assert inner.dtype is not None
-
-    def op(kind: str, first: ir.Value, *constants: np.ndarray, **attributes: Any) -> ir.Value:
-        others = [tape.op("Constant", [], {"value": ir.tensor(array)}) for array in constants]
-        return tape.op(kind, [first, *others], attributes)
-
-    tape = ir.tape.Tape()
+    op = NodeWriter(graph, before=graph[0])
     image = ir.val("image", ir.DataType.UINT8, ir.Shape(given))
-    pixels = op("Cast", image, to=single)
+    pixels = op("Cast", image, to=FLOAT)
     for kind, values in (("Sub", encoder.pixels.mean), ("Div", encoder.pixels.std)):
         pixels = op(kind, pixels, 255 * np.array(values, np.float32))
     pixels = pixels if encoder.channels_last else op("Transpose", pixels, perm=[0, 3, 1, 2])
     inner.replace_all_uses_with(op("Cast", pixels, to=int(inner.dtype)))
-    graph.insert_before(graph[0], tape.nodes)
-
-    tape = ir.tape.Tape()
-    pooled = op("Cast", answer, to=single)
-    if pooling == "class token":
-        pooled = op("Gather", pooled, np.array(0), axis=1)
-    elif pooling in _MEAN_AXES:
-        pooled = op("ReduceMean", pooled, np.array(_MEAN_AXES[pooling]), keepdims=0)
-    health = op("ReduceMean", pooled, np.array([1]), keepdims=0)
-    graph.extend(tape.nodes)
     graph.inputs[0] = image
+
+    op = NodeWriter(graph)
+    pooled = op("Cast", answer, to=FLOAT)
+    if pooling == "class token":
+        pooled = op("Gather", pooled, op.constant(0, np.int64), axis=1)
+    elif pooling in _MEAN_AXES:
+        pooled = op("ReduceMean", pooled, list(_MEAN_AXES[pooling]), keepdims=0)
     graph.outputs.clear()
-    for value, name, shape in ((pooled, "features", result), (health, HEALTH, result[:1])):
-        value.name, value.dtype, value.shape = name, ir.DataType.FLOAT, ir.Shape(shape)
-        graph.outputs.append(value)
+    op.output(pooled, "features", result)
+    op.output(op("ReduceMean", pooled, [1], keepdims=0), HEALTH, result[:1])
     NameFixPass()(encoder.model)

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from onesdaug.bundle.onnx_nodes import NodeWriter
 from onesdaug.engines.ort import ort
 
 
@@ -24,9 +25,8 @@ def fold_resizes(model: ir.Model) -> None:
             part = ir.Model(ir.convenience.extract(graph, [], node.outputs), ir_version=10)
             serialised = ir.to_proto(part).SerializeToString()
             session = ort.InferenceSession(serialised, providers=["CPUExecutionProvider"])
-            name = f"{node.outputs[0].name}.folded"
-            folded = ir.val(name, const_value=ir.tensor(session.run(None, {})[0], name=name))
-            graph.register_initializer(folded)
+            (result,), name = session.run(None, {}), f"{node.outputs[0].name}.folded"
+            folded = NodeWriter(graph).constant(result, result.dtype, name)
             node.outputs[0].replace_all_uses_with(folded)
     RemoveUnusedNodesPass()(model)
 
@@ -42,7 +42,7 @@ def drop_unread_tokens(graph: ir.Graph) -> float:
     Only the class token is read at the end, and the layers after the last attention treat each
     token alone.
     """
-    return sum(_narrow_before(node) for node in list(graph) if _takes_first_token(node)) / 1e12
+    return sum(_drop_before(node) for node in list(graph) if _takes_first_token(node)) / 1e12
 
 
 def _takes_first_token(node: ir.Node) -> bool:
@@ -67,7 +67,7 @@ def _treats_tokens_alone(node: ir.Node) -> bool:
     return node.attributes.get_int("axis", -1) in (-1, 2) and set(ranks) <= {0, 1, 3}
 
 
-def _narrow_before(gather: ir.Node) -> int:
+def _drop_before(gather: ir.Node) -> int:
     """Run the per-token layers before `gather` on the first token alone. Return the FLOP saved."""
     graph, region, saved = gather.graph, {gather}, 0
     assert graph is not None
@@ -76,15 +76,12 @@ def _narrow_before(gather: ir.Node) -> int:
         unread = result.uses() and region >= set(result.consumers())
         if unread and not result.is_graph_output() and _treats_tokens_alone(node):
             region.add(node)
-    narrowed = [node for node in graph if node in region and node is not gather]
-    for node in narrowed:
+    per_token = [node for node in graph if node in region and node is not gather]
+    for node in per_token:
         for index, value in enumerate(node.inputs):
             if value and value.producer() not in region and _tokens(value) > 1:
-                tape = ir.tape.Tape()
-                first = tape.op("Constant", [], {"value": ir.tensor(np.zeros(1, np.int64))})
-                kept = tape.op("Gather", [value, first], {"axis": 1})
+                kept = NodeWriter(graph, before=node)("Gather", value, [0], axis=1)
                 kept.type, kept.shape = value.type, _one_token(value)
-                graph.insert_before(node, tape.nodes)
                 node.replace_input_with(index, kept)
         result = node.outputs[0]
         if node.op_type == "MatMul" and (weight := node.inputs[1]) and weight.shape:

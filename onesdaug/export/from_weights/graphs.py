@@ -15,6 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onesdaug.bundle.manifest import HEALTH
+from onesdaug.bundle.onnx_nodes import NodeWriter
 from onesdaug.export.forms import OPSET
 from onesdaug.export.from_weights.reference import Channels
 from onesdaug.export.lower_fused_ops import MARKS
@@ -107,6 +108,7 @@ class TowerGraph:
     def __init__(self, transformer: Transformer, dtype: type, int8: Int8 | None = None) -> None:
         self._transformer, self._dtype, self._int8 = transformer, np.dtype(dtype), int8
         self._graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET, MARKS: 1}, name="tower")
+        self._op = NodeWriter(self._graph, dtype, initializers=True)
         self._tokens = 0
         """The number of tokens that the next layer works on."""
         self.linear_flop = self.int8_flop = self.attention_flop = 0
@@ -118,12 +120,12 @@ class TowerGraph:
         count = side // patch
         x = op("Cast", self._input("image", ir.DataType.UINT8, side, side, 3), to=ir.DataType.FLOAT)
         if side % patch:
-            x = op("Slice", x, *map(self._integers, ([0, 0], [count * patch] * 2, [1, 2])))
+            x = op("Slice", x, [0, 0], [count * patch] * 2, [1, 2])
         # Whole rows of a patch, since a runtime is slow on an innermost axis of three.
         mean, std = (255 * np.tile(one, patch) for one in (pixels.mean, pixels.std))
         x = self._reshape(x, 0, count, patch, count, 3 * patch)
-        x = op("Sub", x, self._constant(mean, np.float32))
-        x = op("Div", x, self._constant(std, np.float32))
+        x = op("Sub", x, self._op.constant(mean, np.float32))
+        x = op("Div", x, self._op.constant(std, np.float32))
         x = self._reshape(op("Transpose", self._cast(x), perm=[0, 1, 3, 2, 4]), 0, count**2, -1)
         self._tokens, weight = count**2, tower.patches.weight().transpose(0, 2, 3, 1)
         x = self._product(
@@ -131,16 +133,16 @@ class TowerGraph:
         )
         positions = tower.positions(side)
         if tower.class_token:
-            x, self._tokens = op("Pad", x, self._integers([0, 1, 0, 0, 0, 0])), count**2 + 1
+            x, self._tokens = op("Pad", x, [0, 1, 0, 0, 0, 0]), count**2 + 1
             positions[0] += tower.class_token().ravel()
-        x = self._blocks(op("Add", x, self._constant(positions)), None if tower.pooling else 0)
+        x = self._blocks(op("Add", x, positions), None if tower.pooling else 0)
         return self._finished(self._pooled(tower.pooling, x) if tower.pooling else x)
 
     def sentences(self, tower: SiglipText) -> ir.Model:
         """Return the graph from `tokens`, numbers of (batch, length), to `features`."""
         tokens, self._tokens = self._input("tokens", ir.DataType.INT32, tower.length), tower.length
-        x = self._op("Gather", self._constant(tower.vocabulary()), tokens, axis=0)
-        x = self._blocks(self._op("Add", x, self._constant(tower.positions())), tower.length - 1)
+        x = self._op("Gather", tower.vocabulary(), tokens, axis=0)
+        x = self._blocks(self._op("Add", x, tower.positions()), tower.length - 1)
         return self._finished(self._linear(x, [tower.projection]))
 
     def _blocks(self, x: ir.Value, read: int | None) -> ir.Value:
@@ -154,15 +156,9 @@ class TowerGraph:
     def _self_attention(self, block: Block, x: ir.Value, read: int | None) -> ir.Value:
         heads, width, keys = self._transformer.heads, self._transformer.width, self._tokens
         projected = self._linear(x, [block.query, block.key, block.value], norm=block.norm)
-        split = ir.node(
-            "Split", [projected, self._integers([width] * 3)], {"axis": 2}, num_outputs=3
-        )
-        self._graph.append(split)
-        parts = list(split.outputs)
+        parts = list(self._op.node("Split", projected, [width] * 3, axis=2, num_outputs=3).outputs)
         if read is not None:
-            x, parts[0] = (
-                self._op("Gather", v, self._integers([read]), axis=1) for v in (x, parts[0])
-            )
+            x, parts[0] = (self._op("Gather", v, [read], axis=1) for v in (x, parts[0]))
             self._tokens = 1
         parts = [self._reshape(one, 0, 0, heads, width // heads) for one in parts]
         mixed = self._mark("Attention", parts, heads, width // heads, scale=(heads / width) ** 0.5)
@@ -181,15 +177,13 @@ class TowerGraph:
         query, key, value = head.projections.weight().reshape(3, heads, -1, width)
         biases = head.projections.bias().reshape(3, heads, -1)
         probe = (query @ head.probe().ravel() + biases[0]) * (heads / width) ** 0.5
-        scores = op("MatMul", x, self._constant(np.einsum("hd,hdc->ch", probe, key)))
+        scores = op("MatMul", x, np.einsum("hd,hdc->ch", probe, key))
         # With the transpose before the softmax, TensorRT needs 18 times the working memory.
         shares = op("Transpose", op("Softmax", scores, axis=1), perm=[0, 2, 1])
         means = self._reshape(op("MatMul", shares, x), 0, heads, 1, width)
-        mixed = self._reshape(
-            op("MatMul", means, self._constant(value.swapaxes(1, 2))), 0, 1, width
-        )
+        mixed = self._reshape(op("MatMul", means, value.swapaxes(1, 2)), 0, 1, width)
         self._tokens = 1
-        x = self._linear(op("Add", mixed, self._constant(biases[2].ravel())), [head.out])
+        x = self._linear(op("Add", mixed, biases[2].ravel()), [head.out])
         return self._mlp(head.mlp, x)
 
     def _linear(
@@ -218,24 +212,24 @@ class TowerGraph:
         if norm:
             x = self._norm(x, layer.gain, layer.shift)
         else:
-            x = self._op("Mul", x, self._constant(layer.gain))
-            x = x if after_gelu else self._op("Add", x, self._constant(layer.shift))
+            x = self._op("Mul", x, layer.gain)
+            x = x if after_gelu else self._op("Add", x, layer.shift)
         return self._int8_product(x, name, layer, after_gelu=after_gelu)
 
     def _product(self, x: ir.Value, name: str, weight: np.ndarray, bias: np.ndarray) -> ir.Value:
         self.linear_flop += 2 * self._tokens * weight.size
-        x = self._op("MatMul", x, self._constant(weight.T, name=f"{name}.weight"))
-        return self._op("Add", x, self._constant(bias, name=f"{name}.bias"))
+        x = self._op("MatMul", x, self._op.constant(weight.T, name=f"{name}.weight"))
+        return self._op("Add", x, self._op.constant(bias, name=f"{name}.bias"))
 
     def _int8_product(
         self, x: ir.Value, name: str, layer: RoundedLayer, *, after_gelu: bool
     ) -> ir.Value:
         """Divide each token by its peak, multiply in INT8, and multiply by the peak again."""
         assert self._int8 is not None
-        op, constant, flop = self._op, self._constant, 2 * self._tokens * layer.integers.size
+        op, constant, flop = self._op, self._op.constant, 2 * self._tokens * layer.integers.size
         self.linear_flop, self.int8_flop = self.linear_flop + flop, self.int8_flop + flop
-        peaks = op("ReduceMax", x if after_gelu else op("Abs", x), self._integers([-1]))
-        peaks = op("Max", peaks, constant(layer.least_peak))
+        peaks = op("ReduceMax", x if after_gelu else op("Abs", x), [-1])
+        peaks = op("Max", peaks, layer.least_peak)
         coding = constant(1 / (255 - layer.zero)), constant(layer.zero, np.uint8)
         x = op("DequantizeLinear", op("QuantizeLinear", op("Div", x, peaks), *coding), *coding)
         first = self._int8.outputs_first
@@ -243,19 +237,16 @@ class TowerGraph:
         steps = constant(layer.steps), constant(np.zeros(len(layer.steps)), np.int8)
         weight = op("DequantizeLinear", stored, *steps, axis=0 if first else 1)
         x = op("MatMul", x, op("Transpose", weight, perm=[1, 0]) if first else weight)
-        return op("Add", op("Mul", x, peaks), constant(layer.bias))
+        return op("Add", op("Mul", x, peaks), layer.bias)
 
     def _norm(self, x: ir.Value, *affine: np.ndarray) -> ir.Value:
         epsilon = float(self._transformer.epsilon)
-        return self._op("LayerNormalization", x, *map(self._constant, affine), epsilon=epsilon)
+        return self._op("LayerNormalization", x, *affine, epsilon=epsilon)
 
     def _finished(self, x: ir.Value) -> ir.Model:
         features = self._reshape(self._cast(x, ir.DataType.FLOAT), 0, -1)
-        health = self._op("ReduceMean", features, self._integers([1]), keepdims=0)
-        for value, name, shape in ((features, "features", ["width"]), (health, HEALTH, [])):
-            value.name, value.dtype = name, ir.DataType.FLOAT
-            value.shape = ir.Shape(["batch", *shape])
-            self._graph.outputs.append(value)
+        self._op.output(features, "features", ["batch", "width"])
+        self._op.output(self._op("ReduceMean", features, [1], keepdims=0), HEALTH, ["batch"])
         return ir.Model(self._graph, ir_version=10, producer_name="onesdaug")
 
     def _input(self, name: str, dtype: ir.DataType, *shape: int) -> ir.Value:
@@ -274,18 +265,4 @@ class TowerGraph:
         return self._op("Cast", x, to=to or ir.DataType.from_numpy(self._dtype))
 
     def _reshape(self, x: ir.Value, *shape: int) -> ir.Value:
-        return self._op("Reshape", x, self._integers(shape))
-
-    def _integers(self, values: Sequence[int]) -> ir.Value:
-        return self._constant(values, np.int64)
-
-    def _constant(self, values: object, dtype: type | None = None, name: str = "") -> ir.Value:
-        name = name or f"constant_{len(self._graph.initializers)}"
-        array = np.asarray(values, dtype or self._dtype, order="C")
-        value = ir.val(name, const_value=ir.tensor(array, name=name))
-        self._graph.register_initializer(value)
-        return value
-
-    def _op(self, kind: str, *inputs: ir.Value, domain: str = "", **attributes: Any) -> ir.Value:
-        self._graph.append(node := ir.node(kind, inputs, attributes, domain=domain))
-        return node.outputs[0]
+        return self._op("Reshape", x, list(shape))

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import cycle
+from itertools import cycle, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +20,7 @@ from typing_extensions import override
 from onesdaug import progress
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.manifest import Graph, Target, upscale_graph
+from onesdaug.bundle.onnx_nodes import FLOAT, NodeWriter
 from onesdaug.bundle.random_weights import DENOISING
 from onesdaug.bundle.settings import Settings
 from onesdaug.engines.base import BackendRequest, Buffers, Launch, Program
@@ -28,7 +29,7 @@ from onesdaug.engines.device import Device, Engine
 from onesdaug.engines.host import thread_limit
 from onesdaug.engines.ort import HUGE_WEIGHTS, CpuBackend, ort, save_memory
 from onesdaug.errors import NumericalError
-from onesdaug.export.lower_fused_ops import spell_out
+from onesdaug.export.lower_fused_ops import lower
 from onesdaug.export.quantize.layers import Layer
 from onesdaug.export.quantize.samples import Samples
 from onesdaug.inputs.images import square
@@ -223,18 +224,12 @@ def _instrumented(
     """Return a session with an added output of statistics for each activation, and their names."""
     model = ir.load(marked)
     values, names = ir.convenience.create_value_mapping(model.graph), list[str]()
+    next_nodes = dict(pairwise([None, *model.graph]))  # A graph's input has no producer.
     for (name, is_convolution), width in widths.items():
-        tape = ir.tape.Tape()
-        statistics = _statistics(tape, values[name], width, is_convolution)
-        statistics.name = f"ranges.{len(names)}"
-        statistics.dtype = ir.DataType.FLOAT
-        names.append(statistics.name)
-        if producer := values[name].producer():
-            model.graph.insert_after(producer, tape.nodes)
-        else:
-            model.graph.insert_before(model.graph[0], tape.nodes)
-        model.graph.outputs.append(statistics)
-    spell_out(model, "cpu")
+        op = NodeWriter(model.graph, before=next_nodes.get(values[name].producer()))
+        names.append(f"ranges.{len(names)}")
+        op.output(_statistics(op, values[name], width, is_convolution), names[-1], [5, width])
+    lower(model, "cpu")
     ir.passes.common.NameFixPass()(model)
     path = marked.with_suffix(".ranges.onnx")
     ir.save(model, path)
@@ -246,26 +241,18 @@ def _instrumented(
     return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"]), names
 
 
-def _statistics(tape: ir.tape.Tape, value: ir.Value, width: int, is_convolution: bool) -> ir.Value:
+def _statistics(op: NodeWriter, value: ir.Value, width: int, is_convolution: bool) -> ir.Value:
     """Add nodes that give (5, width): negated minimum, maximum, sum, sum of squares and count."""
-
-    def integers(*numbers: int) -> ir.Value:
-        return tape.op("Constant", [], {"value": ir.tensor(np.array(numbers, np.int64))})
-
-    def reduced(kind: str, rows: ir.Value) -> ir.Value:
-        return tape.op(kind, [rows, integers(0)])
-
-    single = {"to": int(ir.DataType.FLOAT)}
-    value = tape.op("Cast", [value], single)
+    value = op("Cast", value, to=FLOAT)
     if is_convolution:
-        value = tape.op("Transpose", [value], {"perm": [0, 2, 3, 1]})
-    rows = tape.op("Reshape", [value, integers(-1, width)])
-    count = tape.op("Cast", [tape.op("Shape", [rows], {"end": 1})], single)
+        value = op("Transpose", value, perm=[0, 2, 3, 1])
+    rows = op("Reshape", value, [-1, width])
+    count = op("Cast", op("Shape", rows, end=1), to=FLOAT)
     parts = [
-        tape.op("Neg", [reduced("ReduceMin", rows)]),
-        reduced("ReduceMax", rows),
-        reduced("ReduceSum", rows),
-        reduced("ReduceSum", tape.op("Mul", [rows, rows])),
-        tape.op("Expand", [count, integers(1, width)]),
+        op("Neg", op("ReduceMin", rows, [0])),
+        op("ReduceMax", rows, [0]),
+        op("ReduceSum", rows, [0]),
+        op("ReduceSum", op("Mul", rows, rows), [0]),
+        op("Expand", count, [1, width]),
     ]
-    return tape.op("Concat", parts, {"axis": 0})
+    return op("Concat", *parts, axis=0)

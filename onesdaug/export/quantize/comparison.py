@@ -16,7 +16,7 @@ from onesdaug.engines.compare import Arrays, relative_error
 from onesdaug.engines.device import Device, Engine
 from onesdaug.engines.loading import create_backend
 from onesdaug.engines.table import backend_info
-from onesdaug.export.lower_fused_ops import spell_out
+from onesdaug.export.lower_fused_ops import lower
 from onesdaug.export.quantize.mixed_precision import LayerGroup, Mixer
 
 TOLERANCES = {
@@ -43,7 +43,7 @@ def running(
 ) -> Iterator[Run]:
     """Load the graph on a CPU backend, with the `chosen` layers in 8 bits."""
     form, model = backend_info(target).form, mixer.model(chosen)
-    spell_out(model, form)
+    lower(model, form)
     path = mixer.path.with_suffix(".trial.onnx")
     ir.save(model, path)
     file = StoredFile(path=path.name, size=0, sha256="")

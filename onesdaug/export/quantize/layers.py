@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
+from onesdaug.bundle.onnx_nodes import NodeWriter
 from onesdaug.export.lower_fused_ops import phase_convolutions
 
 _NARROW = 16
@@ -88,19 +89,14 @@ def split_doublings(graph: ir.Graph) -> None:
         source, weight, bias = (value for value in mark.inputs if value)
         if not _is_stored(weight):
             continue
-        tape, phases = ir.tape.Tape(), []
+        op, phases = NodeWriter(graph, before=mark), []
         kernel = _stored(weight).numpy().swapaxes(0, 1)
         for number, (rows, columns, pads) in enumerate(phase_convolutions()):
-            name = f"{weight.name}{number}"
-            part = np.ascontiguousarray(kernel[:, :, rows][..., columns])
-            stored = ir.val(name, const_value=ir.tensor(part, name=name))
-            graph.register_initializer(stored)
-            phases.append(tape.op("Conv", [source, stored, bias], {"pads": pads}))
-        joined = tape.op("Concat", phases, {"axis": 1})
-        result = tape.op("DepthToSpace", [joined], {"blocksize": 2})
-        ir.convenience.replace_nodes_and_values(
-            graph, mark, [mark], tape.nodes, mark.outputs, [result]
-        )
+            part = kernel[:, :, rows][..., columns]
+            stored = op.constant(part, part.dtype, f"{weight.name}{number}")
+            phases.append(op("Conv", source, stored, bias, pads=pads))
+        result = op("DepthToSpace", op("Concat", *phases, axis=1), blocksize=2)
+        ir.convenience.replace_nodes_and_values(graph, mark, [mark], [], mark.outputs, [result])
 
 
 def find_layers(graph: ir.Graph) -> list[Layer]:

@@ -15,6 +15,7 @@ from onnxruntime.quantization import QDQQuantizer
 from onnxruntime.quantization.calibrate import TensorData
 from onnxruntime.quantization.quant_utils import add_infer_metadata
 
+from onesdaug.bundle.onnx_nodes import NodeWriter
 from onesdaug.export.quantize.calibration import ChannelRanges, Ranges, key_of_value
 from onesdaug.export.quantize.layers import Layer, Site
 from onesdaug.export.quantize.schemes import Scheme
@@ -58,12 +59,8 @@ def _store_outputs_first(graph: ir.Graph, product: ir.Node) -> None:
     integers.const_value = ir.tensor(stored, name=integers.name)
     integers.shape = weight.shape = ir.Shape(stored.shape)
     dequantise.attributes["axis"] = ir.AttrInt64("axis", 0)
-    name = f"{weight.name}.transposed"
-    restored = ir.val(name, weight.dtype)
-    perm = [ir.AttrInt64s("perm", [1, 0])]
-    graph.insert_before(
-        product, ir.Node("", "Transpose", [weight], perm, outputs=[restored], name=name)
-    )
+    op = NodeWriter(graph, before=product)
+    restored = op("Transpose", weight, perm=[1, 0], name=f"{weight.name}.transposed")
     product.replace_input_with(1, restored)
 
 
@@ -78,6 +75,7 @@ class _Twins:
         self._dtype = tensor.dtype
         self._input = self._smoothed = ir.val(f"{self._prefix}.input", self._dtype)
         self._graph = ir.Graph([self._input], [], nodes=[], opset_imports={"": OPSET})
+        self._op = NodeWriter(self._graph, self._dtype.numpy())
         self._ranges: dict[str, TensorData] = {}
         self._overrides: dict[str, list[dict[str, Any]]] = {}
         self._products: list[str] = []
@@ -108,7 +106,8 @@ class _Twins:
         bias += (weight - self._rounded(weight, scales)).sum(2) @ mean.astype(np.float32)
 
         stored = weight.reshape(layer.shape) if layer.is_convolution else weight[..., 0].T
-        inputs = [self._smoothed, self._constant(stored, f"{name}.weight")]
+        op = self._op
+        inputs = self._smoothed, op.constant(stored, name=f"{name}.weight")
         axis, zero = 0 if layer.is_convolution else 1, np.zeros((), self._weight_type)
         self._overrides[f"{name}.weight"] = [
             {"axis": axis, "scale": scale, "zero_point": zero} for scale in scales
@@ -116,12 +115,11 @@ class _Twins:
         self._products.append(
             f"{name}.product" if requantised or not layer.is_convolution else name
         )
+        offsets = op.constant(bias, name=f"{name}.bias")
         if layer.is_convolution:
-            inputs.append(self._constant(bias, f"{name}.bias"))
-            value = self._node("Conv", inputs, self._products[-1], layer.node.attributes.values())
+            value = op("Conv", *inputs, offsets, name=self._products[-1], **layer.node.attributes)
         else:
-            value = self._node("MatMul", inputs, self._products[-1])
-            value = self._node("Add", [value, self._constant(bias, f"{name}.bias")], name)
+            value = op("Add", op("MatMul", *inputs, name=self._products[-1]), offsets, name=name)
         if requantised:
             rectified = all(user.op_type == "Relu" for user in layer.result.consumers())
             lowest = 0 if rectified else (result.lowest / gains).min()
@@ -146,6 +144,8 @@ class _Twins:
         graph.insert_before(self._site.layers[0].node, nodes)
 
     def _quantised(self) -> Any:
+        for node in self._graph:
+            node.outputs[0].dtype = self._dtype
         model, scheme = ir.to_proto(ir.Model(self._graph, ir_version=10)), self._scheme
         add_infer_metadata(model)  # Every value has its type, so nothing need be inferred.
         return QDQQuantizer(
@@ -195,18 +195,7 @@ class _Twins:
 
     def _scaled(self, value: ir.Value, by_channel: np.ndarray, name: str) -> ir.Value:
         shaped = by_channel[:, None, None] if self._site.is_convolution else by_channel
-        return self._node("Mul", [value, self._constant(shaped, f"{name}.factors")], name)
-
-    def _constant(self, array: np.ndarray, name: str) -> ir.Value:
-        tensor = ir.tensor(np.ascontiguousarray(array, self._dtype.numpy()), name=name)
-        value = ir.val(name, const_value=tensor)
-        self._graph.register_initializer(value)
-        return value
-
-    def _node(self, kind: str, inputs: list[ir.Value], name: str, attributes: Any = ()) -> ir.Value:
-        result = ir.val(name, self._dtype)
-        self._graph.append(ir.Node("", kind, inputs, attributes, outputs=[result], name=name))
-        return result
+        return self._op("Mul", value, self._op.constant(shaped, name=f"{name}.factors"), name=name)
 
 
 _STRENGTHS = (0.3, 0.5, 0.7, 0.85)

@@ -1,4 +1,4 @@
-"""IP-Adapter's two projections from CLIP to image tokens, with the published weight names."""
+"""IP-Adapter: from CLIP's embedding to keys and values for each cross-attention layer."""
 
 from __future__ import annotations
 
@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 from diffusers import UNet2DConditionModel
+from diffusers.loaders import UNet2DConditionLoadersMixin
 from diffusers.models.attention_processor import Attention
 from torch import Tensor, nn
-from torch.nn import functional
 
 from onesdaug.errors import InputError
 from onesdaug.models.diffusion.families import BY_CONTEXT, FLUX, SD3
 from onesdaug.models.weights import load_tensors
 
 IMAGE_TOKENS = 4
+_KEY_AND_VALUE = ("to_k_ip", "to_v_ip")
 _TRANSFORMER_CONTEXTS = (2432, 4096)
 """The widths of the image tokens in the adapters of Stable Diffusion 3.5 and of Flux."""
 
@@ -34,27 +35,29 @@ def cross_attention_layers(unet: UNet2DConditionModel) -> list[Attention]:
 
 
 class IpAdapter(nn.Module):
-    """An IP-Adapter's weights. `state_dict()` has the keys of the published safetensors file."""
+    """An IP-Adapter: diffusers' projection to image tokens, and each layer's keys and values."""
 
-    def __init__(self, image_proj: Projection | Resampler, widths: Sequence[int]) -> None:
+    def __init__(self, projection: dict[str, Tensor], widths: Sequence[int]) -> None:
+        """`projection` is the `image_proj` of a published file. The layers start untrained."""
         super().__init__()
-        self.image_proj = image_proj
-        self.context = context = image_proj.context
-        self.widths = list(widths)
-        # Even numbers belong to self-attention layers, which have no adapter weights.
-        self.ip_adapter = nn.ModuleDict(
-            {str(2 * index + 1): _KeyValue(context, width) for index, width in enumerate(widths)}
-        )
-
-    @property
-    def plus(self) -> bool:
+        self.projection, self.widths = projection, list(widths)
+        self.plus = "latents" in projection
         """Whether this is the plus variant, which reads CLIP's patch tokens."""
-        return isinstance(self.image_proj, Resampler)
+        self.embedding = projection["proj_in.weight" if self.plus else "proj.weight"].shape[1]
+        self.context = len(projection["norm_out.weight" if self.plus else "norm.weight"])
+        self.ip_adapter = nn.ModuleDict()
+        for index, width in enumerate(widths):
+            layer = {name: nn.Linear(self.context, width, bias=False) for name in _KEY_AND_VALUE}
+            # Even numbers belong to self-attention layers, which have no adapter weights.
+            self.ip_adapter[str(2 * index + 1)] = nn.ModuleDict(layer)
+        loader = UNet2DConditionLoadersMixin()
+        self.image_proj = loader._convert_ip_adapter_image_proj_to_diffusers(projection, False)
 
     def forward(self, embedding: Tensor) -> Tensor:
         """Map `embed`'s result to (batch, tokens, 2 x sum(widths)): key, value, key, value, ..."""
         tokens = self.image_proj(embedding)
-        return torch.cat([part for layer in self.ip_adapter.values() for part in layer(tokens)], -1)
+        parts = [part for layer in self.ip_adapter.values() for part in layer.children()]
+        return torch.cat([part(tokens) for part in parts], -1)
 
     def embed(self, clip: nn.Module, pixels: Tensor) -> Tensor:
         """Run CLIP, and return its embedding or, for plus, its penultimate layer's tokens."""
@@ -65,7 +68,7 @@ class IpAdapter(nn.Module):
     def blank(self, load_clip: Callable[[], Any]) -> Tensor:
         """Return the embedding of the unconditional branch, as in the adapter's own code."""
         if not self.plus:
-            return torch.zeros(1, self.image_proj.embedding)
+            return torch.zeros(1, self.embedding)
         clip = load_clip()
         self.check_reads(clip)
         return self.embed(clip, torch.zeros(1, 3, *[clip.config.image_size] * 2))
@@ -73,33 +76,27 @@ class IpAdapter(nn.Module):
     def check_reads(self, clip: Any) -> None:
         """Raise `InputError` unless this CLIP's embeddings are as wide as the adapter takes."""
         given = clip.config.hidden_size if self.plus else clip.config.projection_dim
-        if given != self.image_proj.embedding:
+        if given != self.embedding:
             raise InputError(
-                f"The adapter takes embeddings of {self.image_proj.embedding} numbers, but its "
+                f"The adapter takes embeddings of {self.embedding} numbers, but its "
                 f"image encoder gives {given}. Give its own with --image-encoder."
             )
 
     def nested_state(self) -> dict[str, dict[str, Tensor]]:
         """Return the weights nested as in the published `.bin` file, which diffusers takes too."""
-        return {name: child.state_dict() for name, child in self.named_children()}
+        return {"image_proj": self.projection, "ip_adapter": self.ip_adapter.state_dict()}
 
 
-class _KeyValue(nn.Module):
-    def __init__(self, context: int, width: int) -> None:
-        super().__init__()
-        self.to_k_ip = nn.Linear(context, width, bias=False)
-        self.to_v_ip = nn.Linear(context, width, bias=False)
-
-    def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Map (batch, tokens, context) to keys and values, each of (batch, tokens, width)."""
-        return self.to_k_ip(tokens), self.to_v_ip(tokens)
+def flattened(nested: dict[str, dict[str, Tensor]]) -> dict[str, Tensor]:
+    """Return the weights of an adapter's `.bin` file under the names of its safetensors file."""
+    return {f"{top}.{key}": value for top in nested for key, value in nested[top].items()}
 
 
 def load_adapter(path: Path) -> IpAdapter:
     """Read a `.safetensors` or `.bin` adapter, without running any code from the file."""
     state = load_tensors(path)
     if "image_proj" in state:
-        state = {f"{top}.{key}": value for top in state for key, value in state[top].items()}
+        state = flattened(state)
     if any(
         "double_blocks." in key or ("to_k_ip" in key and value.shape[-1] in _TRANSFORMER_CONTEXTS)
         for key, value in state.items()
@@ -108,40 +105,25 @@ def load_adapter(path: Path) -> IpAdapter:
             f"The adapter {path} was made for {SD3} or {FLUX}. Give an --adapter for Stable "
             "Diffusion 1.5."
         )
-    try:
-        adapter = _sized_for(state, path)
-        missing = sorted(adapter.state_dict().keys() - state.keys())
-    except KeyError as error:
-        missing = list(error.args)
-    if missing:
-        raise InputError(f"The adapter {path} lacks {missing[0]}. Give a whole --adapter.")
-    adapter.load_state_dict(state)
-    return adapter
-
-
-def _sized_for(state: dict[str, Tensor], path: Path) -> IpAdapter:
-    image_proj: Projection | Resampler
-    if "image_proj.proj.weight" in state:
-        projected, embedding = state["image_proj.proj.weight"].shape
-        (context,) = state["image_proj.norm.weight"].shape
-        image_proj = Projection(embedding, context, projected // context)
-    elif "image_proj.latents" in state:
-        image_proj = Resampler(
-            embedding=state["image_proj.proj_in.weight"].shape[1],
-            context=len(state["image_proj.proj_out.weight"]),
-            tokens=state["image_proj.latents"].shape[1],
-            width=state["image_proj.latents"].shape[2],
-            inner=len(state["image_proj.layers.0.0.to_q.weight"]),
-            depth=sum(key.endswith(".to_kv.weight") for key in state),
-        )
-    else:
+    projection, layers = (
+        {key.removeprefix(top): value for key, value in state.items() if key.startswith(top)}
+        for top in ("image_proj.", "ip_adapter.")
+    )
+    if projection.keys().isdisjoint({"proj.weight", "latents"}):
         raise InputError(
             f"{path} is not a plain, light or plus IP-Adapter. The full-face and FaceID variants "
             "are not supported. Give --adapter-weights models/ip-adapter_sd15.safetensors."
         )
-    layers = sum(key.endswith("to_k_ip.weight") for key in state)
-    widths = [len(state[f"ip_adapter.{2 * i + 1}.to_k_ip.weight"]) for i in range(layers)]
-    return IpAdapter(image_proj, widths)
+    keys = {int(key.split(".")[0]): value for key, value in layers.items() if "to_k_ip" in key}
+    try:  # diffusers checks the rest of the projection, and names any weight that it lacks.
+        adapter = IpAdapter(projection, [len(keys[number]) for number in sorted(keys)])
+        missing = sorted(flattened(adapter.nested_state()).keys() - state.keys())
+    except KeyError as error:
+        missing = [f"image_proj.{error.args[0]}"]
+    if missing:
+        raise InputError(f"The adapter {path} lacks {missing[0]}. Give a whole --adapter.")
+    adapter.ip_adapter.load_state_dict(layers)
+    return adapter
 
 
 def fit_to(adapter: IpAdapter, unet_config: dict[str, Any]) -> IpAdapter:
@@ -183,74 +165,3 @@ def check_fits(adapter: IpAdapter, unet: UNet2DConditionModel) -> None:
             f"{adapter.widths} and context {adapter.context}, but the generator has {widths} and "
             f"{context}. Give a matching pair with --generator and --adapter."
         )
-
-
-_HEAD_WIDTH = 64
-
-
-class Projection(nn.Module):
-    """The linear projection of the plain and light IP-Adapters."""
-
-    def __init__(self, embedding: int, context: int, tokens: int) -> None:
-        super().__init__()
-        self.embedding, self.context = embedding, context
-        self.proj = nn.Linear(embedding, tokens * context)
-        self.norm = nn.LayerNorm(context)
-
-    def forward(self, embedding: Tensor) -> Tensor:
-        """Map (batch, embedding) to image tokens of (batch, tokens, context)."""
-        return self.norm(self.proj(embedding).unflatten(1, (-1, self.context)))
-
-
-class Resampler(nn.Module):
-    """The projection of the plus IP-Adapter, in which learnt tokens attend to CLIP's patches."""
-
-    def __init__(
-        self, embedding: int, context: int, tokens: int, width: int, inner: int, depth: int
-    ) -> None:
-        super().__init__()
-        self.embedding, self.context = embedding, context
-        self.latents = nn.Parameter(torch.randn(1, tokens, width) / width**0.5)
-        self.proj_in = nn.Linear(embedding, width)
-        self.layers = nn.ModuleList(_Layer(width, inner) for _ in range(depth))
-        self.proj_out = nn.Linear(width, context)
-        self.norm_out = nn.LayerNorm(context)
-
-    def forward(self, patches: Tensor) -> Tensor:
-        """Map (batch, patches, embedding) to image tokens of (batch, tokens, context)."""
-        patches, tokens = self.proj_in(patches), self.latents.repeat(patches.shape[0], 1, 1)
-        for layer in self.layers:
-            tokens = layer(patches, tokens)
-        return self.norm_out(self.proj_out(tokens))
-
-
-class _Layer(nn.ModuleList):
-    def __init__(self, width: int, inner: int) -> None:
-        up, down = nn.Linear(width, 4 * width, bias=False), nn.Linear(4 * width, width, bias=False)
-        feed_forward = nn.Sequential(nn.LayerNorm(width), up, nn.GELU(), down)
-        super().__init__([_Attention(width, inner), feed_forward])
-
-    def forward(self, patches: Tensor, tokens: Tensor) -> Tensor:
-        """Update (batch, tokens, width) from patches of (batch, patches, width)."""
-        tokens = tokens + self[0](patches, tokens)
-        return tokens + self[1](tokens)
-
-
-class _Attention(nn.Module):
-    def __init__(self, width: int, inner: int) -> None:
-        super().__init__()
-        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.to_q = nn.Linear(width, inner, bias=False)
-        self.to_kv = nn.Linear(width, 2 * inner, bias=False)
-        self.to_out = nn.Linear(inner, width, bias=False)
-
-    def forward(self, patches: Tensor, tokens: Tensor) -> Tensor:
-        """Attend to the patches and the tokens together, giving (batch, tokens, width)."""
-        tokens = self.norm2(tokens)
-        key, value = self.to_kv(torch.cat([self.norm1(patches), tokens], 1)).chunk(2, -1)
-        heads = [
-            part.unflatten(2, (-1, _HEAD_WIDTH)).transpose(1, 2)
-            for part in (self.to_q(tokens), key, value)
-        ]
-        mixed = functional.scaled_dot_product_attention(heads[0], heads[1], heads[2])
-        return self.to_out(mixed.transpose(1, 2).flatten(2))

@@ -20,12 +20,7 @@ from transformers import (
     CLIPVisionModelWithProjection,
 )
 
-from onesdaug.models.diffusion.adapter import (
-    IMAGE_TOKENS,
-    IpAdapter,
-    Projection,
-    cross_attention_layers,
-)
+from onesdaug.models.diffusion.adapter import IMAGE_TOKENS, IpAdapter, cross_attention_layers
 from onesdaug.models.weights import seeded
 
 
@@ -77,8 +72,10 @@ class Architecture:
         """Build a plain IP-Adapter that fits the UNet, with random weights."""
         with torch.device("meta"):
             layers = cross_attention_layers(UNet2DConditionModel(**self.unet_config))
-        sizes = self.vision_config["projection_dim"], self.unet_config["cross_attention_dim"]
-        return IpAdapter(Projection(*sizes, IMAGE_TOKENS), [layer.inner_dim for layer in layers])
+        context = self.unet_config["cross_attention_dim"]
+        linear = nn.Linear(self.vision_config["projection_dim"], IMAGE_TOKENS * context)
+        projection = nn.ModuleDict({"proj": linear, "norm": nn.LayerNorm(context)})
+        return IpAdapter(projection.state_dict(), [layer.inner_dim for layer in layers])
 
     @seeded(6)
     def upscaler(self) -> nn.Module:

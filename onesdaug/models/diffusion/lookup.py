@@ -26,7 +26,7 @@ from onesdaug.bundle.recipe import (
     UpscalerRecipe,
     load_recipe,
 )
-from onesdaug.errors import InputError
+from onesdaug.errors import InputError, require
 from onesdaug.files import key_of
 from onesdaug.models.diffusion import families
 from onesdaug.models.diffusion.adapter import IpAdapter, fit_to, load_adapter
@@ -42,7 +42,7 @@ from onesdaug.models.diffusion.configs import (
     read_configs,
     tokenizer_files,
 )
-from onesdaug.models.diffusion.lora import PEFT_CONFIG, merge_lora, read_lora
+from onesdaug.models.diffusion.lora import PEFT_CONFIG, add_lora, merge_lora
 from onesdaug.models.diffusion.single_file import SingleFile
 from onesdaug.models.diffusion.vaes import OtherVae
 from onesdaug.models.sources import TRANSFORMERS_FILES, FoundModel, ModelSource, half_names
@@ -115,6 +115,7 @@ def find_lora(
     recipe: LoraRecipe, unet_config: dict[str, Any]
 ) -> Callable[[FoundModel[UNet2DConditionModel]], FoundModel[UNet2DConditionModel]]:
     """Find the recipe's LoRA and check that it fits. Return the function that merges it."""
+    require("export", "Merging a LoRA", also=("peft",))
     source = ModelSource(recipe.model, "lora")
     others = _OTHER_LORA_FILES if recipe.weights == LoraRecipe().weights else ()
     weights = source.weights(recipe.weights, *others)
@@ -122,8 +123,7 @@ def find_lora(
     with source.explaining():
         with torch.device("meta"):
             bare = UNet2DConditionModel.from_config(unet_config)
-        layers = read_lora(bare, weights)
-    configured = {name: layer.alpha for name, layer in layers.items() if layer.from_config}
+        configured = add_lora(bare, weights)
 
     def merged_into(unet: FoundModel[UNet2DConditionModel]) -> FoundModel[UNet2DConditionModel]:
         def load() -> UNet2DConditionModel:

@@ -6,11 +6,11 @@ import json
 import math
 import re
 from collections import defaultdict
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
+from diffusers.loaders import StableDiffusionLoraLoaderMixin
+from diffusers.utils import convert_unet_state_dict_to_peft
 from torch import Tensor, nn
 
 from onesdaug.errors import InputError
@@ -18,87 +18,97 @@ from onesdaug.models.diffusion.families import BY_CONTEXT, family_of_weights
 from onesdaug.models.weights import load_metadata, load_tensors
 
 PEFT_CONFIG = "adapter_config.json"
-# kohya's names, which LCM-LoRA has, then PEFT's, then those of older diffusers.
 _KEY = re.compile(
-    r"(?:lora_unet_|unet\.|base_model\.model\.)?(?P<layer>.+?)\."
-    r"(?:(?P<down>lora_down|lora_A|lora\.down)\.weight|(?P<up>lora_up|lora_B|lora\.up)\.weight|alpha)"
+    r"(?:unet\.|base_model\.model\.)?(?P<layer>.+?)\."
+    r"(?:(?P<matrix>lora_[AB])\.weight|(?:lora_A\.weight\.)?alpha)"
 )
-_PEFT_ALPHA = 8
-"""The alpha of a PEFT config that states none."""
+"""A weight or an alpha, once diffusers has given it PEFT's name."""
+_STRENGTH = ("lora_alpha", "alpha_pattern", "use_rslora")
+"""The only fields taken from a PEFT config. Some of the others would import a module."""
 
 
-@dataclass(frozen=True)
-class LoraLayer:
-    """The low-rank update of one layer, which is `alpha / rank * up @ down`."""
+def add_lora(unet: Any, path: Path) -> dict[str, float]:
+    """Have diffusers load a LoRA into the UNet as PEFT layers. `unet` needs no weights.
 
-    down: Tensor
-    up: Tensor
-    alpha: float
-    from_config: bool
-    """Whether a PEFT config gave it another alpha than its tensors alone would."""
-
-
-def read_lora(unet: nn.Module, path: Path) -> dict[str, LoraLayer]:
-    """Read a LoRA's update of each layer, by the layer's name. `unet` needs no weights.
-
-    Every weight in the file must match a layer of the UNet.
+    Returns the alpha of each layer to which a PEFT config gives another than its tensors would.
     """
-    layers = {
-        name.replace(".", "_"): (name, layer.weight)
-        for name, layer in unet.named_modules()
-        if isinstance(layer, nn.Linear | nn.Conv2d)
-    }
     state = load_tensors(path)
     _refuse_other_kinds(unet, path, state)
-    found: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for key, value in state.items():
-        match = _KEY.fullmatch(_without_processor(key))
-        name = match["layer"].replace(".", "_") if match else ""
-        if match is None or name not in layers:
-            raise InputError(
-                f"The LoRA {path} has {key}, which is no layer of this UNet. Give a --lora that "
-                "was made for this --generator, and that changes only its UNet."
-            )
-        found[name]["down" if match["down"] else "up" if match["up"] else "alpha"] = value
-    if not found:
-        raise InputError(f"The LoRA {path} holds no weights. Give another --lora.")
-    config, read = _peft_config(path, state), {}
-    for name, parts in found.items():
-        dotted, weight = layers[name]
-        up, down = parts.get("up"), parts.get("down")
-        if (
-            up is None
-            or down is None
-            or (len(up), down[0].numel(), up[0].numel()) != (*weight.flatten(1).shape, len(down))
-        ):
-            raise InputError(f"The LoRA {path} does not fit the layer {name}. Give another --lora.")
-        plain = float(parts.get("alpha", len(down)))
-        alpha = _configured_alpha(config, dotted, len(down)) if config else plain
-        if "alpha" in parts and alpha != plain:
+    config, layers = _peft_config(path, state), _read_layers(unet, path, state)
+    ranks = {name: len(parts["lora_A"]) for name, parts in layers.items()}
+    alphas = {name: float(parts.get("alpha", ranks[name])) for name, parts in layers.items()}
+    # Left to infer these, diffusers gives the commonest alpha to some layers that have their own.
+    settings = {"target_modules": list(layers), "rank_pattern": ranks}
+    if config:
+        settings |= {key: config[key] for key in _STRENGTH if config.get(key) is not None}
+    else:
+        settings["alpha_pattern"] = alphas
+    weights = {
+        f"{name}.{matrix}.weight": parts[matrix].float()
+        for name, parts in layers.items()
+        for matrix in ("lora_A", "lora_B")
+    }
+    unet.load_lora_adapter(
+        weights, None, metadata=settings, adapter_name="lora", low_cpu_mem_usage=True
+    )
+    changed = {}
+    for name, plain in alphas.items():
+        alpha = float(unet.get_submodule(name).lora_alpha["lora"])
+        alpha *= math.sqrt(ranks[name]) if config.get("use_rslora") else 1
+        if alpha != plain and "alpha" in layers[name]:
             raise InputError(
                 f"The LoRA {path} gives the layer {name} an alpha of {plain:g} in its tensors and "
                 f"of {alpha:g} in its config. Save it again with only one of them."
             )
-        read[dotted] = LoraLayer(down, up, alpha, alpha != plain)
-    return read
+        if alpha != plain:
+            changed[name] = alpha
+    return changed
 
 
-@torch.no_grad()
-def merge_lora(unet: nn.Module, path: Path, scale: float) -> None:
+def merge_lora(unet: Any, path: Path, scale: float) -> None:
     """Add a LoRA file's update, times `scale`, to the UNet's weights in place."""
-    for name, layer in read_lora(unet, path).items():
-        weight = unet.get_parameter(f"{name}.weight")
-        change = (layer.up.float().flatten(1) @ layer.down.float().flatten(1)).view(weight.shape)
-        weight.add_(scale * layer.alpha / len(layer.down) * change)
+    add_lora(unet, path)
+    unet.fuse_lora(scale)
+    unet.unload_lora()
 
 
-def _without_processor(key: str) -> str:
-    """Rename a weight of the attention processors in which diffusers first stored LoRAs."""
-    key = key.replace(".processor.to_out_lora.", ".to_out.0.lora.")
-    return re.sub(r"\.processor\.(to_[qkv])_lora\.", r".\1.lora.", key)
+def _read_layers(unet: Any, path: Path, state: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    """Return each layer's tensors. Refuse any that does not fit, which diffusers would skip."""
+    shapes = {
+        name: layer.weight.flatten(1).shape
+        for name, layer in unet.named_modules()
+        if isinstance(layer, nn.Linear | nn.Conv2d)
+    }
+    if of_text := [key for key in state if key.startswith("lora_te")]:
+        raise _no_layer(path, of_text[0])
+    renamed, alphas = StableDiffusionLoraLoaderMixin.lora_state_dict(dict(state))
+    state = convert_unet_state_dict_to_peft(renamed | (alphas or {}))
+    layers: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for key, value in state.items():
+        if not (match := _KEY.fullmatch(key)) or match["layer"] not in shapes:
+            raise _no_layer(path, key)
+        layers[match["layer"]][match["matrix"] or "alpha"] = value
+    for name, parts in layers.items():
+        down, up = parts.get("lora_A"), parts.get("lora_B")
+        if (
+            up is None
+            or down is None
+            or (len(up), down[0].numel(), up[0].numel()) != (*shapes[name], len(down))
+        ):
+            raise InputError(f"The LoRA {path} does not fit the layer {name}. Give another --lora.")
+    return layers
+
+
+def _no_layer(path: Path, key: str) -> InputError:
+    return InputError(
+        f"The LoRA {path} has {key}, which is no layer of this UNet. Give a --lora that was made "
+        "for this --generator, and that changes only its UNet."
+    )
 
 
 def _refuse_other_kinds(unet: Any, path: Path, state: dict[str, Tensor]) -> None:
+    if not state:
+        raise InputError(f"The LoRA {path} holds no weights. Give another --lora.")
     reads = re.compile(r"attn2[._](processor\.)?to_k[._]lora[._](down|A)\.weight")
     contexts = {value.shape[1] for key, value in state.items() if reads.search(key)}
     others = [BY_CONTEXT.get(width) for width in contexts - {unet.config.cross_attention_dim}]
@@ -122,11 +132,3 @@ def _peft_config(path: Path, state: dict[str, Tensor]) -> dict[str, Any]:
     beside = path.with_name(PEFT_CONFIG)
     by_peft = path.stem == "adapter_model" or any(key.startswith("base_model.") for key in state)
     return dict(json.loads(beside.read_bytes())) if by_peft and beside.is_file() else {}
-
-
-def _configured_alpha(config: dict[str, Any], layer: str, rank: int) -> float:
-    """Return the alpha that, divided by the rank, gives the strength that PEFT gives a layer."""
-    patterns = (config.get("alpha_pattern") or {}).items()
-    matching = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", layer))
-    alpha = float(next(matching, config.get("lora_alpha", _PEFT_ALPHA)))
-    return alpha * math.sqrt(rank) if config.get("use_rslora") else alpha

@@ -12,7 +12,7 @@ from typing import Literal
 import numpy as np
 import torch
 
-from onesdaug import __version__, progress
+from onesdaug import progress
 from onesdaug.bundle.workspace import read_record
 from onesdaug.evaluation.intervals import student_interval
 from onesdaug.fewshot.heads.base import FittedHead, Head
@@ -79,7 +79,7 @@ class Comparison:
         reader = self.dataset.reader
         reader.check({path for one in episodes for row in one for path in row})
         progress.update("reading the pool")
-        common = key_of(key, TRAINING_VERSION, __version__, torch.__version__, self.shape.shot)
+        common = key_of(key, TRAINING_VERSION, torch.__version__, self.shape.shot)
         pool, table, computed = _digests(tuner.pool.paths, reader), [], 0
         for number, paths in enumerate(episodes):
             episode = _Episode(tuner, paths, self.shape.shot, f"{number + 1}/{self.episodes}")
