@@ -35,8 +35,7 @@ from onesdaug.cli.commands import (
     watch,
 )
 from onesdaug.cli.display import show_error, showing_messages
-from onesdaug.cli.options import SpacedLists
-from onesdaug.cli.panels import PanelledCommand
+from onesdaug.cli.panels import PanelledCommand, SpacedLists
 from onesdaug.errors import InputError, explain, without_secrets
 
 _GROUPS: dict[str, dict[str, Any]] = {

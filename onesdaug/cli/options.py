@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -13,7 +12,6 @@ from onesdaug.engines.cards import RTX_CARDS
 from onesdaug.engines.table import BACKENDS, PRECISIONS
 
 DEFAULT_BUNDLE = Path("onesdaug-bundle")
-_PATTERNS = ("--include", "--exclude")
 
 if TYPE_CHECKING:
     from onesdaug.bundle.manifest import Precision as Precision
@@ -39,7 +37,7 @@ Compile = Annotated[
     Option(
         "--compile",
         help="On the torch backend, use torch.compile. It takes minutes.",
-        rich_help_panel=panels.DEVICE,
+        rich_help_panel=panels.RESEARCH,
     ),
 ]
 TensorRT = Annotated[
@@ -105,37 +103,26 @@ Workers = Annotated[
     int | None, Option(min=1, help="Default: one for each GPU.", rich_help_panel=panels.RAY)
 ]
 
+AdaptMethod = Literal["hallucinate", "features", "finetune"]
+DeviceName = Literal["auto", "cpu", "cuda"]
+POOL_HELP = "Other images, in any tree. They need no labels."
+DEVICE_HELP = "Where torch trains. `auto` takes a GPU if it can."
+Pool = Annotated[Path | None, Option(metavar="DIR", help=POOL_HELP)]
+Device = Annotated[DeviceName, Option(help=DEVICE_HELP)]
 
-def _is_number(word: str) -> bool:
-    return word.lstrip("-").replace(".", "", 1).isdigit()
-
-
-class SpacedLists(panels.PanelledCommand):
-    """Reads `--noise 0.25 0.5` as `--noise 0.25 --noise 0.5`, for options that are lists."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Repeat a list option's flag before each of its values, then parse as usual."""
-        named = {name: one for one in self.params for name in one.opts if name.startswith("--")}
-        flags: dict[int, str] = {}  # For each word that goes on with a list, that list's flag.
-        current, awaited, has_argument = None, False, False
-        for place, word in enumerate(args):
-            if awaited:
-                awaited = False
-            elif word.startswith("--"):
-                name, equals, _ = word.partition("=")
-                one = named.get(name)
-                # A pattern is never spaced, so that a shell's expansion of one is an error.
-                current = name if one and one.multiple and name not in _PATTERNS else None
-                awaited = bool(one and not (equals or getattr(one, "is_flag", False)))
-            elif current:
-                flags[place] = current
-            else:
-                has_argument = True
-        if not has_argument and any(one.param_type_name == "argument" for one in self.params):
-            # In `--bundle A B DATASET`, the last word that can be a path is the argument.
-            paths = [place for place in flags if not _is_number(args[place])]
-            existing = [place for place in flags if os.path.exists(args[place])]
-            for place in ([p for p in paths if p in existing] or paths or existing)[-1:]:
-                del flags[place]
-        spread = [[flags[n], word] if n in flags else [word] for n, word in enumerate(args)]
-        return super().parse_args(ctx, [word for words in spread for word in words])
+ADAPTATION: dict[str, tuple[Any, str]] = {
+    "quick": (bool, "50 steps, on at most 19,200 pool images."),
+    "published": (bool, "Start from the paper's settings, which were made for ResNet-12."),
+    "steps": (int, "Default: 200."),
+    "rate": (float, "The encoder's learning rate. Default: 0.025."),
+    "head_rate": (float, "Default: twice the encoder's."),
+    "temperature": (float, "Of the distillation. Default: 4."),
+    "batch_size": (int, "Support and pool images together. Default: 100."),
+    "ratio": (float, "Pool images for each support image in a batch. Default: 3."),
+    "pool_size": (int, "Use at most this many of the pool's images."),
+    "augment": (Literal["full", "flip"], "`full` adds a padded crop and jitter. Default: flip."),
+    "teacher_c": (float, "More makes the soft labels surer. Default: 125 / supports, at least 1."),
+    "head_start": (Literal["random", "teacher"], "The head's first weights. Default: teacher."),
+    "batch_norm": (Literal["train", "frozen"], "Its statistics. Default: train."),
+}
+"""The options of an adaptation, which `adapt` and `eval` share."""

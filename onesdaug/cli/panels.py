@@ -1,4 +1,8 @@
-"""The panels of a command's `--help`. The everyday options come first, and research ones last."""
+"""The panels of a command's help.
+
+`--help` shows the everyday options first. The generator's and the research options are shown only
+by `--help-all`, unless they are what the command is about.
+"""
 
 from __future__ import annotations
 
@@ -13,11 +17,17 @@ DEVICE = "Backend"
 VIEWS = "Generated views, for a bundle with a generator"
 GENERATOR = "The generator, for a recipe that has one"
 RAY = "Several GPUs, on Ray"
+HEAD_TUNING = "Research: the head's hyperparameters"
+RESEARCH = "Research: other options"
 TABLES = "Research: the paper's tables"
 ADAPTATION = "Research: adaptation (default: as published)"
 OUTPUT = "Output"
-_LAST = (OUTPUT, HEAD, READING, DEVICE, VIEWS, GENERATOR, RAY, TABLES, ADAPTATION)
+_ADVANCED = (VIEWS, GENERATOR, RAY, HEAD_TUNING, RESEARCH, TABLES, ADAPTATION)
+"""The panels that `--help` leaves out."""
+_LAST = (OUTPUT, HEAD, READING, DEVICE, *_ADVANCED)
 """The panels that follow a command's own, in this order."""
+_ABOUT_THE_GENERATOR = ("augment", "bench", "export", "tune")
+"""The commands whose `--help` shows every option."""
 EVERYDAY = {
     "demo": ("--out --seed", "--seed 1"),
     "export": ("--target --recipe --bundle --precision", "--recipe edge"),
@@ -43,12 +53,12 @@ EVERYDAY = {
 """For each command, the options that its help shows first, and the arguments of its example."""
 _PANELS = {
     OUTPUT: "--json --markdown --plot --format --warps --overwrite --save",
-    READING: "--per-class",
+    RESEARCH: "--per-class --tuned",
     DEVICE: "--batch-size --threads --max-batch",
     EPISODES: "--episodes",
     GENERATOR: "--random-weights",
     "Changing an enrolment": "--remove --remove-example",
-    "Stored work": "--tuned --cache",
+    "Stored work": "--cache",
     "The new bundle": "--target --precision --samples",
     "Training": "--method --keep-pool --device --seed --size --init --optimizer",
 }
@@ -58,14 +68,26 @@ _PANELS = {
 class PanelledCommand(TyperCommand):
     """A command whose help has its everyday options, then named groups, and then an example."""
 
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        super().__init__(*arguments, **named)
+        self._help_all = TyperOption(
+            param_decls=["--help-all"],
+            help="Also show the generator's and the research options.",
+            is_flag=True,
+            is_eager=True,
+            expose_value=False,
+            callback=self._show_all,
+        )
+        self.params.append(self._help_all)
+        self._shows_all = self.name in _ABOUT_THE_GENERATOR
+
     def format_help(self, ctx: Any, formatter: Any) -> None:
         """Put each option in its panel, and then show the help as usual."""
         name = ctx.command_path.partition(" ")[2]
         everyday, example = EVERYDAY[name]
         self.epilog = f"Example: onesdaug {name} {example}"
-        for option in super().get_params(ctx):
-            if not isinstance(option, TyperOption):
-                continue
+        options = [one for one in super().get_params(ctx) if isinstance(one, TyperOption)]
+        for option in options:
             flag = option.opts[0]
             if flag in everyday.split():
                 option.rich_help_panel = None
@@ -74,6 +96,9 @@ class PanelledCommand(TyperCommand):
                 option.rich_help_panel = next(titles, None)
             if option.is_flag:
                 option.metavar = " "  # In the place of `<bool>`.
+        advanced = [one for one in options if (one.rich_help_panel or "").startswith(_ADVANCED)]
+        for option in advanced if advanced and not self._shows_all else [self._help_all]:
+            option.hidden = True
         super().format_help(ctx, formatter)
 
     def get_params(self, ctx: Any) -> list[Any]:
@@ -84,3 +109,26 @@ class PanelledCommand(TyperCommand):
             return next((n for n, one in enumerate(_LAST) if title.startswith(one)), -1)
 
         return sorted(super().get_params(ctx), key=place)
+
+    def _show_all(self, ctx: Any, option: object, is_given: bool) -> None:
+        if is_given and not ctx.resilient_parsing:
+            self._shows_all = True
+            print(ctx.get_help())
+            ctx.exit()
+
+
+class SpacedLists(PanelledCommand):
+    """Reads `--noise 0.25 0.5` as `--noise 0.25 --noise 0.5`, for options that are lists."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Repeat a list option's flag before each of its values, then parse as usual."""
+        lists = {name for one in self.params if one.multiple for name in one.opts}
+        lists -= {"--include", "--exclude"}  # So that a pattern which the shell expands is refused.
+        words, flag = list[str](), None
+        for word in args:
+            if word.startswith("--"):
+                flag = word.partition("=")[0]
+            elif flag in lists and words[-1] != flag:
+                words.append(flag)
+            words.append(word)
+        return super().parse_args(ctx, words)

@@ -16,22 +16,23 @@ from tests.support.commands import allow_ctrl_c, command, run
 @pytest.mark.parametrize(
     ("line", "name", "values"),
     [
-        ("tune --budget-ms 9 --bundle B photos", "bundles", ["B"]),
-        ("tune --bundle A B photos --budget-ms 9", "bundles", ["A", "B"]),
+        ("tune photos --budget-ms 9 --bundle B", "bundles", ["B"]),
         ("tune photos --budget-ms 9 --bundle A B", "bundles", ["A", "B"]),
         ("tune --bundle A B --no-save photos --budget-ms=9", "bundles", ["A", "B"]),
-        ("eval --adapt finetune photos", "adapt", ["finetune"]),
-        ("eval --views 0 1 photos --adapt finetune features", "adapt", ["finetune", "features"]),
+        ("tune --bundle=A B --budget-ms 9 photos", "bundles", ["A", "B"]),
+        ("eval --adapt finetune -- photos", "adapt", ["finetune"]),
+        ("eval photos --views 0 1 --adapt finetune features", "adapt", ["finetune", "features"]),
         ("eval --exclude B photos --views 0 1", "exclude", ["B"]),
     ],
 )
-def test_a_dataset_may_follow_a_list_of_values(tmp_path, monkeypatch, line, name, values):
-    monkeypatch.chdir(tmp_path)
-    for folder in ("A", "B", "photos"):
-        os.mkdir(folder)
+def test_a_list_takes_the_words_up_to_the_next_option(line, name, values):
     word, *arguments = line.split()
     found = typer.main.get_command(app).commands[word].make_context(word, arguments).params
     assert (str(found["dataset"]), list(map(str, found[name]))) == ("photos", values)
+
+
+def test_a_dataset_that_a_list_has_taken_is_asked_for():
+    run("tune", "--budget-ms", 9, "--bundle", "A", "photos").failed(2, "Missing argument")
 
 
 _INTERRUPTED = """
@@ -69,13 +70,22 @@ def test_every_command_is_in_a_named_group():
     assert all(isinstance(one.rich_help_panel, str) for one in commands.values())
 
 
-def test_the_generators_flags_come_last_in_a_panel_of_their_own():
-    shown = run("classify", "--help").succeeded().out
-    everyday, generator = shown.split("Generated views, for a bundle")
-    for flag in ("--format", "--head", "--backend"):
-        assert flag in everyday
-    for flag in ("--views", "--noise", "--sampler", "--gate"):
-        assert (flag in everyday, flag in generator) == (False, True)
+def options_in(shown):
+    return set(re.findall(r"(?m)^│[ *]{1,5}(--[\w-]+)", shown))
+
+
+@pytest.mark.parametrize("name", ["classify", "enroll"])
+def test_help_is_short_and_help_all_ends_with_the_generators_flags(name, monkeypatch):
+    monkeypatch.setattr("typer.rich_utils.MAX_WIDTH", 200)
+    monkeypatch.setenv("COLUMNS", "200")
+    short, whole = (run(name, flag).succeeded().out for flag in ("--help", "--help-all"))
+    assert len(options_in(short)) <= 30
+    flags = {one.opts[0] for one in typer.main.get_command(app).commands[name].params}
+    assert {flag for flag in flags if flag.startswith("--")} - options_in(whole) == {"--help-all"}
+    everyday, generator = map(options_in, whole.split("Generated views, for a bundle"))
+    assert {"--json", "--head", "--backend"} <= everyday & options_in(short)
+    assert {"--views", "--noise", "--sampler", "--gate"} <= generator - options_in(short)
+    assert "--help-all" in options_in(short)
 
 
 @pytest.mark.parametrize(

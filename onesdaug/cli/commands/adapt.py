@@ -7,18 +7,18 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from onesdaug.cli import adapt_options, groups, options
+from onesdaug.cli import groups, options
 from onesdaug.cli.display import show, show_caveat, show_json, show_warning
 
 
 @groups.settings_options("views", "noise", "guidance", "original_weight", default="no views")
-@groups.grouped_options("training", adapt_options.OPTIONS, "Training")
+@groups.grouped_options("training", options.ADAPTATION, "Training")
 @groups.read_options(*groups.DATASETS)
 @groups.device_options("backend")
 def adapt(
     episode: Annotated[Path, Argument(help="An episode file, a folder per class, or a CSV.")],
     out: Annotated[Path, Option(metavar="DIR", help="The new bundle's folder.")],
-    pool: adapt_options.Pool = None,
+    pool: options.Pool = None,
     encoder: Annotated[
         str | None, Option(metavar="SPEC", help="As for export. Default: that of --bundle.")
     ] = None,
@@ -27,12 +27,12 @@ def adapt(
         options.Target | None, Option(help="Default: that of --bundle if it is used, else cpu.")
     ] = None,
     method: Annotated[
-        adapt_options.Method, Option(help="The last two are for comparison.")
+        options.AdaptMethod, Option(help="The last two are for comparison.")
     ] = "hallucinate",
     keep_pool: Annotated[
         bool, Option("--keep-pool", help="Also train a head for the pool's own classes.")
     ] = False,
-    device: adapt_options.Device = "auto",
+    device: options.Device = "auto",
     seed: Annotated[int, Option(help="Seeds the head, the batches and the views.")] = 0,
     tensorrt: options.TensorRT = "auto",
     *,

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from onesdaug.cli import adapt_options, groups, options
+from onesdaug.cli import groups, options
 from onesdaug.cli.display import show, show_caveat, show_json, show_page, show_warning
 
 _STUDENT: dict[str, tuple[Any, str]] = {
@@ -48,7 +48,7 @@ def distill(
     ] = None,
     tensorrt: options.TensorRT = "auto",
     gpu: options.Gpu = None,
-    device: adapt_options.Device = "auto",
+    device: options.Device = "auto",
     cache: options.Cache = None,
     *,
     run: groups.DeviceOptions,

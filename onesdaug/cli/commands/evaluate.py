@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Context, Option
 
-from onesdaug.cli import adapt_options, groups, options, panels
+from onesdaug.cli import groups, options, panels
 from onesdaug.cli.display import (
     check_output,
     check_report,
@@ -36,7 +36,7 @@ def _flag(name: str, help: str) -> object:
 
 
 @groups.settings_options(without=("views", "temperature"))
-@groups.grouped_options("training", adapt_options.OPTIONS, panels.ADAPTATION, "adapt_")
+@groups.grouped_options("training", options.ADAPTATION, panels.ADAPTATION, "adapt_")
 @groups.read_options(*groups.DATASETS, "skip_unreadable")
 @groups.device_options(*groups.CLUSTER)
 def evaluate(
@@ -93,7 +93,7 @@ def evaluate(
     cache: options.Cache = None,
     pool: Annotated[
         Path | None,
-        Option(metavar="DIR", help=adapt_options.POOL_HELP, rich_help_panel=panels.ADAPTATION),
+        Option(metavar="DIR", help=options.POOL_HELP, rich_help_panel=panels.ADAPTATION),
     ] = None,
     adapt: Annotated[
         list[str] | None,
@@ -104,8 +104,8 @@ def evaluate(
         ),
     ] = None,
     device: Annotated[
-        adapt_options.DeviceName,
-        Option(help=adapt_options.DEVICE_HELP, rich_help_panel=panels.ADAPTATION),
+        options.DeviceName,
+        Option(help=options.DEVICE_HELP, rich_help_panel=panels.ADAPTATION),
     ] = "auto",
     *,
     run: groups.DeviceOptions,
