@@ -16,19 +16,19 @@ from pathlib import Path
 import numpy as np
 
 from onesdaug.bundle import Bundle
+from onesdaug.classifier.feature_cache import FeatureCache
 from onesdaug.evaluation.features import DatasetFeatures
 from onesdaug.evaluation.intervals import EpisodeTally
 from onesdaug.fewshot.heads.prototype import PrototypeHead
 from onesdaug.inputs.datasets import Dataset, load_dataset
 from onesdaug.inputs.sampling import EpisodeShape, draw_episodes
 from onesdaug.runtime.chain import Chain
-from onesdaug.runtime.feature_cache import open_cache
 
 
 def encode(folder: Path, dataset: Dataset) -> tuple[str, np.ndarray]:
     """Return the precision that a bundle ran in, and every image's features without views."""
     bundle = Bundle.open(folder)
-    with Chain(bundle) as chain, open_cache() as cache:
+    with Chain(bundle) as chain, FeatureCache() as cache:
         features = DatasetFeatures(chain, cache, dataset.reader.files(dataset.paths)).originals()
         return chain.run_info.precision(views=False), features[:, 0]
 

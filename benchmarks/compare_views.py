@@ -28,13 +28,12 @@ from onesdaug.bundle.manifest import Precision
 from onesdaug.bundle.recipe import Recipe, load_recipe
 from onesdaug.export.job import export_bundle
 from onesdaug.inputs.decoding import load_image
-from onesdaug.inputs.images import square
+from onesdaug.inputs.images import source_of, square
 from onesdaug.models.diffusion.architectures import FULL_SIZE, POCKET
 from onesdaug.models.diffusion.lookup import find_upscaler
 from onesdaug.models.diffusion.vaes import OtherVae
 from onesdaug.runtime.chain import Chain
 from onesdaug.runtime.draws import draw_view
-from onesdaug.runtime.views import source_of
 
 EXPORTS: tuple[tuple[str, Precision, str], ...] = (
     ("openvino", "fp32", "openvino"),

@@ -2,7 +2,7 @@
 
     python benchmarks/measure_enrolments.py DATASET DATASET... --bundle DIR [--tables bursts]
 
-Each episode draws up to six classes of a dataset, enrols some of their photos in a `Classifier`,
+Each episode draws up to six classes of a dataset, enrols some of their photos in a classifier,
 and classifies the rest. Unrelated photos come from the other datasets. It prints tables in
 Markdown. Features go through the cache, as those of `onesdaug eval` do.
 """
@@ -19,16 +19,15 @@ from tempfile import TemporaryDirectory
 import numpy as np
 from PIL import Image, ImageEnhance
 
-from onesdaug.classifier import Classifier
+from onesdaug.classifier import FewShotClassifier, open_classifier
 from onesdaug.classifier.checks import review
 from onesdaug.classifier.enrolment import EncodedExamples
 from onesdaug.classifier.enrolment_file import EnrolledExample
-from onesdaug.classifier.references import reference_features
+from onesdaug.classifier.feature_cache import FeatureCache
 from onesdaug.evaluation.features import DatasetFeatures, name_vectors
 from onesdaug.evaluation.fixed_set import calibration_error
 from onesdaug.inputs.datasets import load_dataset
 from onesdaug.reports.pages import Table, markdown
-from onesdaug.runtime.feature_cache import open_cache
 from onesdaug.runtime.shared import DeviceOptions, SharedChain
 
 WAY, QUERIES, UNRELATED, POOL = 6, 15, 60, 20
@@ -51,7 +50,7 @@ class Photos:
 class Episode:
     """The photos of a few classes in a random order: the queries, and those to draw from."""
 
-    empty: Classifier
+    empty: FewShotClassifier
     photos: Photos
     queries: dict[str, np.ndarray]
     rest: dict[str, np.ndarray]
@@ -62,7 +61,9 @@ class Episode:
         """Return this many examples of each class, or all that it has."""
         return {name: features[:count] for name, features in self.rest.items()}
 
-    def enrol(self, examples: dict[str, np.ndarray], pool: np.ndarray | None = None) -> Classifier:
+    def enrol(
+        self, examples: dict[str, np.ndarray], pool: np.ndarray | None = None
+    ) -> FewShotClassifier:
         """Return a classifier that knows these examples."""
         labels = [name for name, features in examples.items() for _ in features]
         entries = [EnrolledExample.of(name, str(row), str(row)) for row, name in enumerate(labels)]
@@ -81,7 +82,9 @@ class Tally:
 
     marks: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
-    def ask(self, column: str, classifier: Classifier, queries: dict[str, np.ndarray]) -> None:
+    def ask(
+        self, column: str, classifier: FewShotClassifier, queries: dict[str, np.ndarray]
+    ) -> None:
         """Classify the queries, and record each class's recall and each query's answer."""
         for name, features in queries.items():
             results = list(classifier.predictor.results(list(features)))
@@ -225,7 +228,7 @@ def shaken(photo: Image.Image, random: np.random.Generator) -> Image.Image:
 def encode(path: Path, shared: SharedChain, per_class: int) -> Photos:
     """Return the features of a dataset's photos, and of bursts that are made from the first."""
     data, chain = load_dataset(path).first(per_class), shared.opened
-    with open_cache() as cache, TemporaryDirectory() as folder:
+    with FeatureCache() as cache, TemporaryDirectory() as folder:
 
         def features(paths: Sequence[Path]) -> np.ndarray:
             return DatasetFeatures(chain, cache, data.reader.files(paths)).originals()
@@ -248,7 +251,9 @@ def encode(path: Path, shared: SharedChain, per_class: int) -> Photos:
         )
 
 
-def draw(empty: Classifier, photos: Photos, others: list[Photos], count: int) -> Iterator[Episode]:
+def draw(
+    empty: FewShotClassifier, photos: Photos, others: list[Photos], count: int
+) -> Iterator[Episode]:
     """Yield episodes. A third of a class's photos, and at most `QUERIES`, are its queries."""
     unrelated = [np.concatenate(list(other.classes.values())) for other in others]
     for seed in range(count):
@@ -274,8 +279,8 @@ def main() -> None:
         parser.error("give a second dataset, whose photos are unrelated to the first")
 
     with SharedChain(options.bundle, DeviceOptions()) as shared:
-        empty = Classifier.new(shared, {"head": options.head, "views": 0}, tuned=False)
-        references = reference_features(shared.opened)
+        empty = open_classifier(shared, changes={"head": options.head, "views": 0}, tuned=False)
+        references = shared.opened.reference_features
         empty = replace(empty, enrolment=empty.enrolment.with_references(references))
         sets = [encode(path, shared, options.per_class) for path in options.datasets]
         for table in (TABLES[name] for name in options.tables):

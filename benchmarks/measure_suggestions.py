@@ -15,14 +15,13 @@ from pathlib import Path
 
 import numpy as np
 
-from onesdaug.classifier import Classifier
+from onesdaug.classifier import FewShotClassifier, open_classifier
 from onesdaug.classifier.enrolment import EncodedExamples
 from onesdaug.classifier.enrolment_file import EnrolledExample
-from onesdaug.classifier.references import reference_features
+from onesdaug.classifier.feature_cache import FeatureCache
 from onesdaug.evaluation.features import DatasetFeatures
 from onesdaug.inputs.datasets import load_dataset
 from onesdaug.reports.pages import Table, markdown
-from onesdaug.runtime.feature_cache import open_cache
 from onesdaug.runtime.shared import DeviceOptions, SharedChain
 from onesdaug.teaching.sorted_heap import ASKED_AT_ONCE
 
@@ -40,15 +39,15 @@ def draw_heap(labels: np.ndarray, random: np.random.Generator, *, skewed: bool) 
 
 
 def taught(
-    empty: Classifier, features: np.ndarray, labels: np.ndarray, rows: list[int]
-) -> Classifier:
+    empty: FewShotClassifier, features: np.ndarray, labels: np.ndarray, rows: list[int]
+) -> FewShotClassifier:
     """Return a classifier with these rows as its examples."""
     entries = [EnrolledExample.of(str(labels[row]), str(row), str(row)) for row in rows]
     return empty.join([EncodedExamples(entries, features[rows], None)])
 
 
 def suggested(
-    empty: Classifier, features: np.ndarray, labels: np.ndarray, count: int, step: int
+    empty: FewShotClassifier, features: np.ndarray, labels: np.ndarray, count: int, step: int
 ) -> list[int]:
     """Return `count` rows, asked for `step` at a time."""
     rows = list[int]()
@@ -58,7 +57,12 @@ def suggested(
 
 
 def trial(
-    empty: Classifier, features: np.ndarray, labels: np.ndarray, heap: np.ndarray, *, skewed: bool
+    empty: FewShotClassifier,
+    features: np.ndarray,
+    labels: np.ndarray,
+    heap: np.ndarray,
+    *,
+    skewed: bool,
 ) -> list[float]:
     """Return the accuracy of random, suggested and all-at-once labels, at each budget.
 
@@ -91,10 +95,10 @@ def main() -> None:
     given, found = parser.parse_args(), dict[tuple[str, str], np.ndarray]()
     with (
         SharedChain(given.bundle, DeviceOptions()) as shared,
-        open_cache() as cache,
+        FeatureCache() as cache,
     ):
-        chain, empty = shared.opened, Classifier.new(shared, {"names": False})
-        empty = replace(empty, enrolment=empty.enrolment.with_references(reference_features(chain)))
+        chain, empty = shared.opened, open_classifier(shared, changes={"names": False})
+        empty = replace(empty, enrolment=empty.enrolment.with_references(chain.reference_features))
         for kind in ("even", "skewed"):
             for data in map(load_dataset, given.datasets):
                 features = DatasetFeatures(chain, cache, data.reader.files(data.paths)).originals()

@@ -16,7 +16,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from onesdaug.classifier import Classifier
+from onesdaug.classifier import open_classifier
 from onesdaug.inputs.reader import Source
 from onesdaug.inputs.region import Region
 from onesdaug.inputs.video.sampling import spaced_frames
@@ -64,7 +64,7 @@ def enrol(task: Task, clip: Path, chain: SharedChain, seed: int, file: Path) -> 
     examples = [
         own[n] for own in frames.values() for n in random.choice(len(own), EXAMPLES, replace=False)
     ]
-    empty = Classifier.new(chain, {})
+    empty = open_classifier(chain)
     empty = replace(empty, enrolment=empty.enrolment.with_region(task.region, file))
     empty.add(examples).stored().save(file)
 

@@ -12,7 +12,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from onesdaug import classifier as core
 from onesdaug.api import first_pickles
 from onesdaug.api.images import Images, is_grey_stack, several
 from onesdaug.api.labels import (
@@ -25,6 +24,7 @@ from onesdaug.api.labels import (
 from onesdaug.api.loaded import LoadedBundle, chain_of
 from onesdaug.api.parameters import Parameters
 from onesdaug.bundle.settings import EARLIER_DEFAULTS_NOW, Settings
+from onesdaug.classifier import FewShotClassifier, open_classifier
 from onesdaug.classifier.enrolment import Enrolment
 from onesdaug.classifier.enrolment_lock import lock_enrolment
 from onesdaug.errors import InputError, InputWarning, naming_arguments
@@ -259,7 +259,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
         """
         state = self._state() if "_fitted" in vars(self) else self._empty()
         weights = view_weights(state.settings.views, state.settings.original_weight)
-        rows = [weights @ features for features in state.embed(self._listed(X))]
+        rows = [weights @ features for _, features in state.embed(self._listed(X))]
         return np.array(rows, np.float32).reshape(-1, state.bundle.width)
 
     @naming_arguments()
@@ -389,7 +389,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
             InputError: The file is missing or damaged, or was made with another encoder.
         """
         changes = cls(bundle).set_params(**params)._changes()
-        opened = core.Classifier.open(Path(path), chain_of(bundle), changes)
+        opened = open_classifier(chain_of(bundle), Path(path), changes, threshold="auto")
         saved = opened.enrolment.header.model_dump(
             include={"threshold", "accept", "bit_depth", "region"}
         )
@@ -425,7 +425,9 @@ class Classifier(Parameters, ClassifierSettings[None]):
             enrolment, settings = fitted
             if version < 4:
                 settings = settings.replace(**EARLIER_DEFAULTS_NOW)
-            self._fitted = core.Classifier(chain_of(self.bundle), enrolment, settings)
+            if settings != (enrolment.header.query_settings or enrolment.header.settings):
+                enrolment = enrolment.queried_with(settings)
+            self._fitted = open_classifier(chain_of(self.bundle), enrolment, threshold="auto")
 
     def __sklearn_is_fitted__(self) -> bool:
         """Return whether it has examples, or uses an adapted bundle's head, which needs none."""
@@ -449,13 +451,13 @@ class Classifier(Parameters, ClassifierSettings[None]):
         greys = bool(fitted and fitted.enrolment.header.stacked_greys)
         return list(several(X, stacked_greys=greys))
 
-    def _empty(self) -> core.Classifier:
+    def _empty(self) -> FewShotClassifier:
         """Return a classifier with no examples: the parameters, over any tuned settings."""
-        empty = core.Classifier.new(chain_of(self.bundle), self._changes())
+        empty = open_classifier(chain_of(self.bundle), changes=self._changes())
         enrolment = empty.enrolment.with_region(checked_region(self.region), empty.origin)
         return replace(empty, enrolment=enrolment, reader=Reader(self.bit_depth))
 
-    def _state(self) -> core.Classifier:
+    def _state(self) -> FewShotClassifier:
         """Return the fitted classifier, brought up to date with parameters that were set since."""
         if not self.__sklearn_is_fitted__():
             raise NotFittedError("This Classifier has no examples. Call fit, or Classifier.load.")
@@ -466,7 +468,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
                 self._keep(self._fitted)
         return self._fitted
 
-    def _updated(self, state: core.Classifier) -> core.Classifier:
+    def _updated(self, state: FewShotClassifier) -> FewShotClassifier:
         """Return `state` with this bundle, reader and `accept`."""
         enrolment, chain = state.enrolment, chain_of(self.bundle)
         depth = enrolment.header.bit_depth
@@ -477,14 +479,14 @@ class Classifier(Parameters, ClassifierSettings[None]):
             return state
         return replace(state, chain=chain, enrolment=enrolment, reader=reader)
 
-    def _keep(self, state: core.Classifier) -> None:
+    def _keep(self, state: FewShotClassifier) -> None:
         self._fitted = self._updated(state).fitted()  # A failure leaves the earlier state.
 
-    def _ready(self) -> core.Classifier:
+    def _ready(self) -> FewShotClassifier:
         """Return the state with this `threshold`."""
         if not (state := self._state()).is_ready:
             raise NotFittedError("Classifying needs two classes. Call partial_fit with another.")
-        return state.with_options("auto" if self.threshold is None else self.threshold)
+        return state.with_threshold("auto" if self.threshold is None else self.threshold)
 
     def _add(
         self,
@@ -549,5 +551,5 @@ def _validation(given: _Validation | None, bit_depth: int | None, exact: bool) -
     return examples_of(given[0], given[1], bit_depth).sources if given else []
 
 
-def _label_type(state: core.Classifier) -> type[Any]:
+def _label_type(state: FewShotClassifier) -> type[Any]:
     return int if state.enrolment.header.integer_labels else str

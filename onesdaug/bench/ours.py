@@ -30,11 +30,10 @@ from onesdaug.engines.cuda import CudaMemory, driver_version
 from onesdaug.engines.device import Device, Engine
 from onesdaug.engines.host import HostMemory
 from onesdaug.inputs.decoding import load_image
-from onesdaug.inputs.images import fit
+from onesdaug.inputs.images import fit, source_of
 from onesdaug.inputs.samples import photos
 from onesdaug.runtime.chain import Chain
 from onesdaug.runtime.denoiser import denoising_tflop
-from onesdaug.runtime.views import source_of
 
 READ, RUNTIME, RUNTIME_WITH_ENCODER = "read", "runtime", "runtime with encoder"
 _MANY = Repeats(least=10, most=200, seconds=0.2)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from itertools import islice
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +17,11 @@ from onesdaug.bundle import Bundle
 from onesdaug.bundle.manifest import MANIFEST
 from onesdaug.bundle.settings import Settings
 from onesdaug.bundle.tuned import tuned_settings
-from onesdaug.classifier import knowledge
-from onesdaug.classifier.encoding import OnViews, embedded, encode_examples, precision_of
+from onesdaug.classifier import class_names
 from onesdaug.classifier.enrolment import EncodedExamples, Enrolment
-from onesdaug.classifier.file_cache import FileCache
-from onesdaug.classifier.reading import InputImage, Reading
-from onesdaug.classifier.references import reference_features
+from onesdaug.classifier.enrolment_file import EnrolledExample
+from onesdaug.classifier.feature_cache import FeatureCache
+from onesdaug.classifier.images import ImageLoader, ImageStream, InputImage, Sources
 from onesdaug.errors import InputError, option
 from onesdaug.fewshot.heads import make_head
 from onesdaug.fewshot.heads.base import Head
@@ -31,23 +29,24 @@ from onesdaug.fewshot.predictor import Predictor
 from onesdaug.fewshot.result import Result
 from onesdaug.fewshot.suggesting import suggest
 from onesdaug.fewshot.unknown import Threshold, checked_threshold
-from onesdaug.inputs.clips import with_frames
 from onesdaug.inputs.decoding import ImageLike
 from onesdaug.inputs.labels import classes_of
-from onesdaug.inputs.reader import DEFAULT_READER, Reader, Source, Stream
-from onesdaug.runtime.chain import Chain, Embedding, PreparedImage
-from onesdaug.runtime.shared import DeviceOptions, SharedChain
+from onesdaug.inputs.reader import DEFAULT_READER, Reader, Source
+from onesdaug.inputs.region import Region
+from onesdaug.runtime.chain import Embedding
+from onesdaug.runtime.shared import SharedChain
 from onesdaug.text import class_name
 
 log = logging.getLogger(__name__)
-Sources = Iterable[Source | ImageLike]
+OnViews = Callable[[InputImage, Sequence[np.ndarray]], None]
+"""For a report: it is shown each image that gets views, with their pictures."""
 _GATED_AT_ONCE = 64
 """The most waiting images to gate together, so that those which get views fill batches."""
 
 
 @dataclass(frozen=True, eq=False)
-class Classifier:
-    """A bundle, labelled examples and the head that is fitted to them.
+class FewShotClassifier:
+    """A bundle, labelled examples and the head that is fitted to them. See `open_classifier`.
 
     It is immutable, so threads may share it, and a change that fails loses nothing. Each change
     returns a new classifier. The device opens, and the head is fitted, when they are first needed.
@@ -57,70 +56,129 @@ class Classifier:
     enrolment: Enrolment
     settings: Settings
     """The settings for queries. Those of the examples are in the enrolment."""
-    threshold: Threshold = "auto"
+    threshold: Threshold
     """When an image is unknown."""
-    reader: Reader = DEFAULT_READER
-    origin: object = "This classifier"
+    reader: Reader
+    origin: object
     """What to call it in messages."""
+    cache: FeatureCache | None
+    """Where the features of files are kept between runs, if they are."""
     class_order: Sequence[str] = ()
     """The order of the scores, if it is not that of the classes' names."""
     as_published: bool = False
     """Whether the head gets every example, near copies too, as in the papers' episodes."""
-    cache: FileCache | None = None
-    """Where the features of files are kept between runs, if they are."""
 
-    @classmethod
-    def new(
-        cls,
-        chain: SharedChain,
-        changes: Mapping[str, object],
-        threshold: object = None,
-        reader: Reader = DEFAULT_READER,
-        *,
-        tuned: bool = True,
-    ) -> Classifier:
-        """Make one with no examples. `changes` override the tuned settings or the recipe's."""
-        bundle = chain.bundle
-        settings = bundle.settings(tuned_settings(bundle) if tuned else {}, **changes)
-        empty = Enrolment.empty(bundle, settings)
-        stored = empty.with_defaults(threshold=threshold, bit_depth=reader.bit_depth)
-        return cls(chain, stored, settings, stored.header.threshold, reader)
+    # Classifying
 
-    @classmethod
-    def open(
-        cls,
-        file: Path,
-        chain: SharedChain,
-        changes: Mapping[str, object],
-        threshold: object = None,
-        reader: Reader = DEFAULT_READER,
-    ) -> Classifier:
-        """Open an enrolment, or the adapted bundle that `chain` runs.
+    def classify(
+        self, sources: Sources | ImageStream, on_views: OnViews | None = None
+    ) -> Iterator[Result[str]]:
+        """Yield each image's result in order, in constant memory however many there are.
 
-        `changes`, `threshold` and the reader's bit depth override what the file stores.
+        Images that are already waiting run in batches. One from a live source is answered before
+        the next is asked for.
         """
-        if file.is_dir() and file.resolve() == chain.folder.resolve():
-            enrolment = cls.new(chain, {}, tuned=False).enrolment
-            if not head_of(chain.bundle, enrolment.header.settings).own_classes:
-                raise InputError(
-                    f"{file} is a bundle with no classes of its own. Give it as "
-                    f"{option('bundle')}, with a file that `onesdaug enroll` wrote."
-                )
-        else:
-            enrolment = Enrolment.load(file)
-        return cls(
-            chain,
-            enrolment,
-            enrolment.settings_for(chain.bundle, file, changes),
-            enrolment.header.threshold if threshold is None else checked_threshold(threshold),
-            replace(reader, bit_depth=reader.bit_depth or enrolment.header.bit_depth),
-            file,
+        self.enrolment.check(self.bundle, self.origin)
+        predictor, done = self.predictor, 0
+        is_gated = self.settings.views and self.settings.gate < 1
+        size = self.chain.batch_size
+
+        # The stream reads each file. It finds it in the cache, or decodes, cuts and resizes it.
+        images = self.read(sources)
+        for batch in images.batches(min(_GATED_AT_ONCE, 8 * size) if is_gated else size):
+            if is_gated:
+                features = self._encode_with_gate(batch, on_views)
+            else:
+                features = self._cached_or_encoded(batch, images, on_views)
+            results = predictor.results(features, self.threshold)
+            for image, result in zip(batch, results, strict=True):
+                progress.update("classifying", done := done + 1, images.total)
+                yield replace(result, image=image.name or image.path)
+
+    def read(self, sources: Sources | ImageStream, *, identify: bool = False) -> ImageStream:
+        """Decode and resize images, unless that has been done. Any thread may do it beforehand."""
+        if isinstance(sources, ImageStream):
+            return sources
+        header = self.enrolment.header
+        loader = ImageLoader(
+            self.chain, header, self.settings, self.reader, self.cache, identify=identify
         )
+        return loader.stream(sources)
+
+    def embed(
+        self, sources: Sources | ImageStream, on_views: OnViews | None = None
+    ) -> Iterator[tuple[InputImage, np.ndarray]]:
+        """Yield each image with its features and those of all its views, as (1 + views, width)."""
+        images = self.read(sources)
+        for batch in images.batches(self.chain.batch_size):
+            yield from zip(batch, self._cached_or_encoded(batch, images, on_views), strict=True)
+
+    def _cached_or_encoded(
+        self, batch: list[InputImage], images: ImageStream, on_views: OnViews | None
+    ) -> list[np.ndarray]:
+        """Return the features of a batch from `images`. Those that are new go into the cache."""
+        embeddings = list[Embedding]()
+        if new := [image.prepared for image in batch if image.prepared]:
+            with self.chain.turn() as chain:
+                wait = chain.submit(new, self.settings, keep_pictures=on_views is not None)
+                images.prefetch(chain.batch_size)  # The host decodes while the device works.
+                embeddings = wait()
+        features, encoded = [], iter(embeddings)
+        for image in batch:
+            if image.features is not None:
+                features.append(image.features)
+                continue
+            embedding = next(encoded)
+            features.append(embedding.features)
+            if self.cache and image.cache_key:
+                self.cache.put(image.cache_key, embedding.features)
+            if on_views and embedding.pictures:
+                on_views(image, embedding.pictures)
+        return features
+
+    def _encode_with_gate(
+        self, batch: list[InputImage], on_views: OnViews | None
+    ) -> list[np.ndarray]:
+        """Return each query's features, with those of its views if the gate gives it any."""
+        prepared = [image.prepared for image in batch if image.prepared]
+        with self.chain.turn() as chain:
+            originals = chain.embed(prepared, self.settings.replace(views=0))
+            features = [embedding.features for embedding in originals]
+            rows = np.flatnonzero(self.predictor.wants_views(np.stack(features)))
+            doubtful, keep = [prepared[row] for row in rows], on_views is not None
+            more = chain.embed(doubtful, self.settings, keep_pictures=keep, skip=1)
+            for row, views in zip(rows, more, strict=True):
+                features[row] = np.vstack([features[row], views.features])
+                if on_views:
+                    on_views(batch[row], views.pictures)
+        return features
+
+    def suggest(self, sources: Sources, count: int) -> list[int]:
+        """Return the numbers of the images that are most worth labelling next, the best first."""
+        return self.suggest_among(self._without_views.features_of(sources), count)
+
+    def suggest_among(self, features: np.ndarray, count: int) -> list[int]:
+        """Do what `suggest` does, for features of (images, 1, width)."""
+        can_answer = self.is_ready and len(features)
+        doubts = self.predictor.answers(features, self.threshold).doubts if can_answer else None
+        return suggest(features[:, 0], self.enrolment.features[:, 0], count, doubts)
+
+    def features_of(self, sources: Sources) -> np.ndarray:
+        """Return what `embed` gives, as one array of (images, 1 + views, width)."""
+        rows = np.array([features for _, features in self.embed(sources)], np.float32)
+        return rows.reshape(-1, 1 + self.settings.views, self.bundle.width)
+
+    # The head
 
     @property
     def bundle(self) -> Bundle:
         """The stored bundle."""
         return self.chain.bundle
+
+    @property
+    def region(self) -> Region | None:
+        """The part of each picture that is classified, if not all of it."""
+        return self.enrolment.header.region
 
     @cached_property
     def head(self) -> Head:
@@ -145,91 +203,28 @@ class Classifier:
         examples = replace(examples, classes=self.classes, as_published=self.as_published)
         return Predictor(self.head, self.settings, examples)
 
-    @cached_property
-    def _with_references(self) -> Enrolment:
-        """The enrolment with its references. A file from before version 4 needs the device."""
-        if self.enrolment.header.references:
-            return self.enrolment
-        self.enrolment.check(self.bundle, self.origin)
-        with self.chain.turn() as chain:
-            return self.enrolment.with_references(reference_features(chain))
-
-    def fitted(self) -> Classifier:
-        """Fit the head now if there are enough classes, so that any failure shows here."""
-        if self.is_ready:
-            _ = self.predictor
+    def check_ready(self) -> FewShotClassifier:
+        """Fit the head now, and raise unless it can classify with its threshold."""
+        self.predictor.boundary(self.threshold)
         return self
 
-    def with_options(self, threshold: object, reader: Reader | None = None) -> Classifier:
-        """Return a copy with this threshold and reader, which shares the fitted head."""
-        checked = checked_threshold(threshold)
-        self.predictor.boundary(checked)
-        other = replace(self, threshold=checked, reader=reader or self.reader)
-        vars(other).update(head=self.head, predictor=self.predictor)
-        return other
+    def fitted(self) -> FewShotClassifier:
+        """Do what `check_ready` does, but allow fewer than two classes."""
+        return self.check_ready() if self.is_ready else self
 
-    def read(self, sources: Sources, *, identify: bool = False) -> Stream[InputImage]:
-        """Decode and resize queries, for `answer`. It needs no device."""
-        return self._read(sources, self.settings, identify)
-
-    def answer(
-        self, images: Iterable[InputImage], on_views: OnViews | None = None
-    ) -> Iterator[Result[str]]:
-        """Yield each image's result in order, in constant memory however many there are.
-
-        Images that are already waiting run in batches. One from a live source is answered before
-        the next is asked for.
-        """
-        self.enrolment.check(self.bundle, self.origin)
-        _ = self.predictor  # Before any turn, since fitting may take one.
-        stream = images if isinstance(images, Stream) else Stream(iter(images))
-        runs: Iterable[Iterable[InputImage]] = (
-            ([one] for one in stream) if stream.live else [stream]
-        )
-        results = (
-            result
-            for run in runs
-            for result in self.chain.in_turns(partial(self._results, run, on_views))
-        )
-        for done, result in enumerate(results, 1):
-            progress.update("classifying", done, stream.total)
-            yield result
-
-    def classify(self, sources: Sources) -> Iterator[Result[str]]:
-        """Read images and yield their results. It is `read` followed by `answer`."""
-        return self.answer(self.read(sources))
-
-    def embed(self, sources: Sources) -> Iterator[np.ndarray]:
-        """Yield the features of each image and all its views, as (1 + views, width)."""
-        return (features for _, features in self.encoded(self.read(sources)))
-
-    def encoded(self, images: Iterable[InputImage]) -> Iterator[tuple[InputImage, np.ndarray]]:
-        """Yield each image that `read` gave, with what `embed` gives for it."""
-        found = self.chain.in_turns(
-            lambda chain: embedded(images, partial(chain.embed, settings=self.settings), self.cache)
-        )
-        return ((image, embedding.features) for image, embedding in found)
-
-    def suggest(self, sources: Sources, count: int) -> list[int]:
-        """Return the numbers of the images that are most worth labelling next, the best first."""
-        plain = replace(self, settings=self.settings.replace(views=0))
-        features = np.array(list(plain.embed(sources))).reshape(-1, 1, self.bundle.width)
-        return self.suggest_among(features, count)
-
-    def suggest_among(self, features: np.ndarray, count: int) -> list[int]:
-        """Do what `suggest` does, for features of (images, 1, width)."""
-        knows = self.is_ready and len(features)
-        doubts = self.predictor.answers(features, self.threshold).doubts if knows else None
-        return suggest(features[:, 0], self.enrolment.features[:, 0], count, doubts)
+    def with_threshold(self, threshold: object) -> FewShotClassifier:
+        """Return a copy with this threshold, which shares the fitted head."""
+        other = replace(self, threshold=checked_threshold(threshold))
+        object.__setattr__(other, "predictor", self.predictor)
+        return other.check_ready()
 
     def describe(self) -> dict[str, Any]:
         """Load the graphs, and return how results are made, as the first keys of their JSON."""
         settings, then = self.settings, self.enrolment.header.precision
         with self.chain.turn() as chain:
             chain.load(settings)
-            now = precision_of(chain, self.enrolment.header.settings)
             run_info, steps = chain.run_info, chain.steps(settings)
-        if then not in (None, now):
+        if then not in (None, now := self._precision):
             log.info(
                 f"{self.origin} was enrolled in {then}, and this run is in {now}. Scores will "
                 "differ a little. To enrol in this precision, run `enroll --replace` with this "
@@ -248,6 +243,21 @@ class Classifier:
             "fit": self.predictor.fit.model_dump() if self.is_ready else None,
         }
 
+    def stored(self, *, with_settings: bool = False) -> Enrolment:
+        """Return the enrolment with the head's fit, so that opening it fits nothing again.
+
+        `with_settings` stores the settings in effect, in the place of the enrolment's own.
+        """
+        enrolment = self.enrolment.queried_with(self.settings) if with_settings else self.enrolment
+        scored_alike = self.settings.scores_like(enrolment.header.settings)
+        if not (enrolment.header.references and self.is_ready and scored_alike):
+            return enrolment
+        if (shifts := self.predictor.shifts) is not None:
+            return enrolment.with_array("shifts", shifts, fit=self.predictor.fit)
+        return enrolment.with_header(fit=self.predictor.fit)
+
+    # Changing the examples
+
     def add(
         self,
         examples: Sequence[Source] = (),
@@ -257,7 +267,7 @@ class Classifier:
         unlabelled: Sequence[ImageLike] | None = None,
         earlier: Enrolment | None = None,
         on_views: OnViews | None = None,
-    ) -> Classifier:
+    ) -> FewShotClassifier:
         """Return a copy that also knows these examples and descriptions.
 
         Validation and unlabelled images replace any earlier ones. `earlier` is an enrolment whose
@@ -275,7 +285,7 @@ class Classifier:
         self.check_can_add(
             [str(one.label) for one in examples], encodes=bool(examples or validation)
         )
-        described = knowledge.described(
+        described = class_names.described(
             self.enrolment, self.bundle, [(names[label], text) for label, text in texts.items()]
         )
         reader = self.reader.with_depth_of(one.image for one in examples)
@@ -283,15 +293,19 @@ class Classifier:
             log.info(f"The examples' pixels fill {reader.bit_depth} bits, so all are read so.")
             described = described.validated(bit_depth=reader.bit_depth)
         grown = replace(self, enrolment=described, reader=reader)
+        # All are read first, so that a bad image is named before the long work.
         new, checks = grown.read_examples(examples), grown.read_examples(validation)
-        pool = grown._read(unlabelled or (), self.settings.replace(views=0), identify=False)
-        enrolment = grown.join([grown.encode(new, earlier, on_views)]).enrolment
-        with self.chain.turn() as chain:
-            if validation:
-                found = encode_examples(chain, enrolment, checks, self.cache)
-                enrolment = knowledge.with_validation(enrolment, found)
-            if unlabelled is not None:
-                enrolment = knowledge.with_unlabelled(enrolment, chain, pool, self.cache)
+        pool = grown._without_views.read(unlabelled or ())
+        grown = grown.join([grown.encode(new, earlier, on_views)])
+        enrolment = grown.enrolment
+        if validation:
+            enrolment = enrolment.with_validation(grown._encode_images(checks))
+        if unlabelled is not None:
+            found = list[np.ndarray]()
+            for _, features in grown._without_views.embed(pool):
+                progress.update("encoding the unlabelled images", len(found), pool.total)
+                found.append(features[0])
+            enrolment = enrolment.with_unlabelled(found)
         return replace(grown, enrolment=enrolment)
 
     def classes_of(self, labels: Iterable[str]) -> dict[str, str]:
@@ -305,27 +319,25 @@ class Classifier:
         self.enrolment.check(self.bundle, self.origin, adding=encodes)
         self.head.classes_for([*self.enrolment.counts, *classes])
         limits.check_size(len(classes), len(labels), "The enrolment")
-        knowledge.check_names(self.enrolment, self.bundle, classes)
+        class_names.check_names(self.enrolment, self.bundle, classes)
 
-    def read_examples(self, sources: Iterable[Source]) -> Stream[InputImage]:
-        """Decode and resize labelled images, for `encode`. It needs no device."""
-        return self._read(sources, self.enrolment.header.settings, identify=True)
+    def read_examples(self, sources: Iterable[Source]) -> ImageStream:
+        """Decode and resize labelled images, for `encode`. Any thread may do it."""
+        return self._for_examples.read(sources, identify=True)
 
     def encode(
         self,
-        examples: Stream[InputImage],
+        examples: ImageStream,
         earlier: Enrolment | None = None,
         on_views: OnViews | None = None,
     ) -> EncodedExamples:
         """Do the device's part of `add`: the examples' features, and the classes' names."""
-        with self.chain.turn() as chain:
-            found = encode_examples(chain, self.enrolment, examples, self.cache, earlier, on_views)
-            labels = {entry.label for entry in found.entries}
-            names = knowledge.name_vectors(self.enrolment, chain, labels)
-            references = None if self.enrolment.header.references else reference_features(chain)
-            return replace(found, names=names, references=references)
+        found = self._encode_images(examples, earlier, on_views)
+        labels = {entry.label for entry in found.entries}
+        names = class_names.name_vectors(self.enrolment, self.chain, labels)
+        return replace(found, names=names, references=self._with_references.arrays["references"])
 
-    def join(self, parts: Sequence[EncodedExamples]) -> Classifier:
+    def join(self, parts: Sequence[EncodedExamples]) -> FewShotClassifier:
         """Return a copy with the examples that `encode` gave. It needs no device."""
         names = {name: vector for part in parts for name, vector in part.names.items()}
         enrolment = self.enrolment.joined(parts).with_names(names)
@@ -333,57 +345,158 @@ class Classifier:
             enrolment = enrolment.with_references(references)
         return replace(self, enrolment=enrolment)
 
-    def remove(self, label: str, examples: Collection[str] = ()) -> Classifier:
+    def remove(self, label: str, examples: Collection[str] = ()) -> FewShotClassifier:
         """Return a copy without a class, or without only its `examples`, given by name or id."""
         return replace(self, enrolment=self.enrolment.without(label, examples))
 
-    def stored(self, *, with_settings: bool = False) -> Enrolment:
-        """Return the enrolment with the head's fit, so that opening it fits nothing again.
+    def warmed_up(self) -> FewShotClassifier:
+        """Load the encoder, and any text tower, so that no later change has to wait for them."""
+        with self.chain.turn() as chain:
+            chain.load(self.settings, text=class_names.are_used(self.enrolment, self.bundle))
+        return replace(self, enrolment=self._with_references)
 
-        `with_settings` stores the settings in effect, in the place of the enrolment's own.
+    def relabelled(
+        self,
+        examples: Sequence[EnrolledExample],
+        new: Mapping[str, tuple[Path, np.ndarray]],
+        descriptions: Mapping[str, str],
+        validation: Mapping[int, EnrolledExample],
+        latest: Enrolment | None = None,
+    ) -> FewShotClassifier:
+        """Return a copy with exactly these examples and descriptions. No image is encoded.
+
+        `new` has the file and the features of each id that is not enrolled here. `validation` has
+        the validation images to keep, by their rows. Vectors of names are reused from `latest`.
         """
-        enrolment = self.enrolment.queried_with(self.settings) if with_settings else self.enrolment
-        scored_alike = self.settings.scores_like(enrolment.header.settings)
-        if not (enrolment.header.references and self.is_ready and scored_alike):
-            return enrolment
-        if (shifts := self.predictor.shifts) is not None:
-            return enrolment.with_array("shifts", shifts, fit=self.predictor.fit)
-        return enrolment.with_header(fit=self.predictor.fit)
+        before = self._with_references
+        rows, files = [], defaultdict[str, list[Path]](list)
+        for entry in examples:
+            if (features := before.features_of(entry.id)) is None:
+                file, features = new[entry.id]
+                files[entry.label].append(file)
+            rows.append(features)
+        precision = ", ".join(filter(None, [before.header.precision, self._precision]))
+        encoded = EncodedExamples(list(examples), np.array(rows, np.float32), precision)
+        enrolment = before.without_classes(validation).joined([encoded]).with_folders(files)
+        enrolment = class_names.described(enrolment, self.bundle, descriptions.items())
+        earlier = [before, latest or before]
+        names = class_names.name_vectors(enrolment, self.chain, (), earlier)
+        return replace(self, enrolment=enrolment.with_names(names))
 
-    def _read(self, sources: Sources, settings: Settings, identify: bool) -> Stream[InputImage]:
-        header = self.enrolment.header
-        reading = Reading(self.bundle, settings, self.reader, header, identify, self.cache)
-        return self.reader.stream(with_frames(sources, self.reader), reading)
+    def with_region(
+        self, region: Region | None, files: Mapping[EnrolledExample, Path]
+    ) -> FewShotClassifier:
+        """Return a copy with this region, whose examples are encoded again from these files."""
+        empty = self.enrolment.without_examples().with_region(region, self.origin)
+        recut = replace(self, enrolment=empty)
+        features = recut._for_examples.features_of(list(files.values()))
+        return recut.join([EncodedExamples(list(files), features, self._precision)])
 
-    def _results(
-        self, images: Iterable[InputImage], on_views: OnViews | None, chain: Chain
-    ) -> Iterator[Result[str]]:
-        embed = partial(self._embeddings, chain, keep_pictures=on_views is not None)
-        found = embedded(images, embed, self.cache)
-        while batch := list(islice(found, chain.batch_size)):
-            results = self.predictor.results([one.features for _, one in batch], self.threshold)
-            for (image, embedding), result in zip(batch, results, strict=True):
-                if on_views and embedding.pictures:
-                    on_views(image, embedding.pictures)
-                yield replace(result, image=image.name or image.path)
+    def _encode_images(
+        self,
+        images: ImageStream,
+        earlier: Enrolment | None = None,
+        on_views: OnViews | None = None,
+    ) -> EncodedExamples:
+        """Encode labelled images as the examples were. None is encoded that is already known."""
+        enrolment, precision = self.enrolment, self._precision if images.total != 0 else None
+        reusable = earlier and earlier.is_made_like(enrolment.with_header(precision=precision))
+        stores = [earlier, enrolment] if earlier and reusable else [enrolment]
+        entries, known = list[EnrolledExample](), dict[str, Any]()
 
-    def _embeddings(
-        self, chain: Chain, images: Iterator[PreparedImage], *, keep_pictures: bool
-    ) -> Iterator[Embedding]:
-        """Yield each query's features, with those of its views if the gate gives it any."""
-        settings = self.settings
-        if settings.gate >= 1 or not settings.views:
-            yield from chain.embed(images, settings, keep_pictures=keep_pictures)
-            return
-        while group := list(islice(images, min(_GATED_AT_ONCE, 8 * chain.batch_size))):
-            found = list(chain.embed(group, settings.replace(views=0)))
-            originals = np.stack([embedding.features for embedding in found])
-            rows = np.flatnonzero(self.predictor.wants_views(originals))
-            doubtful = [group[row] for row in rows]
-            more = chain.embed(doubtful, settings, keep_pictures=keep_pictures, skip=1)
-            for row, views in zip(rows, more, strict=True):
-                found[row] = Embedding(np.vstack([originals[row], views.features]), views.pictures)
-            yield from found
+        def unknown() -> Iterator[InputImage]:
+            for image in images:
+                progress.update("enrolling", len(entries), images.total)
+                number = str(len(enrolment.features) + len(entries))
+                name = image.name or Path(image.path or number).name
+                entries.append(EnrolledExample.of(str(image.label), name, image.id))
+                if image.id not in known:
+                    stored = (store.features_of(image.id) for store in stores)
+                    known[image.id] = next((one for one in stored if one is not None), None)
+                    if known[image.id] is None:
+                        yield image
+
+        for image, features in self._for_examples.embed(ImageStream(unknown()), on_views):
+            known[image.id] = features
+        rows = np.array([known[entry.id] for entry in entries], np.float32)
+        return EncodedExamples(entries, rows.reshape(-1, *enrolment.features.shape[1:]), precision)
+
+    @property
+    def _for_examples(self) -> FewShotClassifier:
+        return replace(self, settings=self.enrolment.header.settings)
+
+    @property
+    def _without_views(self) -> FewShotClassifier:
+        return replace(self, settings=self.settings.replace(views=0))
+
+    @cached_property
+    def _precision(self) -> str:
+        """The precision in which this device encodes examples."""
+        settings = self.enrolment.header.settings
+        with self.chain.turn() as chain:
+            chain.load(settings.replace(views=0))  # Only then is the encoder's precision known.
+            return chain.run_info.precision(views=settings.views > 0)
+
+    @cached_property
+    def _with_references(self) -> Enrolment:
+        """The enrolment with the features of the reference pictures, which a new one lacks."""
+        if self.enrolment.header.references:
+            return self.enrolment
+        self.enrolment.check(self.bundle, self.origin)
+        with self.chain.turn() as chain:
+            return self.enrolment.with_references(chain.reference_features)
+
+
+def open_classifier(
+    chain: SharedChain,
+    source: Path | Enrolment | None = None,
+    changes: Mapping[str, object] | None = None,
+    *,
+    threshold: object = None,
+    reader: Reader = DEFAULT_READER,
+    cache: FeatureCache | None = None,
+    tuned: bool = True,
+) -> FewShotClassifier:
+    """Open a classifier on the bundle that `chain` runs. Every interface gets its own here.
+
+    Args:
+        chain: The bundle on its device.
+        source: An enrolment's file, the folder of the adapted bundle that `chain` runs, or None for
+            a classifier with no examples. An `Enrolment` is taken with its own settings, and the
+            bundle is then opened only if it is needed.
+        changes: Settings in the place of the file's or, with no file, of the bundle's.
+        threshold: In the place of the file's.
+        reader: How images are read. Its bit depth, if it has one, replaces the file's.
+        cache: Where to keep the features of files.
+        tuned: Whether a classifier with no examples starts from the bundle's tuned settings.
+    """
+    origin = source if isinstance(source, Path) else "This classifier"
+    if isinstance(source, Enrolment):
+        enrolment, settings = source, source.header.query_settings or source.header.settings
+    elif source is None:
+        bundle = chain.bundle
+        settings = bundle.settings(tuned_settings(bundle) if tuned else {}, **changes or {})
+        enrolment = Enrolment.empty(bundle, settings).with_defaults(
+            threshold=threshold, bit_depth=reader.bit_depth
+        )
+    else:
+        is_bundle = source.is_dir() and source.resolve() == chain.folder.resolve()
+        enrolment = _of_adapted_bundle(chain.bundle) if is_bundle else Enrolment.load(source)
+        settings = enrolment.settings_for(chain.bundle, source, changes or {})
+    header = enrolment.header
+    limit = header.threshold if threshold is None else checked_threshold(threshold)
+    reader = replace(reader, bit_depth=reader.bit_depth or header.bit_depth)
+    return FewShotClassifier(chain, enrolment, settings, limit, reader, origin, cache)
+
+
+def _of_adapted_bundle(bundle: Bundle) -> Enrolment:
+    settings = bundle.settings()
+    if not head_of(bundle, settings).own_classes:
+        raise InputError(
+            f"{bundle.folder} is a bundle with no classes of its own. Give it as "
+            f"{option('bundle')}, with a file that `onesdaug enroll` wrote."
+        )
+    return Enrolment.empty(bundle, settings)
 
 
 def head_of(bundle: Bundle, settings: Settings) -> Head:
@@ -395,18 +508,3 @@ def head_of(bundle: Bundle, settings: Settings) -> Head:
 def bundle_for(file: Path, folder: Path) -> Path:
     """Return the bundle that runs `file`: `folder`, unless `file` is itself an adapted bundle."""
     return file if (file / MANIFEST).is_file() else folder
-
-
-@contextmanager
-def open_classifier(
-    file: Path,
-    bundle: Path,
-    device: DeviceOptions,
-    changes: Mapping[str, object],
-    threshold: object,
-    reader: Reader,
-) -> Iterator[Classifier]:
-    """Open and fit a classifier as `Classifier.open` does, on a device that closes afterwards."""
-    with SharedChain(bundle_for(file, bundle), device) as chain, closing(FileCache(chain)) as cache:
-        classifier = replace(Classifier.open(file, chain, changes, threshold, reader), cache=cache)
-        yield classifier.with_options(classifier.threshold)

@@ -6,15 +6,14 @@ import logging
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from onesdaug import limits
-from onesdaug.classifier import Classifier, knowledge
+from onesdaug.classifier import FewShotClassifier, class_names, open_classifier
 from onesdaug.classifier.enrolment import Enrolment
 from onesdaug.classifier.enrolment_lock import LockedEnrolment, lock_enrolment
-from onesdaug.classifier.file_cache import FileCache
+from onesdaug.classifier.feature_cache import user_cache
 from onesdaug.errors import InputError
 from onesdaug.fewshot.heads import make_head
 from onesdaug.fewshot.unknown import Threshold
@@ -78,9 +77,9 @@ def update_enrolment(
         )
     if asked.encodes:
         _ = chain.bundle  # Before the lock, which would make the file's folder.
-    with lock_enrolment(path) as file, closing(FileCache(chain)) as cache:
+    with lock_enrolment(path) as file, user_cache(chain.folder) as cache:
         earlier = _earlier(file, replace=asked.replace) if adds_classes else file.load()
-        start = earlier or Classifier.new(chain, asked.changes, tuned=tuned).enrolment
+        start = earlier or open_classifier(chain, changes=asked.changes, tuned=tuned).enrolment
         enrolment = _removed(start, asked)
         removed = start.rows.keys() - enrolment.rows.keys()
         if earlier and asked.replace:
@@ -93,16 +92,15 @@ def update_enrolment(
         header = enrolment.header
         exact = (asked.data.reader if asked.data else reader).exact_labels
         reader = replace(reader, bit_depth=header.bit_depth, exact_labels=exact)
-        classifier = Classifier(
-            chain, enrolment, header.settings, header.threshold, reader, path, cache=cache
-        )
+        classifier = open_classifier(chain, enrolment, reader=reader, cache=cache)
+        classifier = replace(classifier, origin=path)
         if asked.encodes:
             classifier = _added(classifier, asked, earlier)
         # Without its bundle, a head that takes weights is fitted when the file is next used.
         if asked.encodes or not make_head(header.settings).takes_weights:
             enrolment = classifier.stored()
             if enrolment.header.fit:
-                classifier.predictor.boundary(header.threshold)
+                classifier.check_ready()
         file.save(enrolment, lambda example: asked.replace or example.id in removed)
     return enrolment
 
@@ -143,7 +141,7 @@ def _emptied(
     )
     described = {spelt(n): words for n, words in header.descriptions.items() if n not in dropped}
     if bundle.reads_names and settings.names:
-        empty = knowledge.described(empty, bundle, described.items())
+        empty = class_names.described(empty, bundle, described.items())
     elif described:
         log.warning(f"The descriptions in {path} are dropped, since this run reads no names.")
     empty = empty.with_region(header.region, path)
@@ -166,8 +164,8 @@ def _emptied(
 
 
 def _added(
-    classifier: Classifier, asked: EnrolmentRequest, earlier: Enrolment | None
-) -> Classifier:
+    classifier: FewShotClassifier, asked: EnrolmentRequest, earlier: Enrolment | None
+) -> FewShotClassifier:
     """Add the examples, names, unlabelled images and validation images that are asked for."""
     classifier.bundle.settings(head=classifier.settings.head)  # It refuses a head that it lacks.
     if asked.data and classifier.head.own_classes:

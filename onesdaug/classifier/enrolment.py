@@ -198,6 +198,34 @@ class Enrolment:
             return self
         return self.with_array("references", features, references=len(features))
 
+    def with_unlabelled(self, features: Sequence[np.ndarray]) -> Enrolment:
+        """Return a copy whose unlabelled images are those with these features."""
+        # Copies of one image would be each other's only neighbours.
+        pool = np.unique(np.reshape(features, (-1, self.header.width)), axis=0)
+        return self.with_array("unlabelled", pool.astype(np.float32), unlabelled=len(pool))
+
+    def with_validation(self, found: EncodedExamples) -> Enrolment:
+        """Return a copy whose validation images are these."""
+        entries, examples = found.entries, {entry.id for entry in self.header.examples}
+        others = [entry for entry in entries if not self.counts.get(entry.label)]
+        copies = [entry for entry in entries if entry.id in examples]
+        if len({*others, *copies}) == len(set(entries)):
+            raise InputError(
+                "No validation image can be used: each is an example too, or is of a class that "
+                "has no examples. Give other photos, with the examples' class names."
+            )
+        if others:
+            log.warning(
+                f"{len(others):,} validation images are of classes that have no examples, such as "
+                f"{others[0].label!r}. They are not used while that is so."
+            )
+        if copies:
+            log.warning(
+                f"{len(copies):,} validation images are examples too, such as {copies[0].label}/"
+                f"{copies[0].name}. They are not used for validation."
+            )
+        return self.with_array("validation", found.features, validation=entries)
+
     def validated(self, **fields: object) -> Enrolment:
         """Return a copy with these fields of the header replaced, or raise if one is invalid."""
         # Descriptions are left out, since a new one has no vector until its class is encoded.
@@ -277,6 +305,29 @@ class Enrolment:
         )
         folders = {name: one for name, one in self.header.folders.items() if rest.counts.get(name)}
         return rest.with_names({}).with_header(folders=folders)
+
+    def without_examples(self) -> Enrolment:
+        """Return a copy with no examples, and all else that it has."""
+        return self._where(lambda entry: False)
+
+    def without_classes(self, validation: Mapping[int, EnrolledExample]) -> Enrolment:
+        """Return a copy with no examples or names, and only these validation images, by row."""
+        empty = self.without_examples().with_header(descriptions={}, named=[])
+        if not self.header.validation:
+            return empty
+        kept = self.arrays["validation"][list(validation)]
+        return empty.with_array("validation", kept, validation=list(validation.values()))
+
+    def is_made_like(self, other: Enrolment) -> bool:
+        """Return whether both give an image the same features."""
+        ours, theirs = (
+            (
+                *(header.encoder, header.precision, header.region, header.shrinks_first),
+                *(header.generator, header.settings.views, header.settings.of_views),
+            )
+            for header in (self.header, other.header)
+        )
+        return ours == theirs
 
     def features_of(self, id: str) -> np.ndarray | None:
         """Return the stored features of the image with this id, if it is an example."""

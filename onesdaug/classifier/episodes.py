@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from onesdaug.bundle.settings import Settings
-from onesdaug.classifier import Classifier
-from onesdaug.classifier.encoding import OnViews
+from onesdaug.classifier import FewShotClassifier
+from onesdaug.classifier.classifier import OnViews
 from onesdaug.classifier.enrolment import Enrolment
 from onesdaug.fewshot.head_fit import HeadFit
 from onesdaug.fewshot.result import Result
@@ -23,7 +23,7 @@ class EpisodeResult:
     episode: Episode
     settings: Settings
     about: dict[str, Any]
-    """What `Classifier.describe` says of the run."""
+    """What `FewShotClassifier.describe` says of the run."""
     fit: HeadFit
     answers: list[tuple[EpisodeImage, Result[str]]]
 
@@ -48,7 +48,9 @@ class EpisodeResult:
         return 100 * sum(marks) / len(marks) if marks else None
 
 
-def infer(episode: Episode, empty: Classifier, on_views: OnViews | None = None) -> EpisodeResult:
+def infer(
+    episode: Episode, empty: FewShotClassifier, on_views: OnViews | None = None
+) -> EpisodeResult:
     """Add an episode's support to a classifier that has no examples, and classify its queries."""
     empty.bundle.check_trained(empty.settings)
     reader = replace(empty.reader, bit_depth=episode.reader.bit_depth, exact_labels=True)
@@ -64,6 +66,6 @@ def infer(episode: Episode, empty: Classifier, on_views: OnViews | None = None) 
     else:
         support = [Source(one.path, one.label) for one in episode.support]
         classifier = classifier.add(support, on_views=on_views)
-    about, results = classifier.describe(), classifier.answer(queries, on_views)
+    about, results = classifier.describe(), classifier.classify(queries, on_views)
     answers = list(zip(episode.queries, results, strict=True))
     return EpisodeResult(episode, classifier.settings, about, classifier.predictor.fit, answers)

@@ -16,7 +16,7 @@ from typing_extensions import override
 from onesdaug.text import csv_text, printable
 
 if TYPE_CHECKING:
-    from onesdaug.classifier import Classifier
+    from onesdaug.classifier import FewShotClassifier
     from onesdaug.fewshot.result import Result
 
 Format = Literal["table", "json", "jsonl", "csv"]
@@ -29,7 +29,7 @@ class Printer(ABC):
     Nothing is printed before the first result, so a run that cannot start prints nothing.
     """
 
-    def __init__(self, classifier: Classifier, top: int | None) -> None:
+    def __init__(self, classifier: FewShotClassifier, top: int | None) -> None:
         self._about, self._classes = classifier.describe(), classifier.classes
         self._examples = [f"{one.label}/{one.name}" for one in classifier.enrolment.header.examples]
         self._top = min(top or 0, len(self._classes))

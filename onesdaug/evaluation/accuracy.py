@@ -16,6 +16,7 @@ from onesdaug import progress
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.settings import Settings
 from onesdaug.classifier.classifier import head_of
+from onesdaug.classifier.feature_cache import FeatureCache
 from onesdaug.errors import InputError
 from onesdaug.evaluation.features import DatasetFeatures, name_vectors
 from onesdaug.evaluation.intervals import EpisodeTally, ImageTally
@@ -25,7 +26,6 @@ from onesdaug.files import key_of
 from onesdaug.inputs.datasets import Dataset
 from onesdaug.inputs.sampling import EpisodeShape, draw_episodes
 from onesdaug.runtime.cluster import Workers, open_workers
-from onesdaug.runtime.feature_cache import FeatureCache, open_cache
 from onesdaug.runtime.shared import DeviceOptions
 from onesdaug.schema import Schema
 
@@ -303,7 +303,7 @@ def evaluate_views(
         )
     for row in plan.scored:
         bundle.check_trained(row.settings.replace(views=row.views * (row.origin == "generator")))
-    with open_workers(bundle, run) as workers, open_cache(cache) as stored:
+    with open_workers(bundle, run) as workers, FeatureCache(cache) as stored:
         if table.ablations and not generates:
             log.info("This bundle has no generator, so the rows that need one are left out.")
         return evaluate(plan, workers, stored)

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from onesdaug.classifier import Classifier
+from onesdaug.classifier import FewShotClassifier
+from onesdaug.classifier.images import ImageStream
 from onesdaug.errors import InputError
 from onesdaug.evaluation.fixed_set import Outcome, SetFigures, figures_of
 from onesdaug.fewshot.head_fit import HeadFit
 from onesdaug.inputs.datasets import Dataset
 from onesdaug.inputs.labels import lookalikes
-from onesdaug.inputs.reader import Stream
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class ClassesTest:
 
 
 def evaluate_classes(
-    classifier: Classifier,
+    classifier: FewShotClassifier,
     data: Dataset,
     on_mistake: Callable[[Outcome, np.ndarray], None] | None = None,
 ) -> ClassesTest:
@@ -51,7 +51,7 @@ def evaluate_classes(
     images, asked = tee(classifier.read(data.sources, identify=True))
     about = classifier.describe() | {"classes": str(classifier.origin), "dataset": str(data.origin)}
     for result, image in zip(
-        classifier.answer(Stream(asked, len(data.paths))), images, strict=True
+        classifier.classify(ImageStream(asked, len(data.paths))), images, strict=True
     ):
         truth = str(image.label)
         outcomes.append((truth, replace(result, scores={})))

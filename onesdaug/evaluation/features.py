@@ -12,27 +12,29 @@ from PIL import Image
 from onesdaug import progress
 from onesdaug.bundle.manifest import TEXT
 from onesdaug.bundle.settings import Settings
+from onesdaug.classifier.feature_cache import (
+    FEATURES_VERSION,
+    CacheKey,
+    FeatureCache,
+    encoder_key,
+    originals_key,
+)
 from onesdaug.files import key_of
-from onesdaug.inputs.decoding import ImageFile
+from onesdaug.inputs.decoding import LEAST_SIDE, ImageFile
+from onesdaug.inputs.images import least_jpeg_side
 from onesdaug.runtime import classical
 from onesdaug.runtime.chain import Chain
 from onesdaug.runtime.cluster import Workers
-from onesdaug.runtime.feature_cache import FEATURES_VERSION, FeatureCache, encoder_key
 
 _Compute = Callable[[Chain, Iterator[Image.Image], Settings, int], Iterator[np.ndarray]]
 """A function that yields each image's vectors, leaving out those before a given view."""
 
 
-def _originals(
+def _encoded(
     run: Chain, pictures: Iterator[Image.Image], settings: Settings, first: int
 ) -> Iterator[np.ndarray]:
-    return (embedding.features for embedding in run.embed(pictures, settings))
-
-
-def _generated(
-    run: Chain, pictures: Iterator[Image.Image], settings: Settings, first: int
-) -> Iterator[np.ndarray]:
-    return (embedding.features for embedding in run.embed(pictures, settings, skip=1 + first))
+    skip = 1 + first if settings.views else 0
+    return (embedding.features for embedding in run.embed(pictures, settings, skip=skip))
 
 
 def _classical(
@@ -53,7 +55,8 @@ def _job(
     run: Chain,
     items: Sequence[tuple[int, ImageFile]],
 ) -> Iterator[tuple[int, np.ndarray]]:
-    found = compute(run, (file.load() for _, file in items), settings, first)
+    side = LEAST_SIDE if settings.views else least_jpeg_side(run.bundle)
+    found = compute(run, (file.load(side) for _, file in items), settings, first)
     return zip((row for row, _ in items), found, strict=True)
 
 
@@ -67,13 +70,13 @@ def name_vectors(workers: Workers, cache: FeatureCache, names: Sequence[str]) ->
     info, graph = workers.run_info, workers.bundle.manifest.graphs[TEXT]
     files = [file.sha256 for file in graph.files]
     key = key_of("names", FEATURES_VERSION, info.backend, info.version, info.device, files)
-    found = [cache.get(key, name.encode(), 1) for name in names]
+    found = [cache.get(CacheKey(key, name.encode())) for name in names]
     missing = [(row, name) for row, name in enumerate(names) if not found[row]]
     if missing:
         progress.update("reading the class names")
     for row, vector in workers.map(_names_job, missing):
         found[row] = [vector]
-        cache.put(key, names[row].encode(), 0, vector[None])
+        cache.put(CacheKey(key, names[row].encode()), vector[None])
     return np.concatenate(found)
 
 
@@ -93,9 +96,11 @@ class DatasetFeatures:
         """The number of vectors that were not in the cache."""
 
     def originals(self) -> np.ndarray:
-        """Return the features of every original image, as one vector each."""
+        """Return the features of every original image, which are those that `classify` caches."""
         settings, everyone = self._bundle.settings(views=0), range(len(self._files))
-        return self._collect("encoding", self._key(), everyone, settings, _originals)
+        key = originals_key(self._workers.run_info, self._bundle, least_jpeg_side(self._bundle))
+        # Release 0.1.0 kept eval's own under a key with no parts.
+        return self._collect("encoding", key, everyone, settings, _encoded, self._key())
 
     def generated(self, wanted: Sequence[int], settings: Settings) -> np.ndarray:
         """Return the features of the generated views of the `wanted` images."""
@@ -104,7 +109,7 @@ class DatasetFeatures:
         run_info, fit = self._workers.run_info, self._bundle.manifest.recipe.view_fit_key
         key = self._key(run_info.files, run_info.precisions, tables.sha256, settings.of_views, *fit)
         activity = f"generating views at noise {settings.noise:g}"
-        return self._collect(activity, key, wanted, settings, _generated)
+        return self._collect(activity, key, wanted, settings, _encoded)
 
     def classical(self, wanted: Sequence[int], settings: Settings) -> np.ndarray:
         """Return the features of the classical views (warp and jitter) of the `wanted` images."""
@@ -115,13 +120,21 @@ class DatasetFeatures:
         return encoder_key(self._workers.run_info, self._bundle, *parts)
 
     def _collect(
-        self, activity: str, key: str, wanted: Sequence[int], settings: Settings, compute: _Compute
+        self,
+        activity: str,
+        key: str,
+        wanted: Sequence[int],
+        settings: Settings,
+        compute: _Compute,
+        earlier_key: str | None = None,
     ) -> np.ndarray:
         count, width = settings.views or 1, self._bundle.width
         table = np.zeros((len(self._files), count, width), np.float32)
         by_known: list[list[int]] = [[] for _ in range(count + 1)]
         for row in wanted:
-            known = self._cache.get(key, self.digests[row], count)
+            known = self._cache.get(CacheKey(key, self.digests[row]), count)
+            if earlier_key and not known:
+                known = self._cache.get(CacheKey(earlier_key, self.digests[row]))
             table[row, : len(known)] = np.reshape(known, (-1, width))
             by_known[len(known)].append(row)
         done = len(by_known.pop())
@@ -134,7 +147,7 @@ class DatasetFeatures:
             )
             for row, vectors in self._workers.map(job, items):
                 table[row, first:] = vectors
-                self._cache.put(key, self.digests[row], first, table[row, first:])
+                self._cache.put(CacheKey(key, self.digests[row]), table[row, first:], first)
                 done += 1
                 self.computed += count - first
                 progress.update(activity, done, len(wanted))

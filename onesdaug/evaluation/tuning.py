@@ -17,6 +17,7 @@ from onesdaug.bench.timing import Repeats, repeat
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.settings import Settings
 from onesdaug.bundle.tuned import TunedSettings, models_key, save_tuned
+from onesdaug.classifier.feature_cache import FeatureCache
 from onesdaug.errors import InputError
 from onesdaug.evaluation.accuracy import AccuracyRow, EvaluationPlan, evaluate
 from onesdaug.evaluation.features import DatasetFeatures
@@ -25,7 +26,6 @@ from onesdaug.fewshot.vectors import unit
 from onesdaug.inputs.datasets import Dataset
 from onesdaug.inputs.sampling import EpisodeShape
 from onesdaug.runtime.chain import Chain
-from onesdaug.runtime.feature_cache import FeatureCache
 from onesdaug.schema import Schema
 
 log = logging.getLogger(__name__)

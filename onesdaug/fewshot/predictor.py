@@ -124,7 +124,10 @@ class Predictor:
         cosines = merged.astype(np.float32) @ self._examples.T if support.files else None
         for row, one in enumerate(features):
             (logits,) = self._logits(one[None])
-            unknown = boundary is not None and measured[boundary[0]][row] > boundary[1]
+            unknown, threshold_margin = False, None
+            if boundary:
+                past = measured[boundary[0]][row] - boundary[1]
+                unknown, threshold_margin = past > 0, abs(past) / max(boundary[1], 1e-9)
             best = self.classes[logits.argmax()]
             scores = dict(zip(self.classes, softmax(logits).tolist(), strict=True))
             near = None if cosines is None else int(cosines[row].argmax())
@@ -145,6 +148,7 @@ class Predictor:
                 plain_label=self.classes[plain[row]],
                 views=len(one) - 1,
                 margin=float(margins[row]),
+                threshold_margin=threshold_margin,
             )
 
     def _logits(self, features: np.ndarray, *, plain: bool = False) -> np.ndarray:

@@ -66,6 +66,8 @@ class Result(Generic[Label]):
     views: int
     margin: float
     """How clearly the original image belongs to its best class. The gate is a threshold on it."""
+    threshold_margin: float | None = field(repr=False)
+    """How far it is from the threshold on either side, as a share of that. None if that is off."""
     image: str | None = field(default=None, compare=False)
     """The image's path or name, if it has one."""
 

@@ -38,29 +38,24 @@ class ImageFile:
 
     path: Path
     digest: bytes
-    """A hash of the file and of the bit depth, which together decide the pixels."""
+    """Its `content_hash`."""
     bit_depth: int | None = None
 
     @classmethod
     def at(cls, path: Path, bit_depth: int | None = None) -> ImageFile:
         """Read a file, and record its absolute path and its digest."""
-        return cls(path.absolute(), _digest(_read(path), bit_depth), bit_depth)
+        return cls(path.absolute(), content_hash(in_memory(path), bit_depth), bit_depth)
 
-    def load(self) -> Image.Image:
+    def load(self, jpeg_side: int = LEAST_SIDE) -> Image.Image:
         """Decode the image, or raise `InputError` if the file has changed since it was listed."""
-        data = _read(self.path)
-        if _digest(data, self.bit_depth) != self.digest:
+        if content_hash(content := in_memory(self.path), self.bit_depth) != self.digest:
             raise InputError(f"{self.path} has changed since this run began. Run it again.")
-        return decode(io.BytesIO(data), self.path, self.bit_depth)
+        return decode(content, self.path, self.bit_depth, jpeg_side)
 
 
-def _digest(data: bytes, bit_depth: int | None) -> bytes:
-    return xxhash.xxh3_128_digest(data, seed=bit_depth or 0)
-
-
-def _read(path: Path) -> bytes:
-    with _explained(path), _opened(path) as file:
-        return file.read()
+def content_hash(content: io.BytesIO, bit_depth: int | None) -> bytes:
+    """Return a hash of a file and of the bit depth, which together decide the pixels."""
+    return xxhash.xxh3_128_digest(content.getvalue(), seed=bit_depth or 0)
 
 
 def _opened(path: Path) -> IO[bytes]:
@@ -145,7 +140,7 @@ def as_image(
     name = "that was passed"
     if is_file_content(source):
         return decode(
-            _in_memory(source), file_name(source) or "<bytes>", bit_depth, jpeg_side, region
+            in_memory(source), file_name(source) or "<bytes>", bit_depth, jpeg_side, region
         )
     if isinstance(source, StoredImage) and deep.is_deep_colour(source) and not source.tell():
         assert source.fp is not None
@@ -172,19 +167,19 @@ def is_readable_only_once(source: object) -> bool:
     return hasattr(source, "read") and not getattr(source, "seekable", bool)()
 
 
-def rereadable(source: ImageLike) -> ImageLike:
-    """Return `source`, or its content if it is a file object that can be read only once."""
-    return _in_memory(source) if is_readable_only_once(source) else source
-
-
 def file_name(source: object) -> str | None:
     """Return the path of an image that is a path or was opened from one."""
     path = getattr(source, "name", None) if is_file_content(source) else source
     return os.fspath(path) if isinstance(path, str | os.PathLike) else None
 
 
-def _in_memory(source: Any) -> io.BytesIO:
+def in_memory(source: Any) -> io.BytesIO:
     """Return all of a file's bytes, from its start if it can seek. The file is left open."""
+    if isinstance(source, str | os.PathLike):
+        with _explained(path := Path(source)), _opened(path) as file:
+            data = io.BytesIO(file.read())
+        data.name = str(path)  # For messages.
+        return data
     if isinstance(source, io.TextIOBase):
         raise InputError("An image's file was opened as text. Open it with the mode 'rb'.")
     with _explained(file_name(source) or "<bytes>"):
@@ -213,7 +208,7 @@ def largest_deep_value(source: ImageLike) -> int:
         if isinstance(source, str | os.PathLike):
             file = stack.enter_context(open_limited(Path(source), limits.IMAGE_BYTES))
         elif is_file_content(source):
-            file = _in_memory(source)
+            file = in_memory(source)
         if file:
             image = open_image(file, "")
         if isinstance(image, Image.Image) and deep.stated_depth(image):

@@ -2,14 +2,72 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import dataclass
+
 import numpy as np
 import xxhash
 from PIL import Image
 
+from onesdaug.bundle import Bundle
 from onesdaug.bundle.manifest import Preprocessing
-from onesdaug.bundle.recipe import Fit
+from onesdaug.bundle.recipe import Fit, Recipe
+from onesdaug.bundle.settings import Settings
+from onesdaug.inputs.decoding import LEAST_SIDE
 
 BORDER_LEVEL = 128
+
+
+@dataclass(frozen=True)
+class ViewSource:
+    """An image made square for the generator, on the host while the device is busy."""
+
+    identity: int
+    pixels: np.ndarray
+    """A square of the generator's size, or of an upscaler's."""
+
+
+def source_of(image: Image.Image, recipe: Recipe) -> ViewSource:
+    """Make an image square, at the generator's size or, if it is small, the nearest upscaler's."""
+    own = min(image.size) if recipe.view_fit == "crop" else max(image.size)
+    sides, side = recipe.upscaler_sides, recipe.generator.size
+    if sides and own <= recipe.small_side:
+        side = min(sides, key=lambda side: (abs(side - own), -side))
+    pixels = square(image, side, recipe.view_fit)
+    return ViewSource(identity(pixels if image.size == (side, side) else image), pixels)
+
+
+@dataclass(frozen=True)
+class PreparedImage:
+    """An image resized for the encoder and the generator. It is small, whatever its file."""
+
+    for_encoder: np.ndarray | None
+    source: ViewSource | None
+    discarded: float = 0.0
+    """The share of the image that the encoder or the generator does not see."""
+
+
+def prepare(
+    bundle: Bundle, image: Image.Image, settings: Settings, *, original: bool = True
+) -> PreparedImage:
+    """Resize an image for the graphs. It needs no device, and any thread may call it."""
+    recipe, sizing = bundle.manifest.recipe, bundle.preprocessing
+    views_crop = settings.views and recipe.view_fit == "crop"
+    return PreparedImage(
+        fit(image, sizing) if original else None,
+        source_of(image, recipe) if settings.views else None,
+        max(
+            sizing.discarded(image.size), 1 - min(image.size) / max(image.size) if views_crop else 0
+        ),
+    )
+
+
+def least_jpeg_side(bundle: Bundle, share: float = 1) -> int:
+    """Return the short side that a JPEG with no views is decoded at: twice the encoder's, or more.
+
+    `share` is the part of that side which the encoder gets to see.
+    """
+    return min(max(math.ceil(2 * bundle.preprocessing.resize / share), 448), LEAST_SIDE)
 
 
 def fit(image: Image.Image, sizing: Preprocessing) -> np.ndarray:

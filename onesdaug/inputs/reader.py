@@ -1,28 +1,25 @@
-"""The one way in which images are read: from any source, as a lazy stream."""
+"""The options that say which images are read, and how."""
 
 from __future__ import annotations
 
-import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from itertools import chain
 from numbers import Integral
 from pathlib import Path, PurePath
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 from PIL import Image
 
 from onesdaug import progress
+from onesdaug.engines.host import thread_limit
 from onesdaug.errors import InputError, option
-from onesdaug.inputs.decoding import ImageFile, ImageLike, as_image
+from onesdaug.inputs.decoding import ImageFile, ImageLike, as_image, content_hash, in_memory
 from onesdaug.inputs.depth_of_set import depth_of
-from onesdaug.inputs.read_ahead import read_ahead
 from onesdaug.inputs.skipping import SkippedFiles
 
-log = logging.getLogger(__name__)
-T = TypeVar("T")
 LabelFrom = Literal["folder", "top", "path"]
 
 
@@ -33,19 +30,6 @@ class Source(NamedTuple):
     label: str | None = None
     name: str | None = None
     """What to call it, if not by its file."""
-
-
-@dataclass(frozen=True)
-class Stream(Generic[T]):
-    """Images that are read as they are asked for. It can be iterated once."""
-
-    items: Iterator[T]
-    total: int | None = None
-    live: bool = False
-    """Whether asking for the next may block, as it does on a camera."""
-
-    def __iter__(self) -> Iterator[T]:
-        return self.items
 
 
 @dataclass(frozen=True)
@@ -94,43 +78,24 @@ class Reader:
             files.append(self.file(path))
         return files
 
-    def stream(
-        self, sources: Iterable[Source | ImageLike], load: Callable[[Source], T]
-    ) -> Stream[T]:
-        """Give what `load` makes of each source, in order. It raises `InputError` for a bad one.
-
-        With `checks_first`, a bad file is named now, before any model has loaded. If the sources
-        are a folder's listing, a file that has been deleted since it was listed is passed over.
-        """
-        is_listing = self.checks_first and not isinstance(sources, Sized)
-
-        def read(given: Source | ImageLike) -> list[T]:
-            source = given if isinstance(given, Source) else Source(given)
-            try:
-                return [load(source)]
-            except InputError as error:
-                if is_listing and not self.skipped and _is_gone(source.image):
-                    log.warning(f"{source.image!s} has been deleted, so it gets no answer.")
-                else:
-                    self.skip(source.image, error)
-                return []
-
-        if self.checks_first and not self.skipped:
-            total, found = read_ahead(sources, read, _name_of)
-            return Stream(chain.from_iterable(found), total)
-        items = chain.from_iterable(map(read, sources))
-        if isinstance(sources, Sized):
-            return Stream(items, len(sources))
-        return Stream(items, live=not self.checks_first)
-
     def check(self, paths: Iterable[Path]) -> list[ImageFile]:
         """Return what `files` does, but decode each too, to name a bad one before the long work."""
 
-        def checked(source: Source) -> ImageFile:
-            self.load(source.image)
-            return self.file(Path(str(source.image)))
+        def checked(path: Path) -> list[ImageFile]:
+            try:
+                self.load(content := in_memory(path))
+            except InputError as error:
+                self.skip(path, error)
+                return []
+            digest = content_hash(content, self.bit_depth)
+            return [ImageFile(path.absolute(), digest, self.bit_depth)]
 
-        return list(replace(self, checks_first=True).stream(list(paths), checked))
+        files = list[ImageFile]()
+        with ThreadPoolExecutor(decoding_threads()) as pool:
+            for found in pool.map(checked, paths):
+                files += found
+                progress.update("checking the images", len(files))
+        return files
 
     def skip(self, image: object, error: InputError) -> None:
         """List an image that cannot be read, or raise its error if none may be skipped."""
@@ -165,15 +130,9 @@ class Reader:
 DEFAULT_READER = Reader()
 
 
-def _name_of(given: Source | ImageLike) -> str:
-    """Return what tells a file, or a video's frame, from the other sources."""
-    return (
-        f"{given.label}/{given.name or given.image!s}" if isinstance(given, Source) else str(given)
-    )
-
-
-def _is_gone(image: ImageLike) -> bool:
-    return isinstance(image, Path) and not os.path.lexists(image)
+def decoding_threads() -> int:
+    """Return how many images to decode at once, when all are read before a run."""
+    return min(thread_limit() or os.cpu_count() or 1, 4)
 
 
 def _matches(relative: PurePath | str, patterns: Sequence[str]) -> bool:

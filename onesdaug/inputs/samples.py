@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +15,35 @@ from onesdaug.files import DATA, write_atomically
 from onesdaug.inputs.folders import images_in
 
 _QUERIES_A_CLASS = 6
+_REFERENCE_SIDE = 224
 
 
 def photos() -> list[Path]:
     """Return the paths of the sample photos."""
     return images_in(DATA / "photos")
+
+
+def reference_pictures() -> Iterator[Image.Image]:
+    """Yield what novelty is measured against: blank frames, then two photos. They never change."""
+    random = np.random.RandomState(0)  # NumPy never changes this generator's stream.
+    shape = _REFERENCE_SIDE, _REFERENCE_SIDE, 3
+    y, x = np.meshgrid(*[np.linspace(-1, 1, _REFERENCE_SIDE)] * 2)
+    glow = np.exp(-(x**2 + y**2))[..., None]
+    frames = {
+        "black": 0,
+        "grey": 128,
+        "white": 255,
+        "no signal": (0, 0, 255),
+        "static": random.uniform(0, 256, shape),
+        "a lens cap": random.normal(8, 4, shape),
+        "a finger": glow * (150, 40, 25) + random.normal(0, 2, shape),
+        "a wall": 170 + 40 * glow + random.normal(0, 3, shape),
+    }
+    for pixels in frames.values():
+        yield Image.fromarray(np.broadcast_to(pixels, shape).clip(0, 255).astype(np.uint8))
+    for name in ("cat", "coffee"):
+        with Image.open(DATA / "photos" / f"{name}.jpg") as photo:
+            yield photo.resize((_REFERENCE_SIDE, _REFERENCE_SIDE))
 
 
 def write_episode(folder: Path, seed: int) -> Path:

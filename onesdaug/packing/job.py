@@ -14,7 +14,7 @@ from PIL import Image
 from onesdaug import progress
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.settings import Settings
-from onesdaug.classifier import Classifier
+from onesdaug.classifier import FewShotClassifier
 from onesdaug.engines.compare import relative_error
 from onesdaug.engines.loading import probe_tolerance
 from onesdaug.engines.ort import plain_session
@@ -25,12 +25,11 @@ from onesdaug.fewshot.vectors import unit
 from onesdaug.files import clear_abandoned, write_atomically
 from onesdaug.inputs.decoding import load_image
 from onesdaug.inputs.folders import images_under
-from onesdaug.inputs.images import fit
+from onesdaug.inputs.images import PreparedImage, fit
 from onesdaug.inputs.reader import Reader
 from onesdaug.inputs.region import cut_to
 from onesdaug.inputs.samples import photos
 from onesdaug.packing.model import PackedModel, build_model
-from onesdaug.runtime.chain import PreparedImage
 
 log = logging.getLogger(__name__)
 _SHAPES = ((301, 517), (640, 97), (23, 31))
@@ -38,7 +37,11 @@ _SHAPES = ((301, 517), (640, 97), (23, 31))
 
 
 def pack_classifier(
-    classifier: Classifier, out: Path, *, fixed_size: bool = False, samples: Path | None = None
+    classifier: FewShotClassifier,
+    out: Path,
+    *,
+    fixed_size: bool = False,
+    samples: Path | None = None,
 ) -> PackingCheck:
     """Pack a classifier, compare the result with it, and write the file only if they agree."""
     if out.suffix.lower() != ".onnx" or out.is_dir():
@@ -119,7 +122,7 @@ class PackingCheck:
 
 
 def check_model(
-    packed: PackedModel, classifier: Classifier, images: Iterable[Image.Image]
+    packed: PackedModel, classifier: FewShotClassifier, images: Iterable[Image.Image]
 ) -> PackingCheck:
     """Run the model in ONNX Runtime, and raise `NumericalError` if any stage disagrees.
 

@@ -14,7 +14,7 @@ from onesdaug import __version__
 from onesdaug.bundle.caveats import caveat
 from onesdaug.bundle.manifest import HEALTH
 from onesdaug.bundle.onnx_nodes import NodeWriter, Operand
-from onesdaug.classifier import Classifier
+from onesdaug.classifier import FewShotClassifier
 from onesdaug.errors import InputError
 from onesdaug.fewshot.formulas import ClassifierFormula, NamesAloneFormula, ScoreFormula
 from onesdaug.fewshot.unknown import BLANK, LEAST_LEVEL, Ruler
@@ -47,7 +47,7 @@ class PackedModel:
         return message.SerializeToString()
 
 
-def build_model(classifier: Classifier, *, fixed_size: bool) -> PackedModel:
+def build_model(classifier: FewShotClassifier, *, fixed_size: bool) -> PackedModel:
     """Make the ONNX model that answers as the classifier does for an image with no views."""
     bundle, predictor = classifier.bundle, classifier.predictor
     encode, sizing = bundle.manifest.graphs["encode"], bundle.preprocessing

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from onesdaug.classifier.episodes import EpisodeResult
-from onesdaug.classifier.reading import InputImage
+from onesdaug.classifier.images import InputImage
 from onesdaug.reports.html import Thumbnail, write_page
 from onesdaug.reports.pages import Table
 

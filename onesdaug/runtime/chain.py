@@ -19,43 +19,16 @@ from onesdaug.engines.base import Buffer
 from onesdaug.engines.device import Device, Engine
 from onesdaug.engines.loading import load_engine, open_device
 from onesdaug.errors import InputError, for_caller, option
-from onesdaug.inputs.images import fit
+from onesdaug.inputs.images import PreparedImage, ViewSource, prepare, source_of
+from onesdaug.inputs.samples import reference_pictures
 from onesdaug.runtime.text import TextEncoder
-from onesdaug.runtime.views import ViewGenerator, ViewSource, source_of
+from onesdaug.runtime.views import ViewGenerator
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 R = TypeVar("R")
 _MUCH_CUT = 0.4
 """The share of an image that a crop may discard without a warning."""
-
-
-@dataclass(frozen=True)
-class PreparedImage:
-    """An image resized for the encoder and the generator.
-
-    It is small, whatever the original was.
-    """
-
-    for_encoder: np.ndarray | None
-    source: ViewSource | None
-    discarded: float = 0.0
-    """The share of the image that the encoder or the generator does not see."""
-
-
-def prepare(
-    bundle: Bundle, image: Image.Image, settings: Settings, *, original: bool = True
-) -> PreparedImage:
-    """Resize an image for the graphs. It needs no device, and any thread may call it."""
-    recipe, sizing = bundle.manifest.recipe, bundle.preprocessing
-    views_crop = settings.views and recipe.view_fit == "crop"
-    return PreparedImage(
-        fit(image, sizing) if original else None,
-        source_of(image, recipe) if settings.views else None,
-        max(
-            sizing.discarded(image.size), 1 - min(image.size) / max(image.size) if views_crop else 0
-        ),
-    )
 
 
 @dataclass(frozen=True)
@@ -118,6 +91,7 @@ class Chain:
         self.bundle = bundle
         self._allow_random = allow_random
         self._warned_of_crop = False
+        self._engines: dict[str, Engine] = {}
         graphs = bundle.manifest.graphs
         heaviest = graphs.get("denoise", graphs["encode"])
         limit = bundle.max_batch
@@ -144,7 +118,7 @@ class Chain:
     @cached_property
     def text_encoder(self) -> TextEncoder:
         """The encoder of class names. Its graph loads when this is first read."""
-        return TextEncoder(self.bundle, self._load(TEXT))
+        return TextEncoder(self.bundle, self._engine(TEXT))
 
     @property
     def run_info(self) -> RunInfo:
@@ -168,9 +142,11 @@ class Chain:
         """Return how many times the UNet runs for each view."""
         return len(self.view_generator.schedule.plan(settings).steps) if settings.views else 0
 
-    def load(self, settings: Settings, *, upscalers: bool = False) -> None:
-        """Load the graphs that every image needs with these settings, and perhaps the upscalers."""
-        _ = self._encoder
+    def load(self, settings: Settings, *, upscalers: bool = False, text: bool = False) -> None:
+        """Load the graphs that every image needs with these settings, and perhaps the others."""
+        self._engine("encode")
+        if text:
+            self._engine(TEXT)
         if settings.views:
             self.view_generator.configure(settings)
             for side in self.bundle.manifest.recipe.upscaler_sides * upscalers:
@@ -223,57 +199,20 @@ class Chain:
         """
         return self._pipelined(
             (self.prepare(image, settings, original=not skip) for image in images),
-            lambda batch: self._queue(batch, settings, keep_pictures, skip),
+            lambda batch: self.submit(batch, settings, keep_pictures=keep_pictures, skip=skip),
         )
 
-    def generate(
-        self, images: Iterable[Image.Image], settings: Settings
-    ) -> Iterator[GeneratedViews]:
-        """Yield each image's views as pictures, without loading the encoder."""
-
-        def queue(sources: list[ViewSource]) -> Callable[[], list[GeneratedViews]]:
-            starts = self.device.download(self.view_generator.prepare(sources))
-            chunks = [
-                self.device.download(decoded.pictures)
-                for view in range(settings.views)
-                for decoded in self.view_generator.generate(view, settings)
-            ]
-            return lambda: [
-                GeneratedViews(source.identity, start, pictures)
-                for source, start, pictures in zip(
-                    sources, starts, _by_image(chunks, len(sources)), strict=True
-                )
-            ]
-
-        recipe = self.bundle.manifest.recipe
-        return self._pipelined((source_of(image, recipe) for image in images), queue)
-
-    def _pipelined(
-        self, items: Iterator[T], queue: Callable[[list[T]], Callable[[], list[R]]]
-    ) -> Iterator[R]:
-        """Run the items in batches, reading the next batch while the device works on this one.
-
-        `queue` gives the device all the work of a batch, and returns a function to read its
-        results.
-        """
-        batch = list(islice(items, self.batch_size))
-        while batch:
-            count = len(batch)
-            size = next((size for size in self.padded_sizes if size >= count), count)
-            collect, failure = queue(batch + batch[-1:] * (size - count)), None
-            try:
-                batch = list(islice(items, self.batch_size))  # Decoded while the device works.
-            except Exception as error:
-                failure = error
-            self.device.synchronize()
-            yield from collect()[:count]
-            if failure:
-                raise failure
-
-    def _queue(
-        self, batch: list[PreparedImage], settings: Settings, keep_pictures: bool, skip: int
+    def submit(
+        self,
+        batch: list[PreparedImage],
+        settings: Settings,
+        *,
+        keep_pictures: bool = False,
+        skip: int = 0,
     ) -> Callable[[], list[Embedding]]:
-        device, encoder, count = self.device, self._encoder, len(batch)
+        """Give the device one batch of `embed`'s work. Return a function that waits for it."""
+        wanted, batch = len(batch), self._padded(batch)
+        device, encoder, count = self.device, self._engine("encode"), len(batch)
         originals, features = (self._encoder_buffers[n] for n in ("image", "features"))
         found, pictures = [], []
         self._warn_of_crop(max(one.discarded for one in batch))
@@ -291,11 +230,62 @@ class Chain:
                 if keep_pictures:
                     pictures.append(device.download(decoded.pictures))
 
-        def collect() -> list[Embedding]:
+        def wait() -> list[Embedding]:
+            device.synchronize()
             by_view = np.concatenate(found).reshape(1 + settings.views - skip, count, -1)
-            return list(map(Embedding, by_view.swapaxes(0, 1), _by_image(pictures, count)))
+            by_image = map(Embedding, by_view.swapaxes(0, 1), _by_image(pictures, count))
+            return list(by_image)[:wanted]
 
-        return collect
+        return wait
+
+    @cached_property
+    def reference_features(self) -> np.ndarray:
+        """(pictures, width): the features of the pictures that novelty is measured against."""
+        embeddings = self.embed(reference_pictures(), self.bundle.settings(views=0))
+        return np.array([one.features[0] for one in embeddings], np.float32)
+
+    def generate(
+        self, images: Iterable[Image.Image], settings: Settings
+    ) -> Iterator[GeneratedViews]:
+        """Yield each image's views as pictures, without loading the encoder."""
+
+        def submit(sources: list[ViewSource]) -> Callable[[], list[GeneratedViews]]:
+            padded = self._padded(sources)
+            starts = self.device.download(self.view_generator.prepare(padded))
+            chunks = [
+                self.device.download(decoded.pictures)
+                for view in range(settings.views)
+                for decoded in self.view_generator.generate(view, settings)
+            ]
+
+            def wait() -> list[GeneratedViews]:
+                self.device.synchronize()
+                identities = (source.identity for source in sources)
+                return list(map(GeneratedViews, identities, starts, _by_image(chunks, len(padded))))
+
+            return wait
+
+        recipe = self.bundle.manifest.recipe
+        return self._pipelined((source_of(image, recipe) for image in images), submit)
+
+    def _pipelined(
+        self, items: Iterator[T], submit: Callable[[list[T]], Callable[[], list[R]]]
+    ) -> Iterator[R]:
+        """Run the items in batches, reading the next batch while the device works on this one."""
+        batch = list(islice(items, self.batch_size))
+        while batch:
+            wait, failure = submit(batch), None
+            try:
+                batch = list(islice(items, self.batch_size))
+            except Exception as error:
+                failure = error
+            yield from wait()
+            if failure:
+                raise failure
+
+    def _padded(self, batch: list[T]) -> list[T]:
+        size = next((size for size in self.padded_sizes if size >= len(batch)), len(batch))
+        return batch + batch[-1:] * (size - len(batch))
 
     def _warn_of_crop(self, discarded: float) -> None:
         if discarded > _MUCH_CUT and not self._warned_of_crop:
@@ -307,13 +297,15 @@ class Chain:
                 f"{for_caller(': --fit squash or --fit pad', '')}."
             )
 
-    @cached_property
-    def _encoder(self) -> Engine:
-        return self._load("encode")
+    def _engine(self, name: str) -> Engine:
+        if name not in self._engines:
+            self._engines[name] = self._load(name)
+        return self._engines[name]
 
     @cached_property
     def _encoder_buffers(self) -> dict[str, Buffer]:
-        return {n: self._encoder.allocate(n, self.batch_size) for n in ("image", "features")}
+        encoder = self._engine("encode")
+        return {n: encoder.allocate(n, self.batch_size) for n in ("image", "features")}
 
     def _open(self, target: Target | None, compile: bool) -> Device:
         return open_device(self.bundle, target, compile=compile)

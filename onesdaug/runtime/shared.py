@@ -6,20 +6,17 @@ import ctypes
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
-from typing import TypeVar
 
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.manifest import Target
 from onesdaug.errors import OnesdaugError
 from onesdaug.runtime.chain import Chain
 
-T = TypeVar("T")
 _ALIVE: weakref.WeakSet[SharedChain] = weakref.WeakSet()
 
 
@@ -69,7 +66,7 @@ class SharedChain:
 
     @property
     def opened(self) -> Chain:
-        """The chain, for reading its batch size and `run_info`. Running it needs a `turn`."""
+        """The chain, for reading its `run_info`. Running it needs a `turn`."""
         if self._chain is None:
             self._chain = self.options.open(self.bundle)
             self._close = weakref.finalize(self, self._chain.close)
@@ -84,16 +81,11 @@ class SharedChain:
             self._has_run = True
             yield self.opened
 
-    def in_turns(self, job: Callable[[Chain], Iterable[T]]) -> Iterator[T]:
-        """Yield the results of a lazy job. Others may use the chain between any two of them."""
+    @cached_property
+    def batch_size(self) -> int:
+        """The most images that the device takes at once."""
         with self.turn() as chain:
-            results = iter(job(chain))
-        while True:
-            with self.turn():
-                found = list(islice(results, 1))
-            if not found:
-                return
-            yield found[0]
+            return chain.batch_size
 
     def close(self) -> None:
         """Free the device's memory. Running an image afterwards raises `OnesdaugError`."""

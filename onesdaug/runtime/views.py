@@ -7,37 +7,16 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from PIL import Image
 
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.manifest import upscale_graph
-from onesdaug.bundle.recipe import Recipe
 from onesdaug.bundle.settings import Settings
 from onesdaug.engines.base import Buffer
 from onesdaug.engines.device import Device, Engine
-from onesdaug.inputs.images import identity, square
+from onesdaug.inputs.images import ViewSource
 from onesdaug.runtime.denoiser import Denoiser
 from onesdaug.runtime.draws import draw_view
 from onesdaug.runtime.schedule import Schedule
-
-
-@dataclass(frozen=True)
-class ViewSource:
-    """An image made square for the generator, on the host while the device is busy."""
-
-    identity: int
-    pixels: np.ndarray
-    """A square of the generator's size, or of an upscaler's."""
-
-
-def source_of(image: Image.Image, recipe: Recipe) -> ViewSource:
-    """Make an image square, at the generator's size or, if it is small, the nearest upscaler's."""
-    own = min(image.size) if recipe.view_fit == "crop" else max(image.size)
-    sides, side = recipe.upscaler_sides, recipe.generator.size
-    if sides and own <= recipe.small_side:
-        side = min(sides, key=lambda side: (abs(side - own), -side))
-    pixels = square(image, side, recipe.view_fit)
-    return ViewSource(identity(pixels if image.size == (side, side) else image), pixels)
 
 
 @dataclass(frozen=True)

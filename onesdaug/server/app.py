@@ -14,9 +14,9 @@ from pydantic_core import to_json
 
 from onesdaug import __version__
 from onesdaug.bundle.caveats import caveat
-from onesdaug.classifier import Classifier
+from onesdaug.classifier import FewShotClassifier
 from onesdaug.classifier.enrolment import NotEnrolledError
-from onesdaug.classifier.reading import InputImage
+from onesdaug.classifier.images import InputImage
 from onesdaug.errors import InputError, OnesdaugError, explain
 from onesdaug.fewshot.heads.adapted import FixedClassesError
 from onesdaug.fewshot.result import Result
@@ -54,7 +54,7 @@ def create_app(service: Service, rules: RequestRules) -> FastAPI:
         region = service.classifier.enrolment.header.region_to_decode
         return await MeasuredUploads.of(service.decoding, uploads, rules, place, region)
 
-    async def listed(classifier: Classifier, short: bool) -> Response:
+    async def listed(classifier: FewShotClassifier, short: bool) -> Response:
         def listing() -> bytes:  # It can be megabytes long, so it is not validated again.
             own = dict.fromkeys(classifier.head.own_classes, ())
             return to_json({"classes": own | classifier.enrolment.listing()})
@@ -107,7 +107,7 @@ def create_app(service: Service, rules: RequestRules) -> FastAPI:
             async for group in images.in_groups(service.batch_size, read)
         ]
 
-        def joined(current: Classifier) -> Classifier:
+        def joined(current: FewShotClassifier) -> FewShotClassifier:
             # Another request may have made the class meanwhile, in another spelling.
             name = current.classes_of([label])[label]
             return current.join([part.renamed(name) for part in parts])
@@ -170,7 +170,7 @@ def explain_errors(app: FastAPI) -> None:
     app.add_exception_handler(RequestValidationError, _malformed)
 
 
-def _class_of(path: str, classifier: Classifier) -> str:
+def _class_of(path: str, classifier: FewShotClassifier) -> str:
     """Return the class that a URL names. Slashes at its ends count only if it exists with them."""
     if (path := class_name(path)) in classifier.enrolment.counts:
         return path

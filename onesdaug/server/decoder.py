@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from fastapi import HTTPException
 
-from onesdaug.classifier.reading import InputImage
+from onesdaug.classifier.images import InputImage
 from onesdaug.inputs.reader import Source
 from onesdaug.inputs.region import Region
 from onesdaug.server.guard import RequestRules

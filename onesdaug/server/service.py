@@ -7,13 +7,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
 
-from onesdaug.classifier import Classifier
+from onesdaug.classifier import FewShotClassifier
 from onesdaug.classifier.enrolment import EncodedExamples
 from onesdaug.classifier.enrolment_lock import LockedEnrolment, Named
-from onesdaug.classifier.reading import InputImage
+from onesdaug.classifier.images import ImageStream, InputImage
 from onesdaug.errors import BackendError, InputError, NumericalError
 from onesdaug.fewshot.result import Result
-from onesdaug.inputs.reader import Stream
 from onesdaug.server.decoder import DecodingLanes
 from onesdaug.server.lanes import Lane, LaneJob, Rank
 from onesdaug.server.metrics import Metrics
@@ -25,7 +24,7 @@ class NotReadyError(InputError):
 
 @dataclass(eq=False)
 class _Query(LaneJob[list[Result[str]]]):
-    classifier: Classifier
+    classifier: FewShotClassifier
     images: list[InputImage]
     answer: Callable[[_Query], None]
 
@@ -39,7 +38,7 @@ class Service:
     Changes are applied one at a time on a thread of their own, so no query waits for the disk.
     """
 
-    def __init__(self, classifier: Classifier, file: LockedEnrolment | None) -> None:
+    def __init__(self, classifier: FewShotClassifier, file: LockedEnrolment | None) -> None:
         self.classifier = classifier.fitted()
         """The current classifier, which each change replaces once it is on disk."""
         self.metrics = Metrics(lambda: class_counts(self.classifier))
@@ -60,11 +59,11 @@ class Service:
         self._jobs.close()
         self.decoding.close()
 
-    def ready(self, threshold: str | None) -> Classifier:
+    def ready(self, threshold: str | None) -> FewShotClassifier:
         """Return the classifier with a request's threshold, or raise if it has too few classes."""
         if not (classifier := self.classifier).is_ready:
             raise NotReadyError(self.obstacle)
-        return classifier if threshold is None else classifier.with_options(threshold)
+        return classifier if threshold is None else classifier.with_threshold(threshold)
 
     @property
     def obstacle(self) -> str | None:
@@ -77,17 +76,17 @@ class Service:
         return "The device failed. The server's log has the cause." if self.failure else None
 
     def classify(
-        self, rank: Rank, classifier: Classifier, images: list[InputImage]
+        self, rank: Rank, classifier: FewShotClassifier, images: list[InputImage]
     ) -> Future[list[Result[str]]]:
         """Queue up to a batch of images, and return the future of their results."""
         return self._jobs.add(_Query(rank, classifier, images, self._answer_with_others))
 
     def encode(self, rank: Rank, examples: list[InputImage]) -> Future[EncodedExamples]:
-        """Queue up to a batch of examples. The future has them ready for `Classifier.join`."""
+        """Queue up to a batch of examples. The future has them ready for `FewShotClassifier.join`."""
 
         def encoded() -> EncodedExamples:
             try:
-                return self.classifier.encode(Stream(iter(examples)))
+                return self.classifier.encode(ImageStream(examples))
             except BackendError as error:
                 self.failure = str(error)
                 raise
@@ -99,14 +98,14 @@ class Service:
         self.classifier.head.check_learns("Adapt again, or start the server with --head prototype.")
 
     def change(
-        self, apply: Callable[[Classifier], Classifier], removing: Named | None = None
-    ) -> Future[Classifier]:
+        self, apply: Callable[[FewShotClassifier], FewShotClassifier], removing: Named | None = None
+    ) -> Future[FewShotClassifier]:
         """Queue a change to the classifier. Its future resolves once the result is on disk.
 
         It may drop only the examples that `removing` names.
         """
 
-        def changed() -> Classifier:
+        def changed() -> FewShotClassifier:
             classifier = apply(self.classifier).fitted()
             assert self._file is not None
             self._file.save(classifier.stored(), removing)  # Before any reply reports or uses it.
@@ -133,7 +132,7 @@ class Service:
     def _answer(self, queries: list[_Query]) -> None:
         images = [image for query in queries for image in query.images]
         try:
-            results = iter(list(queries[0].classifier.answer(images)))
+            results = iter(list(queries[0].classifier.classify(ImageStream(images))))
         except Exception as error:
             if isinstance(error, NumericalError) and len(queries) > 1:
                 for query in queries:  # One image that overflows must not fail its neighbours.
@@ -150,6 +149,6 @@ class Service:
                 query.result.set_result(list(islice(results, len(query.images))))
 
 
-def class_counts(classifier: Classifier) -> dict[str, int]:
+def class_counts(classifier: FewShotClassifier) -> dict[str, int]:
     """Return each class's number of examples, including an adapted head's own classes."""
     return dict.fromkeys(classifier.head.own_classes, 0) | classifier.enrolment.counts

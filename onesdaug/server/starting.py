@@ -10,7 +10,7 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from onesdaug.bundle.caveats import caveat
-from onesdaug.classifier import Classifier
+from onesdaug.classifier import open_classifier
 from onesdaug.classifier.enrolment_lock import lock_enrolment
 from onesdaug.errors import InputError
 from onesdaug.files import is_writable, link_target
@@ -45,10 +45,10 @@ def start_server(
     with ExitStack() as stack:
         locked = stack.enter_context(lock_enrolment(file)) if changeable else None
         listener, url = stack.enter_context(listening(*address))
-        if file.exists():
-            classifier = Classifier.open(file, chain, changes, threshold, reader)
-        else:
-            classifier = Classifier.new(chain, changes, threshold, reader, tuned=tuned)
+        source = file if file.exists() else None
+        classifier = open_classifier(
+            chain, source, changes, threshold=threshold, reader=reader, tuned=tuned
+        )
         if file.is_dir() and not classifier.head.own_classes:
             head = classifier.settings.head
             raise InputError(f"--head {head} needs examples. Give an enrolment's file.")
@@ -57,8 +57,6 @@ def start_server(
                 f"{file} has fewer than two classes, so a read-only server could never classify. "
                 "Enrol more."
             )
-        if classifier.is_ready:  # This refuses a threshold that these classes cannot have.
-            classifier = classifier.with_options(classifier.threshold)
         service = stack.enter_context(closing(Service(classifier, locked)))
         if warning := caveat(chain.bundle.manifest):
             log.warning(warning)

@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory, gettempdir
 
 import numpy as np
 
-from onesdaug.classifier import Classifier
+from onesdaug.classifier import FewShotClassifier
 from onesdaug.errors import InputError, explain
 from onesdaug.files import key_of, locked
 from onesdaug.inputs.clips import as_jpeg, frame_name
@@ -69,7 +69,7 @@ class Encoded:
 class Heap:
     """A folder or a video. No file of it is ever written."""
 
-    def __init__(self, source: Path, classifier: Classifier) -> None:
+    def __init__(self, source: Path, classifier: FewShotClassifier) -> None:
         self.source, self.unreadable = source, SkippedFiles()
         self._reader = replace(classifier.reader, videos=True, skipped=self.unreadable)
         self._paths = list(images_under([source], self._reader))
@@ -91,7 +91,7 @@ class Heap:
         self._thread: threading.Thread | None = None
         self._stopping = False
 
-    def start(self, classifier: Classifier) -> None:
+    def start(self, classifier: FewShotClassifier) -> None:
         """Encode everything from the start with this classifier's region, on a thread."""
         self.stop()
         self._stopping, self.is_finished, self.done, self.failure = False, False, 0, None
@@ -128,14 +128,14 @@ class Heap:
         """Return a random place for a file, which stays the same as others come and go."""
         return key_of(storable(str(path).removeprefix(str(self.source))))
 
-    def _run(self, classifier: Classifier) -> None:
+    def _run(self, classifier: FewShotClassifier) -> None:
         try:
             self._encode_all(replace(classifier, reader=replace(self._reader, checks_first=False)))
         except Exception as error:
             self.failure = explain(error)
         self.is_finished = not self._stopping
 
-    def _encode_all(self, classifier: Classifier) -> None:
+    def _encode_all(self, classifier: FewShotClassifier) -> None:
         """Encode in a random order. While videos are being read, do a few now and then."""
         shape = (self._capacity, *self.encoded.features.shape[1:])
         self.encoded = Encoded([], {}, np.zeros(shape, np.float32))
@@ -168,13 +168,12 @@ class Heap:
             except (InputError, OSError) as error:
                 self.unreadable.add(path, explain(error))
 
-    def _encode(self, files: list[tuple[Path, str]], classifier: Classifier) -> None:
+    def _encode(self, files: list[tuple[Path, str]], classifier: FewShotClassifier) -> None:
         encoded = self.encoded
         for file, name in files:
             if self._stopping:
                 return
-            # It is read before the encoder is taken, so that a class's name need not wait long.
-            for image, features in classifier.encoded(list(classifier.read([file], identify=True))):
+            for image, features in classifier.embed(classifier.read([file], identify=True)):
                 if image.id in encoded.rows:
                     self.image(image.id).names.append(name)
                 else:

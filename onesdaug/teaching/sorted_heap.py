@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from onesdaug.classifier import Classifier
+from onesdaug.classifier import FewShotClassifier
 from onesdaug.classifier.checks import Doubt, review
 from onesdaug.evaluation.intervals import wilson_interval
 from onesdaug.fewshot.predictor import Answers
@@ -45,7 +45,7 @@ class SortedHeap:
     """The heap at one moment. It is immutable, so threads may share it."""
 
     heap: Heap
-    classifier: Classifier
+    classifier: FewShotClassifier
     labels: Labels
     version: int
     """The number of changes that have been made in this run."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from heapq import nlargest
 
-from onesdaug.classifier import Classifier
+from onesdaug.classifier import FewShotClassifier
 from onesdaug.fewshot.result import Result
 from onesdaug.fewshot.unknown import as_distance
 
@@ -28,7 +28,7 @@ class Answer:
     """How clear the answer is, from 0 at a tie with another or at the threshold, up to 1."""
 
     @classmethod
-    def of(cls, result: Result[str], classifier: Classifier) -> Answer:
+    def of(cls, result: Result[str], classifier: FewShotClassifier) -> Answer:
         """Weigh one of the classifier's results."""
         best, second = nlargest(2, result.scores.values())
         lead = 1.0 if result.unknown else (best - second) / (best + second)

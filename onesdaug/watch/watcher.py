@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from onesdaug import progress
-from onesdaug.classifier import Classifier
+from onesdaug.classifier import FewShotClassifier, open_classifier
 from onesdaug.errors import InputError, option
 from onesdaug.fewshot.result import UNKNOWN
 from onesdaug.files import stamp_of
@@ -52,7 +52,11 @@ class _Subject:
     """One enrolment that is watched: its classifier, the scene that it last saw, and its state."""
 
     def __init__(
-        self, file: Path, load: Callable[[Path], Classifier], hold: float, doubtful: Path | None
+        self,
+        file: Path,
+        load: Callable[[Path], FewShotClassifier],
+        hold: float,
+        doubtful: Path | None,
     ) -> None:
         self.name, self._file, self._load, self._hold = storable(file.stem), file, load, hold
         self._stamp, self.classifier = stamp_of(file), load(file)
@@ -110,9 +114,8 @@ class Watcher:
         if len({file.stem for file in files}) < len(files):
             raise InputError("Events are named after their files, so give each another name.")
 
-        def load(file: Path) -> Classifier:
-            opened = Classifier.open(file, chain, {}, threshold)
-            return opened.with_options(opened.threshold)
+        def load(file: Path) -> FewShotClassifier:
+            return open_classifier(chain, file, threshold=threshold).check_ready()
 
         self._subjects = [_Subject(file, load, hold, doubtful) for file in files]
         self._chain = chain

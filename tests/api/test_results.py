@@ -36,10 +36,12 @@ def test_one_call_gives_all_that_the_command_does(
     line = ("classify", enrolled, queries, "--bundle", cpu_bundle.folder, "--json")
     limit = float(np.median([one["distance"] for one in run(*line).json()["predictions"]])) + 1e-3
     expected = run(*line, "--threshold", limit).json()["predictions"]
-    classifier, embed, calls = Classifier.load(enrolled, bundle, threshold=limit), Chain.embed, []
-    monkeypatch.setattr(Chain, "embed", lambda *a, **k: calls.append(1) or embed(*a, **k))
+    classifier, submit, seen = Classifier.load(enrolled, bundle, threshold=limit), Chain.submit, []
+    monkeypatch.setattr(Chain, "submit", lambda *a, **k: seen.extend(a[1]) or submit(*a, **k))
     found = classifier.classify(sorted(queries.iterdir()))
-    assert len(calls) == 1
+    assert len(seen) == 7
+    margins = [abs(one["distance"] - limit) / limit for one in expected]
+    assert [one.threshold_margin for one in found] == pytest.approx(margins, abs=1e-2)
     assert {one.unknown for one in found} == {False, True}
     for ours, theirs in zip(found, expected, strict=True):
         nearest = theirs["nearest"]

@@ -11,8 +11,8 @@ from spandrel import ModelLoader
 from onesdaug.bundle import Bundle
 from onesdaug.export.from_torch.denoising import AttentionContext, TabledAttention
 from onesdaug.export.from_torch.rewrites import BatchLayout
+from onesdaug.inputs.images import source_of
 from onesdaug.runtime.chain import Chain
-from onesdaug.runtime.views import source_of
 from tests.support.commands import run
 from tests.support.oracle import diffusers_view, load_pipeline, our_view
 from tests.support.pictures import POCKET, garment, relative, view

@@ -6,11 +6,10 @@ from PIL import Image, ImageOps
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.manifest import Preprocessing
 from onesdaug.bundle.recipe import EncoderRecipe, load_recipe
-from onesdaug.inputs.images import fit
+from onesdaug.inputs.images import fit, source_of
 from onesdaug.models.encoders.text_towers import find_text_tower
 from onesdaug.runtime.chain import Chain
 from onesdaug.runtime.text import words_of
-from onesdaug.runtime.views import source_of
 from tests.support.commands import run
 from tests.support.pictures import garment
 from tests.support.text_models import LENGTH, write_text_model

@@ -5,6 +5,7 @@ import os
 import pytest
 from psutil import Process
 
+from onesdaug.classifier.feature_cache import FeatureCache
 from onesdaug.errors import BackendError, InputError
 from onesdaug.evaluation.accuracy import EvaluationPlan, evaluate
 from onesdaug.evaluation.variants import by_views
@@ -12,7 +13,6 @@ from onesdaug.inputs.datasets import load_dataset
 from onesdaug.inputs.sampling import EpisodeShape
 from onesdaug.runtime import cluster
 from onesdaug.runtime.chain import Chain
-from onesdaug.runtime.feature_cache import open_cache
 from onesdaug.runtime.shared import DeviceOptions
 
 
@@ -23,7 +23,7 @@ def test_eval_equals_one_process_and_a_fatal_task_ends_the_run(
     monkeypatch.setattr(cluster, "ATTEMPTS", 1)
     rows = by_views(cpu_bundle.settings(noise=0.25), [1], "generator")
     study = EvaluationPlan(load_dataset(support), EpisodeShape(5, 1, 1), rows, 20)
-    with Chain(cpu_bundle) as chain, open_cache(tmp_path / "alone") as cache:
+    with Chain(cpu_bundle) as chain, FeatureCache(tmp_path / "alone") as cache:
         expected = evaluate(study, chain, cache)
     with cluster.open_workers(cpu_bundle, DeviceOptions(ray="local", workers=2)) as workers:
         sockets = [one for child in Process().children(True) for one in child.net_connections()]
@@ -32,7 +32,7 @@ def test_eval_equals_one_process_and_a_fatal_task_ends_the_run(
         }
         assert listening == {"127.0.0.1"}
         assert (tmp_path / ".ray" / "auth_token").is_file()
-        with open_cache(tmp_path / "shared") as cache:
+        with FeatureCache(tmp_path / "shared") as cache:
             assert evaluate(study, workers, cache) == expected
         with pytest.raises(BackendError, match="died on the same images"):
             list(workers.map(lambda chain, items: os._exit(1), [0]))

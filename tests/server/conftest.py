@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 from fastapi.testclient import TestClient
 
-from onesdaug.classifier import Classifier
+from onesdaug.classifier import open_classifier
 from onesdaug.classifier.enrolment import Enrolment
 from onesdaug.classifier.enrolment_lock import LockedEnrolment
 from onesdaug.inputs.reader import Reader
@@ -31,7 +31,9 @@ def start(chain, enrolled, tmp_path):
             enrolment = replace(
                 enrolment.with_header(settings=settings), features=enrolment.features[:, :1]
             )
-        classifier = Classifier(chain, enrolment, settings, threshold, Reader(bit_depth))
+        classifier = open_classifier(
+            chain, enrolment, threshold=threshold, reader=Reader(bit_depth)
+        )
         service = Service(classifier, LockedEnrolment(tmp_path / "classes.zip"))
         stack.enter_context(closing(service))
         app = create_app(service, RequestRules(**rules))

@@ -35,9 +35,9 @@ Enrolment.listing = lambda self: {"coat": [{"name": "a" * 30_000_000, "id": "0"}
 """
 STUCK_DEVICE = """
 import threading
-from onesdaug.classifier import Classifier
+from onesdaug.classifier import FewShotClassifier
 from onesdaug.server import listening
-Classifier.answer = lambda *arguments: threading.Event().wait()
+FewShotClassifier.answer = lambda *arguments: threading.Event().wait()
 listening._CLOSING_SECONDS = 1
 """
 

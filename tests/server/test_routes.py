@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from onesdaug.classifier import Classifier
+from onesdaug.classifier import FewShotClassifier
 from onesdaug.errors import BackendError, NumericalError
 from onesdaug.server.decoder import MeasuredUploads
 from tests.support.commands import assert_same_scores, run
@@ -68,7 +68,7 @@ def test_a_name_in_another_case_is_the_same_class_even_if_both_are_new(start, qu
 def test_waiting_requests_share_a_batch_and_a_full_queue_answers_503(
     start, queries, inferred, monkeypatch
 ):
-    client, predict, go, batches = start(queue=4), Classifier.answer, threading.Event(), []
+    client, predict, go, batches = start(queue=4), FewShotClassifier.answer, threading.Event(), []
 
     def held(classifier, images):
         batches.append(len(images))
@@ -78,7 +78,7 @@ def test_waiting_requests_share_a_batch_and_a_full_queue_answers_503(
     def ask(number):
         return client.post("/classify", files=uploads(queries / f"{number}.png"))
 
-    monkeypatch.setattr(Classifier, "answer", held)
+    monkeypatch.setattr(FewShotClassifier, "answer", held)
     with ThreadPoolExecutor(4) as pool:
         replies = [pool.submit(ask, 0)]
         until(lambda: batches)
@@ -149,9 +149,11 @@ def test_a_failure_is_reported_and_changes_nothing(start, queries, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("os.fsync", failing(OSError(28, "No space left on device")))
         refused(client.post("/classes/new", files=asked), 500, "Free some space")
-        patch.setattr(Classifier, "answer", failing(NumericalError("The decode stage gave NaN")))
+        patch.setattr(
+            FewShotClassifier, "answer", failing(NumericalError("The decode stage gave NaN"))
+        )
         refused(client.post("/classify", files=asked), 500, "decode stage")
-        patch.setattr(Classifier, "answer", failing(BackendError("The GPU is gone")))
+        patch.setattr(FewShotClassifier, "answer", failing(BackendError("The GPU is gone")))
         refused(client.post("/classify", files=asked), 500, "GPU is gone")
         assert client.get("/health").status_code == 503
     assert (

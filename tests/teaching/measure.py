@@ -10,8 +10,6 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -21,8 +19,8 @@ import psutil
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
-from onesdaug.classifier import Classifier
-from onesdaug.classifier.file_cache import FileCache
+from onesdaug.classifier import open_classifier
+from onesdaug.classifier.feature_cache import user_cache
 from onesdaug.runtime.shared import DeviceOptions, SharedChain
 from tests.support.commands import command
 from tests.support.videos import free_port, program
@@ -42,13 +40,13 @@ def write_heap(heap, bundle):
     """Return the ids of the images, whose classes go round in turn."""
     random, ids = np.random.default_rng(0), []
     heap.mkdir()
-    with SharedChain(bundle, DeviceOptions()) as chain, closing(FileCache(chain)) as cache:
-        classifier = replace(Classifier.new(chain, {}), cache=cache)
+    with SharedChain(bundle, DeviceOptions()) as chain, user_cache(chain.folder) as cache:
+        classifier = open_classifier(chain, cache=cache)
         centres = random.normal(size=(CLASSES, 1, chain.bundle.width)) + 1
         for n in range(IMAGES):
             Image.fromarray(random.integers(0, 255, (24, 32, 3), np.uint8)).save(heap / f"{n}.png")
             (image,) = classifier.read([heap / f"{n}.png"], identify=True)
-            cache.put(image.slot, random.normal(centres[n % CLASSES], 1.5))
+            cache.put(image.cache_key, random.normal(centres[n % CLASSES], 1.5))
             ids.append(image.id)
     return ids
 

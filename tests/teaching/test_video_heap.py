@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from onesdaug.bundle.pocket import unpack_pocket_bundle
-from onesdaug.classifier import Classifier
+from onesdaug.classifier import open_classifier
 from onesdaug.runtime.shared import DeviceOptions, SharedChain
 from onesdaug.teaching import heap as heap_module
 from onesdaug.teaching.heap import Heap
@@ -43,7 +43,7 @@ def test_frames_are_encoded_while_others_are_read_and_end_in_the_same_order(fold
             return encoded[-1], found
 
     with SharedChain(folder / "bundle", DeviceOptions()) as chain:
-        classifier = Classifier.new(chain, {"views": 0})
+        classifier = open_classifier(chain, changes={"views": 0})
         monkeypatch.setattr(heap_module, "time", SimpleNamespace(monotonic=lambda: 0))
         quick = read(classifier)
         heap_module.time.monotonic = itertools.count(0, 100).__next__
@@ -61,7 +61,7 @@ def test_a_killed_runs_frames_go_at_the_next_run_and_those_in_use_stay(
     with SharedChain(folder / "bundle", DeviceOptions()) as chain:
 
         def frames_after_another_run():
-            Heap(folder / "day.mp4", Classifier.new(chain, {"views": 0})).close()
+            Heap(folder / "day.mp4", open_classifier(chain, changes={"views": 0})).close()
             return list(tmp_path.glob("*/59.jpg"))
 
         with subprocess.Popen(command("teach", folder / "day.mp4", *out)) as process:

@@ -81,7 +81,7 @@ def test_an_interrupted_run_resumes_and_a_finished_one_only_exports(onesdaug, mo
     monkeypatch.setattr(torch.optim.AdamW, "step", counted)
     onesdaug(f"--out whole {options}").failed(1, "will not train again")
     assert onesdaug(f"--out run {options}").status == 130
-    monkeypatch.setattr(Chain, "_queue", refuse)  # The teacher's features are in the cache.
+    monkeypatch.setattr(Chain, "submit", refuse)  # The teacher's features are in the cache.
     onesdaug(f"--out run {options}").failed(1, "resuming epoch 2", "will not train again")
     onesdaug(f"--out run {options} --target torch").failed(1, "trained with these options already")
     assert len(taken) == 13

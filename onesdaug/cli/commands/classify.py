@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -41,10 +41,12 @@ def classify(
     as_json: options.AsJson = False,
 ) -> None:
     """Classify images among enrolled classes, printing each answer as it is ready."""
-    from onesdaug.classifier import open_classifier
+    from onesdaug.classifier import bundle_for, open_classifier
+    from onesdaug.classifier.feature_cache import user_cache
     from onesdaug.classifier.sorting import sorting_into
     from onesdaug.inputs.folders import images_under, is_video
     from onesdaug.inputs.skipping import SkippedFiles
+    from onesdaug.runtime.shared import SharedChain
 
     if as_json and format not in (None, "json"):
         raise InputError(f"--json and --format {format} both choose the output. Give one.")
@@ -53,12 +55,17 @@ def classify(
     reader = replace(reader, videos=not sort_into)
     skipped = reader.skipped or SkippedFiles()
     with (
-        open_classifier(file, bundle, run, changes, threshold, reader) as classifier,
-        sorting_into(sort_into, classifier.classes) if sort_into else nullcontext() as sorter,
+        SharedChain(bundle_for(file, bundle), run) as chain,
+        user_cache(chain.folder) as cache,
+        ExitStack() as stack,
     ):
-        results = classifier.classify(images_under(paths, reader, sort_into))
+        classifier = open_classifier(
+            chain, file, changes, threshold=threshold, reader=reader, cache=cache
+        ).check_ready()
+        sorter = sort_into and stack.enter_context(sorting_into(sort_into, classifier.classes))
+        images = classifier.read(images_under(paths, reader, sort_into))  # Before a model loads.
         printer = PRINTERS["json" if as_json else format or "table"](classifier, top)
-        for result in results:
+        for result in classifier.classify(images):
             if sorter:
                 sorter.place(Path(str(result.image)), result.label)
             printer.write(result)

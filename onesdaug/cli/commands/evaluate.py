@@ -118,27 +118,35 @@ def evaluate(
 ) -> None:
     """Measure accuracy on labelled images: of an enrolment, or of a bundle on random episodes."""
     from onesdaug.bundle import Bundle
+    from onesdaug.classifier.feature_cache import cache_folder
     from onesdaug.evaluation.accuracy import evaluate_views
     from onesdaug.evaluation.variants import TableRequest
     from onesdaug.inputs.datasets import load_dataset
     from onesdaug.inputs.sampling import EpisodeShape, list_unlabelled
     from onesdaug.reports import eval_page
-    from onesdaug.runtime.feature_cache import cache_folder
     from onesdaug.train.adapt.comparison_job import EPISODES, evaluate_adaptation
 
     check_output(plot, as_json=as_json, as_markdown=as_markdown)
     check_report(report)
     _check_mode(context)
     if classes:
-        from onesdaug.classifier import open_classifier
+        from onesdaug.classifier import bundle_for, open_classifier
+        from onesdaug.classifier.feature_cache import user_cache
         from onesdaug.evaluation.classes import evaluate_classes
         from onesdaug.reports import classes_page
         from onesdaug.reports.mistakes import MistakesReport
+        from onesdaug.runtime.shared import SharedChain
 
         data = load_dataset(dataset, images, reader).first(per_class)
         moved = load_dataset(examples) if examples else None
         changes |= {"views": views[0]} if views else {}
-        with open_classifier(classes, bundle, run, changes, threshold, reader) as classifier:
+        with (
+            SharedChain(bundle_for(classes, bundle), run) as chain,
+            user_cache(chain.folder) as stored,
+        ):
+            classifier = open_classifier(
+                chain, classes, changes, threshold=threshold, reader=reader, cache=stored
+            ).check_ready()
             mistakes = MistakesReport(classifier.enrolment.header, moved)
             tested = evaluate_classes(classifier, data, mistakes.add if report else None)
         if reader.skipped and (warning := reader.skipped.warning()):

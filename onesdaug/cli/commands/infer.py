@@ -29,7 +29,7 @@ def infer(
 ) -> None:
     """Classify the queries of an episode."""
     from onesdaug.bundle.caveats import caveat
-    from onesdaug.classifier import Classifier, episodes
+    from onesdaug.classifier import episodes, open_classifier
     from onesdaug.inputs.episodes import list_episode
     from onesdaug.reports.episode_report import EpisodeReport, prediction_table, summary
     from onesdaug.runtime.shared import SharedChain
@@ -37,7 +37,7 @@ def infer(
     check_report(report)
     page = EpisodeReport()
     with SharedChain(bundle, run) as chain:
-        empty = Classifier.new(chain, changes, reader=reader, tuned=tuned)
+        empty = open_classifier(chain, changes=changes, reader=reader, tuned=tuned)
         on_views = page.add_views if report else None
         result = episodes.infer(list_episode(episode, reader), empty, on_views)
 

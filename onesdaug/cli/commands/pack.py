@@ -34,10 +34,12 @@ def pack(
     """Write a classifier as one standard ONNX file, for a program that has no onesdaug."""
     require("pack", "Packing")
     require("cpu", "Checking the packed model")
-    from onesdaug.classifier import open_classifier
+    from onesdaug.classifier import bundle_for, open_classifier
     from onesdaug.packing.job import classes_path, pack_classifier
+    from onesdaug.runtime.shared import SharedChain
 
-    with open_classifier(file, bundle, run, {}, threshold, reader) as packed:
+    with SharedChain(bundle_for(file, bundle), run) as chain:
+        packed = open_classifier(chain, file, threshold=threshold, reader=reader).check_ready()
         check = pack_classifier(packed, out, fixed_size=fixed_size, samples=samples)
     size, sizing = out.stat().st_size, packed.bundle.preprocessing
     has_threshold = packed.threshold != "off"

@@ -51,12 +51,12 @@ def tune(
 ) -> None:
     """Find the most accurate settings within a time budget, on your images and your hardware."""
     from onesdaug.bundle import Bundle, tuned
+    from onesdaug.classifier.feature_cache import FeatureCache, cache_folder
     from onesdaug.evaluation import tuning
     from onesdaug.inputs.datasets import load_dataset
     from onesdaug.inputs.sampling import EpisodeShape
     from onesdaug.reports import tune_page
     from onesdaug.runtime.chain import Chain
-    from onesdaug.runtime.feature_cache import FeatureCache, cache_folder, open_cache
 
     check_output(plot, as_json=as_json, as_markdown=as_markdown)
     if not budget_ms > 0:
@@ -80,7 +80,7 @@ def tune(
         def running(bundle: Bundle) -> Iterator[tuple[Chain, FeatureCache]]:
             with (
                 run.open(bundle) as chain,
-                open_cache(folders[bundle.folder]) as stored,
+                FeatureCache(folders[bundle.folder]) as stored,
             ):
                 yield chain, stored
 

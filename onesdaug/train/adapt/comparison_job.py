@@ -11,12 +11,12 @@ from typing import Any, get_args
 
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.settings import Settings
+from onesdaug.classifier.feature_cache import ADAPTED
 from onesdaug.errors import InputError, require
 from onesdaug.inputs.datasets import Dataset
 from onesdaug.inputs.reader import Reader
 from onesdaug.inputs.sampling import EpisodeShape
 from onesdaug.models.torch_setup import prefer_huge_pages, start_torch
-from onesdaug.runtime.feature_cache import ADAPTED
 from onesdaug.runtime.shared import DeviceOptions
 from onesdaug.train.adapt.plan import Method, Pool, load_pool, make_plan
 

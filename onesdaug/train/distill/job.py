@@ -12,6 +12,7 @@ from onesdaug.bundle.manifest import EIGHT_BITS, Precision, Target
 from onesdaug.bundle.recipe import EncoderRecipe
 from onesdaug.bundle.settings import Settings
 from onesdaug.classifier.classifier import head_of
+from onesdaug.classifier.feature_cache import FeatureCache, cache_folder
 from onesdaug.engines.build import Flavour
 from onesdaug.engines.table import choose_precision
 from onesdaug.errors import InputError, require
@@ -24,7 +25,6 @@ from onesdaug.inputs.sampling import EpisodeShape
 from onesdaug.models.torch_setup import prefer_huge_pages, start_torch
 from onesdaug.reports.pages import Table
 from onesdaug.runtime.cluster import open_workers
-from onesdaug.runtime.feature_cache import cache_folder, open_cache
 from onesdaug.runtime.shared import DeviceOptions
 from onesdaug.schema import Schema
 from onesdaug.train.distill.plan import SMALL_POOL, DistillationPlan, split_pool
@@ -158,7 +158,7 @@ def distill(
         workspace.editing(out.folder),
         open_workers(teacher, run) as workers,
         cache_folder(teacher, cache) as folder,
-        open_cache(folder) as stored,
+        FeatureCache(folder) as stored,
     ):
         running = RunningBundle(workers, settings, stored)
         distillation = Distillation(running, plan, device, reader)
@@ -181,7 +181,7 @@ def distill(
             with (
                 run.open(student) as chain,
                 cache_folder(student, cache) as folder,
-                open_cache(folder) as stored,
+                FeatureCache(folder) as stored,
             ):
                 running = RunningBundle(chain, student.settings(), stored)
                 entered.append(running.encode_validation("student", episodes))

@@ -15,6 +15,7 @@ from onesdaug.bench.timing import Repeats, repeat
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.settings import Settings
 from onesdaug.classifier.classifier import head_of
+from onesdaug.classifier.feature_cache import FeatureCache
 from onesdaug.evaluation.accuracy import EvaluationPlan
 from onesdaug.evaluation.features import DatasetFeatures, name_vectors
 from onesdaug.evaluation.intervals import EpisodeTally
@@ -26,7 +27,6 @@ from onesdaug.inputs.decoding import ImageFile
 from onesdaug.runtime.chain import Chain
 from onesdaug.runtime.cluster import Workers
 from onesdaug.runtime.denoiser import denoising_tflop
-from onesdaug.runtime.feature_cache import FeatureCache
 from onesdaug.runtime.schedule import Schedule
 from onesdaug.schema import Schema
 

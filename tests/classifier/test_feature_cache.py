@@ -3,26 +3,34 @@
 import shutil
 import sqlite3
 import subprocess
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from onesdaug.bundle import Bundle
+from onesdaug.classifier import feature_cache
 from onesdaug.classifier.enrolment import Enrolment
 from onesdaug.classifier.enrolment_file import image_id
+from onesdaug.classifier.feature_cache import CacheKey
 from onesdaug.inputs.decoding import load_image
-from onesdaug.runtime import feature_cache
 from onesdaug.runtime.chain import Chain
-from tests.support.commands import command, run
+from tests.support.commands import assert_same_scores, command, run
 from tests.support.pictures import garment, photo
 
 
 @pytest.fixture
 def encoded(monkeypatch):
     """The size of each batch that reaches the encoder."""
-    sizes, queue = [], Chain._queue
-    monkeypatch.setattr(Chain, "_queue", lambda s, b, *a: sizes.append(len(b)) or queue(s, b, *a))
+    sizes, submit = [], Chain.submit
+
+    def counted(chain, batch, *arguments, **options):
+        sizes.append(len(batch))
+        return submit(chain, batch, *arguments, **options)
+
+    monkeypatch.setattr(Chain, "submit", counted)
     return sizes
 
 
@@ -51,6 +59,32 @@ def test_three_commands_share_features_by_content(here, support, queries, encode
     garment("dress", 20).save(f"{moved}/0.png")
     answers(moved)
     assert sum(encoded) == 8
+
+
+def test_eval_and_classify_reuse_each_others_features(here, support, encoded):
+    data = Path(shutil.copytree(support, "data"))
+    photo((2000, 1500)).save(data / "coat/large.jpg")
+    evaluate = ("eval", data, "--queries", 1, "--episodes", 50, "--json")
+    expected = answers(data)
+    reusing = run(*evaluate).json()
+    assert (reusing["images"], reusing["computed"]) == (11, 0)
+    here.unlink()
+    assert run(*evaluate).json()["computed"] == 11
+    encoded.clear()
+    assert_same_scores(answers(data), expected)
+    assert not encoded
+
+
+def test_eval_still_finds_what_an_earlier_release_kept_for_it(here, support):
+    evaluate = ("eval", support, "--queries", 1, "--episodes", 2, "--json")
+    expected = run(*evaluate).json()
+    with Chain(bundle := Bundle.open(Path("bundle"))) as chain:
+        earlier = feature_cache.encoder_key(chain.run_info, bundle)
+        key = feature_cache.originals_key(chain.run_info, bundle, 448)
+    with closing(sqlite3.connect(here, isolation_level=None)) as database:
+        changed = database.execute("UPDATE features SET maker = ? WHERE maker = ?", (earlier, key))
+        assert changed.rowcount == 10
+    assert run(*evaluate).json() == expected | {"computed": 0}
 
 
 def test_features_are_private_and_stay_out_of_the_bundle(here, support, queries):
@@ -96,13 +130,16 @@ def test_a_damaged_cache_is_replaced(here, queries, encoded, place, damage):
 
 
 def test_a_full_cache_only_turns_off(here, queries, monkeypatch):
-    def full(self):
-        raise sqlite3.OperationalError("database or disk is full")
+    def full(*arguments, **options):
+        database = connect(*arguments, **options)
+        database.execute("PRAGMA max_page_count = 1")  # It cannot grow.
+        return database
 
-    expected = answers(queries)
+    expected, connect = answers(queries), sqlite3.connect
     here.unlink()
-    monkeypatch.setattr(feature_cache.FeatureCache, "write", full)
-    assert answers(queries) == expected
+    monkeypatch.setattr(sqlite3, "connect", full)
+    outcome = run("classify", "c.zip", queries, "--json")
+    assert (outcome.json()["predictions"], "disk is full" in outcome.err) == (expected, True)
 
 
 def test_two_processes_fill_one_cache(here, queries, encoded):
@@ -116,11 +153,11 @@ def test_two_processes_fill_one_cache(here, queries, encoded):
 
 def test_the_oldest_features_make_room(tmp_path, monkeypatch):
     monkeypatch.setattr(feature_cache, "MOST_BYTES", 200_000)
-    with feature_cache.open_cache(tmp_path) as cache:
+    with feature_cache.FeatureCache(tmp_path) as cache:
         for number in range(150):
-            cache.put("maker", bytes([number]), 0, np.ones((1, 1000)))
+            cache.put(CacheKey("encoder", bytes([number])), np.ones((1, 1000)))
             cache.write() if number % 5 == 4 else None
-        assert [len(cache.get("maker", bytes([n]), 1)) for n in (0, 149)] == [0, 1]
+        assert [len(cache.get(CacheKey("encoder", bytes([n])))) for n in (0, 149)] == [0, 1]
     assert (tmp_path / feature_cache.FILE).stat().st_size < 240_000
 
 
