@@ -82,7 +82,7 @@ class Service:
         return self._jobs.add(_Query(rank, classifier, images, self._answer_with_others))
 
     def encode(self, rank: Rank, examples: list[InputImage]) -> Future[EncodedExamples]:
-        """Queue up to a batch of examples. The future has them ready for `FewShotClassifier.join`."""
+        """Queue up to a batch of examples. The future has them ready to `join` a classifier."""
 
         def encoded() -> EncodedExamples:
             try:
