@@ -21,13 +21,13 @@ import numpy as np
 from PIL import Image
 
 from onesdaug.bundle import Bundle
+from onesdaug.evaluation.features import classical_view
 from onesdaug.evaluation.intervals import ImageTally
 from onesdaug.fewshot.heads.prototype import PrototypeHead
 from onesdaug.inputs.datasets import Dataset, load_dataset
-from onesdaug.inputs.decoding import load_image
+from onesdaug.inputs.images.decoding import load_image
 from onesdaug.inputs.sampling import EpisodeShape, draw_episodes
 from onesdaug.runtime.chain import Chain
-from onesdaug.runtime.classical import classical_view
 
 
 def encode(dataset: Dataset, folder: Path, views: Path) -> tuple[str, dict[str, np.ndarray]]:

@@ -27,8 +27,8 @@ from onesdaug.bundle import Bundle
 from onesdaug.bundle.manifest import Precision
 from onesdaug.bundle.recipe import Recipe, load_recipe
 from onesdaug.export.job import export_bundle
-from onesdaug.inputs.decoding import load_image
-from onesdaug.inputs.images import source_of, square
+from onesdaug.inputs.images.decoding import load_image
+from onesdaug.inputs.images.resizing import source_of, square
 from onesdaug.models.diffusion.architectures import FULL_SIZE, POCKET
 from onesdaug.models.diffusion.lookup import find_upscaler
 from onesdaug.models.diffusion.vaes import OtherVae

@@ -23,7 +23,7 @@ import numpy as np
 from PIL import Image, ImageChops
 
 from onesdaug.bundle import Bundle
-from onesdaug.inputs.folders import walk
+from onesdaug.inputs.folders.listing import walk
 from onesdaug.runtime.chain import Chain
 
 COUNT, SIZE = 200, (4000, 3000)

@@ -23,7 +23,7 @@ from onesdaug.evaluation.features import DatasetFeatures
 from onesdaug.inputs.datasets import load_dataset
 from onesdaug.reports.pages import Table, markdown
 from onesdaug.runtime.shared import DeviceOptions, SharedChain
-from onesdaug.teaching.sorted_heap import ASKED_AT_ONCE
+from onesdaug.teach.sorted_heap import ASKED_AT_ONCE
 
 WAY, BUDGETS = 10, (2, 4)
 

@@ -17,8 +17,8 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from onesdaug.classifier import open_classifier
+from onesdaug.inputs.images.region import Region
 from onesdaug.inputs.reader import Source
-from onesdaug.inputs.region import Region
 from onesdaug.inputs.video.sampling import spaced_frames
 from onesdaug.reports.pages import Table, markdown
 from onesdaug.runtime.shared import DeviceOptions, SharedChain

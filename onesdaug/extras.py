@@ -18,7 +18,7 @@ from PIL import Image
 from onesdaug import progress
 from onesdaug.bundle.pocket import unpack_pocket_bundle
 from onesdaug.errors import BackendError, NumericalError, require
-from onesdaug.inputs.decoding import load_image
+from onesdaug.inputs.images.decoding import load_image
 from onesdaug.installation import install_command
 from onesdaug.runtime.chain import Chain
 from onesdaug.runtime.cluster import keep_ray_private
@@ -123,8 +123,8 @@ def _expect_orange(picture: Image.Image) -> None:
 
 
 def _load_server(_: Path) -> str:
-    for module in ("app", "teaching_app", "listening"):
-        import_module(f"onesdaug.server.{module}")
+    for module in ("server.listening", "teach.routes"):
+        import_module(f"onesdaug.{module}")
     return "The server's libraries load."
 
 

@@ -2,9 +2,10 @@
 
     .venv/bin/python scripts/fetch_test_parts.py
 
-It installs mosquitto, Chromium and ffmpeg with apt, and the RTSP server MediaMTX into this
-environment with micromamba. It also downloads the `edge` recipe's SigLIP, which is 815 MB. On
-another system, put `mosquitto`, `chromium`, `ffmpeg` and `mediamtx` on the PATH yourself.
+It installs mosquitto, Chromium and ffmpeg with apt. With micromamba, it installs into this
+environment the RTSP server MediaMTX, and Biome and TypeScript, which check the page's JavaScript.
+It also downloads the `edge` recipe's SigLIP, which is 815 MB. On another system, put `mosquitto`,
+`chromium`, `ffmpeg`, `mediamtx`, `biome` and `tsc` on the PATH yourself.
 """
 
 from __future__ import annotations
@@ -40,18 +41,20 @@ def install_with_apt() -> None:
         run(*apt, "install", "--yes", "--no-install-recommends", *missing)
 
 
-def install_mediamtx() -> None:
-    """Install the RTSP server."""
-    if is_missing("mediamtx"):
+def install_with_micromamba() -> None:
+    """Install the programs that conda-forge has."""
+    packages = {"mediamtx": "mediamtx", "biome": "biome=2.4", "tsc": "typescript=5"}
+    if missing := list(filter(is_missing, packages)):
         if is_missing("micromamba"):
-            sys.exit("MediaMTX is missing. Install micromamba, or put mediamtx on the PATH.")
-        run("micromamba", "create", "--yes", "--prefix", PARTS, "-c", "conda-forge", "mediamtx")
+            sys.exit(f"Install micromamba, or put these on the PATH: {', '.join(missing)}.")
+        verb = "install" if os.path.isdir(PARTS) else "create"
+        run("micromamba", verb, "--yes", "--prefix", PARTS, "-c", "conda-forge", *packages.values())
 
 
 def main() -> None:
     """Get all three at once."""
     with ThreadPoolExecutor() as pool:
-        jobs = [pool.submit(install_with_apt), pool.submit(install_mediamtx)]
+        jobs = [pool.submit(install_with_apt), pool.submit(install_with_micromamba)]
         find_models(load_recipe("edge"))
         for job in jobs:
             job.result()

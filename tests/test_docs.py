@@ -215,7 +215,7 @@ def test_help_starts_with_a_few_options_and_ends_with_an_example_that_parses(nam
     monkeypatch.setattr("typer.rich_utils.MAX_WIDTH", 200)
     shown = run(*name.split(), "--help").succeeded().out
     first = re.search(r"(?s)─ Options ─.*?╰", shown)[0]
-    assert set(re.findall(r"(?m)^│[ *]+(--[\w-]+)", first)) - {"--help-all"} == {
+    assert set(re.findall(r"(?m)^│[ *]+(--[\w-]+)", first)) == {
         *EVERYDAY[name][0].split(),
         "--help",
     }

@@ -17,7 +17,7 @@ from onesdaug.errors import InputError
 from onesdaug.files import DATA
 from onesdaug.inputs.datasets import load_dataset
 from onesdaug.inputs.episodes import load_episode
-from onesdaug.inputs.lists import as_csv
+from onesdaug.inputs.lists.labelled import as_csv
 from onesdaug.text import storable
 from tests.support.mutations import garbled, mutated
 from tests.support.pictures import garment

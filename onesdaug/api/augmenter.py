@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from onesdaug.api.images import Images, several
+from onesdaug.api.arguments import Images, several
 from onesdaug.api.loaded import LoadedBundle, chain_of
 from onesdaug.api.parameters import Parameters
 from onesdaug.bundle.settings import Settings
 from onesdaug.errors import InputError, NumericalError, naming_arguments
 from onesdaug.fewshot.vectors import view_weights
-from onesdaug.inputs.decoding import ImageLike
+from onesdaug.inputs.images.decoding import ImageLike
 from onesdaug.inputs.reader import Reader
 from onesdaug.settings import ViewSettings
 
@@ -91,7 +91,7 @@ class Augmenter(Parameters, ViewSettings[None]):
 
     @naming_arguments()
     def _with_views(self, sources: list[ImageLike], settings: Settings) -> list[list[Image.Image]]:
-        with chain_of(self.bundle).turn() as chain:
+        with chain_of(self.bundle).locked() as chain:
             images = list(map(Reader(self.bit_depth).load, sources))
             generated = zip(images, chain.generate(images, settings), strict=True)
             return [[image, *map(Image.fromarray, views.pictures)] for image, views in generated]

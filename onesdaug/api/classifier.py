@@ -12,28 +12,31 @@ from typing import Any, Literal
 
 import numpy as np
 
-from onesdaug.api import first_pickles
-from onesdaug.api.images import Images, is_grey_stack, several
-from onesdaug.api.labels import (
+from onesdaug import migrations
+from onesdaug.api.arguments import (
     DatasetPath,
+    Images,
     Label,
     examples_of,
+    is_grey_stack,
     label_names,
+    several,
     unknown_label,
 )
 from onesdaug.api.loaded import LoadedBundle, chain_of
 from onesdaug.api.parameters import Parameters
-from onesdaug.bundle.settings import EARLIER_DEFAULTS_NOW, Settings
+from onesdaug.bundle.settings import Settings
 from onesdaug.classifier import FewShotClassifier, open_classifier
 from onesdaug.classifier.enrolment import Enrolment
+from onesdaug.classifier.enrolment_file import EnrolmentHeader
 from onesdaug.classifier.enrolment_lock import lock_enrolment
 from onesdaug.errors import InputError, InputWarning, naming_arguments
 from onesdaug.fewshot.result import Result
 from onesdaug.fewshot.vectors import view_weights
-from onesdaug.inputs.decoding import ImageLike
+from onesdaug.inputs.images.decoding import ImageLike
+from onesdaug.inputs.images.region import Region, checked_region
 from onesdaug.inputs.labels import classes_of
 from onesdaug.inputs.reader import Reader, Source
-from onesdaug.inputs.region import Region, checked_region
 from onesdaug.inputs.sampling import list_unlabelled, sample_pool
 from onesdaug.schema import refuse_newer, validate
 from onesdaug.settings import ClassifierSettings
@@ -46,7 +49,7 @@ _Validation = tuple[Images, Iterable[Label]] | DatasetPath
 def __getattr__(name: str) -> object:
     if name != "_Fitted":  # The first moved class that a pickle of version 1 asks for.
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return first_pickles.register_stand_ins()
+    return migrations.register_stand_ins()
 
 
 class NotFittedError(InputError, AttributeError):
@@ -413,18 +416,19 @@ class Classifier(Parameters, ClassifierSettings[None]):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        origin, state, fitted = "The pickled Classifier", dict(state), None
-        refuse_newer(origin, {"version": (version := state.pop("_version", 1))}, _PICKLE_VERSION)
-        if "_fitted" in state:
-            fitted = first_pickles.upgrade(state.pop("_fitted"))
-        elif "_enrolment" in state:
-            enrolment = Enrolment.from_bytes(state.pop("_enrolment"), origin)
-            fitted = enrolment, validate(Settings, state.pop("_settings"), origin)
+        origin, version = "The pickled Classifier", state.get("_version", 1)
+        refuse_newer(origin, {"version": version}, _PICKLE_VERSION)
+        state = migrations.upgrade_pickle(state, version)
+        stored, stored_settings = state.pop("_enrolment", None), state.pop("_settings", None)
+        state.pop("_version", None)
         vars(self).update(state)
-        if fitted:
-            enrolment, settings = fitted
-            if version < 4:
-                settings = settings.replace(**EARLIER_DEFAULTS_NOW)
+        if stored:
+            settings = validate(Settings, stored_settings, origin)
+            if isinstance(stored, bytes):
+                enrolment = Enrolment.from_bytes(stored, origin)
+            else:
+                header = validate(EnrolmentHeader, stored["header"], origin)
+                enrolment = Enrolment(header, stored["features"])
             if settings != (enrolment.header.query_settings or enrolment.header.settings):
                 enrolment = enrolment.queried_with(settings)
             self._fitted = open_classifier(chain_of(self.bundle), enrolment, threshold="auto")

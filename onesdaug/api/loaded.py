@@ -94,8 +94,7 @@ def load_bundle(
         backend_info(backend)
     path = Path(folder or os.environ.get("ONESDAUG_BUNDLE") or "onesdaug-bundle").absolute()
     chain = SharedChain(path, DeviceOptions(backend, batch_size, compile))
-    _ = chain.opened
-    if warning := caveat(chain.bundle.manifest):
+    if warning := caveat(chain.opened.bundle.manifest):  # Opening it reports a missing device now.
         log.warning(warning)
     return LoadedBundle(chain)
 

@@ -29,8 +29,8 @@ from onesdaug.engines.base import Backend, Buffers, Launch, Program
 from onesdaug.engines.cuda import CudaMemory, driver_version
 from onesdaug.engines.device import Device, Engine
 from onesdaug.engines.host import HostMemory
-from onesdaug.inputs.decoding import load_image
-from onesdaug.inputs.images import fit, source_of
+from onesdaug.inputs.images.decoding import load_image
+from onesdaug.inputs.images.resizing import fit, source_of
 from onesdaug.inputs.samples import photos
 from onesdaug.runtime.chain import Chain
 from onesdaug.runtime.denoiser import denoising_tflop

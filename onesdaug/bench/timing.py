@@ -20,8 +20,8 @@ from onesdaug import progress
 from onesdaug.bundle.manifest import Target
 from onesdaug.bundle.settings import Settings
 from onesdaug.inputs import samples
-from onesdaug.inputs.decoding import load_image
-from onesdaug.inputs.images import square
+from onesdaug.inputs.images.decoding import load_image
+from onesdaug.inputs.images.resizing import square
 from onesdaug.schema import Schema
 
 log = logging.getLogger(__name__)

@@ -7,10 +7,11 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from onesdaug import migrations
+from onesdaug.bundle.caveats import DENOISING
 from onesdaug.bundle.manifest import (
     FORMAT_VERSION,
     MANIFEST,
@@ -21,9 +22,8 @@ from onesdaug.bundle.manifest import (
     Preprocessing,
     StoredFile,
 )
-from onesdaug.bundle.random_weights import DENOISING, graphs_of, replaceable_models
-from onesdaug.bundle.recipe import Role, load_recipe
-from onesdaug.bundle.settings import EARLIER_DEFAULTS_NOW, Settings
+from onesdaug.bundle.recipe import load_recipe
+from onesdaug.bundle.settings import Settings
 from onesdaug.errors import InputError, for_caller, option
 from onesdaug.files import file_digest, key_of, write_atomically
 from onesdaug.portable import located, portable
@@ -51,16 +51,13 @@ class Bundle:
         refuse_newer(path, data, FORMAT_VERSION, "format_version")
         checksum = data.pop("checksum", None) if isinstance(data, dict) else None
         manifest = validate(Manifest, data, f"{path} is damaged; export the bundle again")
-        if checksum not in (None, _checksum(data)):
+        if checksum not in (None, migrations.manifest_checksum(data)):
             raise InputError(
                 f"{path} has been altered, and no longer describes its graphs. Copy the bundle "
                 "again, or repeat its export with the options that you want."
             )
-        if manifest.weights == "random" and manifest.format_version < 4:
-            manifest = _with_random_parts(manifest)
+        manifest = migrations.upgrade_manifest(manifest)
         recipe = manifest.recipe.with_paths(lambda stored: located(stored, folder))
-        if manifest.format_version < 4:
-            recipe = recipe.replace(defaults=EARLIER_DEFAULTS_NOW)
         return cls(folder, manifest.model_copy(update={"recipe": recipe}))
 
     def save(self) -> None:
@@ -68,7 +65,7 @@ class Bundle:
         recipe = self.manifest.recipe.with_paths(lambda path: portable(path, self.folder))
         manifest = self.manifest.model_copy(update={"recipe": recipe})
         data = manifest.model_dump(mode="json") | {"format_version": FORMAT_VERSION}
-        text = json.dumps(data | {"checksum": _checksum(data)}, indent=2)
+        text = json.dumps(data | {"checksum": key_of(data)}, indent=2)
         write_atomically(self.folder / MANIFEST, text + "\n")
 
     def with_graphs(self, graphs: Iterable[Graph]) -> Bundle:
@@ -230,19 +227,6 @@ class Bundle:
         return self.arrays(stored) if stored else {}
 
 
-def _with_random_parts(manifest: Manifest) -> Manifest:
-    """Work out which parts are random, which manifests before version 4 do not say."""
-    models = replaceable_models(manifest.recipe)
-    # A student of random weights had its teacher's warning.
-    untrained: list[Role] = ["encoder", *models] if manifest.teacher_caveat else [*models]
-    return manifest.model_copy(
-        update={
-            "random_models": tuple(sorted(models)),
-            "random_graphs": graphs_of(manifest.recipe, untrained),
-        }
-    )
-
-
 def _with_generator() -> str:
     return for_caller("without `--generator none`", "a bundle that has a generator")
 
@@ -263,13 +247,3 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
     """Read every array of an `.npz` file, refusing pickled objects."""
     with np.load(path, allow_pickle=False) as archive:
         return dict(archive)
-
-
-def _checksum(data: dict[str, Any]) -> str:
-    """Hash the manifest. Version 1 covered only its models and the graphs' interfaces."""
-    if data.get("format_version", 1) > 1:
-        return key_of(data)
-    shaping = ("inputs", "outputs", "max_batch", "tolerance", "preprocessing", "classes")
-    graphs = {name: [one.get(key) for key in shaping] for name, one in data["graphs"].items()}
-    models = [data["recipe"][part] for part in ("encoder", "generator", "upscaler")]
-    return key_of(graphs, models, data["weights"], data["weight_digests"])

@@ -52,7 +52,9 @@ class NodeWriter:
             self.graph.append(node)
         return node
 
-    def constant(self, values: ArrayLike, dtype: DTypeLike = None, name: str = "") -> ir.Value:
+    def constant(
+        self, values: ArrayLike, dtype: DTypeLike | None = None, name: str = ""
+    ) -> ir.Value:
         """Add a constant. One that has a `name` is always an initializer."""
         array = np.asarray(values, dtype or self.dtype, order="C")
         if not (name or self.initializers):

@@ -9,9 +9,6 @@ from pydantic import Field, create_model, field_validator
 from onesdaug.schema import Schema, validate
 from onesdaug.settings import DEFINITIONS, HEADS, SCORING, ClassifierSettings
 
-EARLIER_DEFAULTS_NOW = {"calibrate": True}
-"""What replaces the defaults that bundles and enrolments before version 4 wrote out in full."""
-
 if TYPE_CHECKING:  # A type checker cannot see the fields of `create_model`.
 
     class _Fields(ClassifierSettings[NoReturn], Schema): ...

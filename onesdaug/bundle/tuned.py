@@ -5,8 +5,9 @@ from __future__ import annotations
 import logging
 from typing import Literal
 
+from onesdaug import migrations
 from onesdaug.bundle import Bundle
-from onesdaug.bundle.settings import EARLIER_DEFAULTS_NOW, Settings
+from onesdaug.bundle.settings import Settings
 from onesdaug.errors import for_caller
 from onesdaug.files import clear_abandoned, key_of, write_atomically
 from onesdaug.portable import bare
@@ -62,4 +63,4 @@ def tuned_settings(bundle: Bundle) -> dict[str, object]:
         f"Using the settings tuned on {tuned.dataset} for {tuned.budget_ms:g} ms a query on "
         f"{tuned.device}. {for_caller('--no-tuned', f'Deleting {path}')} gives the recipe's."
     )
-    return tuned.settings.model_dump() | (EARLIER_DEFAULTS_NOW if tuned.version < 3 else {})
+    return migrations.upgrade_tuned_settings(tuned.settings.model_dump(), tuned.version)

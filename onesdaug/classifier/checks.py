@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-from onesdaug.classifier.advice import advice
 from onesdaug.classifier.enrolment import Enrolment
 from onesdaug.fewshot.balance import Balance
 from onesdaug.fewshot.heads.held_out import HeldOut
 from onesdaug.fewshot.heads.ridge import RidgeHead, RidgeSystem
 from onesdaug.fewshot.vectors import class_means, spread_out, unit
 
-_CLEAR_LEAD = 0.7
-"""How far another class must lead a held-out example's own, where the examples' lead is 1."""
+_CLEAR_MARGIN = 0.7
+"""How far another class must outscore a held-out example's own, where the mean margin is 1."""
 _RELIABLE = 65
 """The percentage of the other examples that must be right, or a wrong answer says little."""
 _LEAST_TO_DOUBT = 3
@@ -29,6 +28,9 @@ _CONFUSED_SHARE = 0.3
 _CLOSE = 0.2
 """Two classes are too close within this share of the usual cosine distance between two."""
 _MOST_SCORES, _BLOCK = 10_000_000, 512
+_ENOUGH = 5
+"""The distinct examples of a class past which each further one adds little."""
+_GOOD_ACCURACY, _TRUSTED_NAMES = 90, 0.5
 
 
 @dataclass(frozen=True)
@@ -105,11 +107,11 @@ def review(enrolment: Enrolment) -> Review:
 
 def _mislabelled(held: HeldOut, sizes: np.ndarray) -> list[int]:
     """Return the held-out rows that clearly belong to another class, the clearest first."""
-    leads = held.scores.max(-1) - held.scores[np.arange(len(held.labels)), held.labels]
-    odd = (leads > _CLEAR_LEAD) & (sizes[held.labels] >= _LEAST_TO_DOUBT)
+    margins = held.scores.max(-1) - held.scores[np.arange(len(held.labels)), held.labels]
+    odd = (margins > _CLEAR_MARGIN) & (sizes[held.labels] >= _LEAST_TO_DOUBT)
     if (HeldOut(held.labels[~odd], held.scores[~odd]).accuracy or 0) < _RELIABLE:
         return []
-    return sorted(np.flatnonzero(odd).tolist(), key=lambda row: -leads[row])
+    return sorted(np.flatnonzero(odd).tolist(), key=lambda row: -margins[row])
 
 
 def _confused_pairs(held: HeldOut, means: np.ndarray) -> dict[tuple[int, ...], str]:
@@ -147,3 +149,45 @@ def _close_pairs(means: np.ndarray) -> list[tuple[int, int]]:
             if distance < _CLOSE * usual:
                 found[min(a, b), max(a, b)] = distance
     return sorted(found, key=found.__getitem__)
+
+
+def advice(
+    enrolment: Enrolment, distinct: Mapping[str, int], accuracy: float | None, trust: float | None
+) -> Iterator[str]:
+    """Yield sentences on what to do next, the most useful first.
+
+    `accuracy` is that of the held-out examples, and `trust` the weight that the names earned.
+    """
+    counts, weak = enrolment.counts, accuracy is None or accuracy < _GOOD_ACCURACY
+    undescribed = counts.keys() - enrolment.header.descriptions.keys()
+    if weak and undescribed and trust is not None and trust < _TRUSTED_NAMES:
+        yield (
+            "The class names tell the encoder little. Say what each class looks like, with "
+            '--describe "CLASS=a few plain words". That costs no photos, and often helps.'
+        )
+    if copied := [name for name, count in distinct.items() if count < min(counts[name], _ENOUGH)]:
+        yield (
+            f"Near copies count as one example, and there are some in {_listed(copied)}. "
+            "Photograph other objects, or the same from other sides, in other light or at other "
+            "times."
+        )
+    lone = [name for name, count in distinct.items() if count == 1]
+    few = sorted((n for n, count in distinct.items() if count < _ENOUGH), key=distinct.__getitem__)
+    if lone and accuracy is not None:
+        yield (
+            f"The estimate of accuracy leaves out {_listed(lone)}, where there is only one "
+            "distinct example. Photograph those next."
+        )
+    elif few:
+        yield f"Photograph {_listed(few)} next. About {_ENOUGH} distinct examples a class do well."
+    elif weak:
+        yield (
+            "Add more examples, taken close enough that what tells the classes apart fills the "
+            "picture. If that does not help, merge the classes that are confused, or try a "
+            "stronger encoder."
+        )
+
+
+def _listed(names: Sequence[str], most: int = 5) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

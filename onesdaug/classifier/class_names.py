@@ -82,6 +82,6 @@ def name_vectors(
         check_names(one, chain.bundle, missing)
     if missing and are_used(enrolment, chain.bundle):
         new = [texts[name] for name in missing]
-        with chain.turn() as running:
+        with chain.locked() as running:
             known.update(zip(new, running.text_encoder.encode_names(new), strict=True))
     return {name: known[text] for name, text in texts.items() if text in known}

@@ -29,10 +29,10 @@ from onesdaug.fewshot.predictor import Predictor
 from onesdaug.fewshot.result import Result
 from onesdaug.fewshot.suggesting import suggest
 from onesdaug.fewshot.unknown import Threshold, checked_threshold
-from onesdaug.inputs.decoding import ImageLike
+from onesdaug.inputs.images.decoding import ImageLike
+from onesdaug.inputs.images.region import Region
 from onesdaug.inputs.labels import classes_of
 from onesdaug.inputs.reader import DEFAULT_READER, Reader, Source
-from onesdaug.inputs.region import Region
 from onesdaug.runtime.chain import Embedding
 from onesdaug.runtime.shared import SharedChain
 from onesdaug.text import class_name
@@ -119,7 +119,7 @@ class FewShotClassifier:
         """Return the features of a batch from `images`. Those that are new go into the cache."""
         embeddings = list[Embedding]()
         if new := [image.prepared for image in batch if image.prepared]:
-            with self.chain.turn() as chain:
+            with self.chain.locked() as chain:
                 wait = chain.submit(new, self.settings, keep_pictures=on_views is not None)
                 images.prefetch(chain.batch_size)  # The host decodes while the device works.
                 embeddings = wait()
@@ -141,7 +141,7 @@ class FewShotClassifier:
     ) -> list[np.ndarray]:
         """Return each query's features, with those of its views if the gate gives it any."""
         prepared = [image.prepared for image in batch if image.prepared]
-        with self.chain.turn() as chain:
+        with self.chain.locked() as chain:
             originals = chain.embed(prepared, self.settings.replace(views=0))
             features = [embedding.features for embedding in originals]
             rows = np.flatnonzero(self.predictor.wants_views(np.stack(features)))
@@ -221,7 +221,7 @@ class FewShotClassifier:
     def describe(self) -> dict[str, Any]:
         """Load the graphs, and return how results are made, as the first keys of their JSON."""
         settings, then = self.settings, self.enrolment.header.precision
-        with self.chain.turn() as chain:
+        with self.chain.locked() as chain:
             chain.load(settings)
             run_info, steps = chain.run_info, chain.steps(settings)
         if then not in (None, now := self._precision):
@@ -351,7 +351,7 @@ class FewShotClassifier:
 
     def warmed_up(self) -> FewShotClassifier:
         """Load the encoder, and any text tower, so that no later change has to wait for them."""
-        with self.chain.turn() as chain:
+        with self.chain.locked() as chain:
             chain.load(self.settings, text=class_names.are_used(self.enrolment, self.bundle))
         return replace(self, enrolment=self._with_references)
 
@@ -433,7 +433,7 @@ class FewShotClassifier:
     def _precision(self) -> str:
         """The precision in which this device encodes examples."""
         settings = self.enrolment.header.settings
-        with self.chain.turn() as chain:
+        with self.chain.locked() as chain:
             chain.load(settings.replace(views=0))  # Only then is the encoder's precision known.
             return chain.run_info.precision(views=settings.views > 0)
 
@@ -443,7 +443,7 @@ class FewShotClassifier:
         if self.enrolment.header.references:
             return self.enrolment
         self.enrolment.check(self.bundle, self.origin)
-        with self.chain.turn() as chain:
+        with self.chain.locked() as chain:
             return self.enrolment.with_references(chain.reference_features)
 
 

@@ -18,11 +18,11 @@ from onesdaug.errors import InputError
 from onesdaug.fewshot.heads import make_head
 from onesdaug.fewshot.unknown import Threshold
 from onesdaug.files import open_limited
-from onesdaug.inputs.clips import file_of
 from onesdaug.inputs.datasets import Dataset
+from onesdaug.inputs.images.region import Region, checked_region
 from onesdaug.inputs.labels import class_key
 from onesdaug.inputs.reader import Reader
-from onesdaug.inputs.region import Region, checked_region
+from onesdaug.inputs.video.clips import file_of
 from onesdaug.runtime.shared import SharedChain
 from onesdaug.text import storable
 
@@ -76,7 +76,7 @@ def update_enrolment(
             "classes to belong to. Give the labelled examples too."
         )
     if asked.encodes:
-        _ = chain.bundle  # Before the lock, which would make the file's folder.
+        chain.check()  # Before the lock, which would make the file's folder.
     with lock_enrolment(path) as file, user_cache(chain.folder) as cache:
         earlier = _earlier(file, replace=asked.replace) if adds_classes else file.load()
         start = earlier or open_classifier(chain, changes=asked.changes, tuned=tuned).enrolment

@@ -27,11 +27,11 @@ from onesdaug.classifier.enrolment_file import (
     write_enrolment,
 )
 from onesdaug.errors import InputError, option
-from onesdaug.fewshot.support import NamedExamples
+from onesdaug.fewshot.examples import NamedExamples
 from onesdaug.fewshot.unknown import checked_threshold
 from onesdaug.files import open_limited, staged
+from onesdaug.inputs.images.region import Region
 from onesdaug.inputs.labels import Classes, classes_of
-from onesdaug.inputs.region import Region
 from onesdaug.portable import bare, located, portable
 from onesdaug.schema import validate
 from onesdaug.settings import SCORING

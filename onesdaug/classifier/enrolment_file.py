@@ -1,4 +1,4 @@
-"""The enrolment file: a zip of a JSON header and arrays of features, and the lock on it."""
+"""The enrolment file: a zip of a JSON header and arrays of features."""
 
 from __future__ import annotations
 
@@ -13,18 +13,17 @@ import numpy as np
 from PIL import Image
 from pydantic import AfterValidator, Field, model_validator
 
-from onesdaug import limits
-from onesdaug.bundle.settings import EARLIER_DEFAULTS_NOW, Settings
+from onesdaug import limits, migrations
+from onesdaug.bundle.settings import Settings
 from onesdaug.errors import InputError
 from onesdaug.fewshot.head_fit import HeadFit
-from onesdaug.inputs.images import identity
-from onesdaug.inputs.region import Region, checked_region
+from onesdaug.inputs.images.region import Region, checked_region
+from onesdaug.inputs.images.resizing import identity
 from onesdaug.schema import Schema, refuse_newer, validate
 from onesdaug.text import class_name, parse_json, storable
 
 FORMAT_VERSION: Final = 5
 REMEDY = "Give a file that `onesdaug enroll` wrote, or copy it again."
-_EARLIER_ACCEPT = 0.95
 _HEADER = "enrolment.json"
 _Label = Annotated[str, Field(min_length=1, max_length=limits.NAME_LENGTH)]
 _Description = Annotated[str, Field(min_length=1, max_length=limits.DESCRIPTION_LENGTH)]
@@ -100,18 +99,7 @@ class EnrolmentHeader(Schema):
     @model_validator(mode="before")
     @classmethod
     def _upgrade(cls, data: Any) -> Any:
-        """Give a file from before version 4 today's defaults, where it has those of its time."""
-        if not (isinstance(data, dict) and data.get("version") in (1, 2, 3)):
-            return data
-        changes: dict[str, object] = {"version": 4, "fit": None}
-        if data.get("threshold") is None:
-            changes["threshold"] = "auto"
-        if data.get("accept") == _EARLIER_ACCEPT:
-            changes["accept"] = None
-        for name in ("settings", "query_settings"):
-            if isinstance(data.get(name), dict):
-                changes[name] = data[name] | EARLIER_DEFAULTS_NOW
-        return data | changes
+        return migrations.upgrade_enrolment(data)
 
     @model_validator(mode="after")
     def _check_names(self) -> EnrolmentHeader:

@@ -24,8 +24,7 @@ from onesdaug.bundle.settings import Settings
 from onesdaug.classifier.enrolment_file import EnrolmentHeader, image_id
 from onesdaug.classifier.feature_cache import CacheKey, FeatureCache, originals_key
 from onesdaug.errors import InputError
-from onesdaug.inputs.clips import with_frames
-from onesdaug.inputs.decoding import (
+from onesdaug.inputs.images.decoding import (
     LEAST_SIDE,
     STORED_PIXELS,
     ImageLike,
@@ -35,9 +34,10 @@ from onesdaug.inputs.decoding import (
     in_memory,
     is_readable_only_once,
 )
-from onesdaug.inputs.images import PreparedImage, least_jpeg_side, prepare
+from onesdaug.inputs.images.region import cut_to, narrowest
+from onesdaug.inputs.images.resizing import PreparedImage, least_jpeg_side, prepare
 from onesdaug.inputs.reader import Reader, Source, decoding_threads
-from onesdaug.inputs.region import cut_to, narrowest
+from onesdaug.inputs.video.clips import with_frames
 from onesdaug.runtime.shared import SharedChain
 
 log = logging.getLogger(__name__)

@@ -20,7 +20,7 @@ from typing import IO, NamedTuple
 from onesdaug.errors import InputError
 from onesdaug.fewshot.result import UNKNOWN
 from onesdaug.files import PARTIAL_SUFFIX, is_writable, key_of, locked, staged, write_atomically
-from onesdaug.inputs.decoding import ImageFile
+from onesdaug.inputs.images.decoding import ImageFile
 from onesdaug.schema import refuse_newer
 
 log = logging.getLogger(__name__)

@@ -81,8 +81,7 @@ def read_options(*names: str) -> _Decorator:
     """Add these options of a `Reader`, which a command gets as `reader`."""
 
     def build(skip_unreadable: bool = False, **given: Any) -> Reader:
-        from onesdaug.inputs.reader import Reader
-        from onesdaug.inputs.skipping import SkippedFiles
+        from onesdaug.inputs.reader import Reader, SkippedFiles
 
         remedy = "--skip-unreadable goes on past such files." * ("skip_unreadable" in names)
         skipped = SkippedFiles() if skip_unreadable else None

@@ -28,6 +28,7 @@ _LAST = (OUTPUT, HEAD, READING, DEVICE, *_ADVANCED)
 """The panels that follow a command's own, in this order."""
 _ABOUT_THE_GENERATOR = ("augment", "bench", "export", "tune")
 """The commands whose `--help` shows every option."""
+_MORE = "--help-all also shows the generator's and the research options."
 EVERYDAY = {
     "demo": ("--out --seed", "--seed 1"),
     "export": ("--target --recipe --bundle --precision", "--recipe edge"),
@@ -68,24 +69,17 @@ _PANELS = {
 class PanelledCommand(TyperCommand):
     """A command whose help has its everyday options, then named groups, and then an example."""
 
-    def __init__(self, *arguments: Any, **named: Any) -> None:
-        super().__init__(*arguments, **named)
-        self._help_all = TyperOption(
-            param_decls=["--help-all"],
-            help="Also show the generator's and the research options.",
-            is_flag=True,
-            is_eager=True,
-            expose_value=False,
-            callback=self._show_all,
-        )
-        self.params.append(self._help_all)
-        self._shows_all = self.name in _ABOUT_THE_GENERATOR
+    _shows_all = False
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Take `--help-all` as a `--help` that hides nothing."""
+        self._shows_all = "--help-all" in args or self.name in _ABOUT_THE_GENERATOR
+        return super().parse_args(ctx, ["--help" if one == "--help-all" else one for one in args])
 
     def format_help(self, ctx: Any, formatter: Any) -> None:
         """Put each option in its panel, and then show the help as usual."""
         name = ctx.command_path.partition(" ")[2]
         everyday, example = EVERYDAY[name]
-        self.epilog = f"Example: onesdaug {name} {example}"
         options = [one for one in super().get_params(ctx) if isinstance(one, TyperOption)]
         for option in options:
             flag = option.opts[0]
@@ -97,8 +91,11 @@ class PanelledCommand(TyperCommand):
             if option.is_flag:
                 option.metavar = " "  # In the place of `<bool>`.
         advanced = [one for one in options if (one.rich_help_panel or "").startswith(_ADVANCED)]
-        for option in advanced if advanced and not self._shows_all else [self._help_all]:
-            option.hidden = True
+        for option in advanced:
+            option.hidden = not self._shows_all
+        self.epilog = f"Example: onesdaug {name} {example}"
+        if advanced and not self._shows_all:
+            self.epilog = f"{_MORE}\n\n{self.epilog}"
         super().format_help(ctx, formatter)
 
     def get_params(self, ctx: Any) -> list[Any]:
@@ -109,12 +106,6 @@ class PanelledCommand(TyperCommand):
             return next((n for n, one in enumerate(_LAST) if title.startswith(one)), -1)
 
         return sorted(super().get_params(ctx), key=place)
-
-    def _show_all(self, ctx: Any, option: object, is_given: bool) -> None:
-        if is_given and not ctx.resilient_parsing:
-            self._shows_all = True
-            print(ctx.get_help())
-            ctx.exit()
 
 
 class SpacedLists(PanelledCommand):

@@ -7,10 +7,11 @@ from functools import partial
 from itertools import islice
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageEnhance
 
 from onesdaug import progress
 from onesdaug.bundle.manifest import TEXT
+from onesdaug.bundle.recipe import Fit
 from onesdaug.bundle.settings import Settings
 from onesdaug.classifier.feature_cache import (
     FEATURES_VERSION,
@@ -20,14 +21,16 @@ from onesdaug.classifier.feature_cache import (
     originals_key,
 )
 from onesdaug.files import key_of
-from onesdaug.inputs.decoding import LEAST_SIDE, ImageFile
-from onesdaug.inputs.images import least_jpeg_side
-from onesdaug.runtime import classical
+from onesdaug.inputs.images.decoding import LEAST_SIDE, ImageFile
+from onesdaug.inputs.images.resizing import identity, least_jpeg_side, square, warped
 from onesdaug.runtime.chain import Chain
 from onesdaug.runtime.cluster import Workers
+from onesdaug.runtime.draws import random_warp
 
 _Compute = Callable[[Chain, Iterator[Image.Image], Settings, int], Iterator[np.ndarray]]
 """A function that yields each image's vectors, leaving out those before a given view."""
+JITTER = 0.4
+"""The most by which a classical view changes brightness, contrast and colour."""
 
 
 def _encoded(
@@ -42,7 +45,7 @@ def _classical(
 ) -> Iterator[np.ndarray]:
     side, wanted = run.bundle.preprocessing.resize, range(first, settings.views)
     seed, fit = settings.seed, run.bundle.manifest.recipe.view_fit
-    views = (classical.classical_view(p, side, seed, v, fit) for p in pictures for v in wanted)
+    views = (classical_view(p, side, seed, v, fit) for p in pictures for v in wanted)
     embeddings = run.embed(views, settings.replace(views=0))
     while group := list(islice(embeddings, len(wanted))):
         yield np.concatenate([embedding.features for embedding in group])
@@ -153,3 +156,14 @@ class DatasetFeatures:
                 progress.update(activity, done, len(wanted))
         self._cache.write()
         return table
+
+
+def classical_view(
+    image: Image.Image, side: int, seed: int, view: int, fit: Fit = "crop"
+) -> Image.Image:
+    """Return the baseline for a generated view: the same warp, and then colour jitter."""
+    random = np.random.default_rng([identity(image), view, seed])
+    result = warped(square(image, side, fit), random_warp(random))
+    for change in (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color):
+        result = change(result).enhance(random.uniform(1 - JITTER, 1 + JITTER))
+    return result

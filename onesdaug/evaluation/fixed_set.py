@@ -56,7 +56,7 @@ class Coverage(Schema):
 
 
 class UnknownFigures(Schema):
-    """How well "unknown" works. A figure that needs a threshold, or strangers, may be None."""
+    """How well "unknown" works. A figure is None without the threshold or images that it needs."""
 
     score: str
     """`novelty` or `distance`."""
@@ -67,7 +67,7 @@ class UnknownFigures(Schema):
     accuracy_when_accepted: float | None
     strangers_refused: float | None
     auroc: float | None
-    """From 0 to 1: how often a stranger scores above an image of an enrolled class."""
+    """From 0 to 1: how often such an image scores above one of an enrolled class."""
 
 
 class SetFigures(Schema):

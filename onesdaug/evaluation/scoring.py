@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from onesdaug.evaluation.variants import Variant
-from onesdaug.fewshot.fitting import Examples, fit_with_unlabelled
+from onesdaug.fewshot.examples import Examples
+from onesdaug.fewshot.fitting import fit_with_unlabelled
 from onesdaug.fewshot.heads.auto import AutoHead
 from onesdaug.fewshot.heads.base import FittedEpisodes, FittedHead, Head
 from onesdaug.fewshot.vectors import gated
@@ -46,7 +47,7 @@ _ORIGINALS = _Side(None, 0, 1.0, False)
 
 
 @dataclass(frozen=True)
-class Answers:
+class VariantAnswers:
     """One variant's predictions for a stack of episodes."""
 
     classes: np.ndarray
@@ -87,7 +88,7 @@ class EpisodeScorer:
 
     def answers(
         self, variants: Sequence[Variant], episodes: np.ndarray, names: np.ndarray | None = None
-    ) -> list[Answers]:
+    ) -> list[VariantAnswers]:
         """Return each variant's predictions for a stack of episodes from `draw_episodes`.
 
         `names` is the vectors of their classes' names, of (episodes, way, width).
@@ -120,14 +121,16 @@ class EpisodeScorer:
         def margins(side: _Side) -> np.ndarray:
             return fitted(side).margins(merged(_ORIGINALS)).reshape(queries.shape[:3])
 
-        def answer(one: Variant) -> Answers:
+        def answer(one: Variant) -> VariantAnswers:
             side = replace(_Side.of(one, one.support_views), unlabelled=one.unlabelled)
             gate = one.settings.gate
             found = classes(side, _Side.of(one, one.query_views))
             if gate >= 1 or not one.query_views:
-                return Answers(found, found.size * bool(one.query_views))
+                return VariantAnswers(found, found.size * bool(one.query_views))
             chosen = gated(margins(side), gate)
-            return Answers(np.where(chosen, found, classes(side, _ORIGINALS)), int(chosen.sum()))
+            return VariantAnswers(
+                np.where(chosen, found, classes(side, _ORIGINALS)), int(chosen.sum())
+            )
 
         return [answer(one) for one in variants]
 

@@ -9,8 +9,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from onesdaug.bundle import Bundle
+from onesdaug.bundle.caveats import replaceable_models
 from onesdaug.bundle.manifest import Precision, Target
-from onesdaug.bundle.random_weights import replaceable_models
 from onesdaug.bundle.recipe import Recipe, Role
 from onesdaug.engines.build import Builder, Flavour, find_builder
 from onesdaug.engines.host import cpu_flags

@@ -13,6 +13,7 @@ from PIL import Image
 
 import onesdaug
 from onesdaug.bundle import Bundle, workspace
+from onesdaug.bundle.caveats import graphs_of
 from onesdaug.bundle.manifest import (
     EIGHT_BITS,
     SMALL_BATCH,
@@ -21,7 +22,6 @@ from onesdaug.bundle.manifest import (
     Precision,
     Target,
 )
-from onesdaug.bundle.random_weights import graphs_of
 from onesdaug.bundle.recipe import Recipe, Role
 from onesdaug.engines.build import Builder, build_engines
 from onesdaug.engines.cards import fp32_advice
@@ -40,7 +40,7 @@ from onesdaug.export.quantize.samples import (
 from onesdaug.export.quantize.stage import EightBitExport
 from onesdaug.export.store import ExportRequest, GraphStore, WrittenGraph
 from onesdaug.files import key_of
-from onesdaug.inputs.images import identity
+from onesdaug.inputs.images.resizing import identity
 from onesdaug.inputs.reader import DEFAULT_READER, Reader
 from onesdaug.inputs.samples import photos
 from onesdaug.models.encoders.text_towers import PlainTextTower, TextTower
@@ -159,10 +159,8 @@ def export(
         if eight_bits:
             bundle = bundle.with_graphs(eight_bits.graphs(bundle))
         elif precision == "bf16":
-            narrowed = [graph for graph in graphs if graph.kind not in keep_fp32]
-            bundle = bundle.with_graphs(
-                g.model_copy(update={"precision": "bf16"}) for g in narrowed
-            )
+            lowered = [graph for graph in graphs if graph.kind not in keep_fp32]
+            bundle = bundle.with_graphs(g.model_copy(update={"precision": "bf16"}) for g in lowered)
         if max_batch:
             bundle = bundle.with_graphs(
                 graph.model_copy(update={"max_batch": min(graph.max_batch, max_batch)})

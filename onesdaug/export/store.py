@@ -42,7 +42,7 @@ class ExportRequest:
     weights: str
     """The name of the weights' file, beside `path`."""
     max_batch: int
-    narrow: bool
+    in_fp16: bool
     """Whether to convert the graph to FP16."""
 
 
@@ -178,9 +178,11 @@ class GraphStore:
     ) -> Graph:
         progress.update(f"{name}: loading")
         files = {"onnx": f"{name}.onnx", "weights": f"{name}.onnx.data", "probe": "probe.npz"}
-        narrow = self.precision == "fp16"
+        in_fp16 = self.precision == "fp16"
         path = scratch / files["onnx"]
-        written = write(ExportRequest(name, path, files["weights"], max_batch, narrow and not kept))
+        written = write(
+            ExportRequest(name, path, files["weights"], max_batch, in_fp16 and not kept)
+        )
         np.savez(scratch / files["probe"], allow_pickle=False, **written.probe)
         if written.head:
             files["head"] = "head.npz"
@@ -191,12 +193,12 @@ class GraphStore:
         files["marked"] = marked_path(path).name
         fields = dict(written.fields)
         fields |= {role: StoredFile.of(scratch / file, file) for role, file in files.items()}
-        if narrow and kept:
+        if in_fp16 and kept:
             fields["fp32_parts"] = (WHOLE_GRAPH,)
         return Graph(
             name=name,
             error=0.0,
-            tolerance=TOLERANCE["fp16" if narrow else fields["precision"]],
+            tolerance=TOLERANCE["fp16" if in_fp16 else fields["precision"]],
             fused={form: StoredFile.of(path, path.name) for form, path in written.fused.items()},
             **fields,
         )

@@ -16,34 +16,34 @@ _REACH, _HALVINGS = 6.0, 12
 _WELL_APART, _USUAL_UNEVENNESS = 0.5, 0.13
 
 
-def lead(scores: np.ndarray, labels: np.ndarray) -> float:
+def mean_margin(scores: np.ndarray, labels: np.ndarray) -> float:
     """Return how far the examples score their own class above the other classes, on average."""
     own = scores[np.arange(len(labels)), labels]
     others = (scores.sum(-1) - own) / (scores.shape[-1] - 1)
     found = float(np.mean(own - others))
-    return found if found > 1e-12 else 1.0  # Examples that are all alike have no lead to scale by.
+    return found if found > 1e-12 else 1.0  # Identical examples have no margin to scale by.
 
 
-def class_lead(scores: np.ndarray, labels: np.ndarray) -> float:
-    """Return the `lead` with every class weighted alike."""
+def balanced_margin(scores: np.ndarray, labels: np.ndarray) -> float:
+    """Return the `mean_margin` with every class weighted alike."""
     classes, numbered = np.unique(labels, return_inverse=True)
-    return lead(class_means(scores, numbered), classes)
+    return mean_margin(class_means(scores, numbered), classes)
 
 
-def estimated_lead(classes: int, apart: np.ndarray | None = None) -> float:
-    """Return the `lead` that the examples' logits should have, when none can be held out.
+def expected_margin(classes: int, apart: np.ndarray | None = None) -> float:
+    """Return the `mean_margin` that the examples' logits should have, when none can be held out.
 
     At one shot, the best value was from 4 between two sibling products to 24 among distinct animals
     and things. `apart` is the distance of each pair of classes, where unrelated pictures are 1
     apart. Pairs that are all about as far apart show that chance likenesses are small.
     """
-    lead = 6 + 2 * math.log(classes)
+    margin = 6 + 2 * math.log(classes)
     if apart is None or apart.mean() <= 0:
-        return lead
+        return margin
     if classes > 2:
         evenness = _USUAL_UNEVENNESS * apart.mean() / max(apart.std(ddof=1), 1e-9)
-        lead *= np.clip(evenness ** (1 - 2 / classes), 0.8, 2)
-    return float(lead * np.clip(apart.mean() / _WELL_APART, 0.75, 1))
+        margin *= np.clip(evenness ** (1 - 2 / classes), 0.8, 2)
+    return float(margin * np.clip(apart.mean() / _WELL_APART, 0.75, 1))
 
 
 def fit_scale(scores: np.ndarray, labels: np.ndarray, estimate: float) -> np.ndarray:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,8 +10,8 @@ from onesdaug.bundle.settings import Settings
 from onesdaug.errors import InputError, option
 from onesdaug.fewshot import unknown
 from onesdaug.fewshot.balance import Balance
-from onesdaug.fewshot.confidence import class_lead, estimated_lead, fit_scale
-from onesdaug.fewshot.copies import group_copies
+from onesdaug.fewshot.confidence import balanced_margin, expected_margin, fit_scale
+from onesdaug.fewshot.examples import Examples
 from onesdaug.fewshot.head_fit import HeadChoice, HeadFit
 from onesdaug.fewshot.heads.auto import LEAST_HELD_OUT, AutoHead
 from onesdaug.fewshot.heads.base import FittedHead, Head
@@ -21,50 +20,7 @@ from onesdaug.fewshot.heads.lda import LdaHead
 from onesdaug.fewshot.heads.linear import FittedInClosedForm
 from onesdaug.fewshot.heads.ridge import RidgeHead
 from onesdaug.fewshot.unlabelled import class_shifts, shifted
-from onesdaug.fewshot.vectors import class_means, ranks_in_class, spread_out, unit
-
-
-@dataclass(frozen=True, eq=False)
-class Examples:
-    """Labelled features, and whatever else is known of their classes."""
-
-    features: np.ndarray
-    """(images, 1 + views, width)."""
-    labels: np.ndarray
-    """Each image's class, numbered from 0."""
-    names: np.ndarray | None = None
-    """(classes, width): the vectors of the classes' names."""
-    unlabelled: np.ndarray | None = None
-    validation: Examples | None = None
-    references: np.ndarray | None = None
-    """(pictures, width): the features of the reference pictures that `unknown` describes."""
-
-    @cached_property
-    def groups(self) -> np.ndarray:
-        """A number for each image, which only its near copies share."""
-        cohort = None if self.references is None else unit(self.references).mean(0)
-        return group_copies(unit(self.features[:, 0]), self.labels, cohort)
-
-    @cached_property
-    def first_rows(self) -> np.ndarray:
-        """The row of the first image of each group."""
-        return np.unique(self.groups, return_index=True)[1]
-
-    @cached_property
-    def distinct(self) -> Examples:
-        """These examples, with each group of near copies replaced by its mean."""
-        first = self.first_rows
-        if len(first) == len(self.labels):
-            return self
-        means = class_means(self.features.reshape(len(self.labels), -1), self.groups)
-        shape = len(first), *self.features.shape[1:]
-        return replace(self, features=means.reshape(shape), labels=self.labels[first])
-
-    def ruler(self, head: Head) -> unknown.Ruler | None:
-        """Return what measures an image's novelty, if there are references."""
-        if self.references is None:
-            return None
-        return unknown.Ruler.relative(unit(head.merge(self.features)), self.labels, self.references)
+from onesdaug.fewshot.vectors import ranks_in_class, spread_out, unit
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +31,7 @@ class FittedModel:
     without_views: FittedHead
     offsets: np.ndarray
     """What is added to each class's score, so that none gains by having more examples."""
-    ruler: unknown.Ruler | None
+    metric: unknown.ClassDistance | None
     directions: np.ndarray
     """(classes, width): each class's mean at length 1, from which `distance` is measured."""
     fit: HeadFit
@@ -113,7 +69,7 @@ def fit_model(
     plain = scorer
     if taught.features.shape[1] > 1:
         plain = fitted.head.fit(*head.condense(taught.features[:, :1], taught.labels))
-    ruler, fit = examples.ruler(head), stored
+    metric, fit = examples.metric(head), stored
     offsets = np.zeros(examples.labels.max() + 1)
     if np.ptp(np.bincount(taught.labels)):
         offsets = Balance.of(fitted, taught.features, taught.labels).offsets
@@ -121,14 +77,14 @@ def fit_model(
         values: dict[str, object] = {}
         if head.always_calibrated or settings.calibrate or examples.validation:
             measured = fitted if taught is examples else fit_to(examples)
-            values = _confidence(measured, scorer, examples, ruler)
-        if ruler:
-            values |= _threshold(head, ruler, examples, accept)
+            values = _confidence(measured, scorer, examples, metric)
+        if metric:
+            values |= _threshold(head, metric, examples, accept)
         pooled = 0 if examples.unlabelled is None else len(examples.unlabelled)
         values |= {"unlabelled": pooled, "moved": shifts is not None and bool(shifts.any())}
         fit = HeadFit.model_validate(values | {"choice": _choice(head, fitted)})
     directions = head.class_directions(taught.features, taught.labels)
-    return FittedModel(scorer, plain, offsets, ruler, directions, fit, shifts)
+    return FittedModel(scorer, plain, offsets, metric, directions, fit, shifts)
 
 
 def fit_with_unlabelled(
@@ -173,7 +129,7 @@ def _choice(asked: Head, fitted: FittedHead) -> HeadChoice | None:
 
 
 def _confidence(
-    fitted: FittedHead, scorer: FittedHead, examples: Examples, ruler: unknown.Ruler | None
+    fitted: FittedHead, scorer: FittedHead, examples: Examples, metric: unknown.ClassDistance | None
 ) -> dict[str, object]:
     """Start from the one-shot rule, and correct it by the examples and then by any validation.
 
@@ -184,7 +140,7 @@ def _confidence(
     sizes = np.bincount(labels)
     rows = np.flatnonzero(ranks_in_class(labels) < max(1, row_limit(labels) // len(sizes)))
     rows = rows[spread_out(len(rows), row_limit(labels))]
-    lead = class_lead(fitted.logits(features[rows]), labels[rows])
+    margin = balanced_margin(fitted.logits(features[rows]), labels[rows])
     balance, values = Balance.of(fitted, features, labels), dict[str, object]()
 
     def corrected(scale: float, held: HeldOut, source: str) -> float:
@@ -196,10 +152,10 @@ def _confidence(
         found = float(fit_scale(held.scores, held.labels, scale))
         return scale * (found / scale) ** (share if found > scale else 1)
 
-    scale = estimated_lead(len(sizes), ruler.between_classes() if ruler else None) / lead
+    scale = expected_margin(len(sizes), metric.between_classes() if metric else None) / margin
     scale = corrected(scale, balance.fair(fitted.held_out(features, labels)), "examples")
     if examples.unlabelled is not None and len(examples.unlabelled):
-        # Moving the classes into the pool widens every lead there, whether or not it is right.
+        # Moving the classes into the pool widens every margin there, whether or not it is right.
         pool = examples.unlabelled[spread_out(len(examples.unlabelled), row_limit(labels)), None]
         before, after = (one.logits(pool).std(-1).mean() + 1e-12 for one in (fitted, scorer))
         scale *= before / after
@@ -211,21 +167,21 @@ def _confidence(
 
 
 def _threshold(
-    head: Head, ruler: unknown.Ruler, examples: Examples, accept: float | None
+    head: Head, metric: unknown.ClassDistance, examples: Examples, accept: float | None
 ) -> dict[str, object]:
     """Fit the limit on novelty to any validation images, and else to held-out examples."""
     sizes, validation = np.bincount(examples.labels), examples.validation
     if validation:
-        found = ruler.measure(unit(head.merge(validation.features)))
+        found = metric.measure(unit(head.merge(validation.features)))
         found, labels = found[found < unknown.BLANK], validation.labels
     else:
         rows = rows_to_hold_out(examples.labels)
         labels = examples.labels[rows]
-        found = ruler.held_out(unit(head.merge(examples.features[rows])), labels, sizes)
+        found = metric.held_out(unit(head.merge(examples.features[rows])), labels, sizes)
     if accept and len(found):
         limit, share = unknown.limit_accepting(found, accept)
         return {"novelty_limit": unknown.as_novelty(limit), "accept": share}
     unmeasured = 1 - len(np.unique(labels)) / len(sizes) if validation else np.mean(sizes == 1)
-    spacing = float(ruler.between_classes().mean())
+    spacing = float(metric.between_classes().mean())
     limit = unknown.lenient_limit(found, spacing, len(sizes), float(unmeasured))
     return {"novelty_limit": unknown.as_novelty(limit)}

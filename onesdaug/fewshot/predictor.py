@@ -10,14 +10,14 @@ import numpy as np
 
 from onesdaug.bundle.settings import Settings
 from onesdaug.errors import InputError, for_caller
+from onesdaug.fewshot.examples import NamedExamples
 from onesdaug.fewshot.fitting import FittedModel, fit_model
 from onesdaug.fewshot.formulas import ClassifierFormula
 from onesdaug.fewshot.head_fit import HeadFit
 from onesdaug.fewshot.heads.base import Head
 from onesdaug.fewshot.names import NamesAlone
 from onesdaug.fewshot.result import UNKNOWN, Result
-from onesdaug.fewshot.support import NamedExamples
-from onesdaug.fewshot.unknown import ONLY_BLANKS, Ruler, Threshold, as_distance, as_novelty
+from onesdaug.fewshot.unknown import ONLY_BLANKS, ClassDistance, Threshold, as_distance, as_novelty
 from onesdaug.fewshot.vectors import best_over_second, gated, softmax, spread_out, unit
 
 _BLOCK = 256
@@ -69,8 +69,8 @@ class Predictor:
             directions += list(self._model.directions)
         elif taught:
             directions += list(head.class_directions(examples.features, examples.labels))
-        self._distance = Ruler.plain(np.array(directions))
-        self._novelty = self._model.ruler if self._model else examples.ruler(head)
+        self._distance = ClassDistance.cosine(np.array(directions))
+        self._novelty = self._model.metric if self._model else examples.metric(head)
 
     @property
     def shifts(self) -> np.ndarray | None:
@@ -86,7 +86,7 @@ class Predictor:
         names = self._names_alone.formula() if self._names_alone else None
         return ClassifierFormula(scores, self.fit.scale or 1, names)
 
-    def boundary(self, threshold: Threshold) -> tuple[Ruler, float] | None:
+    def boundary(self, threshold: Threshold) -> tuple[ClassDistance, float] | None:
         """Return what a threshold measures, and the limit past which an image is unknown."""
         if not isinstance(threshold, str):
             if self._names_alone:
@@ -118,8 +118,8 @@ class Predictor:
         originals = np.stack([one[:1] for one in features])
         merged = unit(np.stack([self._head.merge(one) for one in features]))
         plain, margins = self._logits(originals, plain=True).argmax(-1), self._margins(originals)
-        rulers = filter(None, (self._distance, self._novelty))
-        measured = {ruler: ruler.measure(merged).tolist() for ruler in rulers}
+        metrics = filter(None, (self._distance, self._novelty))
+        measured = {metric: metric.measure(merged).tolist() for metric in metrics}
         boundary, support = self.boundary(threshold), self._support
         cosines = merged.astype(np.float32) @ self._examples.T if support.files else None
         for row, one in enumerate(features):

@@ -30,10 +30,8 @@ _BLANK_REACH = 0.5
 """An image is blank within this share of the way from a blank frame to the nearest example."""
 _ENROLLED_BLANK = 0.15
 """An example is itself blank within this share of the distance between unrelated pictures."""
-_AT_NO_SPACING, _OF_SPACING, _OF_LOG_CLASSES = 0.645, 0.36, 0.033
-"""The terms of the limit when nothing can be held out. More classes put a query nearer to one."""
 _PRIOR_IMAGES = 10
-"""How many held-out images count as much as that estimate."""
+"""How many held-out images count as much as the estimate of the limit."""
 _MARGIN = 0.35
 """How far the limit lies from the farthest tenth of those images, towards unrelated pictures."""
 _ONE_SIDED = 1.645
@@ -57,7 +55,7 @@ def checked_threshold(threshold: object) -> Threshold:
 
 
 @dataclass(frozen=True, eq=False)
-class Ruler:
+class ClassDistance:
     """Measures `(1 - centres @ x) / (levels - cohort @ x)` to the nearest class, for x of length 1.
 
     An x whose cosine with one of `blanks` is above its entry of `blank_cosines` is `BLANK` away.
@@ -70,13 +68,15 @@ class Ruler:
     blank_cosines: np.ndarray
 
     @classmethod
-    def plain(cls, directions: np.ndarray) -> Ruler:
+    def cosine(cls, directions: np.ndarray) -> ClassDistance:
         """Make one that gives the cosine distance to the nearest of these vectors of length 1."""
         none = directions[:0]
         return cls(directions, np.ones(len(directions)), none.sum(0), none, np.zeros(0))
 
     @classmethod
-    def relative(cls, vectors: np.ndarray, labels: np.ndarray, references: np.ndarray) -> Ruler:
+    def relative(
+        cls, vectors: np.ndarray, labels: np.ndarray, references: np.ndarray
+    ) -> ClassDistance:
         """Make one that gives 0 for a copy of a lone example, and about 1 for an unrelated image.
 
         A centre is not scaled to length 1, so the distance is the mean of those to the class's
@@ -133,8 +133,8 @@ def lenient_limit(held_out: np.ndarray, spacing: float, classes: int, unmeasured
     `spacing` is the mean distance between two classes, and `unmeasured` the share of the classes
     that have no image among `held_out`.
     """
-    estimate = _AT_NO_SPACING - _OF_LOG_CLASSES * math.log(min(classes, 10))
-    estimate = max(estimate + _OF_SPACING * spacing, 0.95 * spacing)
+    # For one-shot tasks, where nothing can be held out. More classes put a query nearer to one.
+    estimate = max(0.645 - 0.033 * math.log(min(classes, 10)) + 0.36 * spacing, 0.95 * spacing)
     if not len(held_out):
         return estimate
     far = float(np.quantile(held_out, 0.9))

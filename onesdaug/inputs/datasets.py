@@ -13,12 +13,11 @@ from pathlib import Path
 import numpy as np
 
 from onesdaug.errors import InputError
-from onesdaug.inputs.class_folders import read_class_folders
-from onesdaug.inputs.folders import images_under, is_image, is_video
+from onesdaug.inputs.folders.classes import read_class_folders
+from onesdaug.inputs.folders.listing import images_under, is_image, is_video
 from onesdaug.inputs.labels import Classes, class_key, classes_of, is_no_label, lookalikes
-from onesdaug.inputs.lists import read_labelled_list
-from onesdaug.inputs.passed_over import PassedOver
-from onesdaug.inputs.reader import DEFAULT_READER, Reader, Source
+from onesdaug.inputs.lists.labelled import read_labelled_list
+from onesdaug.inputs.reader import DEFAULT_READER, PassedOver, Reader, Source
 
 log = logging.getLogger(__name__)
 _LABEL_FILE = re.compile(r"metadata\.(csv|jsonl)|info\.labels|_?(annotations|classes)\.coco")

@@ -17,7 +17,7 @@ from pydantic import BeforeValidator, Field
 from onesdaug import limits
 from onesdaug.errors import InputError
 from onesdaug.inputs.datasets import Dataset
-from onesdaug.inputs.folders import images_in
+from onesdaug.inputs.folders.listing import images_in
 from onesdaug.inputs.labels import classes_of
 from onesdaug.inputs.reader import DEFAULT_READER, Reader
 from onesdaug.schema import Schema, refuse_newer, validate

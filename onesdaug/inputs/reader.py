@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import os
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from numbers import Integral
@@ -16,11 +19,43 @@ from PIL import Image
 from onesdaug import progress
 from onesdaug.engines.host import thread_limit
 from onesdaug.errors import InputError, option
-from onesdaug.inputs.decoding import ImageFile, ImageLike, as_image, content_hash, in_memory
-from onesdaug.inputs.depth_of_set import depth_of
-from onesdaug.inputs.skipping import SkippedFiles
+from onesdaug.inputs.images.bit_depth import LEAST_CERTAIN
+from onesdaug.inputs.images.decoding import (
+    ImageFile,
+    ImageLike,
+    as_image,
+    content_hash,
+    in_memory,
+    is_readable_only_once,
+    largest_deep_value,
+)
 
 LabelFrom = Literal["folder", "top", "path"]
+log = logging.getLogger(__name__)
+_NEVER_DEEP = (".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".gif", ".bmp", ".heic", ".avif")
+_NEAR_THE_TOP = 0.75
+
+
+class SkippedFiles:
+    """The unreadable images that a run went on without."""
+
+    def __init__(self) -> None:
+        self.files: list[dict[str, str]] = []
+
+    def add(self, path: object, reason: str) -> None:
+        """Record an image, and why it cannot be read."""
+        self.files.append({"image": str(path), "reason": reason})
+
+    def warning(self) -> str | None:
+        """Return a message that lists them, or None if there are none."""
+        count = f"{len(self.files)} file{'s' * (len(self.files) > 1)}"
+        reasons = [file["reason"] for file in self.files]
+        return "\n".join([f"Skipped {count}:", *reasons]) if reasons else None
+
+    def refuse_all(self) -> InputError:
+        """List them, and return the error for a run that could read no image at all."""
+        log.warning(str(self.warning()))
+        return InputError("None of the images can be read. Give others.")
 
 
 class Source(NamedTuple):
@@ -143,3 +178,47 @@ def _matches(relative: PurePath | str, patterns: Sequence[str]) -> bool:
 def _parts(path: PurePath | str) -> str:
     text = str(path).replace("\\", "/").removeprefix("./").removeprefix("**/")
     return f"/{text.strip('/').lower()}/"
+
+
+class PassedOver:
+    """The number of each kind of thing that was not read, with the first of each."""
+
+    def __init__(self) -> None:
+        self.lists: list[Path] = []
+        """The files among them that may be lists of labels."""
+        self._counts: Counter[str] = Counter()
+        self._first: dict[str, object] = {}
+
+    def add(self, kind: str, item: object) -> None:
+        """Count one item. `kind` is a plural, such as "files that are not images"."""
+        self._counts[kind] += 1
+        self._first.setdefault(kind, item)
+
+    def sentences(self) -> list[str]:
+        """Return a sentence for each kind."""
+        return [
+            f"Passed over {kind}: {self._first[kind]}"
+            + (f" and {count - 1:,} more." if count > 1 else ".")
+            for kind, count in self._counts.items()
+        ]
+
+
+def depth_of(images: Iterable[ImageLike]) -> int | None:
+    """Return the depth that the brightest pixel of the 16-bit images settles, if there is one.
+
+    Highlights come near the top of a camera's range. A set that stops well short of every usual
+    depth may be dark or shallow, and only the user knows which.
+    """
+    largest = 0
+    for image in filter(_may_be_deep, images):
+        with suppress(InputError):  # It is reported when it is read.
+            largest = max(largest, largest_deep_value(image))
+        if largest >= LEAST_CERTAIN:
+            return 16
+    return next((n for n in (8, 10, 12, 14) if _NEAR_THE_TOP <= largest / 2**n < 1), None)
+
+
+def _may_be_deep(image: ImageLike) -> bool:
+    if isinstance(image, str | os.PathLike):
+        return Path(image).suffix.lower() not in _NEVER_DEEP
+    return not is_readable_only_once(image)

@@ -12,7 +12,7 @@ from PIL import Image
 
 from onesdaug.errors import InputError
 from onesdaug.files import DATA, write_atomically
-from onesdaug.inputs.folders import images_in
+from onesdaug.inputs.folders.listing import images_in
 
 _QUERIES_A_CLASS = 6
 _REFERENCE_SIDE = 224

@@ -23,11 +23,11 @@ from onesdaug.fewshot.result import UNKNOWN
 from onesdaug.fewshot.unknown import as_novelty
 from onesdaug.fewshot.vectors import unit
 from onesdaug.files import clear_abandoned, write_atomically
-from onesdaug.inputs.decoding import load_image
-from onesdaug.inputs.folders import images_under
-from onesdaug.inputs.images import PreparedImage, fit
+from onesdaug.inputs.folders.listing import images_under
+from onesdaug.inputs.images.decoding import load_image
+from onesdaug.inputs.images.region import cut_to
+from onesdaug.inputs.images.resizing import PreparedImage, fit
 from onesdaug.inputs.reader import Reader
-from onesdaug.inputs.region import cut_to
 from onesdaug.inputs.samples import photos
 from onesdaug.packing.model import PackedModel, build_model
 
@@ -142,7 +142,7 @@ def check_model(
         off = np.abs(own_picture.astype(int) - picture) > 1
         _expect("resize", float(off.mean()), _PIXEL_TOLERANCE)
 
-        with classifier.chain.turn() as chain:
+        with classifier.chain.locked() as chain:
             (embedded,) = chain.embed([PreparedImage(own_picture, None)], settings)
         # Both runtimes may be a probe's tolerance from the original model, on opposite sides.
         tolerance = 2 * probe_tolerance(encode, chain.run_info.precisions["encode"])

@@ -17,7 +17,7 @@ from onesdaug.bundle.onnx_nodes import NodeWriter, Operand
 from onesdaug.classifier import FewShotClassifier
 from onesdaug.errors import InputError
 from onesdaug.fewshot.formulas import ClassifierFormula, NamesAloneFormula, ScoreFormula
-from onesdaug.fewshot.unknown import BLANK, LEAST_LEVEL, Ruler
+from onesdaug.fewshot.unknown import BLANK, LEAST_LEVEL, ClassDistance
 from onesdaug.files import refuse_hard_links
 from onesdaug.packing.resizing import write_cut, write_resize
 
@@ -72,8 +72,8 @@ def build_model(classifier: FewShotClassifier, *, fixed_size: bool) -> PackedMod
     # The file cannot raise an error, so an image whose features are not finite is unknown.
     known = op("LessOrEqual", op("Abs", results[HEALTH]), float(np.finfo(np.float32).max))
     if boundary := predictor.boundary(classifier.threshold):
-        ruler, limit = boundary
-        stages["distance"] = nodes.distance(ruler)
+        metric, limit = boundary
+        stages["distance"] = nodes.distance(metric)
         known = op("And", known, op("LessOrEqual", op("Squeeze", stages["distance"], [1]), limit))
     op.output(scores, "scores", [batch, len(predictor.classes)])
     op.output(op("Not", known), "unknown", [batch], ir.DataType.BOOL)
@@ -130,15 +130,15 @@ class ScoringNodes:
         assert of_head is not None
         return of_head
 
-    def distance(self, ruler: Ruler) -> ir.Value:
-        """Return (batch, 1): what the ruler measures."""
+    def distance(self, metric: ClassDistance) -> ir.Value:
+        """Return (batch, 1): the distance to the nearest class."""
         op, unit = self._op, self._unit
-        levels = op("Sub", ruler.levels, self._products(unit, ruler.cohort[None]))
-        away = op("Sub", 1, self._products(unit, ruler.centres))
+        levels = op("Sub", metric.levels, self._products(unit, metric.cohort[None]))
+        away = op("Sub", 1, self._products(unit, metric.centres))
         nearest = op("ReduceMin", op("Div", away, op("Max", levels, LEAST_LEVEL)), [1])
-        if not len(ruler.blanks):
+        if not len(metric.blanks):
             return nearest
-        past = op("Sub", self._products(unit, ruler.blanks), ruler.blank_cosines)
+        past = op("Sub", self._products(unit, metric.blanks), metric.blank_cosines)
         return op("Where", op("Greater", op("ReduceMax", past, [1]), 0), BLANK, nearest)
 
     def _scores(self, formula: ScoreFormula) -> ir.Value:

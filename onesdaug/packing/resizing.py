@@ -14,8 +14,8 @@ import onnx_ir as ir
 from onesdaug.bundle.manifest import Preprocessing
 from onesdaug.bundle.onnx_nodes import BYTE, FLOAT, NodeWriter, Operand
 from onesdaug.bundle.recipe import Filter
-from onesdaug.inputs.images import BORDER_LEVEL
-from onesdaug.inputs.region import PARTS, Region
+from onesdaug.inputs.images.region import PARTS, Region
+from onesdaug.inputs.images.resizing import BORDER_LEVEL
 
 
 def write_cut(op: NodeWriter, image: ir.Value, region: Region) -> ir.Value:

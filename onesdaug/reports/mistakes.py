@@ -18,14 +18,14 @@ from onesdaug.bundle import Bundle
 from onesdaug.bundle.caveats import caveat
 from onesdaug.classifier.enrolment_file import EnrolledExample, EnrolmentHeader, image_id
 from onesdaug.errors import InputError
-from onesdaug.evaluation.classes import ClassesTest
 from onesdaug.evaluation.fixed_set import Outcome, SetFigures
+from onesdaug.evaluation.per_class import ClassesTest
 from onesdaug.fewshot.result import Result
 from onesdaug.inputs.datasets import Dataset
-from onesdaug.inputs.decoding import load_image
-from onesdaug.inputs.images import fit
+from onesdaug.inputs.images.decoding import load_image
+from onesdaug.inputs.images.region import cut_to
+from onesdaug.inputs.images.resizing import fit
 from onesdaug.inputs.reader import DEFAULT_READER
-from onesdaug.inputs.region import cut_to
 from onesdaug.reports import classes_page
 from onesdaug.reports.html import Thumbnail, write_page
 from onesdaug.text import storable

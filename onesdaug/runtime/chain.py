@@ -19,7 +19,7 @@ from onesdaug.engines.base import Buffer
 from onesdaug.engines.device import Device, Engine
 from onesdaug.engines.loading import load_engine, open_device
 from onesdaug.errors import InputError, for_caller, option
-from onesdaug.inputs.images import PreparedImage, ViewSource, prepare, source_of
+from onesdaug.inputs.images.resizing import PreparedImage, ViewSource, prepare, source_of
 from onesdaug.inputs.samples import reference_pictures
 from onesdaug.runtime.text import TextEncoder
 from onesdaug.runtime.views import ViewGenerator

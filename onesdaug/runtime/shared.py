@@ -1,4 +1,4 @@
-"""A bundle that opens on its device when it is first needed, and that threads take turns on."""
+"""A bundle that opens on its device when it is first needed, behind a lock for threads."""
 
 from __future__ import annotations
 
@@ -64,17 +64,21 @@ class SharedChain:
         """The stored bundle."""
         return Bundle.open(self.folder)
 
+    def check(self) -> Bundle:
+        """Read the manifest now, so that a missing bundle is refused before anything is written."""
+        return self.bundle
+
     @property
     def opened(self) -> Chain:
-        """The chain, for reading its `run_info`. Running it needs a `turn`."""
+        """The chain, for reading its `run_info`. To run it, use `locked`."""
         if self._chain is None:
             self._chain = self.options.open(self.bundle)
             self._close = weakref.finalize(self, self._chain.close)
         return self._chain
 
     @contextmanager
-    def turn(self) -> Iterator[Chain]:
-        """Give one thread at a time the chain."""
+    def locked(self) -> Iterator[Chain]:
+        """Hold the lock on the chain, and yield the chain."""
         with self._lock:
             if self._refusal:
                 raise OnesdaugError(self._refusal)
@@ -84,7 +88,7 @@ class SharedChain:
     @cached_property
     def batch_size(self) -> int:
         """The most images that the device takes at once."""
-        with self.turn() as chain:
+        with self.locked() as chain:
             return chain.batch_size
 
     def close(self) -> None:

@@ -13,7 +13,7 @@ from onesdaug.bundle.manifest import upscale_graph
 from onesdaug.bundle.settings import Settings
 from onesdaug.engines.base import Buffer
 from onesdaug.engines.device import Device, Engine
-from onesdaug.inputs.images import ViewSource
+from onesdaug.inputs.images.resizing import ViewSource
 from onesdaug.runtime.denoiser import Denoiser
 from onesdaug.runtime.draws import draw_view
 from onesdaug.runtime.schedule import Schedule

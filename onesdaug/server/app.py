@@ -21,11 +21,17 @@ from onesdaug.errors import InputError, OnesdaugError, explain
 from onesdaug.fewshot.heads.adapted import FixedClassesError
 from onesdaug.fewshot.result import Result
 from onesdaug.inputs.reader import Source
+from onesdaug.server.admission import slot_of
 from onesdaug.server.decoder import MeasuredUploads
-from onesdaug.server.documenting import add_documentation
 from onesdaug.server.guard import Guard, RequestRules
-from onesdaug.server.places import place_of
-from onesdaug.server.replies import ClassCounts, Classes, Classified, Health, Readiness
+from onesdaug.server.openapi import (
+    ClassCounts,
+    Classes,
+    Classified,
+    Health,
+    Readiness,
+    add_documentation,
+)
 from onesdaug.server.routing import StrictRoute, uploads_of
 from onesdaug.server.service import NotReadyError, Service, class_counts
 from onesdaug.text import class_name, storable
@@ -50,9 +56,9 @@ def create_app(service: Service, rules: RequestRules) -> FastAPI:
     token = [Depends(HTTPBearer(auto_error=False))] if rules.token else []
 
     async def measured(request: Request) -> MeasuredUploads:
-        uploads, place = uploads_of(request), place_of(request.scope)
+        uploads, slot = uploads_of(request), slot_of(request.scope)
         region = service.classifier.enrolment.header.region_to_decode
-        return await MeasuredUploads.of(service.decoding, uploads, rules, place, region)
+        return await MeasuredUploads.of(service.decoding, uploads, rules, slot, region)
 
     async def listed(classifier: FewShotClassifier, short: bool) -> Response:
         def listing() -> bytes:  # It can be megabytes long, so it is not validated again.

@@ -7,17 +7,20 @@ import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import IO, TypeVar
 
 from fastapi import HTTPException
+from PIL.JpegImagePlugin import JpegImageFile
 
 from onesdaug.classifier.images import InputImage
+from onesdaug.inputs.images.bit_depth import is_deep_colour
+from onesdaug.inputs.images.decoding import decoded_pixels
+from onesdaug.inputs.images.formats import open_image
+from onesdaug.inputs.images.region import Region
 from onesdaug.inputs.reader import Source
-from onesdaug.inputs.region import Region
+from onesdaug.server.admission import QueueSlot
 from onesdaug.server.guard import RequestRules
 from onesdaug.server.lanes import Lane, Rank
-from onesdaug.server.pixel_count import memory_in_pixels
-from onesdaug.server.places import Place
 from onesdaug.server.uploads import UploadedImage, Uploads
 
 T = TypeVar("T")
@@ -28,6 +31,8 @@ _TURN = 1_000_000
 """Small images share a turn until they have this many pixels."""
 _LEAST_COST = 100_000
 """Opening and resizing any image takes about as long as decoding this many pixels."""
+_PIXEL_BYTES = 14
+"""The most memory that a plain pixel takes, with the copies that are made as it is converted."""
 
 
 class DecodingLanes:
@@ -61,7 +66,7 @@ class MeasuredUploads:
         lanes: DecodingLanes,
         uploads: Uploads,
         rules: RequestRules,
-        place: Place,
+        slot: QueueSlot,
         region: Region | None,
     ) -> MeasuredUploads:
         """Read each image's header, and raise a 413 if there are too many pixels."""
@@ -70,14 +75,14 @@ class MeasuredUploads:
             return [_counted_pixels(uploads, uploads.images[row], rules, region) for row in rows]
 
         sizes, pixels = [max(image.size, _LEAST_COST) for image in uploads.images], list[int]()
-        rank = Rank(sum(sizes), place.arrival)
+        rank = Rank(sum(sizes), slot.arrival)
         for cost, rows in _turns(sizes, range(len(sizes))):
             pixels += await lanes.call(cost, rank, partial(count, rows))
             if sum(pixels) > rules.request_pixels:
                 raise _too_many("These images count", rules.request_pixels, "fewer or smaller")
-            place.weigh(pixels=sum(pixels))
+            slot.record_size(pixels=sum(pixels))
         costs = [max(pair) for pair in zip(pixels, sizes, strict=True)]
-        return cls(lanes, uploads, costs, Rank(sum(costs), place.arrival))
+        return cls(lanes, uploads, costs, Rank(sum(costs), slot.arrival))
 
     @property
     def by_count(self) -> Rank:
@@ -133,3 +138,24 @@ def _too_many(what: str, most: int, remedy: str) -> HTTPException:
         f"{what} as more than the limit of {most / 1e6:g} megapixels. Send {remedy} images, or "
         "raise the server's --max-megapixels.",
     )
+
+
+def memory_in_pixels(file: IO[bytes], name: str, region: Region | None = None) -> int:
+    """Return the memory that decoding takes, as a number of opaque 8-bit pixels."""
+    pixels, stored = decoded_pixels(file, name, region), open_image(file, name)
+    if isinstance(stored, JpegImageFile):
+        # With several scans, every value is held at full size, in two bytes, until the last.
+        bands = len(stored.getbands())
+        if stored.info.get("progressive") or not _first_scan_has(bands, file):
+            pixels += 2 * bands * stored.width * stored.height // _PIXEL_BYTES
+        return pixels
+    pixels += 2 * max(stored.height - stored.width, 0)  # A strip's rows cost more than its pixels.
+    plain = stored.format not in ("WEBP", "AVIF") and stored.mode in ("1", "L", "P", "RGB")
+    more_copies = stored.has_transparency_data or is_deep_colour(stored) or not plain
+    return 2 * pixels if more_copies else pixels
+
+
+def _first_scan_has(bands: int, file: IO[bytes]) -> bool:
+    """Tell from the length of the scan's header, at whose end opening a JPEG stops reading."""
+    file.seek(max(0, file.tell() - 8 - 2 * bands))
+    return file.read(2) == b"\xff\xda"

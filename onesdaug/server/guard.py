@@ -14,8 +14,8 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from onesdaug.server.admission import SCOPE_KEY, QueueSlot, RequestQueue
 from onesdaug.server.metrics import Metrics
-from onesdaug.server.places import SCOPE_KEY, Place, Places
 
 _ROUTES = ("classify", "classes", "health", "ready", "metrics")
 
@@ -58,14 +58,14 @@ class Guard:
         self._app = app
         self._rules = rules
         self._metrics = metrics
-        self._places = Places(rules.queue)
-        metrics.queued.set_function(lambda: len(self._places.held))
+        self._queue = RequestQueue(rules.queue)
+        metrics.queued.set_function(lambda: len(self._queue.held))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Refuse a request or pass it on to the application, and record it in the metrics."""
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        place = scope[SCOPE_KEY] = Place(self._places)
+        slot = scope[SCOPE_KEY] = QueueSlot(self._queue)
         status = None
 
         async def noting(message: Message) -> None:
@@ -74,8 +74,8 @@ class Guard:
             await send(message)
 
         try:
-            self._admit(scope, place)
-            await self._app(scope, self._limited(receive, place.arrival), noting)
+            self._admit(scope, slot)
+            await self._app(scope, self._limited(receive, slot.arrival), noting)
         except HTTPException as refusal:
             reply = JSONResponse({"detail": refusal.detail}, refusal.status_code, refusal.headers)
             await reply(scope, receive, noting)
@@ -84,15 +84,15 @@ class Guard:
                 stopped = "The server stopped before it could answer. Send the request again."
                 await JSONResponse({"detail": stopped}, 503)(scope, receive, noting)
         finally:
-            place.leave()
+            slot.leave()
             first = scope["path"].strip("/").partition("/")[0]
             # Only known routes become labels, since Prometheus keeps each label for ever.
             route = first if first in _ROUTES else "other"
             self._metrics.requests.labels(route, status or 500).inc()
-            self._metrics.seconds.labels(route).observe(time.monotonic() - place.arrival)
+            self._metrics.seconds.labels(route).observe(time.monotonic() - slot.arrival)
 
-    def _admit(self, scope: Scope, place: Place) -> None:
-        """Raise `HTTPException` unless a request may go on. One that brings work takes a place."""
+    def _admit(self, scope: Scope, slot: QueueSlot) -> None:
+        """Raise `HTTPException` unless a request may go on. One that brings work takes a slot."""
         headers = Headers(scope=scope)
         token, length = self._rules.token, headers.get("content-length", "")
         if token is None and _from_a_web_page(headers):
@@ -112,8 +112,8 @@ class Guard:
         if size > self._rules.upload_bytes:
             raise HTTPException(413, self._too_large)
         if scope["method"] not in ("GET", "HEAD"):
-            place.take()
-            place.weigh(size=size)
+            slot.take()
+            slot.record_size(size=size)
 
     @property
     def _too_large(self) -> str:

@@ -37,7 +37,7 @@ class LaneJob(ABC, Generic[T]):
 
 
 @dataclass(eq=False)
-class _Call(LaneJob[T]):
+class _FunctionJob(LaneJob[T]):
     work: Callable[[], T]
 
     def run(self) -> None:
@@ -76,9 +76,9 @@ class Lane:
 
     def call(self, rank: Rank, work: Callable[[], T]) -> Future[T]:
         """Queue a function, and return the future of its result."""
-        return self.add(_Call(rank, work))
+        return self.add(_FunctionJob(rank, work))
 
-    def take_along(self, kind: type[J], fits: Callable[[J], bool]) -> J | None:
+    def pop_batchable(self, kind: type[J], fits: Callable[[J], bool]) -> J | None:
         """Hand the running job a waiting one that `fits`, which it must then finish too."""
         with self._lock:
             jobs = [job for job in self._waiting if isinstance(job, kind) and fits(job)]

@@ -12,7 +12,7 @@ from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 from typing_extensions import override
 
-from onesdaug.server.places import place_of
+from onesdaug.server.admission import slot_of
 from onesdaug.server.uploads import Uploads
 
 _REPEATABLE = ("example",)
@@ -33,7 +33,7 @@ class StrictRoute(APIRoute):
                 request.state.uploads = uploads
                 try:
                     if request.method == "POST":
-                        await uploads.receive(request, place_of(request.scope))
+                        await uploads.receive(request, slot_of(request.scope))
                     else:
                         await _refuse_a_body(request)
                     return await _while_connected(request, handle(request))

@@ -46,7 +46,7 @@ class Service:
         """The device's error message, if its latest work failed."""
         self._file = file
         """None if the classes cannot be changed."""
-        with classifier.chain.turn() as chain:
+        with classifier.chain.locked() as chain:
             chain.warm_up(classifier.settings)
             self.batch_size = chain.batch_size
         self.about = classifier.describe()
@@ -124,7 +124,7 @@ class Service:
             same = ours.predictor is theirs.predictor and ours.threshold == theirs.threshold
             return same and len(query.images) <= room
 
-        while other := self._jobs.take_along(_Query, fits):
+        while other := self._jobs.pop_batchable(_Query, fits):
             queries.append(other)
             room -= len(other.images)
         self._answer(queries)

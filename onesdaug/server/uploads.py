@@ -17,8 +17,8 @@ from fastapi import HTTPException, Request
 from python_multipart.exceptions import ParseError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
-from onesdaug.inputs.folders import starts_as_image
-from onesdaug.server.places import Place
+from onesdaug.inputs.folders.listing import starts_as_image
+from onesdaug.server.admission import QueueSlot
 from onesdaug.text import storable
 
 MOST_IMAGES = 256
@@ -64,19 +64,19 @@ class Uploads:
         file.name = image.name  # For messages.
         return file
 
-    async def receive(self, request: Request, place: Place) -> None:
+    async def receive(self, request: Request, slot: QueueSlot) -> None:
         """Read a request's body. Raise `HTTPException` unless it is a form or an image."""
         kind, options = parse_options_header(request.headers.get("content-type", ""))
         if kind.lower() == b"multipart/form-data":
-            await self._receive_form(request, place, options)
+            await self._receive_form(request, slot, options)
         else:
-            await self._receive_image(request, place, kind.lower())
+            await self._receive_image(request, slot, kind.lower())
 
     async def _receive_form(
-        self, request: Request, place: Place, options: dict[bytes, bytes]
+        self, request: Request, slot: QueueSlot, options: dict[bytes, bytes]
     ) -> None:
         try:
-            await self._read(request, place, self._parser(options[b"boundary"]).write)
+            await self._read(request, slot, self._parser(options[b"boundary"]).write)
         except (KeyError, ValueError) as error:
             cause = error if isinstance(error, ParseError) else "its boundary is missing or invalid"
             raise HTTPException(400, f"The form is damaged: {cause}. {HOW_TO_UPLOAD}") from error
@@ -85,26 +85,28 @@ class Uploads:
         if not self.images:
             raise HTTPException(422, HOW_TO_UPLOAD)
 
-    async def _receive_image(self, request: Request, place: Place, kind: bytes) -> None:
+    async def _receive_image(self, request: Request, slot: QueueSlot, kind: bytes) -> None:
         _, options = parse_options_header(request.headers.get("content-disposition", ""))
         image = self._start_image(options)
-        await self._read(request, place, lambda chunk: self._on_data(chunk, 0, len(chunk)))
+        await self._read(request, slot, lambda chunk: self._on_data(chunk, 0, len(chunk)))
         # curl and urllib call any body a form unless told otherwise, so its content counts too.
         declared = kind.startswith(b"image/") or kind == b"application/octet-stream"
         self._spool.seek(0)
         if not (image.size and (declared or starts_as_image(self._spool.read(12)))):
             raise HTTPException(422, HOW_TO_UPLOAD)
 
-    async def _read(self, request: Request, place: Place, write: Callable[[bytes], object]) -> None:
+    async def _read(
+        self, request: Request, slot: QueueSlot, write: Callable[[bytes], object]
+    ) -> None:
         received = 0
         async for chunk in request.stream():
             received += len(chunk)
             if received <= _IN_MEMORY_BYTES:
                 write(chunk)
             else:
-                async with place.turn():
+                async with slot.throttled():
                     await asyncio.to_thread(write, chunk)
-            place.weigh(images=len(self.images), size=received)
+            slot.record_size(images=len(self.images), size=received)
 
     def _start_image(self, disposition: dict[bytes, bytes]) -> UploadedImage:
         name = storable(_text(disposition.get(b"filename", b""))) or "upload"

@@ -15,7 +15,7 @@ from torchvision import transforms
 
 from onesdaug.errors import InputError
 from onesdaug.inputs.datasets import Dataset
-from onesdaug.inputs.images import fit
+from onesdaug.inputs.images.resizing import fit
 from onesdaug.models.encoders.few_shot import Usage
 from onesdaug.models.encoders.pixels import PixelFormat
 

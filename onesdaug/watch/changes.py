@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from PIL import Image
 
-from onesdaug.inputs.region import Region, cut_to
+from onesdaug.inputs.images.region import Region, cut_to
 
 CELLS = 32
 """A region is compared as this many cells each way, which is finer than an encoder's patches."""
@@ -15,14 +15,14 @@ _MOST_NOISE, _DEVIATIONS = 10, 6
 """Noise is at most this many levels in a cell, and a change stands this far out from it."""
 
 
-def outline(picture: Image.Image, region: Region | None) -> np.ndarray:
+def thumbnail(picture: Image.Image, region: Region | None) -> np.ndarray:
     """Return the mean colour of each cell of the region, as (cells, 3)."""
     cells = cut_to(picture, region).resize((CELLS, CELLS), Image.Resampling.BOX)
     return np.asarray(cells, np.int16).reshape(-1, 3)
 
 
 def has_changed(before: np.ndarray, after: np.ndarray) -> bool:
-    """Return whether two outlines differ by more than a sensor's noise."""
+    """Return whether two thumbnails differ by more than a sensor's noise."""
     light = np.median(after - before, 0)
     rest = after - before - light
     # Blocks of 4 x 4 cells have a quarter of the noise, and show a faint change that is wide.

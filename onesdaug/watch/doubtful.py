@@ -15,9 +15,9 @@ from PIL import Image
 
 from onesdaug.errors import InputError
 from onesdaug.files import is_writable, write_atomically
-from onesdaug.inputs.decoding import load_image
-from onesdaug.inputs.region import Region
-from onesdaug.watch.changes import outline
+from onesdaug.inputs.images.decoding import load_image
+from onesdaug.inputs.images.region import Region
+from onesdaug.watch.changes import thumbnail
 
 log = logging.getLogger(__name__)
 SURE = 0.8
@@ -38,7 +38,7 @@ class DoubtfulFrames:
             )
         folder.mkdir(parents=True, exist_ok=True)
         self._folder, self._name = folder, name
-        self._outlines: dict[tuple[Path, Region | None], np.ndarray] = {}
+        self._thumbnails: dict[tuple[Path, Region | None], np.ndarray] = {}
         self._due, self._has_warned = 0.0, False
 
     def offer(
@@ -56,7 +56,7 @@ class DoubtfulFrames:
             self._due, self._has_warned = seconds + _RETRY_SECONDS, True
 
     def _save(self, picture: Image.Image, region: Region | None, seconds: float) -> None:
-        new = outline(picture, region)
+        new = thumbnail(picture, region)
         for old in self._saved(region):
             if (np.abs(new - old).max(1) > _LEVELS).mean() < _SHARE:
                 return
@@ -72,12 +72,12 @@ class DoubtfulFrames:
         self._has_warned = False
 
     def _saved(self, region: Region | None) -> list[np.ndarray]:
-        """Return the outlines of the frames that are there now, from earlier runs too."""
-        known, self._outlines = self._outlines, {}
+        """Return the thumbnails of the frames that are there now, from earlier runs too."""
+        known, self._thumbnails = self._thumbnails, {}
         for file in self._folder.glob(f"{glob.escape(self._name)}-*.jpg"):
             with suppress(InputError):
                 found = known.get((file, region))
-                self._outlines[file, region] = (
-                    outline(load_image(file, jpeg_side=256), region) if found is None else found
+                self._thumbnails[file, region] = (
+                    thumbnail(load_image(file, jpeg_side=256), region) if found is None else found
                 )
-        return list(self._outlines.values())
+        return list(self._thumbnails.values())

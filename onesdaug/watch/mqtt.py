@@ -22,7 +22,7 @@ from paho.mqtt.reasoncodes import ReasonCode
 from onesdaug import __version__
 from onesdaug.errors import InputError
 from onesdaug.files import key_of
-from onesdaug.inputs.addresses import filled_in, shown
+from onesdaug.inputs.video.addresses import filled_in, shown
 from onesdaug.watch.watcher import Event
 
 log = logging.getLogger(__name__)

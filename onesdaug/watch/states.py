@@ -5,14 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from heapq import nlargest
 
-from onesdaug.classifier import FewShotClassifier
 from onesdaug.fewshot.result import Result
-from onesdaug.fewshot.unknown import as_distance
 
 _ENOUGH, _MOST = 0.15, 0.35
 """The evidence that a state needs, and the most that it keeps, as shares of the hold.
 
-So a weak lead must last longer, and a clear contradiction of a third of the hold ends a candidate.
+So a small margin must last longer, and a third of the hold that clearly disagrees ends a candidate.
 """
 _CLEARLY_PAST = 0.25
 """An image is clearly known, or clearly not, from this share of the threshold away from it."""
@@ -24,29 +22,27 @@ class Answer:
 
     label: str
     confidence: float
-    lead: float
+    margin: float
     """How clear the answer is, from 0 at a tie with another or at the threshold, up to 1."""
 
     @classmethod
-    def of(cls, result: Result[str], classifier: FewShotClassifier) -> Answer:
-        """Weigh one of the classifier's results."""
+    def of(cls, result: Result[str]) -> Answer:
+        """Work out how clear a classifier's result is."""
         best, second = nlargest(2, result.scores.values())
-        lead = 1.0 if result.unknown else (best - second) / (best + second)
-        if boundary := classifier.predictor.boundary(classifier.threshold):
-            relative = classifier.threshold == "auto"
-            away = as_distance(result.novelty or 0) if relative else result.distance
-            lead = min(lead, abs(away - boundary[1]) / max(_CLEARLY_PAST * boundary[1], 1e-9))
-        return cls(result.label, result.confidence, lead)
+        margin = 1.0 if result.unknown else (best - second) / (best + second)
+        if result.threshold_margin is not None:
+            margin = min(margin, result.threshold_margin / _CLEARLY_PAST)
+        return cls(result.label, result.confidence, margin)
 
 
 @dataclass
-class Candidate:
+class PendingState:
     """A state that may be starting."""
 
     label: str
     since: float
     evidence: float = 0.0
-    """The seconds for which it has led, less those for which it has not, each times the lead."""
+    """The seconds for which it has led, less those for which it has not, each times the margin."""
     confidences: float = 0.0
     frames: int = 0
 
@@ -62,11 +58,11 @@ class StateTracker:
     def __init__(self, hold: float) -> None:
         self.state: str | None = None
         self._hold = hold
-        self._candidates: dict[str, Candidate] = {}
+        self._candidates: dict[str, PendingState] = {}
         self._before: tuple[float, Answer] | None = None
         self._started: float | None = None
 
-    def observe(self, seconds: float, answer: Answer) -> Candidate | None:
+    def observe(self, seconds: float, answer: Answer) -> PendingState | None:
         """Take the answer for the next frame, and return a new state if it has now lasted."""
         if self._before:
             self._weigh(seconds - self._before[0], self._before[1])
@@ -74,14 +70,14 @@ class StateTracker:
         self._started = seconds if self._started is None else self._started
         if answer.label == self.state:
             return None
-        new = self._candidates.setdefault(answer.label, Candidate(answer.label, seconds))
+        new = self._candidates.setdefault(answer.label, PendingState(answer.label, seconds))
         new.confidences, new.frames = new.confidences + answer.confidence, new.frames + 1
         # Any starting state is better than none.
         needed = _ENOUGH * self._hold if self.state else 0
         lasted = seconds - new.since >= self._hold - 1e-6 and new.evidence >= needed
         return self._begin(new) if lasted else None
 
-    def finish(self) -> Candidate | None:
+    def finish(self) -> PendingState | None:
         """Return the best starting state of a source that ended before any had lasted."""
         if self.state is not None or not self._candidates:
             return None
@@ -89,14 +85,14 @@ class StateTracker:
 
     def _weigh(self, seconds: float, answer: Answer) -> None:
         # However slow the camera is, one frame alone never undoes a full candidate.
-        weight = answer.lead * seconds
+        weight = answer.margin * seconds
         for label, one in list(self._candidates.items()):
             change = weight if label == answer.label else -min(weight, 0.9 * _MOST * self._hold)
             one.evidence = min(one.evidence + change, _MOST * self._hold)
             if one.evidence <= 0 and label != answer.label:
                 del self._candidates[label]
 
-    def _begin(self, new: Candidate) -> Candidate:
+    def _begin(self, new: PendingState) -> PendingState:
         if self.state is None and self._started is not None:
             new.since = self._started if new.since - self._started < self._hold else new.since
         self.state = new.label

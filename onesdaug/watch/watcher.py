@@ -17,14 +17,14 @@ from onesdaug.classifier import FewShotClassifier, open_classifier
 from onesdaug.errors import InputError, option
 from onesdaug.fewshot.result import UNKNOWN
 from onesdaug.files import stamp_of
-from onesdaug.inputs.region import narrowest
+from onesdaug.inputs.images.region import narrowest
 from onesdaug.inputs.video import Frame, VideoSource
 from onesdaug.runtime.shared import SharedChain
 from onesdaug.text import storable
-from onesdaug.watch.changes import CELLS, has_changed, outline
+from onesdaug.watch.changes import CELLS, has_changed, thumbnail
 from onesdaug.watch.doubtful import SURE, DoubtfulFrames
 from onesdaug.watch.feed import Feed
-from onesdaug.watch.states import Answer, Candidate, StateTracker
+from onesdaug.watch.states import Answer, PendingState, StateTracker
 
 log = logging.getLogger(__name__)
 _LONGEST_GAP, _LOOKS_A_HOLD = 0.2, 4
@@ -69,16 +69,16 @@ class _Subject:
         self.tracker = StateTracker(self._hold)
         self._seen: tuple[float, np.ndarray, Answer] | None = None
 
-    def look(self, frame: Frame, picture: Callable[[], Image.Image]) -> Candidate | None:
+    def look(self, frame: Frame, picture: Callable[[], Image.Image]) -> PendingState | None:
         """Take a frame, and return a new state if one has now lasted."""
         self._reload()
-        region, seen = self.classifier.enrolment.header.region, self._seen
-        scene = outline(frame.picture(math.ceil(8 * CELLS / narrowest(region))), region)
+        region, seen = self.classifier.region, self._seen
+        scene = thumbnail(frame.picture(math.ceil(8 * CELLS / narrowest(region))), region)
         if not seen or frame.seconds - seen[0] > _REFRESH_SECONDS or has_changed(seen[1], scene):
             with progress.hidden():
                 (result,) = self.classifier.classify([picture()])
             self.encoded += 1
-            seen = self._seen = frame.seconds, scene, Answer.of(result, self.classifier)
+            seen = self._seen = frame.seconds, scene, Answer.of(result)
         answer = seen[2]
         if self._doubtful and (answer.label == UNKNOWN or answer.confidence < SURE):
             self._doubtful.offer(picture, region, frame.seconds)
@@ -132,7 +132,7 @@ class Watcher:
         return sum(subject.encoded for subject in self._subjects)
 
     def __iter__(self) -> Iterator[Event]:
-        with self._chain.turn() as chain:
+        with self._chain.locked() as chain:
             chain.load(self._subjects[0].classifier.settings)
         for frame in self.feed:
             picture = cache(partial(Frame.picture, frame)) if frame else None
@@ -149,5 +149,5 @@ class Watcher:
                 yield _event(subject, state)
 
 
-def _event(subject: _Subject, state: Candidate) -> Event:
+def _event(subject: _Subject, state: PendingState) -> Event:
     return Event(subject.name, round(state.since, 3), state.label, round(state.confidence, 4))

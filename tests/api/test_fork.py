@@ -29,7 +29,7 @@ def same():
 
 in_child(lambda: "idle")
 in_child(same)
-with bundle._chain.turn():
+with bundle._chain.locked():
     in_child(same)
 print(same())
 """

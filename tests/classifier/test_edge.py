@@ -11,7 +11,7 @@ from onesdaug import Classifier, InputError, load_bundle
 from onesdaug.bundle import Bundle
 from onesdaug.classifier.enrolment import Enrolment
 from onesdaug.inputs.datasets import load_dataset
-from onesdaug.inputs.descriptions import read_descriptions
+from onesdaug.inputs.lists.descriptions import read_descriptions
 from onesdaug.inputs.sampling import EpisodeShape, draw_episodes
 from tests.support.commands import assert_same_scores, run, run_without_torch_or_network
 from tests.support.datasets import GARMENTS, write_garments, write_samples

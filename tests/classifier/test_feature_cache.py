@@ -15,7 +15,7 @@ from onesdaug.classifier import feature_cache
 from onesdaug.classifier.enrolment import Enrolment
 from onesdaug.classifier.enrolment_file import image_id
 from onesdaug.classifier.feature_cache import CacheKey
-from onesdaug.inputs.decoding import load_image
+from onesdaug.inputs.images.decoding import load_image
 from onesdaug.runtime.chain import Chain
 from tests.support.commands import assert_same_scores, command, run
 from tests.support.pictures import garment, photo

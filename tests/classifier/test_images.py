@@ -8,8 +8,8 @@ import pytest
 
 from onesdaug.classifier import images, open_classifier
 from onesdaug.errors import InputError
-from onesdaug.inputs import decoding
-from onesdaug.inputs.folders import images_under
+from onesdaug.inputs.folders.listing import images_under
+from onesdaug.inputs.images import decoding
 from onesdaug.inputs.reader import Reader
 from onesdaug.runtime.shared import DeviceOptions, SharedChain
 from tests.support.commands import run

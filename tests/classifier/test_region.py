@@ -10,8 +10,8 @@ from PIL import Image, ImageOps
 
 import onesdaug
 from onesdaug.classifier.enrolment import Enrolment
-from onesdaug.inputs.decoding import as_image
-from onesdaug.server.pixel_count import memory_in_pixels
+from onesdaug.inputs.images.decoding import as_image
+from onesdaug.server.decoder import memory_in_pixels
 from tests.support.commands import assert_same_scores, run
 from tests.support.packed import packed_answers
 from tests.support.pictures import garment, photo

@@ -81,11 +81,11 @@ def test_help_is_short_and_help_all_ends_with_the_generators_flags(name, monkeyp
     short, whole = (run(name, flag).succeeded().out for flag in ("--help", "--help-all"))
     assert len(options_in(short)) <= 30
     flags = {one.opts[0] for one in typer.main.get_command(app).commands[name].params}
-    assert {flag for flag in flags if flag.startswith("--")} - options_in(whole) == {"--help-all"}
+    assert {flag for flag in flags if flag.startswith("--")} <= options_in(whole)
     everyday, generator = map(options_in, whole.split("Generated views, for a bundle"))
     assert {"--json", "--head", "--backend"} <= everyday & options_in(short)
     assert {"--views", "--noise", "--sampler", "--gate"} <= generator - options_in(short)
-    assert "--help-all" in options_in(short)
+    assert "--help-all" in short
 
 
 @pytest.mark.parametrize(

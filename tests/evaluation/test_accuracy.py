@@ -7,11 +7,11 @@ import pytest
 from scipy.spatial.distance import cdist, pdist
 
 from onesdaug.evaluation.accuracy import EvaluationPlan
+from onesdaug.evaluation.features import classical_view
 from onesdaug.evaluation.variants import plain
 from onesdaug.inputs.datasets import load_dataset
-from onesdaug.inputs.decoding import load_image
+from onesdaug.inputs.images.decoding import load_image
 from onesdaug.inputs.sampling import EpisodeShape, draw_episodes
-from onesdaug.runtime.classical import classical_view
 from tests.support.commands import run
 from tests.support.datasets import write_garments
 from tests.support.pictures import features

@@ -12,8 +12,8 @@ from sklearn import metrics
 from sklearn.calibration import calibration_curve
 
 from onesdaug.classifier.enrolment import Enrolment
-from onesdaug.evaluation.classes import ClassesTest
 from onesdaug.evaluation.fixed_set import figures_of
+from onesdaug.evaluation.per_class import ClassesTest
 from onesdaug.fewshot.head_fit import HeadFit
 from onesdaug.fewshot.result import Result
 from onesdaug.reports.mistakes import MistakesReport

@@ -7,7 +7,7 @@ from scipy.spatial.distance import cosine
 from onesdaug.evaluation import tuning
 from onesdaug.evaluation.intervals import ImageTally
 from onesdaug.inputs.datasets import Dataset, load_dataset
-from onesdaug.inputs.decoding import load_image
+from onesdaug.inputs.images.decoding import load_image
 from onesdaug.inputs.sampling import EpisodeShape, draw_episodes
 from tests.support.commands import run
 from tests.support.datasets import write_garments

@@ -13,7 +13,7 @@ from onesdaug.bench import worker
 from onesdaug.bundle import Bundle
 from onesdaug.engines.build import find_builder
 from onesdaug.errors import BackendError
-from onesdaug.inputs.images import identity
+from onesdaug.inputs.images.resizing import identity
 from onesdaug.runtime.draws import draw_view
 from tests.support.commands import run
 from tests.support.fake_tensorrt import FakeTensorRT

@@ -11,7 +11,7 @@ from spandrel import ModelLoader
 from onesdaug.bundle import Bundle
 from onesdaug.export.from_torch.denoising import AttentionContext, TabledAttention
 from onesdaug.export.from_torch.rewrites import BatchLayout
-from onesdaug.inputs.images import source_of
+from onesdaug.inputs.images.resizing import source_of
 from onesdaug.runtime.chain import Chain
 from tests.support.commands import run
 from tests.support.oracle import diffusers_view, load_pipeline, our_view

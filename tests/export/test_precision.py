@@ -48,9 +48,9 @@ def test_the_overflow_is_real_and_keeping_its_block_in_fp32_cures_it(overflowing
     assert ranges.largest > 65504
     assert ranges.fp32_parts == (PLANTED,)
 
-    fp16.narrow(naive, ())
+    fp16.cast(naive, ())
     assert not naive(latents)[2].isfinite().any()
-    fp16.narrow(careful, ranges.fp32_parts)
+    fp16.cast(careful, ranges.fp32_parts)
     picture, _, health = careful(latents)
     assert health.isfinite().all()
     assert (picture.int() - expected).abs().max() <= 3

@@ -8,7 +8,7 @@ import pytest
 
 from onesdaug import Classifier, InputError, load_bundle
 from onesdaug.bundle import Bundle
-from onesdaug.bundle.random_weights import graphs_of
+from onesdaug.bundle.caveats import graphs_of
 from onesdaug.bundle.recipe import load_recipe
 from onesdaug.export.quantize.calibration import record_runs
 from onesdaug.export.quantize.samples import find_samples

@@ -6,7 +6,7 @@ from PIL import Image, ImageOps
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.manifest import Preprocessing
 from onesdaug.bundle.recipe import EncoderRecipe, load_recipe
-from onesdaug.inputs.images import fit, source_of
+from onesdaug.inputs.images.resizing import fit, source_of
 from onesdaug.models.encoders.text_towers import find_text_tower
 from onesdaug.runtime.chain import Chain
 from onesdaug.runtime.text import words_of

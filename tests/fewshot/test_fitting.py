@@ -8,11 +8,11 @@ import pytest
 
 from onesdaug.bundle.recipe import load_recipe
 from onesdaug.errors import InputError
+from onesdaug.fewshot.examples import NamedExamples
 from onesdaug.fewshot.heads.auto import AutoHead
 from onesdaug.fewshot.heads.logistic import LogisticHead
 from onesdaug.fewshot.heads.prototype import PrototypeHead
 from onesdaug.fewshot.predictor import Predictor
-from onesdaug.fewshot.support import NamedExamples
 from onesdaug.fewshot.vectors import unit
 from onesdaug.inputs.sampling import sample_pool
 

@@ -7,10 +7,10 @@ import pytest
 from sklearn.metrics import balanced_accuracy_score
 
 from onesdaug.bundle.recipe import load_recipe
+from onesdaug.fewshot.examples import NamedExamples
 from onesdaug.fewshot.heads import make_head
 from onesdaug.fewshot.heads.held_out import HeldOut
 from onesdaug.fewshot.predictor import Predictor
-from onesdaug.fewshot.support import NamedExamples
 
 WIDTH = 384
 CENTRES = np.random.default_rng(0).normal(size=(20, WIDTH))

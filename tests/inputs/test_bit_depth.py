@@ -9,9 +9,8 @@ import pytest
 from PIL import Image
 
 from onesdaug.errors import InputError
-from onesdaug.inputs.decoding import ImageFile, as_image, decode
-from onesdaug.inputs.depth_of_set import depth_of
-from onesdaug.inputs.reader import Reader
+from onesdaug.inputs.images.decoding import ImageFile, as_image, decode
+from onesdaug.inputs.reader import Reader, depth_of
 from tests.inputs.test_decoding import GREY, RGB, saved
 from tests.support.pictures import png
 

@@ -9,7 +9,7 @@ import pytest
 
 from onesdaug.errors import InputError
 from onesdaug.inputs.datasets import load_dataset
-from onesdaug.inputs.folders import walk
+from onesdaug.inputs.folders.listing import walk
 from onesdaug.inputs.reader import Reader
 from tests.inputs.test_datasets import names, touch
 

@@ -9,8 +9,8 @@ import pytest
 from PIL import Image, ImageCms
 
 from onesdaug.errors import InputError
-from onesdaug.inputs import decoding, opening
-from onesdaug.inputs.decoding import as_image, decode, load_image
+from onesdaug.inputs.images import decoding, formats
+from onesdaug.inputs.images.decoding import as_image, decode, load_image
 from tests.support.commands import run
 from tests.support.pictures import photo, png
 
@@ -156,7 +156,7 @@ def test_a_truncated_file_is_named_and_a_damaged_one_raises_nothing_else(format)
 
 
 def test_heic_without_its_extra_gives_the_command(monkeypatch):
-    monkeypatch.setattr(opening, "_formats", lambda: ["PNG"])
+    monkeypatch.setattr(formats, "_formats", lambda: ["PNG"])
     with pytest.raises(InputError, match=r'pip install .*\[heic\]"'):
         decoded(saved(RGB, "HEIF"))
 

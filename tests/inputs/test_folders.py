@@ -2,7 +2,7 @@ import pytest
 
 from onesdaug.errors import InputError
 from onesdaug.inputs.datasets import load_dataset
-from onesdaug.inputs.folders import walk
+from onesdaug.inputs.folders.listing import walk
 from tests.support.pictures import garment
 
 IMAGES = ["a b/1.PNG", "a b/été.jpeg", "猫/download", "猫/фото.jpg"]

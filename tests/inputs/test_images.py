@@ -2,7 +2,7 @@ import numpy as np
 from torchvision import transforms
 
 from onesdaug.bundle.manifest import Preprocessing
-from onesdaug.inputs.images import fit, square
+from onesdaug.inputs.images.resizing import fit, square
 from tests.support.pictures import photo
 
 

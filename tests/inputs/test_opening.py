@@ -9,7 +9,7 @@ import pytest
 from PIL import Image, ImageCms
 
 from onesdaug.errors import InputError
-from onesdaug.inputs.decoding import as_image
+from onesdaug.inputs.images.decoding import as_image
 from tests.inputs.test_decoding import RGB, TURN, decoded, saved
 
 pytestmark = pytest.mark.filterwarnings("ignore")

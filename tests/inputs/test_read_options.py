@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from onesdaug.export.quantize.samples import find_samples
-from onesdaug.inputs import folders
+from onesdaug.inputs.folders import listing
 from onesdaug.inputs.reader import DEFAULT_READER, Reader
 from tests.support.commands import QUICK, run
 
@@ -103,14 +103,14 @@ def test_a_csv_of_answers_names_files_that_exist(cpu_bundle, enrolled, queries, 
 
 
 def test_a_folder_that_vanishes_is_skipped(cpu_bundle, enrolled, support, tmp_path, monkeypatch):
-    folder, entries = shutil.copytree(support, tmp_path / "photos"), folders._entries
+    folder, entries = shutil.copytree(support, tmp_path / "photos"), listing._entries
 
     def vanishing(path):
         if path.name == "dress":
             shutil.rmtree(path)
         return entries(path)
 
-    monkeypatch.setattr(folders, "_entries", vanishing)
+    monkeypatch.setattr(listing, "_entries", vanishing)
     options = ("--bundle", cpu_bundle.folder, "--views", 0, "--skip-unreadable", "--json")
     found = run("classify", enrolled, folder, *options).json()
     assert len(found["predictions"]) == 8

@@ -9,8 +9,8 @@ import pytest
 from PIL import Image, ImageCms, PngImagePlugin
 
 from onesdaug.errors import InputError
-from onesdaug.inputs.decoding import as_image
-from onesdaug.inputs.depth_of_set import depth_of
+from onesdaug.inputs.images.decoding import as_image
+from onesdaug.inputs.reader import depth_of
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8)
 SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()

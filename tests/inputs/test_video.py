@@ -9,10 +9,10 @@ import pytest
 
 from onesdaug.bundle.pocket import unpack_pocket_bundle
 from onesdaug.errors import InputError
-from onesdaug.inputs.clips import as_jpeg, frame_file, frame_name
-from onesdaug.inputs.folders import images_under
+from onesdaug.inputs.folders.listing import images_under
 from onesdaug.inputs.reader import Reader
 from onesdaug.inputs.video import Video, VideoSource, sampling
+from onesdaug.inputs.video.clips import as_jpeg, frame_file, frame_name
 from onesdaug.inputs.video.sampling import spaced_frames
 from tests.support.commands import run
 from tests.support.pictures import garment

@@ -11,7 +11,7 @@ from onesdaug.bundle import Bundle
 from onesdaug.classifier.classifier import head_of
 from onesdaug.errors import InputError
 from onesdaug.fewshot.heads.prototype import PrototypeHead
-from onesdaug.inputs.images import fit
+from onesdaug.inputs.images.resizing import fit
 from onesdaug.models.encoders.few_shot import load_checkpoint
 from tests.support import checkpoints as saves
 from tests.support.checkpoints import classifier, convnet, resnet12, tensors

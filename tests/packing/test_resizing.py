@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 from onesdaug.bundle.manifest import Preprocessing
 from onesdaug.bundle.onnx_nodes import NodeWriter
 from onesdaug.bundle.recipe import Filter
-from onesdaug.inputs.images import fit
+from onesdaug.inputs.images.resizing import fit
 from onesdaug.packing.resizing import write_resize
 from tests.support.pictures import photo
 

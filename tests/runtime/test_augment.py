@@ -9,7 +9,7 @@ import psutil
 import pytest
 from PIL import Image
 
-from onesdaug.inputs.images import identity
+from onesdaug.inputs.images.resizing import identity
 from onesdaug.runtime.augmenting.outputs import OutputFolder
 from onesdaug.runtime.draws import draw_view
 from tests.support.commands import QUICK, command, run

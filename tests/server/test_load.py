@@ -15,7 +15,7 @@ from PIL import Image
 
 from onesdaug.classifier.enrolment import Enrolment
 from onesdaug.classifier.enrolment_file import EnrolledExample
-from onesdaug.inputs import decoding
+from onesdaug.inputs.images import decoding
 from onesdaug.runtime.chain import Chain
 from onesdaug.server.lanes import Lane, Rank
 from tests.support.datasets import GARMENTS

@@ -8,7 +8,7 @@ from PIL import Image
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.recipe import EncoderRecipe
 from onesdaug.classifier.enrolment import Enrolment
-from onesdaug.inputs.decoding import load_image
+from onesdaug.inputs.images.decoding import load_image
 from onesdaug.models.encoders.lookup import find_encoder
 from tests.support.commands import run
 from tests.support.pictures import features as encode

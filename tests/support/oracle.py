@@ -9,7 +9,7 @@ from scipy.ndimage import map_coordinates
 from transformers import CLIPImageProcessorPil
 
 from onesdaug.engines.device import Engine
-from onesdaug.inputs.images import identity
+from onesdaug.inputs.images.resizing import identity
 from onesdaug.runtime.draws import draw_view
 from tests.support.pictures import view
 

@@ -8,10 +8,10 @@ from PIL import Image
 
 from onesdaug import Classifier, load_bundle
 from onesdaug.bundle.recipe import EncoderRecipe
-from onesdaug.inputs.images import fit
+from onesdaug.inputs.images.resizing import fit
 from onesdaug.models.encoders.adapted import load_adapted
 from onesdaug.train.adapt import fine_tuner
-from onesdaug.train.adapt.verdict import Verdict
+from onesdaug.train.adapt.findings import Verdict
 from tests.support.commands import QUICK, assert_same_scores, run
 from tests.support.datasets import GARMENTS, write_garments, write_stripes
 from tests.support.encoders import write_encoder

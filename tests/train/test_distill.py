@@ -8,7 +8,7 @@ from sklearn.linear_model import LinearRegression
 
 from onesdaug.bundle import Bundle
 from onesdaug.files import DATA
-from onesdaug.inputs.decoding import load_image
+from onesdaug.inputs.images.decoding import load_image
 from onesdaug.models.encoders.adapted import load_adapted
 from onesdaug.runtime.chain import Chain
 from onesdaug.train import loop

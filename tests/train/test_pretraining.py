@@ -130,7 +130,7 @@ def test_the_skd_losses_by_hand(data):
     rotations = (np.log1p(np.exp(seen * [-1, 1, 1, 1])).sum() + 12 * np.log(2)) / 16
     assert first(pixels, torch.tensor([0])).item() == pytest.approx(classes + 2 * rotations)
 
-    second = phases.Distillation(plan, first.dataset, first.model)
+    second = phases.SelfDistillation(plan, first.dataset, first.model)
     assert second(pixels, None).item() == pytest.approx(0.1 * (3 - 1))
 
 

@@ -4,8 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from onesdaug.train.adapt.findings import Verdict, agreement
 from onesdaug.train.adapt.plan import Pool, make_plan
-from onesdaug.train.adapt.verdict import Verdict, agreement
 
 GOOD = Verdict(0, None, None, 50, 95.0, 100.0, 100.0)
 

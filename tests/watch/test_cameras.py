@@ -23,7 +23,7 @@ from PIL import Image
 import onesdaug
 from onesdaug.errors import InputError
 from onesdaug.inputs.video import VideoSource
-from onesdaug.watch import pace
+from onesdaug.watch import feed
 from tests.support.servers import until
 from tests.support.videos import Camera, free_port, program, rtsp_server, scene
 
@@ -157,7 +157,7 @@ def test_a_snapshot_url_is_polled(scheme, path, follow, stack):
 
 
 def test_slow_hls_is_no_outage_until_it_stops(follow, stack, monkeypatch):
-    monkeypatch.setattr(pace, "SECONDS_TO_STALL", STALL)
+    monkeypatch.setattr(feed, "SECONDS_TO_STALL", STALL)
     hls = f"-tune zerolatency -g {10 * SLOW} -hls_time {SLOW} -hls_flags temp_file live.m3u8"
     web, camera = Web(stack), encoder(stack, "dress", hls)
     until(Path("live.m3u8").exists)
@@ -171,7 +171,7 @@ def test_slow_hls_is_no_outage_until_it_stops(follow, stack, monkeypatch):
 
 
 def test_a_slow_mjpeg_stream_is_no_outage_and_each_frame_is_a_state(follow, stack, monkeypatch):
-    monkeypatch.setattr(pace, "SECONDS_TO_STALL", STALL)
+    monkeypatch.setattr(feed, "SECONDS_TO_STALL", STALL)
     names = ["dress", "sneaker", "dress"]
 
     def reply(request):
@@ -266,7 +266,7 @@ def test_a_certificate_for_another_name_is_trusted_only_if_it_is_the_one_given(
 
 
 def stall_after(gaps):
-    usual, now = pace.Pace(), 0.0
+    usual, now = feed.Pace(), 0.0
     for waited in gaps:
         usual.note(now := now + waited, waited, waited, 0.0)
     return usual.stall_seconds

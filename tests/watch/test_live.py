@@ -19,7 +19,7 @@ from paho.mqtt.client import CallbackAPIVersion, Client
 from PIL import Image
 
 import onesdaug
-from onesdaug.watch import mqtt, pace
+from onesdaug.watch import feed, mqtt
 from tests.support.commands import command, run
 from tests.support.servers import until
 from tests.support.videos import Camera, Server, free_port, program, rtsp_server, scene, write_video
@@ -131,7 +131,7 @@ def test_a_killed_watch_leaves_its_will(enrol, stream, stack, tmp_path):
 
 def test_a_stalled_stream_is_unavailable_and_then_starts_afresh(enrol, stream, monkeypatch):
     server, _, url = stream
-    monkeypatch.setattr(pace, "SECONDS_TO_STALL", 1.5)
+    monkeypatch.setattr(feed, "SECONDS_TO_STALL", 1.5)
     with onesdaug.load_bundle() as bundle:
         watch = onesdaug.Watch(url, enrol("gate.zip"), bundle=bundle, hold=0.4)
         events = iter(watch)

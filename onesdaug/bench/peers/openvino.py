@@ -18,7 +18,7 @@ from onesdaug.bundle import Bundle
 from onesdaug.engines.host import HostMemory, describe_cpu, thread_limit
 from onesdaug.engines.openvino import ov
 from onesdaug.errors import BackendError
-from onesdaug.inputs.images import fit
+from onesdaug.inputs.images.resizing import fit
 
 
 def _path(job: BenchJob, name: str) -> Path:

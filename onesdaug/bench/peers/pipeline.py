@@ -17,7 +17,7 @@ from typing_extensions import override
 from onesdaug.bench.peers.common import TorchDevice
 from onesdaug.bench.timing import BenchJob, Lap, NoiseLevel, System, SystemInfo, versions
 from onesdaug.bundle import Bundle
-from onesdaug.inputs.images import identity
+from onesdaug.inputs.images.resizing import identity
 from onesdaug.runtime.draws import draw_view
 from onesdaug.runtime.schedule import Schedule
 from onesdaug.schema import Schema

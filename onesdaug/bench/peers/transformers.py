@@ -13,7 +13,7 @@ from onesdaug.bench.peers.common import TorchDevice, check_weights
 from onesdaug.bench.timing import BenchJob, Lap, NoiseLevel, System, SystemInfo, versions
 from onesdaug.bundle import Bundle
 from onesdaug.errors import InputError
-from onesdaug.inputs.images import fit
+from onesdaug.inputs.images.resizing import fit
 from onesdaug.models.encoders.networks import Encoder
 from onesdaug.models.lookup import find_models
 

@@ -44,8 +44,8 @@ def classify(
     from onesdaug.classifier import bundle_for, open_classifier
     from onesdaug.classifier.feature_cache import user_cache
     from onesdaug.classifier.sorting import sorting_into
-    from onesdaug.inputs.folders import images_under, is_video
-    from onesdaug.inputs.skipping import SkippedFiles
+    from onesdaug.inputs.folders.listing import images_under, is_video
+    from onesdaug.inputs.reader import SkippedFiles
     from onesdaug.runtime.shared import SharedChain
 
     if as_json and format not in (None, "json"):

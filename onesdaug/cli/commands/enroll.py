@@ -92,11 +92,11 @@ def enroll(
     from onesdaug.classifier.enrolling import EnrolmentRequest, update_enrolment
     from onesdaug.fewshot.unknown import checked_threshold
     from onesdaug.inputs.datasets import load_class, load_dataset
-    from onesdaug.inputs.descriptions import parse_descriptions, read_descriptions
-    from onesdaug.inputs.folders import is_image
-    from onesdaug.inputs.region import checked_region
+    from onesdaug.inputs.folders.listing import is_image
+    from onesdaug.inputs.images.region import checked_region
+    from onesdaug.inputs.lists.descriptions import parse_descriptions, read_descriptions
+    from onesdaug.inputs.reader import SkippedFiles
     from onesdaug.inputs.sampling import list_unlabelled
-    from onesdaug.inputs.skipping import SkippedFiles
     from onesdaug.runtime.shared import SharedChain
 
     given = [name for name in (*groups.DATASETS, "label") if getattr(reader, name)]

@@ -132,7 +132,7 @@ def evaluate(
     if classes:
         from onesdaug.classifier import bundle_for, open_classifier
         from onesdaug.classifier.feature_cache import user_cache
-        from onesdaug.evaluation.classes import evaluate_classes
+        from onesdaug.evaluation.per_class import evaluate_classes
         from onesdaug.reports import classes_page
         from onesdaug.reports.mistakes import MistakesReport
         from onesdaug.runtime.shared import SharedChain

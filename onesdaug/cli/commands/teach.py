@@ -39,8 +39,8 @@ def teach(
     require("serve", "Teaching")
     from onesdaug.runtime.shared import SharedChain
     from onesdaug.server.listening import answer, check_address, listening
-    from onesdaug.server.teaching_app import create_teaching_app
-    from onesdaug.teaching.session import open_session
+    from onesdaug.teach.routes import create_teaching_app
+    from onesdaug.teach.session import open_session
 
     check_address(host, token)
     with (

@@ -20,7 +20,7 @@ _LARGE = 2**19
 
 
 def use_channel_sums(model: Any) -> None:
-    """Rewrite each large group normalisation that `export.fusions` wrote. Shapes must be static.
+    """Rewrite each large group normalisation that export wrote. Shapes must be static.
 
     The sums of squares need FP32.
     """

@@ -64,7 +64,7 @@ def _write(encoder: OnnxEncoder, images: np.ndarray, request: ExportRequest) -> 
     seen = observe(model, [image[None] for image in images], scratch)
     tflop = count_tflop(model.graph, seen)
     NameFixPass()(model)
-    model, fp32_parts = to_fp16(model, seen) if request.narrow else (model, ())
+    model, fp32_parts = to_fp16(model, seen) if request.in_fp16 else (model, ())
     had_halves = any(one.dtype == np.float16 for one in seen.values())
 
     def spec(dtype: Any, shape: tuple[int, ...]) -> TensorSpec:
@@ -75,7 +75,7 @@ def _write(encoder: OnnxEncoder, images: np.ndarray, request: ExportRequest) -> 
         fused=save_forms(model, request.path, request.weights),
         probe={"image": images, "features": features},
         fields={
-            "precision": "fp16" if request.narrow or had_halves else "fp32",
+            "precision": "fp16" if request.in_fp16 or had_halves else "fp32",
             "max_batch": request.max_batch if batches else 1,
             "inputs": {"image": spec("uint8", images.shape[1:])},
             "outputs": {

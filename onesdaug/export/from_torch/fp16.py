@@ -160,7 +160,7 @@ def _cast(values: Any, dtype: torch.dtype) -> Any:
     return tree_map_only(Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, values)
 
 
-def narrow(graph: GraphModule, fp32_parts: tuple[str, ...]) -> None:
+def cast(graph: GraphModule, fp32_parts: tuple[str, ...]) -> None:
     """Convert the graph's networks to FP16 in place, and put casts around the `fp32_parts`.
 
     Those parts stay in FP32.

@@ -27,7 +27,7 @@ from onesdaug.export.from_torch import graphs
 from onesdaug.export.from_torch.denoising import Denoise, Shallow
 from onesdaug.export.from_torch.fp16 import overlook
 from onesdaug.export.store import SENTENCES, Arrays
-from onesdaug.inputs.images import fit, square
+from onesdaug.inputs.images.resizing import fit, square
 from onesdaug.models.diffusion.adapter import cross_attention_layers
 from onesdaug.models.diffusion.families import V_PREDICTION, other_family
 from onesdaug.models.diffusion.lookup import Conditioner, Diffusion, GeneratorModels

@@ -21,7 +21,7 @@ from onesdaug.export.from_weights.reference import Channels
 from onesdaug.export.lower_fused_ops import MARKS
 from onesdaug.models.encoders.from_weights import (
     Block,
-    Layer,
+    LayerWeights,
     Mlp,
     PlainEncoder,
     Pooling,
@@ -97,7 +97,7 @@ def _with_floor(values: np.ndarray, share_of_median: float) -> np.ndarray:
 class Int8:
     """What a graph in INT8 needs."""
 
-    seen: Mapping[Layer, Channels]
+    seen: Mapping[LayerWeights, Channels]
     outputs_first: bool
     """Whether a weight is stored as (outputs, inputs)."""
 
@@ -189,9 +189,9 @@ class TowerGraph:
     def _linear(
         self,
         x: ir.Value,
-        layers: Sequence[Layer],
+        layers: Sequence[LayerWeights],
         *,
-        norm: Layer | None = None,
+        norm: LayerWeights | None = None,
         gain: Stored | None = None,
         after_gelu: bool = False,
     ) -> ir.Value:

@@ -11,7 +11,7 @@ import numpy as np
 
 from onesdaug.models.encoders.from_weights import (
     Block,
-    Layer,
+    LayerWeights,
     Mlp,
     SiglipText,
     Transformer,
@@ -38,7 +38,7 @@ class Forward:
         self._transformer = transformer
         self.largest = 0.0
         """The largest activation so far."""
-        self.seen: dict[Layer, Channels] = {}
+        self.seen: dict[LayerWeights, Channels] = {}
         """A linear layer's input, and a normalisation's output before its weight and bias."""
 
     def images(self, tower: VisionTower, pixels: np.ndarray) -> np.ndarray:
@@ -99,16 +99,16 @@ class Forward:
         series = np.polyval(np.array(_ERF, np.float32), 1 / (1 + 0.3275911 * np.abs(x) / 2**0.5))
         return 0.5 * x * (1 + np.sign(x) * (1 - series * np.exp(-x * x / 2)))
 
-    def _norm(self, layer: Layer, x: np.ndarray) -> np.ndarray:
+    def _norm(self, layer: LayerWeights, x: np.ndarray) -> np.ndarray:
         x = self._measured(x) - x.mean(-1, keepdims=True)
         x /= np.sqrt(x.var(-1, keepdims=True) + self._transformer.epsilon)
         return self._kept(layer, x) * layer.weight() + layer.bias()
 
-    def _linear(self, layer: Layer, x: np.ndarray) -> np.ndarray:
+    def _linear(self, layer: LayerWeights, x: np.ndarray) -> np.ndarray:
         rows = self._kept(layer, x).reshape(-1, x.shape[-1]) @ layer.weight().T + layer.bias()
         return self._measured(rows.reshape(*x.shape[:-1], -1))
 
-    def _kept(self, layer: Layer, x: np.ndarray) -> np.ndarray:
+    def _kept(self, layer: LayerWeights, x: np.ndarray) -> np.ndarray:
         self.seen[layer] = Channels(x.mean((0, 1)), x.min((0, 1)), x.max((0, 1)))
         return x
 

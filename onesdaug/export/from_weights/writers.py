@@ -33,7 +33,7 @@ from onesdaug.export.store import (
     WrittenGraph,
     refuse_damaged,
 )
-from onesdaug.inputs.images import fit
+from onesdaug.inputs.images.resizing import fit
 from onesdaug.models.encoders.from_weights import PlainEncoder, Transformer
 from onesdaug.models.encoders.text_towers import PlainTextTower
 from onesdaug.runtime.text import tokenize
@@ -81,8 +81,8 @@ def _write(
 ) -> WrittenGraph:
     refuse_damaged(request.name, probe)
     progress.update(f"{request.name}: writing ONNX")
-    narrow = request.narrow and largest <= FP16_LIMIT
-    graph = TowerGraph(transformer, np.float16 if narrow else np.float32)
+    in_fp16 = request.in_fp16 and largest <= FP16_LIMIT
+    graph = TowerGraph(transformer, np.float16 if in_fp16 else np.float32)
     fused = save_forms(build(graph), request.path, request.weights)
     specs = {
         name: TensorSpec.model_validate(
@@ -94,10 +94,10 @@ def _write(
         "outputs": {name: specs.pop(name) for name in ("features", HEALTH)},
         "inputs": specs,
         "tflop": (graph.linear_flop + graph.attention_flop) / 1e12,
-        "precision": "fp16" if narrow else "fp32",
+        "precision": "fp16" if in_fp16 else "fp32",
         "max_batch": request.max_batch,
         "largest_activation": largest,
-        "fp32_parts": (WHOLE_GRAPH,) if request.narrow and not narrow else (),
+        "fp32_parts": (WHOLE_GRAPH,) if request.in_fp16 and not in_fp16 else (),
     }
     return WrittenGraph(fused, probe, fields)
 

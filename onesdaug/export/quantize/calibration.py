@@ -19,9 +19,9 @@ from typing_extensions import override
 
 from onesdaug import progress
 from onesdaug.bundle import Bundle
+from onesdaug.bundle.caveats import DENOISING
 from onesdaug.bundle.manifest import Graph, Target, upscale_graph
 from onesdaug.bundle.onnx_nodes import FLOAT, NodeWriter
-from onesdaug.bundle.random_weights import DENOISING
 from onesdaug.bundle.settings import Settings
 from onesdaug.engines.base import BackendRequest, Buffers, Launch, Program
 from onesdaug.engines.compare import Arrays
@@ -32,7 +32,7 @@ from onesdaug.errors import NumericalError
 from onesdaug.export.lower_fused_ops import lower
 from onesdaug.export.quantize.layers import Layer
 from onesdaug.export.quantize.samples import Samples
-from onesdaug.inputs.images import square
+from onesdaug.inputs.images.resizing import square
 from onesdaug.runtime.chain import Chain
 
 _NOISE_LEVELS = (1.0, 0.5, 0.75, 0.25, 0.0)

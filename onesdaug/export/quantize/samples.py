@@ -13,9 +13,9 @@ from PIL import Image, ImageOps
 
 from onesdaug.errors import InputError
 from onesdaug.files import DATA
-from onesdaug.inputs.decoding import load_image
-from onesdaug.inputs.folders import images_in, walk
-from onesdaug.inputs.images import identity
+from onesdaug.inputs.folders.listing import images_in, walk
+from onesdaug.inputs.images.decoding import load_image
+from onesdaug.inputs.images.resizing import identity
 from onesdaug.inputs.reader import DEFAULT_READER, Reader
 from onesdaug.inputs.samples import photos
 

@@ -9,7 +9,7 @@ import numpy as np
 from typing_extensions import override
 
 from onesdaug.bundle.settings import Settings
-from onesdaug.fewshot.confidence import estimated_lead, fit_scale, log_losses
+from onesdaug.fewshot.confidence import expected_margin, fit_scale, log_losses
 from onesdaug.fewshot.heads.base import Head
 from onesdaug.fewshot.heads.lda import LdaHead, LdaSystem
 from onesdaug.fewshot.heads.linear import FittedInClosedForm
@@ -72,7 +72,7 @@ class AutoHead(Head):
             tried += [scatter.solve(replace(lda, shrinkage=one)) for one in SHRINKAGES]
         # The log loss at the best scale is far less noisy than a count of right answers.
         scores = np.stack([one.left_out.scores for one in tried])
-        scales = fit_scale(scores, truth, estimated_lead(scores.shape[-1]))
+        scales = fit_scale(scores, truth, expected_margin(scores.shape[-1]))
         losses = log_losses(scores * scales[:, None, None], truth)
         gains = losses[0] - losses
         sure = gains.mean(1) - STANDARD_ERRORS * gains.std(1, ddof=1) / len(truth) ** 0.5

@@ -9,7 +9,7 @@ import numpy as np
 from typing_extensions import override
 
 from onesdaug.bundle.settings import Settings
-from onesdaug.fewshot.confidence import lead
+from onesdaug.fewshot.confidence import mean_margin
 from onesdaug.fewshot.head_fit import ChosenBy, HeadChoice
 from onesdaug.fewshot.heads.base import Head
 from onesdaug.fewshot.heads.held_out import HeldOut, rows_to_hold_out
@@ -68,7 +68,7 @@ class LdaSystem:
         rows = self._means - (self._means @ self._axes.T * discount) @ self._axes
         lengths = (rows * self._means).sum(-1)
         classes = np.arange(min(len(rows), 1000))
-        scale = lead(2 * self._means[classes] @ rows.T - lengths, classes)
+        scale = mean_margin(2 * self._means[classes] @ rows.T - lengths, classes)
 
         # Leaving an example out changes the scatter by rank one, which Sherman-Morrison undoes.
         labels, own = self._labels, (np.arange(len(self._labels)), self._labels)

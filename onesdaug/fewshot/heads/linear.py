@@ -39,7 +39,7 @@ class FittedLinear(FittedHead):
 
 @dataclass(frozen=True, eq=False)
 class FittedInClosedForm(FittedLinear):
-    """A linear layer that knows its leave-one-out scores. Its examples have a `lead` of 1."""
+    """A linear layer that knows its leave-one-out scores. Its examples' `mean_margin` is 1."""
 
     left_out: HeldOut
 

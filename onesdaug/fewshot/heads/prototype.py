@@ -135,7 +135,7 @@ class FittedPrototypes(FittedHead):
         """Return each query's distance to the nearest class boundary, over the classes' spacing."""
         scores = self.scores(queries) * self.head.temperature
         points = unit(self.points) if self.head.metric == "cosine" else 2 * self.points
-        # A boundary's distance is the lead over that class, divided by how fast the lead changes.
+        # A boundary's distance is the margin over that class, divided by how fast it changes.
         best = scores.argmax(-1)[..., None]
         apart = _distances(np.take_along_axis(points, best, -2), points)
         distances = (scores.max(-1, keepdims=True) - scores) / apart

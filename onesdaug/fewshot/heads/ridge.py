@@ -10,7 +10,7 @@ import numpy as np
 from typing_extensions import override
 
 from onesdaug.bundle.settings import Settings
-from onesdaug.fewshot.confidence import lead
+from onesdaug.fewshot.confidence import mean_margin
 from onesdaug.fewshot.formulas import ScoreFormula
 from onesdaug.fewshot.head_fit import ChosenBy, HeadChoice
 from onesdaug.fewshot.heads.base import Head
@@ -62,22 +62,22 @@ class FittedRidge(FittedInClosedForm):
     """The regression's solution."""
 
     head: RidgeHead
-    examples_lead: float
-    """The `lead` of the regression's predictions, which the scores are divided by."""
+    examples_margin: float
+    """The `mean_margin` of the regression's predictions, which the scores are divided by."""
 
     @override
     def scores(self, queries: np.ndarray) -> np.ndarray:
         scores, head = super().scores(queries), self.head
         if head.names is None or not head.name_weight:
             return scores
-        return scores + head.name_weight / self.examples_lead * name_prior(queries, head.names)
+        return scores + head.name_weight / self.examples_margin * name_prior(queries, head.names)
 
     @override
     def formula(self) -> ScoreFormula:
         linear, head = super().formula(), self.head
         if head.names is None or not head.name_weight:
             return linear
-        weight = head.name_weight / self.examples_lead
+        weight = head.name_weight / self.examples_margin
         return replace(linear, prior_rows=PRIOR_SHARPNESS * head.names, prior_weight=weight)
 
 
@@ -126,7 +126,7 @@ class RidgeSystem:
         slopes = inverse[:, None] * (self._of_labels - weight * self._of_prior)
         intercept = 1 / len(self._prior_mean) - weight * self._prior_mean
         fitted, held = self._along @ slopes + intercept + weight * self._prior, len(self.held_rows)
-        scale = lead(fitted[held:], self._labels[held:])
+        scale = mean_margin(fitted[held:], self._labels[held:])
 
         labels, variance = self._labels[:held], 1 / self._count + self._along[:held] ** 2 @ inverse
         kept = np.maximum(1 - self._held_weights * variance, 1e-12)  # One less the leverage.

@@ -17,9 +17,14 @@ from typing import TYPE_CHECKING, Any
 
 from onesdaug import limits
 from onesdaug.errors import InputError, require
-from onesdaug.inputs.addresses import filled_in, is_url, shown
-from onesdaug.inputs.video.containers import has_an_end, holds_stills, video_formats
-from onesdaug.inputs.video.decoder import SECONDS_TO_READ, Video
+from onesdaug.inputs.video.addresses import filled_in, is_url, shown
+from onesdaug.inputs.video.decoder import (
+    SECONDS_TO_READ,
+    Video,
+    has_an_end,
+    holds_stills,
+    video_formats,
+)
 from onesdaug.inputs.video.frame import Frame
 from onesdaug.inputs.video.tls import fetcher, trust_in
 

@@ -14,7 +14,7 @@ from urllib import request
 from urllib.parse import unquote, urlsplit
 
 from onesdaug.errors import InputError
-from onesdaug.inputs.addresses import shown
+from onesdaug.inputs.video.addresses import shown
 
 _PORTS = {"https": 443, "rtsps": 322, "rtmps": 443}
 _SECONDS_TO_ANSWER, _MOST_BYTES = 10, 256 << 20

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from onesdaug.engines.compare import relative_error
 from onesdaug.errors import InputError
-from onesdaug.inputs.decoding import load_image
-from onesdaug.inputs.images import square
+from onesdaug.inputs.images.decoding import load_image
+from onesdaug.inputs.images.resizing import square
 from onesdaug.inputs.samples import photos
 from onesdaug.models.diffusion.families import family_of_vae
 from onesdaug.models.diffusion.single_file import load_vae

@@ -94,7 +94,7 @@ _DINOV2_NAMES = (
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
+class LayerWeights:
     """A linear layer, whose weight is (outputs, inputs), or a layer normalisation."""
 
     name: str
@@ -106,9 +106,9 @@ class Layer:
 class Mlp:
     """A layer normalisation, and two linear layers with a GELU between them."""
 
-    norm: Layer
-    up: Layer
-    down: Layer
+    norm: LayerWeights
+    up: LayerWeights
+    down: LayerWeights
     gain: Stored | None = None
     """DINOv2's LayerScale, which multiplies the result."""
 
@@ -117,11 +117,11 @@ class Mlp:
 class Block:
     """Self-attention and then an MLP, each of which is added to its input."""
 
-    norm: Layer
-    query: Layer
-    key: Layer
-    value: Layer
-    out: Layer
+    norm: LayerWeights
+    query: LayerWeights
+    key: LayerWeights
+    value: LayerWeights
+    out: LayerWeights
     gain: Stored | None
     mlp: Mlp
 
@@ -131,7 +131,7 @@ class Transformer:
     """The blocks of a tower, and the normalisation after them."""
 
     blocks: list[Block]
-    norm: Layer
+    norm: LayerWeights
     width: int
     heads: int
     epsilon: float
@@ -143,9 +143,9 @@ class Pooling:
     """SigLIP's head: one learnt query attends to all patches, and an MLP follows."""
 
     probe: Stored
-    projections: Layer
+    projections: LayerWeights
     """Those of the query, the keys and the values, in one matrix."""
-    out: Layer
+    out: LayerWeights
     mlp: Mlp
 
 
@@ -154,7 +154,7 @@ class VisionTower:
     """An image transformer. It has either a class token or a pooling head."""
 
     patch: int
-    patches: Layer
+    patches: LayerWeights
     """Its weight is (width, 3, patch, patch)."""
     stored_positions: Stored
     transformer: Transformer
@@ -180,7 +180,7 @@ class SiglipText:
     vocabulary: Stored
     positions: Stored
     transformer: Transformer
-    projection: Layer
+    projection: LayerWeights
     length: int
 
 
@@ -205,9 +205,9 @@ class _Layout:
             raise OtherLayoutError(config["hidden_act"])
         self.config, self.tensors, self.width = config, tensors, config["hidden_size"]
 
-    def layer(self, name: str, *shape: int) -> Layer:
+    def layer(self, name: str, *shape: int) -> LayerWeights:
         take = self.tensors.take
-        return Layer(name, take(f"{name}.weight", *shape), take(f"{name}.bias", shape[0]))
+        return LayerWeights(name, take(f"{name}.weight", *shape), take(f"{name}.bias", shape[0]))
 
     def mlp(self, prefix: str, norm: str, gain: Stored | None = None) -> Mlp:
         width, inner = self.width, self.config["intermediate_size"]
@@ -259,7 +259,7 @@ def siglip_vision(config: Mapping[str, Any], tensors: Tensors) -> VisionTower:
     """Return SigLIP's image tower, from its `vision_config`."""
     layout = _Layout(_DEFAULTS | dict(config), tensors)
     width, patch, take = layout.width, layout.side("patch_size"), tensors.take
-    projections = Layer(
+    projections = LayerWeights(
         "head.attention.in_proj",
         take("head.attention.in_proj_weight", 3 * width, width),
         take("head.attention.in_proj_bias", 3 * width),

@@ -14,8 +14,8 @@ from PIL import Image
 from onesdaug.bundle.manifest import Preprocessing
 from onesdaug.bundle.recipe import EncoderRecipe
 from onesdaug.errors import InputError
-from onesdaug.inputs.decoding import load_image
-from onesdaug.inputs.images import fit
+from onesdaug.inputs.images.decoding import load_image
+from onesdaug.inputs.images.resizing import fit
 from onesdaug.inputs.samples import photos
 from onesdaug.models.sources import ModelSource
 from onesdaug.schema import validate

@@ -14,8 +14,8 @@ from PIL import Image
 
 from onesdaug.bundle.settings import Settings
 from onesdaug.errors import InputError
-from onesdaug.inputs.decoding import ImageFile
-from onesdaug.inputs.images import warped
+from onesdaug.inputs.images.decoding import ImageFile
+from onesdaug.inputs.images.resizing import warped
 from onesdaug.runtime.chain import Chain, GeneratedViews
 from onesdaug.runtime.draws import draw_view
 

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import median
 
+from PIL import Image, ImageDraw, ImageOps
+
 from onesdaug import progress
 from onesdaug.bundle import Bundle
 from onesdaug.errors import InputError
 from onesdaug.files import write_atomically
-from onesdaug.inputs.folders import images_under
-from onesdaug.inputs.reader import DEFAULT_READER, Reader
-from onesdaug.inputs.skipping import SkippedFiles
-from onesdaug.runtime.augmenting.contact_sheet import ROWS, draw_contact_sheet
+from onesdaug.inputs.folders.listing import images_under
+from onesdaug.inputs.reader import DEFAULT_READER, Reader, SkippedFiles
 from onesdaug.runtime.augmenting.outputs import SHEET, OutputFolder, open_outputs
 from onesdaug.runtime.augmenting.rendering import ImageTask, ViewRequest, encoded, render
 from onesdaug.runtime.cluster import open_workers
@@ -23,6 +24,8 @@ from onesdaug.runtime.shared import DeviceOptions
 from onesdaug.settings import SCORING
 
 log = logging.getLogger(__name__)
+ROWS = 50
+_TILE, _GAP, _CAPTION = 160, 4, 16
 
 
 @dataclass(frozen=True)
@@ -112,3 +115,21 @@ def _draw(
     sheet = draw_contact_sheet(headings, rows, reader)
     write_atomically(outputs.folder / SHEET, encoded(sheet, "png"))
     return outputs.folder / SHEET
+
+
+def draw_contact_sheet(
+    headings: Sequence[str], rows: Sequence[tuple[str, list[Path]]], reader: Reader
+) -> Image.Image:
+    """Draw a grid of thumbnails under `headings`. Each row is a caption and its image files."""
+    across, down = _TILE + _GAP, _TILE + _CAPTION + _GAP
+    sheet = Image.new("RGB", (_GAP + across * len(headings), _CAPTION + down * len(rows)), "white")
+    pen = ImageDraw.Draw(sheet)
+    for column, heading in enumerate(headings):
+        pen.text((_GAP + column * across, 2), heading, "black")
+    for row, (name, paths) in enumerate(rows):
+        top = _CAPTION + row * down
+        for column, path in enumerate(paths):
+            tile = ImageOps.pad(reader.load(path), (_TILE, _TILE), color="white")
+            sheet.paste(tile, (_GAP + column * across, top))
+        pen.text((_GAP, top + _TILE + 1), ascii(name)[1:-1], "black")  # The font has only Latin.
+    return sheet

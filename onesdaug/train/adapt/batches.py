@@ -17,7 +17,7 @@ from onesdaug.bundle.manifest import Preprocessing
 from onesdaug.bundle.settings import Settings
 from onesdaug.errors import InputError
 from onesdaug.fewshot.vectors import view_weights
-from onesdaug.inputs.images import fit
+from onesdaug.inputs.images.resizing import fit
 from onesdaug.inputs.reader import DEFAULT_READER, Reader
 from onesdaug.runtime.chain import Chain
 from onesdaug.train.adapt.plan import AdaptationPlan

@@ -21,8 +21,8 @@ from onesdaug.inputs.reader import DEFAULT_READER, Reader
 from onesdaug.models.torch_setup import prefer_huge_pages, start_torch
 from onesdaug.reports.html import write_page
 from onesdaug.runtime.shared import DeviceOptions
+from onesdaug.train.adapt.findings import ENOUGH_QUERIES, Verdict
 from onesdaug.train.adapt.plan import AdaptationPlan, Pool, load_pool
-from onesdaug.train.adapt.verdict import ENOUGH_QUERIES, Verdict
 from onesdaug.train.output import check_own_folder, keeping_weights
 
 _SHOWN = 10

@@ -12,7 +12,7 @@ from pydantic import Field
 from onesdaug.errors import InputError
 from onesdaug.fewshot.vectors import spread_out
 from onesdaug.inputs.datasets import load_dataset
-from onesdaug.inputs.folders import walk
+from onesdaug.inputs.folders.listing import walk
 from onesdaug.inputs.reader import DEFAULT_READER, Reader
 from onesdaug.schema import Schema, validate
 

@@ -23,7 +23,7 @@ from onesdaug.evaluation.scoring import EpisodeScorer, view_source
 from onesdaug.evaluation.variants import Variant
 from onesdaug.fewshot.heads.base import Head
 from onesdaug.fewshot.vectors import unit
-from onesdaug.inputs.decoding import ImageFile
+from onesdaug.inputs.images.decoding import ImageFile
 from onesdaug.runtime.chain import Chain
 from onesdaug.runtime.cluster import Workers
 from onesdaug.runtime.denoiser import denoising_tflop

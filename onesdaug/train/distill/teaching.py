@@ -21,7 +21,7 @@ from onesdaug.errors import InputError
 from onesdaug.fewshot.heads.prototype import FeatHead, PrototypeHead
 from onesdaug.fewshot.vectors import unit
 from onesdaug.files import key_of, remove
-from onesdaug.inputs.decoding import ImageFile
+from onesdaug.inputs.images.decoding import ImageFile
 from onesdaug.inputs.reader import Reader
 from onesdaug.models.encoders.adapted import AdaptedEncoder, TeacherRecord, teacher_of
 from onesdaug.models.encoders.lookup import find_encoder

@@ -127,7 +127,7 @@ class Pretraining(Phase):
         return loss + self.plan.rotation_weight * rotation_loss(self.rotations(logits))
 
 
-class Distillation(Pretraining):
+class SelfDistillation(Pretraining):
     """SKD's second generation: self-distillation from a frozen copy of the pretrained classifier.
 
     The network learns to match that copy's logits, and to give the same ones for an image that is
@@ -139,7 +139,7 @@ class Distillation(Pretraining):
     def __init__(self, plan: TrainingPlan, dataset: Dataset, start: Checkpoint) -> None:
         if start.classifier is None:
             raise InputError(
-                "Distillation needs a checkpoint with its classifier, such as pretrained.pth. "
+                "SelfDistillation needs a checkpoint with its classifier, such as pretrained.pth. "
                 "Give another --init, or --distill-epochs 0."
             )
         super().__init__(plan, dataset, start.network)

@@ -10,8 +10,8 @@ import numpy as np
 from pydantic import Field
 
 from onesdaug.errors import InputError
-from onesdaug.inputs.class_folders import find_split
 from onesdaug.inputs.datasets import Dataset, load_dataset
+from onesdaug.inputs.folders.classes import find_split
 from onesdaug.inputs.reader import DEFAULT_READER, Reader
 from onesdaug.inputs.sampling import EpisodeShape
 from onesdaug.schema import Schema, validate

@@ -13,7 +13,7 @@ from onesdaug.files import file_digest, key_of
 from onesdaug.inputs.datasets import Dataset
 from onesdaug.models.encoders.few_shot import NETWORKS, load_checkpoint
 from onesdaug.train.loop import BEST, Trainer, choose_device, open_run
-from onesdaug.train.pretraining.phases import Distillation, EpisodicTraining, Phase, Pretraining
+from onesdaug.train.pretraining.phases import EpisodicTraining, Phase, Pretraining, SelfDistillation
 from onesdaug.train.pretraining.plan import TrainingPlan
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ def train(
     if start and not isinstance(start.network, NETWORKS[plan.arch]):
         raise InputError(f"{init} is not a {plan.arch}. Give the --arch that it has.")
     if plan.distill_epochs and not (start or plan.pretrain_epochs):
-        raise InputError("Distillation needs a teacher. Give --pretrain-epochs or --init.")
+        raise InputError("SelfDistillation needs a teacher. Give --pretrain-epochs or --init.")
     # `epochs` is left out: it affects no earlier step, so a resumed run may be given more.
     asked = plan.model_dump(exclude={"epochs"}) | {
         "init": init and file_digest(init)[:16],
@@ -78,7 +78,7 @@ def train(
             start = load_checkpoint(best)
         if plan.distill_epochs:
             assert start is not None
-            best, accuracy = finish(Distillation(plan, base, start))
+            best, accuracy = finish(SelfDistillation(plan, base, start))
             start = load_checkpoint(best)
         if plan.epochs:
             torch.manual_seed(plan.seed)

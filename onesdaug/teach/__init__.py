@@ -1,0 +1,1 @@
+"""`onesdaug teach`: the heap and its labels, the routes, and the page in `page/`."""
