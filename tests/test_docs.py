@@ -27,7 +27,7 @@ PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("doc
 TOO_BIG = re.compile(
     r"--target trt|^build|--ray|--random-weights|--against|facebook/|miniimagenet|fashion"
     r"|grocery/\S+csv|DATASET|--bundle (strong|conditioner|paper)|\.pth|--recipe (pocket|edge)"
-    r"|--descri|rtsp://|mqtt://"
+    r"|--descri|rtsp://|udp://|mqtt://"
 )
 """These need a GPU, a download, a camera or a large dataset, or are run by the fixtures."""
 TESTED_APART = {"tutorial.md", "watching.md"}

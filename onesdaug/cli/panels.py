@@ -109,7 +109,10 @@ class PanelledCommand(TyperCommand):
 
 
 class SpacedLists(PanelledCommand):
-    """Reads `--noise 0.25 0.5` as `--noise 0.25 --noise 0.5`, for options that are lists."""
+    """Reads `--noise 0.25 0.5` as `--noise 0.25 --noise 0.5`, for options that are lists.
+
+    A list ends at the next option, and one of numbers also at a word that is no number.
+    """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Repeat a list option's flag before each of its values, then parse as usual."""
@@ -120,6 +123,13 @@ class SpacedLists(PanelledCommand):
             if word.startswith("--"):
                 flag = word.partition("=")[0]
             elif flag in lists and words[-1] != flag:
-                words.append(flag)
+                if _is_number(words[-1].rpartition("=")[2]) and not _is_number(word):
+                    flag = None
+                else:
+                    words.append(flag)
             words.append(word)
         return super().parse_args(ctx, words)
+
+
+def _is_number(word: str) -> bool:
+    return word.lstrip("-").replace(".", "", 1).isdigit()

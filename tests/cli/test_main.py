@@ -22,6 +22,7 @@ from tests.support.commands import allow_ctrl_c, command, run
         ("tune --bundle=A B --budget-ms 9 photos", "bundles", ["A", "B"]),
         ("eval --adapt finetune -- photos", "adapt", ["finetune"]),
         ("eval photos --views 0 1 --adapt finetune features", "adapt", ["finetune", "features"]),
+        ("eval --views 0 1 photos", "views", ["0", "1"]),
         ("eval --exclude B photos --views 0 1", "exclude", ["B"]),
     ],
 )

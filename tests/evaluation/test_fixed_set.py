@@ -115,7 +115,7 @@ def test_ten_thousand_mistakes_fit_in_twenty_megabytes(edge_bundle, tmp_path):
     random, classes = np.random.default_rng(0), [f"{'long name ' * 9}{n}" for n in range(300)]
     noise = random.integers(0, 2, (128, 128, 1), np.uint8).repeat(3, 2) * 255
     report = MistakesReport(Enrolment.empty(edge_bundle, edge_bundle.settings()).header, None)
-    blank = Result("", 0, False, {}, 0, None, None, None, None, None, "", "", 0, 0)
+    blank = Result("", 0, False, {}, 0, None, None, None, None, None, "", "", 0, 0, None)
     outcomes = [
         (truth, replace(blank, best_label=best, confidence=random.random(), image=image))
         for image in (f"{'folder/' * 20}{n}.jpg" for n in range(10_000))

@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+from PIL import ImageChops
 from scipy.spatial.distance import cosine
 
 from onesdaug.evaluation import tuning
@@ -16,7 +17,12 @@ from tests.support.pictures import features
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    return write_garments(tmp_path_factory.mktemp("data"), 16)
+    """With moved copies, since on 16 images a class no gain could be told from chance."""
+    folder = write_garments(tmp_path_factory.mktemp("data"), 16)
+    for path in list(folder.rglob("*.png")):
+        for n, shift in enumerate([(1, 0), (0, 1), (-1, 0), (0, -1)]):
+            ImageChops.offset(load_image(path), *shift).save(path.with_stem(f"{path.stem}-{n}"))
+    return folder
 
 
 @pytest.fixture
@@ -32,32 +38,21 @@ def tune(cpu_bundle, copy_of, data, monkeypatch):
                 patch.setattr(
                     tuning._Judge, "_ms", lambda j, s: 10 * s.views * j._chain.steps(s) or 1
                 )
-            return run(
-                "tune",
-                "--bundle",
-                folder,
-                "--steps",
-                2,
-                "--views",
-                1,
-                "--guidance",
-                3,
-                data,
-                *options,
-            )
+            grid = ("--steps", 2, "--views", 1, "--guidance", 3)
+            return run("tune", data, "--bundle", folder, *grid, *options)
 
     call.folder = folder
     return call
 
 
-def test_the_best_within_the_budget_is_checked_saved_and_used(tune, episode, monkeypatch):
-    monkeypatch.setattr(ImageTally, "percent", lambda _: -100.0)  # Any gain counts.
+def test_the_best_within_the_budget_is_checked_saved_and_used(tune, episode):
     found = tune("--budget-ms", 9, "--noise", 0.5, 1, "--json").json()
     assert len(found["searched"]) == 1 + 2 * 3 * 6
     for one in found["searched"]:
         assert one["ms"] == pytest.approx(1 + 20 * one["augmented"] / 100)
     within = [one for one in found["searched"] if one["ms"] <= 9]
     assert 1 < len(within) < len(found["searched"])
+    assert found["gain"] > found["gain_ci95"] > 0
     chosen = found["recommended"]["settings"]
     searched = next(one for one in within if one["settings"] == chosen)
     assert searched["accuracy"] == max(one["accuracy"] for one in within)
@@ -127,7 +122,7 @@ def test_plain_bundles_are_compared_even_if_none_fits(edge_bundle, copy_of, data
 
 
 def test_the_search_never_sees_the_held_out_images(data):
-    search, held, shape = tuning.split(load_dataset(data), EpisodeShape(), 0)
+    search, held, shape = tuning.split(load_dataset(data).first(16), EpisodeShape(), 0)
     assert not set(search.paths) & set(held.paths)
     assert (search.counts.tolist(), held.counts.tolist(), shape.queries) == ([8] * 5, [8] * 5, 7)
 

@@ -52,7 +52,7 @@ def test_huge_graphs_take_turns_in_memory_and_give_the_same_runs(cpu_bundle, mon
     limit = min(graphs[name].weights.size for name in ("condition", "denoise")) - 1
     sessions, together, open_session = {}, [], CpuBackend._open
     monkeypatch.setattr(CpuBackend, "_open", opened)
-    for module in ("engines.ort", "export.precision.recording"):
+    for module in ("engines.ort", "export.quantize.calibration"):
         monkeypatch.setattr(f"onesdaug.{module}.HUGE_WEIGHTS", limit)
     found, _ = record_runs(cpu_bundle, samples)
     assert {"denoise"} in together

@@ -35,16 +35,15 @@ def distinct(count):
 @pytest.fixture
 def device(monkeypatch):
     """Returns a function that makes each later batch wait for a permit, and lists their sizes."""
-    embed, permits, batches = Chain.embed, threading.Semaphore(0), []
+    submit, permits, batches = Chain.submit, threading.Semaphore(0), []
 
     def held(chain, images, settings, **options):
-        images = list(images)
         batches.append(len(images))
         assert permits.acquire(timeout=60)
-        return embed(chain, images, settings, **options)
+        return submit(chain, images, settings, **options)
 
     def hold():
-        monkeypatch.setattr(Chain, "embed", held)
+        monkeypatch.setattr(Chain, "submit", held)
         return permits, batches
 
     return hold

@@ -37,7 +37,7 @@ STUCK_DEVICE = """
 import threading
 from onesdaug.classifier import FewShotClassifier
 from onesdaug.server import listening
-FewShotClassifier.answer = lambda *arguments: threading.Event().wait()
+FewShotClassifier.classify = lambda *arguments: threading.Event().wait()
 listening._CLOSING_SECONDS = 1
 """
 

@@ -6,6 +6,7 @@ import httpx
 import pytest
 
 from onesdaug.classifier import FewShotClassifier
+from onesdaug.classifier.images import ImageStream
 from onesdaug.errors import BackendError, NumericalError
 from onesdaug.server.decoder import MeasuredUploads
 from tests.support.commands import assert_same_scores, run
@@ -68,17 +69,17 @@ def test_a_name_in_another_case_is_the_same_class_even_if_both_are_new(start, qu
 def test_waiting_requests_share_a_batch_and_a_full_queue_answers_503(
     start, queries, inferred, monkeypatch
 ):
-    client, predict, go, batches = start(queue=4), FewShotClassifier.answer, threading.Event(), []
+    client, predict, go, batches = start(queue=4), FewShotClassifier.classify, threading.Event(), []
 
     def held(classifier, images):
-        batches.append(len(images))
+        batches.append(len(images := list(images)))
         go.wait(60)
-        return predict(classifier, images)
+        return predict(classifier, ImageStream(images))
 
     def ask(number):
         return client.post("/classify", files=uploads(queries / f"{number}.png"))
 
-    monkeypatch.setattr(FewShotClassifier, "answer", held)
+    monkeypatch.setattr(FewShotClassifier, "classify", held)
     with ThreadPoolExecutor(4) as pool:
         replies = [pool.submit(ask, 0)]
         until(lambda: batches)
@@ -150,10 +151,10 @@ def test_a_failure_is_reported_and_changes_nothing(start, queries, monkeypatch):
         patch.setattr("os.fsync", failing(OSError(28, "No space left on device")))
         refused(client.post("/classes/new", files=asked), 500, "Free some space")
         patch.setattr(
-            FewShotClassifier, "answer", failing(NumericalError("The decode stage gave NaN"))
+            FewShotClassifier, "classify", failing(NumericalError("The decode stage gave NaN"))
         )
         refused(client.post("/classify", files=asked), 500, "decode stage")
-        patch.setattr(FewShotClassifier, "answer", failing(BackendError("The GPU is gone")))
+        patch.setattr(FewShotClassifier, "classify", failing(BackendError("The GPU is gone")))
         refused(client.post("/classify", files=asked), 500, "GPU is gone")
         assert client.get("/health").status_code == 503
     assert (

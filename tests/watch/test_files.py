@@ -68,13 +68,11 @@ def test_a_changed_enrolment_is_picked_up_and_a_broken_one_is_not(enrol, heard):
 def test_doubtful_frames_are_kept_whole_once_and_within_the_limit(enrol, monkeypatch):
     frames = [scene("dress", "dress")] * 20 + [BLACK] * 30 + [BLACK + 255] * 30 + [BLACK] * 20
     given = ("watch", write_video("day.mp4", frames), enrol("c.zip"), "--save-doubtful")
-    monkeypatch.setattr(doubtful, "SURE", 0)
-    monkeypatch.setattr("onesdaug.watch.watcher.SURE", 0)
     for _ in range(2):
         run(*given, "kept").succeeded()
-    assert len(list(Path("kept").iterdir())) == 2
     answers = run("classify", "c.zip", "kept", "--json").json()["predictions"]
     assert [one["label"] for one in answers] == ["unknown"] * 2
+    assert len(list(Path("kept").iterdir())) == 2
     monkeypatch.setattr(doubtful, "MOST_FRAMES", 1)
     assert "has reached 1 frames" in run(*given, "few").succeeded().err
     assert len(list(Path("few").iterdir())) == 1

@@ -39,7 +39,7 @@ from onesdaug.engines.openvino.cache import CompiledCache
 from onesdaug.errors import BackendError, option
 from onesdaug.files import key_of
 
-COMPILED_VERSION = 2
+COMPILED_VERSION = 3
 """Raise it when a change to this package changes what is compiled, so that none is reused."""
 _HINTS = {"fp32": "f32", "bf16": "bf16", "fp16": "f16"}
 
@@ -138,7 +138,7 @@ class OpenVinoBackend(Backend):
         model.reshape({n: list(spec.full_shape(1, branches)) for n, spec in graph.inputs.items()})
         if graph.precision == "int8" and self._has_slow_int8_products:
             linear_layers.use_convolutions(model)
-        if floats == "fp32" and graph.kind in ("perturb", "decode"):
+        if graph.kind in ("perturb", "decode") and (floats == "fp32" or graph.precision == "int8"):
             group_norms.use_channel_sums(model)
         gives_latents = any("latents" in name for name in graph.outputs)
         return stages.cut(model) if gives_latents else stages.whole(model)

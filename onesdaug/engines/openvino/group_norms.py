@@ -22,7 +22,7 @@ _LARGE = 2**19
 def use_channel_sums(model: Any) -> None:
     """Rewrite each large group normalisation that export wrote. Shapes must be static.
 
-    The sums of squares need FP32.
+    The sums of squares overflow FP16. In BF16 they lose less than an INT8 graph loses anyway.
     """
     for node in model.get_ordered_ops():
         if node.get_type_name() == "MVN" and (found := _group_norm_around(node)):

@@ -12,7 +12,7 @@ from pydantic import Field
 from onesdaug.errors import InputError
 from onesdaug.fewshot.vectors import spread_out
 from onesdaug.inputs.datasets import load_dataset
-from onesdaug.inputs.folders.listing import walk
+from onesdaug.inputs.folders.listing import images_under
 from onesdaug.inputs.reader import DEFAULT_READER, Reader
 from onesdaug.schema import Schema, validate
 
@@ -128,8 +128,6 @@ def load_pool(path: Path, plan: AdaptationPlan, reader: Reader = DEFAULT_READER)
         if len(data.classes) < 2:
             raise InputError(f"--keep-pool needs two classes or more, and {path} has one.")
         return Pool(data.paths, tuple(data.classes), data.labels, reader)
-    paths = list(walk(path, reader))
-    if not paths:
-        raise InputError(f"There are no images in {path}{reader.among}. Give another --pool.")
+    paths = list(images_under([path], reader))
     kept = spread_out(len(paths), plan.pool_size or len(paths))
     return Pool([paths[row] for row in kept], reader=reader)
