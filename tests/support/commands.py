@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import pytest
 
 from onesdaug.cli.main import main
+from tests.support.documents import check_documented
 
 QUICK = ("--noise", 0.25, "--seed", 3)
 """Two steps a view."""
@@ -45,7 +46,8 @@ class Outcome:
         return self
 
     def json(self):
-        return json.loads(self.succeeded().out)
+        check_documented(document := json.loads(self.succeeded().out))
+        return document
 
     def failed(self, status, *phrases):
         assert self.status == status, self.err
