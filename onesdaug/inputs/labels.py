@@ -20,7 +20,7 @@ _NO_CLASS = re.compile(r"|\[ ?\]|\{ ?\}|no[ _-]?label|unlabell?ed")
 _MISSING = re.compile(r"NaN|nan|NULL|<NA>|#?N/A|n/a|#(DIV/0|REF|VALUE|NUM|NULL)!|#NAME\?")
 _OTHER_WIDTH = re.compile("[\uff01-\uffee]+")
 _BETWEEN_LABELS = re.compile(r"[,;|+/]")
-_EASILY_MISTYPED = re.compile(r"(?<=\w)[ _-](?=[^\W\d])|^0+(?=\d)|(?<=\d)\.0$")
+_EASILY_MISTYPED = re.compile(r"(?<=\w)[ _-](?=[^\W\d])|^0+(?=\d)|(?<=\d)\.0$|[.,;]$")
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 _LIST_KEY = re.compile(r"""["'](choices|labels?|tags)["']\s*:""")
 

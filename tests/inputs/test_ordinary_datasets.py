@@ -191,14 +191,23 @@ def test_names_that_differ_only_in_case_or_spacing_are_one_class(classes):
         ("m2", "m²", "Maße", "Masse"),
         ("re-cover", "recover", "soy milk", "soy_milk"),
         ("Orange", "Juice", "Orange juice"),
+        ("lime", "lime."),
     ],
 )
 def test_names_that_differ_in_anything_else_stay_apart(classes, tmp_path, heard, names):
     write(tmp_path / "tree", [f"{name}/0.jpg" for name in names])
     assert classes(*names) == counts(tmp_path / "tree") == dict.fromkeys(names, 1)
     assert any("separate classes" in one for one in heard.warnings) == bool(
-        {"01", "recover"} & {*names}
+        {"01", "recover", "lime."} & {*names}
     )
+
+
+@pytest.mark.parametrize(("stored", "listed"), [("NFC", "NFD"), ("NFD", "NFC")])
+def test_an_absolute_path_may_encode_its_accents_in_the_other_way(tmp_path, stored, listed):
+    file, row = (unicodedata.normalize(form, "photos/café/1.jpg") for form in (stored, listed))
+    write(tmp_path, {file: "", "lists/1.jpg": "", "lists/a.csv": f"{tmp_path / row},cup"})
+    (found,) = load_dataset(tmp_path / "lists/a.csv").paths
+    assert found.samefile(tmp_path / file)
 
 
 def test_two_folders_of_one_name_in_another_case_are_unclear_too(tmp_path):

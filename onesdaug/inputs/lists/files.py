@@ -61,7 +61,9 @@ class FileFinder:
         return Match([])
 
     def _find(self, root: Path, name: str, label: str) -> Match:
-        if exact := next(filter(os.path.isfile, (root / name, root / label / name)), None):
+        forms = name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)
+        places = (folder / form for form in dict.fromkeys(forms) for folder in (root, root / label))
+        if exact := next(filter(os.path.isfile, places), None):
             return Match([exact])
         parts = _parts(name)
         for dropped in range(len(parts)):
