@@ -132,4 +132,8 @@ class SpacedLists(PanelledCommand):
 
 
 def _is_number(word: str) -> bool:
-    return word.lstrip("-").replace(".", "", 1).isdigit()
+    try:
+        float(word)
+    except ValueError:
+        return False
+    return True

@@ -8,6 +8,8 @@ PAGE = Path(__file__).parents[2] / "docs" / "json.md"
 EXAMPLES = list(map(json.loads, re.findall(r"(?ms)^```json\n(.*?)^```", PAGE.read_text())))
 NAMED = "scores classes distinct per_class stages systems upscale_seconds highest history".split()
 """The objects whose keys are names, of classes or the like."""
+OPTIONAL = {"kept", "loss"}
+"""The keys that the page says are only sometimes there."""
 
 
 def differences(found, example, key=""):
@@ -24,4 +26,5 @@ def differences(found, example, key=""):
 
 def check_documented(document):
     nearest = min(EXAMPLES, key=lambda example: len(document.keys() ^ example.keys()))
-    assert not (keys := differences(document, nearest)), f"docs/json.md differs in {keys}"
+    keys = differences(document, nearest) - OPTIONAL
+    assert not keys, f"docs/json.md differs in {keys}"
