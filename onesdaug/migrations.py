@@ -18,8 +18,6 @@ if TYPE_CHECKING:
     from onesdaug.bundle.manifest import Manifest
     from onesdaug.bundle.recipe import Role
 
-V3_TO_V4_SETTINGS = {"calibrate": True}
-"""What replaces the defaults that files before version 4 wrote out in full."""
 _V3_DEFAULT_ACCEPT = 0.95
 _V1_PICKLED_CLASSES = {
     "onesdaug.recipe": ("Settings",),
@@ -28,6 +26,15 @@ _V1_PICKLED_CLASSES = {
     "onesdaug.runtime.linear_heads": ("LinearHead",),
     "onesdaug.runtime.predictor": ("Predictor",),
 }
+
+
+def _new_defaults(settings: dict[str, Any], *, calibrate: bool) -> dict[str, Any]:
+    """Return what replaces the defaults that an earlier release wrote out in full.
+
+    The `edge` recipe, known by its head and its lack of generated views, now has light views.
+    """
+    is_edge = settings.get("head") == "auto" and not settings.get("views")
+    return {"light_views": is_edge} | ({"calibrate": True} if calibrate else {})
 
 
 def manifest_checksum(data: dict[str, Any]) -> str:
@@ -41,11 +48,13 @@ def manifest_checksum(data: dict[str, Any]) -> str:
 
 
 def upgrade_manifest(manifest: Manifest) -> Manifest:
-    """Give a manifest from before version 4 today's defaults, and say which parts are random."""
-    if manifest.format_version >= 4:
+    """Give an earlier manifest today's defaults, and say which parts are random."""
+    version, recipe = manifest.format_version, manifest.recipe
+    if version >= 5:
         return manifest
-    changes: dict[str, object] = {"recipe": manifest.recipe.replace(defaults=V3_TO_V4_SETTINGS)}
-    if manifest.weights == "random":
+    defaults = _new_defaults(recipe.defaults.model_dump(), calibrate=version < 4)
+    changes: dict[str, object] = {"recipe": recipe.replace(defaults=defaults)}
+    if version < 4 and manifest.weights == "random":
         models = replaceable_models(manifest.recipe)
         # A student of random weights had its teacher's warning.
         untrained: list[Role] = ["encoder", *models] if manifest.teacher_caveat else [*models]
@@ -55,22 +64,26 @@ def upgrade_manifest(manifest: Manifest) -> Manifest:
 
 
 def upgrade_tuned_settings(settings: dict[str, Any], version: int) -> dict[str, Any]:
-    """Give tuned settings from before their version 3 today's defaults."""
-    return settings | V3_TO_V4_SETTINGS if version < 3 else settings
+    """Give earlier tuned settings today's defaults."""
+    return settings | _new_defaults(settings, calibrate=version < 3) if version < 4 else settings
 
 
 def upgrade_enrolment(header: Any) -> Any:
-    """Give a header from before version 4 today's defaults, where it has those of its time."""
-    if not (isinstance(header, dict) and header.get("version") in (1, 2, 3)):
+    """Give an earlier header today's defaults, where it has those of its time.
+
+    Its fit is dropped, since that merged photos which only look alike.
+    """
+    if not (isinstance(header, dict) and (version := header.get("version")) in (1, 2, 3, 4, 5)):
         return header
-    changes: dict[str, object] = {"version": 4, "fit": None}
+    shrinks_first = bool(header.get("region")) and version < 5
+    changes: dict[str, object] = {"version": 6, "fit": None, "shrinks_first": shrinks_first}
     if header.get("threshold") is None:
         changes["threshold"] = "auto"
-    if header.get("accept") == _V3_DEFAULT_ACCEPT:
+    if version < 4 and header.get("accept") == _V3_DEFAULT_ACCEPT:
         changes["accept"] = None
     for name in ("settings", "query_settings"):
         if isinstance(header.get(name), dict):
-            changes[name] = header[name] | V3_TO_V4_SETTINGS
+            changes[name] = header[name] | _new_defaults(header[name], calibrate=version < 4)
     return header | changes
 
 
@@ -79,8 +92,8 @@ def upgrade_pickle(state: dict[str, Any], version: int) -> dict[str, Any]:
     state = dict(state)
     if fitted := state.pop("_fitted", None):
         state["_enrolment"], state["_settings"] = fitted["enrolment"], fitted["settings"]
-    if version < 4 and "_settings" in state:
-        state["_settings"] = state["_settings"] | V3_TO_V4_SETTINGS
+    if version < 5 and (settings := state.get("_settings")):
+        state["_settings"] = settings | _new_defaults(settings, calibrate=version < 4)
     return state
 
 

@@ -101,6 +101,9 @@ class ClassifierSettings(ViewSettings[Unset]):
     names: bool | Unset = _setting(
         "Let auto and ridge use class names, if the bundle has a text tower.", True, scoring=True
     )
+    light_views: bool | Unset = _setting(
+        "Let auto and ridge also learn from the examples in other light.", False, scoring=True
+    )
     calibrate: bool | Unset = _setting(
         "Make the scores probabilities. auto, ridge and lda always do.", True, scoring=True
     )

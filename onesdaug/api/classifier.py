@@ -41,7 +41,7 @@ from onesdaug.inputs.sampling import list_unlabelled, sample_pool
 from onesdaug.schema import refuse_newer, validate
 from onesdaug.settings import ClassifierSettings
 
-_PICKLE_VERSION = 4
+_PICKLE_VERSION = 5
 _NO_IMAGES = "There are 0 images and 0 labels. Give some images, with a label for each."
 _Validation = tuple[Images, Iterable[Label]] | DatasetPath
 
@@ -118,7 +118,8 @@ class Classifier(Parameters, ClassifierSettings[None]):
 
         Args:
             X: The images or, without `y`, the path of a folder per class or of a CSV.
-            y: A label for each, of two classes or more. Case and spacing do not count.
+            y: A label for each. Case and spacing do not count. If there is only one class, every
+                image that is unlike it is `unknown_label_`.
             descriptions: By class, words to use in the place of its name. A class that is described
                 needs no image. The bundle must have a text tower.
             unlabelled: Images of these classes that have no labels. Up to 4,000 are used.
@@ -196,8 +197,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
             An array of (images,) labels. Past `threshold` one is `unknown_label_`.
 
         Raises:
-            InputError: An image cannot be read, fewer than two classes have been fitted, or
-                `threshold` is invalid.
+            InputError: An image cannot be read, nothing has been fitted, or `threshold` is invalid.
             OnesdaugError: The backend failed, or a graph gave NaN or infinity.
         """
         return np.array([one.label for one in self.classify(X)], _label_type(self._state()))
@@ -298,7 +298,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
             An array of (images, classes), in the order of `classes_`. Each row adds up to 1.
 
         Raises:
-            InputError: An image cannot be read, or fewer than two classes have been fitted.
+            InputError: An image cannot be read, or nothing has been fitted.
         """
         rows = [list(one.scores.values()) for one in self.classify(X)]
         return np.array(rows).reshape(-1, len(self.classes_))
@@ -314,7 +314,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
             An array of (images,) cosine distances to the nearest class mean, from 0 to 2.
 
         Raises:
-            InputError: An image cannot be read, or fewer than two classes have been fitted.
+            InputError: An image cannot be read, or nothing has been fitted.
         """
         return np.array([one.distance for one in self.classify(X)])
 
@@ -489,7 +489,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
     def _ready(self) -> FewShotClassifier:
         """Return the state with this `threshold`."""
         if not (state := self._state()).is_ready:
-            raise NotFittedError("Classifying needs two classes. Call partial_fit with another.")
+            raise NotFittedError("Classifying needs examples of a class. Call partial_fit.")
         return state.with_threshold("auto" if self.threshold is None else self.threshold)
 
     def _add(
@@ -512,8 +512,8 @@ class Classifier(Parameters, ClassifierSettings[None]):
         classes = {*(str(one.label) for one in examples), *described}
         if (validation and not checks) or not (classes or checks or unlabelled is not None):
             raise InputError(_NO_IMAGES)
-        if fresh and len(set(classes_of(classes, exact=exact).values())) < 2:
-            raise InputError("fit needs examples of two classes or more, and was given one.")
+        if fresh and not examples and len(set(classes_of(classes, exact=exact).values())) < 2:
+            raise InputError("fit needs examples of a class, or descriptions of two or more.")
         kinds = {"integer_labels": integers or numbered, "stacked_greys": is_grey_stack(X)}
         with chain_of(self.bundle).changing:
             if fresh or "_fitted" not in vars(self):

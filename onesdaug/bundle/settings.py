@@ -39,6 +39,11 @@ class Settings(_Fields):
         """The settings that decide what a generated view looks like, by name."""
         return self.model_dump(exclude={"views", *SCORING})
 
+    @property
+    def has_light_views(self) -> bool:
+        """Whether examples get light views: they are on, and suit the head and the other views."""
+        return self.light_views and self.head in ("auto", "ridge") and not self.views
+
     def scores_like(self, other: Settings) -> bool:
         """Return whether the same features get the same scores under `other`."""
         return all(getattr(self, n) == getattr(other, n) for n in SCORING if n != "gate")

@@ -16,13 +16,13 @@ from onesdaug.text import read_json
 
 log = logging.getLogger(__name__)
 FILE = "tuned.json"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 class TunedSettings(Schema):
     """The contents of `tuned.json`: the chosen settings, and what they were tuned for."""
 
-    version: Literal[1, 2, 3] = 3
+    version: Literal[1, 2, 3, 4] = 4
     models: str
     """A key of the weights and the recipe that were tuned."""
     dataset: str

@@ -12,9 +12,11 @@ import numpy as np
 
 from onesdaug.classifier.enrolment import Enrolment
 from onesdaug.fewshot.balance import Balance
+from onesdaug.fewshot.examples import Examples
 from onesdaug.fewshot.heads.held_out import HeldOut
 from onesdaug.fewshot.heads.ridge import RidgeHead, RidgeSystem
 from onesdaug.fewshot.vectors import class_means, spread_out, unit
+from onesdaug.inputs.images.light import KINDS
 
 _CLEAR_MARGIN = 0.7
 """How far another class must outscore a held-out example's own, where the mean margin is 1."""
@@ -30,7 +32,10 @@ _CLOSE = 0.2
 _MOST_SCORES, _BLOCK = 10_000_000, 512
 _ENOUGH = 5
 """The distinct examples of a class past which each further one adds little."""
+_ENOUGH_ALONE = 20
+"""The same for a single class, at which its limit can pass the usual share of its images."""
 _GOOD_ACCURACY, _TRUSTED_NAMES = 90, 0.5
+_NEEDS_PHOTOS = "Add photos of {}. Words alone can miss most of a class, and nothing would show it."
 
 
 @dataclass(frozen=True)
@@ -62,28 +67,27 @@ def review(enrolment: Enrolment) -> Review:
     if not classes:
         return Review(distinct, doubts, [])
     given = enrolment.named_examples(settings).numbered(classes, names=settings.names)
-    labels, sizes = given.distinct.labels, np.bincount(given.distinct.labels)
-    distinct |= dict(zip(classes, sizes.tolist(), strict=True))
+    distinct |= dict(zip(classes, np.bincount(given.distinct.labels).tolist(), strict=True))
     if len(classes) < 2:
-        alone = len(distinct) < 2  # Any other class has only a description.
-        return Review(distinct, doubts, ["Classifying needs a second class."] if alone else [])
+        return Review(distinct, doubts, list(_advice_on_one_class(distinct)))
 
     head = RidgeHead(original_weight=settings.original_weight, penalty=1.0)
-    vectors = head.merge_support(given.distinct.features)
-    system = RidgeSystem(vectors, labels, given.names, _MOST_SCORES // len(classes))
+    features, labels = given.independent.features, given.independent.labels
+    vectors, sizes = head.merge_support(features), np.bincount(labels)
+    system = RidgeSystem(vectors, labels, given.names, None, _MOST_SCORES // len(classes))
     fitted = system.solve(head.with_names(given.names))
-    features = given.distinct.features
     held = Balance.of(fitted, features, labels).fair(fitted.held_out(features, labels))
     accuracy, chance = held.accuracy, 100 / len(classes)
     judged = len(held.labels) >= _LEAST_TO_JUDGE
     if judged and (accuracy or 0) < chance + _ABOVE_CHANCE * (100 - chance):
         message = (
-            f"These classes are not being told apart: {accuracy:.0f}% of the held-out examples are "
-            f"right, where chance is {chance:.0f}%. Do not rely on the answers."
+            "These classes are not being told apart: held-out examples are right little more often "
+            f"than by chance, which is {chance:.0f}%. Do not rely on the answers."
         )
         doubts.append(Doubt("not told apart", tuple(classes), None, message))
     else:
-        rows, odd = given.first_rows[system.held_rows], np.zeros(len(held.labels), bool)
+        rows = np.unique(given.lookalikes, return_index=True)[1][system.held_rows]
+        odd = np.zeros(len(held.labels), bool)
         for row in _mislabelled(held, sizes):
             odd[row] = True
             own, other = classes[held.labels[row]], classes[held.scores[row].argmax()]
@@ -102,7 +106,12 @@ def review(enrolment: Enrolment) -> Review:
             )
             doubts.append(Doubt("hard to tell apart", (classes[a], classes[b]), None, message))
     trust = None if given.names is None else system.trust
-    return Review(distinct, doubts, list(advice(enrolment, distinct, accuracy, trust)))
+    alike = [name for name, size in zip(classes, sizes, strict=True) if size == 1]
+    said = [
+        *advice(enrolment, distinct, accuracy, trust, alike),
+        *_advice_on_light(enrolment, given),
+    ]
+    return Review(distinct, doubts, said)
 
 
 def _mislabelled(held: HeldOut, sizes: np.ndarray) -> list[int]:
@@ -152,31 +161,38 @@ def _close_pairs(means: np.ndarray) -> list[tuple[int, int]]:
 
 
 def advice(
-    enrolment: Enrolment, distinct: Mapping[str, int], accuracy: float | None, trust: float | None
+    enrolment: Enrolment,
+    distinct: Mapping[str, int],
+    accuracy: float | None,
+    trust: float | None,
+    unmeasured: Sequence[str] = (),
 ) -> Iterator[str]:
     """Yield sentences on what to do next, the most useful first.
 
     `accuracy` is that of the held-out examples, and `trust` the weight that the names earned.
+    The examples of each `unmeasured` class are too alike for any to be held out.
     """
     counts, weak = enrolment.counts, accuracy is None or accuracy < _GOOD_ACCURACY
     undescribed = counts.keys() - enrolment.header.descriptions.keys()
     if weak and undescribed and trust is not None and trust < _TRUSTED_NAMES:
         yield (
             "The class names tell the encoder little. Say what each class looks like, with "
-            '--describe "CLASS=a few plain words". That costs no photos, and often helps.'
+            '--describe "CLASS=a few plain words". That often helps the photos.'
         )
     if copied := [name for name, count in distinct.items() if count < min(counts[name], _ENOUGH)]:
         yield (
             f"Near copies count as one example, and there are some in {_listed(copied)}. "
-            "Photograph other objects, or the same from other sides, in other light or at other "
-            "times."
+            "Add pictures that differ more, such as those of other objects or other times."
         )
-    lone = [name for name, count in distinct.items() if count == 1]
-    few = sorted((n for n, count in distinct.items() if count < _ENOUGH), key=distinct.__getitem__)
-    if lone and accuracy is not None:
+    if described := [name for name, count in counts.items() if not count]:
+        yield _NEEDS_PHOTOS.format(_listed(described))
+    few = sorted(
+        (n for n, size in distinct.items() if 0 < size < _ENOUGH), key=distinct.__getitem__
+    )
+    if unmeasured and accuracy is not None:
         yield (
-            f"The estimate of accuracy leaves out {_listed(lone)}, where there is only one "
-            "distinct example. Photograph those next."
+            f"The estimate of accuracy leaves out {_listed(unmeasured)}, where there is only one "
+            "example, or all look alike. Photograph those next."
         )
     elif few:
         yield f"Photograph {_listed(few)} next. About {_ENOUGH} distinct examples a class do well."
@@ -185,6 +201,36 @@ def advice(
             "Add more examples, taken close enough that what tells the classes apart fills the "
             "picture. If that does not help, merge the classes that are confused, or try a "
             "stronger encoder."
+        )
+
+
+def _advice_on_one_class(distinct: Mapping[str, int]) -> Iterator[str]:
+    if described := [name for name, count in distinct.items() if not count]:
+        yield _NEEDS_PHOTOS.format(_listed(described))
+    if len(described) == len(distinct) - 1 and described:
+        yield "To find whatever is unlike your photos, remove the classes that have none."
+    elif not described:
+        ((name, count),) = distinct.items()
+        yield f"With one class, an image is {name} if it is like these examples, and else unknown."
+        if count < _ENOUGH_ALONE:
+            yield f"Give {_ENOUGH_ALONE} or more distinct examples, in each light that is normal."
+
+
+def _advice_on_light(enrolment: Enrolment, given: Examples) -> Iterator[str]:
+    header = enrolment.header
+    if not header.settings.has_light_views:
+        return
+    used = given.light_views.kinds if given.light_views else KINDS
+    if left_out := [kind for kind in KINDS if kind not in used]:
+        yield (
+            f"These light views are left out, since the classes show one scene and may differ in "
+            f"just that way: {', '.join(left_out)}."
+        )
+    lit = {header.examples[enrolment.rows[id]].label for id in header.light_views}
+    if unlit := [name for name, count in enrolment.counts.items() if count and name not in lit]:
+        yield (
+            f"There are no light views of {_listed(unlit)}. For better answers in other light, "
+            "enrol those photos again."
         )
 
 

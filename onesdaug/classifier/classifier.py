@@ -22,6 +22,7 @@ from onesdaug.classifier.enrolment import EncodedExamples, Enrolment
 from onesdaug.classifier.enrolment_file import EnrolledExample
 from onesdaug.classifier.feature_cache import FeatureCache
 from onesdaug.classifier.images import ImageLoader, ImageStream, InputImage, Sources
+from onesdaug.classifier.light_views import EncodedViews, ViewCollector
 from onesdaug.errors import InputError, option
 from onesdaug.fewshot.heads import make_head
 from onesdaug.fewshot.heads.base import Head
@@ -99,11 +100,13 @@ class FewShotClassifier:
         """Decode and resize images, unless that has been done. Any thread may do it beforehand."""
         if isinstance(sources, ImageStream):
             return sources
+        return self._loader(identify=identify).stream(sources)
+
+    def _loader(self, *, identify: bool = False) -> ImageLoader:
         header = self.enrolment.header
-        loader = ImageLoader(
+        return ImageLoader(
             self.chain, header, self.settings, self.reader, self.cache, identify=identify
         )
-        return loader.stream(sources)
 
     def embed(
         self, sources: Sources | ImageStream, on_views: OnViews | None = None
@@ -193,8 +196,8 @@ class FewShotClassifier:
 
     @property
     def is_ready(self) -> bool:
-        """Whether it has the two classes that classifying needs."""
-        return len(self.classes) > 1
+        """Whether it can classify: it has examples, or the names of two classes."""
+        return len(self.classes) > 1 or bool(self.enrolment.header.examples)
 
     @cached_property
     def predictor(self) -> Predictor:
@@ -209,7 +212,7 @@ class FewShotClassifier:
         return self
 
     def fitted(self) -> FewShotClassifier:
-        """Do what `check_ready` does, but allow fewer than two classes."""
+        """Do what `check_ready` does, but allow a classifier that is not ready."""
         return self.check_ready() if self.is_ready else self
 
     def with_threshold(self, threshold: object) -> FewShotClassifier:
@@ -330,12 +333,27 @@ class FewShotClassifier:
         examples: ImageStream,
         earlier: Enrolment | None = None,
         on_views: OnViews | None = None,
+        before: Sequence[EncodedExamples] = (),
     ) -> EncodedExamples:
-        """Do the device's part of `add`: the examples' features, and the classes' names."""
-        found = self._encode_images(examples, earlier, on_views)
+        """Do the device's part of `add`: the features of examples, their light views and names.
+
+        `before` is the earlier parts of the same addition, which have yet to `join`.
+        """
+        header, having = self.enrolment.header, None
+        if header.settings.has_light_views:
+            having = [header.examples[self.enrolment.rows[id]] for id in header.light_views]
+            having += [one for part in before for one in part.entries if one.id in part.light_views]
+        found = self._encode_images(examples, earlier, on_views, having)
         labels = {entry.label for entry in found.entries}
         names = class_names.name_vectors(self.enrolment, self.chain, labels)
         return replace(found, names=names, references=self._with_references.arrays["references"])
+
+    def light_views_of(self, file: Path) -> EncodedViews:
+        """Return the light views of one file."""
+        loader = self._for_examples._loader()
+        views = ImageStream(loader.light_views(loader.load(Source(file))))
+        *features, fingerprint = (found[0] for _, found in self._for_examples.embed(views))
+        return EncodedViews(np.array(features), fingerprint)
 
     def join(self, parts: Sequence[EncodedExamples]) -> FewShotClassifier:
         """Return a copy with the examples that `encode` gave. It needs no device."""
@@ -361,12 +379,14 @@ class FewShotClassifier:
         new: Mapping[str, tuple[Path, np.ndarray]],
         descriptions: Mapping[str, str],
         validation: Mapping[int, EnrolledExample],
+        light_views: Mapping[str, EncodedViews],
         latest: Enrolment | None = None,
     ) -> FewShotClassifier:
         """Return a copy with exactly these examples and descriptions. No image is encoded.
 
         `new` has the file and the features of each id that is not enrolled here. `validation` has
-        the validation images to keep, by their rows. Vectors of names are reused from `latest`.
+        the validation images to keep, by their rows, and `light_views` more of those, by id.
+        Vectors of names are reused from `latest`.
         """
         before = self._with_references
         rows, files = [], defaultdict[str, list[Path]](list)
@@ -376,7 +396,10 @@ class FewShotClassifier:
                 files[entry.label].append(file)
             rows.append(features)
         precision = ", ".join(filter(None, [before.header.precision, self._precision]))
-        encoded = EncodedExamples(list(examples), np.array(rows, np.float32), precision)
+        views = {**before.light_views, **light_views}
+        encoded = EncodedExamples(
+            list(examples), np.array(rows, np.float32), precision, light_views=views
+        )
         enrolment = before.without_classes(validation).joined([encoded]).with_folders(files)
         enrolment = class_names.described(enrolment, self.bundle, descriptions.items())
         earlier = [before, latest or before]
@@ -397,12 +420,18 @@ class FewShotClassifier:
         images: ImageStream,
         earlier: Enrolment | None = None,
         on_views: OnViews | None = None,
+        with_light_views: Sequence[EnrolledExample] | None = None,
     ) -> EncodedExamples:
-        """Encode labelled images as the examples were. None is encoded that is already known."""
+        """Encode labelled images as the examples were. None is encoded that is already known.
+
+        If `with_light_views` lists the examples that have those, each class gets its share of them.
+        """
         enrolment, precision = self.enrolment, self._precision if images.total != 0 else None
         reusable = earlier and earlier.is_made_like(enrolment.with_header(precision=precision))
         stores = [earlier, enrolment] if earlier and reusable else [enrolment]
         entries, known = list[EnrolledExample](), dict[str, Any]()
+        stored_views = {id: one for store in stores for id, one in store.light_views.items()}
+        views = ViewCollector(with_light_views or (), stored_views)
 
         def unknown() -> Iterator[InputImage]:
             for image in images:
@@ -415,11 +444,17 @@ class FewShotClassifier:
                     known[image.id] = next((one for one in stored if one is not None), None)
                     if known[image.id] is None:
                         yield image
+                if with_light_views is not None and views.wants(entries[-1]):
+                    yield from self._for_examples._loader().light_views(image)
 
         for image, features in self._for_examples.embed(ImageStream(unknown()), on_views):
-            known[image.id] = features
+            if known[image.id] is None:
+                known[image.id] = features
+            else:  # An image comes before its light views.
+                views.add(image.id, features[0])
         rows = np.array([known[entry.id] for entry in entries], np.float32)
-        return EncodedExamples(entries, rows.reshape(-1, *enrolment.features.shape[1:]), precision)
+        rows = rows.reshape(-1, *enrolment.features.shape[1:])
+        return EncodedExamples(entries, rows, precision, light_views=views.collected())
 
     @property
     def _for_examples(self) -> FewShotClassifier:

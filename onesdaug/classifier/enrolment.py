@@ -19,15 +19,16 @@ from onesdaug import limits
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.settings import Settings
 from onesdaug.classifier.enrolment_file import (
-    FORMAT_VERSION,
     REMEDY,
     EnrolledExample,
     EnrolmentHeader,
     read_enrolment,
     write_enrolment,
 )
+from onesdaug.classifier.light_views import EncodedViews, first_of_each_class, safe_light_views
 from onesdaug.errors import InputError, option
 from onesdaug.fewshot.examples import NamedExamples
+from onesdaug.fewshot.light_views import LightViews
 from onesdaug.fewshot.unknown import checked_threshold
 from onesdaug.files import open_limited, staged
 from onesdaug.inputs.images.region import Region
@@ -52,6 +53,8 @@ class EncodedExamples:
     """The vector of each class's name, where names are used."""
     references: np.ndarray | None = None
     """The features of the reference pictures, if the enrolment lacked them."""
+    light_views: Mapping[str, EncodedViews] = field(default_factory=dict)
+    """The light views of some of the examples, by id."""
 
     def renamed(self, label: str) -> EncodedExamples:
         """Return a copy in which these examples, which are of one class, have this label."""
@@ -107,6 +110,32 @@ class Enrolment:
             return self
         named = [name for name in self.counts if name in known]
         return self.with_array("names", np.array([known[name] for name in named]), named=named)
+
+    @property
+    def light_views(self) -> dict[str, EncodedViews]:
+        """The stored light views, by the example's id."""
+        arrays = (self.arrays.get(name, ()) for name in ("light_views", "fingerprints"))
+        return dict(zip(self.header.light_views, map(EncodedViews, *arrays), strict=False))
+
+    def with_light_views(self, more: Mapping[str, EncodedViews]) -> Enrolment:
+        """Return a copy that keeps, of its own and these, the views of each class's first few."""
+        known = {**more, **self.light_views}
+        having = (entry for entry in self.header.examples if entry.id in known) if known else ()
+        ids = list(dict.fromkeys(entry.id for entry in first_of_each_class(having)))
+        if ids == self.header.light_views:
+            return self
+        lit = self.with_array("light_views", np.array([known[id].features for id in ids]))
+        fingerprints = np.array([known[id].fingerprint for id in ids])
+        return lit.with_array("fingerprints", fingerprints, light_views=ids)
+
+    def lacking_light_views(self, among: Collection[str]) -> list[str]:
+        """Return those of these ids that should get light views, for every class to have enough."""
+        if not self.header.settings.has_light_views:
+            return []
+        examples, stored = self.header.examples, set(self.header.light_views)
+        having = [entry for entry in examples if entry.id in stored]
+        others = [entry for entry in examples if entry.id in among and entry.id not in stored]
+        return [one.id for one in first_of_each_class(having + others) if one.id not in stored]
 
     def with_array(self, name: str, array: np.ndarray, **fields: object) -> Enrolment:
         """Return a copy with one of `arrays` replaced, and the header fields that size it."""
@@ -182,7 +211,7 @@ class Enrolment:
             )
         if region == header.region:
             return self
-        return self.with_header(region=region, version=FORMAT_VERSION)
+        return self.with_header(region=region, shrinks_first=False)
 
     def with_folders(self, classes: Classes) -> Enrolment:
         """Return a copy that records the folders of these examples, so a report can show them."""
@@ -250,6 +279,11 @@ class Enrolment:
 
         An image that is here under another label moves to its new one.
         """
+        views = {id: features for one in additions for id, features in one.light_views.items()}
+        grown = self._joined(additions)
+        return grown.with_light_views(views) if views else grown
+
+    def _joined(self, additions: Sequence[EncodedExamples]) -> Enrolment:
         new = {
             entry: features
             for one in additions
@@ -267,7 +301,7 @@ class Enrolment:
                     f"examples, such as {old[0].label}/{old[0].name} to {now}."
                 )
                 gone = set(old)
-                return self._where(lambda entry: entry not in gone).joined(additions)
+                return self._where(lambda entry: entry not in gone)._joined(additions)
             for entry in (entry for entry in self.header.examples if entry.id in shared):
                 new.pop(entry, None)
         if not new:
@@ -351,7 +385,14 @@ class Enrolment:
             fit,
             arrays["shifts"] if fit and fit.unlabelled else None,
             arrays.get("references"),
+            self._safe_light_views() if settings.has_light_views and header.light_views else None,
         )
+
+    def _safe_light_views(self) -> LightViews:
+        owners = np.array([self.rows[id] for id in self.header.light_views])
+        labels = np.array([self.header.examples[row].label for row in owners])
+        stored = self.arrays["light_views"], self.arrays["fingerprints"]
+        return safe_light_views(owners, labels, self.features[owners, 0], *stored)
 
     def to_bytes(self) -> bytes:
         """Return the content of its file: a zip of the header and the arrays."""
@@ -397,7 +438,7 @@ class Enrolment:
     def _where(self, keep: Callable[[EnrolledExample], bool]) -> Enrolment:
         rows = [row for row, entry in enumerate(self.header.examples) if keep(entry)]
         kept = self.with_header(examples=[self.header.examples[row] for row in rows])
-        return replace(kept, features=self.features[rows])
+        return replace(kept, features=self.features[rows]).with_light_views({})
 
 
 class NotEnrolledError(InputError):

@@ -17,12 +17,13 @@ from onesdaug import limits, migrations
 from onesdaug.bundle.settings import Settings
 from onesdaug.errors import InputError
 from onesdaug.fewshot.head_fit import HeadFit
+from onesdaug.inputs.images import light, scenes
 from onesdaug.inputs.images.region import Region, checked_region
 from onesdaug.inputs.images.resizing import identity
 from onesdaug.schema import Schema, refuse_newer, validate
 from onesdaug.text import class_name, parse_json, storable
 
-FORMAT_VERSION: Final = 5
+FORMAT_VERSION: Final = 6
 REMEDY = "Give a file that `onesdaug enroll` wrote, or copy it again."
 _HEADER = "enrolment.json"
 _Label = Annotated[str, Field(min_length=1, max_length=limits.NAME_LENGTH)]
@@ -53,8 +54,7 @@ class EnrolledExample(Schema):
 class EnrolmentHeader(Schema):
     """The JSON part of an enrolment file: its examples, and how their features were made."""
 
-    version: Literal[1, 2, 3, 4, 5] = 4
-    """Only a region sets 5, which differs in cutting that before a large photo is shrunk."""
+    version: Literal[6] = FORMAT_VERSION
     encoder: str
     """The `encoder_key` of the bundle that made the features."""
     generator: str | None
@@ -78,6 +78,8 @@ class EnrolmentHeader(Schema):
     """The bits that the camera filled in 16- and 32-bit images, for a run that gives none."""
     region: Annotated[Region | None, AfterValidator(checked_region)] = None
     """The part of every image that is classified, if not all of it."""
+    shrinks_first: bool = False
+    """Whether its region was cut from shrunk photos. Its queries must then be as blurred."""
     accept: float | None = Field(default=None, gt=0, lt=1)
     """The share of known images that the threshold `auto` is to accept, if not nearly all."""
     descriptions: dict[_Label, _Description] = Field(default_factory=dict)
@@ -92,6 +94,8 @@ class EnrolmentHeader(Schema):
     """By class, where `enroll` read its examples, so that a report can show them."""
     references: int = Field(default=0, ge=0, le=100)
     """The number of reference pictures whose features are stored. Version 3 had none."""
+    light_views: list[str] = Field(default_factory=list)
+    """The ids of the examples whose light views and fingerprints are stored."""
     fit: HeadFit | None = None
     """What was fitted to all this under `settings`. Any change drops it until the next fit."""
     examples: list[EnrolledExample]
@@ -106,11 +110,6 @@ class EnrolmentHeader(Schema):
         if not self.descriptions.keys() <= set(self.named):
             raise ValueError("a description has no vector")
         return self
-
-    @property
-    def shrinks_first(self) -> bool:
-        """Whether its region was cut from shrunk photos. Its queries must then be as blurred."""
-        return bool(self.region) and self.version < 5
 
     @property
     def region_to_decode(self) -> Region | None:
@@ -128,6 +127,9 @@ class EnrolmentHeader(Schema):
             "shifts": (len({entry.label for entry in self.examples}) if moved else 0,),
         }
         used = {name: (*shape, self.width) for name, shape in rows.items() if shape[0]}
+        if count := len(self.light_views):
+            used["light_views"] = (count, len(light.KINDS), self.width)
+            used["fingerprints"] = (count, scenes.FINGERPRINT)
         return {"features": (len(self.examples), vectors, self.width), **used}
 
 

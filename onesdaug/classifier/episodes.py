@@ -54,9 +54,9 @@ def infer(
     """Add an episode's support to a classifier that has no examples, and classify its queries."""
     empty.bundle.check_trained(empty.settings)
     reader = replace(empty.reader, bit_depth=episode.reader.bit_depth, exact_labels=True)
-    classifier = replace(
-        empty, reader=reader, class_order=episode.classes, threshold="off", as_published=True
-    )
+    classifier = replace(empty, reader=reader, class_order=episode.classes, threshold="off")
+    # Light views are in no paper's protocol, so with them this is the classifier of `enroll`.
+    classifier = replace(classifier, as_published=not empty.settings.has_light_views)
     if not empty.head.uses_names:  # The text tower then need not load.
         unnamed = Enrolment.empty(empty.bundle, empty.settings.replace(names=False))
         classifier = replace(classifier, enrolment=unnamed)

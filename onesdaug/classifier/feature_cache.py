@@ -34,6 +34,8 @@ FORMAT_VERSION = 1
 FILE = "features.sqlite"
 ADAPTED = "adapted"
 """The folder beside it, in which `eval` keeps the scores of adapted encoders."""
+FINGERPRINT = "fingerprint"
+"""The kind of light view under which an image's fingerprint is kept."""
 FEATURES_VERSION = 1
 """Part of the cache's keys. Raise it when a change to the code changes an image's features."""
 MOST_BYTES = 512 << 20
@@ -231,6 +233,11 @@ def encoder_key(run_info: RunInfo, bundle: Bundle, *parts: object) -> str:
 def originals_key(run_info: RunInfo, bundle: Bundle, jpeg_side: int, region: object = None) -> str:
     """Return the `encoder_key` of images with no views, which every command shares."""
     return encoder_key(run_info, bundle, region, jpeg_side)
+
+
+def light_view_key(originals: str, kind: str) -> str:
+    """Return the `encoder_key` of one kind of light view, from that of the originals."""
+    return f"{originals}-{kind}"
 
 
 def user_cache(bundle: Path) -> FeatureCache:

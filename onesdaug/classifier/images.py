@@ -22,8 +22,15 @@ from PIL import Image
 from onesdaug import progress
 from onesdaug.bundle.settings import Settings
 from onesdaug.classifier.enrolment_file import EnrolmentHeader, image_id
-from onesdaug.classifier.feature_cache import CacheKey, FeatureCache, originals_key
+from onesdaug.classifier.feature_cache import (
+    FINGERPRINT,
+    CacheKey,
+    FeatureCache,
+    light_view_key,
+    originals_key,
+)
 from onesdaug.errors import InputError
+from onesdaug.inputs.images import light, scenes
 from onesdaug.inputs.images.decoding import (
     LEAST_SIDE,
     STORED_PIXELS,
@@ -151,6 +158,32 @@ class ImageLoader:
             return image
         picture = self._decode_region(content, whole)
         return replace(image, prepared=prepare(self._bundle, picture, self._settings))
+
+    def light_views(self, image: InputImage) -> Iterator[InputImage]:
+        """Yield each kind of light view of a loaded image, and then its fingerprint as features.
+
+        All have that image's id.
+        """
+        prepared = image.prepared
+        for kind in (*light.KINDS, FINGERPRINT):
+            key, cached = image.cache_key, None
+            if self._cache and key:
+                key = key._replace(encoder_key=light_view_key(key.encoder_key, kind))
+                cached = self._cache.get(key)
+            view = replace(image, prepared=None, features=None, cache_key=key)
+            if cached:
+                yield replace(view, features=np.array(cached))
+                continue
+            if prepared is None:  # Its own features were cached, so its file was not decoded.
+                picture = self._decode_region(str(image.path), None)
+                prepared = prepare(self._bundle, picture, self._settings)
+            if kind != FINGERPRINT:
+                yield replace(view, prepared=light.view_of(prepared, kind))
+                continue
+            found = scenes.fingerprint(prepared)[None]
+            if self._cache and key:
+                self._cache.put(key, found)
+            yield replace(view, features=found)
 
     def _decode_region(self, content: ImageLike, whole: Image.Image | None) -> Image.Image:
         """Decode the enrolment's region, or cut it from `whole` if that gives the same pixels."""

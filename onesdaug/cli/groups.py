@@ -71,7 +71,7 @@ def settings_options(
     chosen = {name: SETTINGS[name] for name in names or SETTINGS if name not in without}
 
     def panel(name: str) -> str:
-        of_head = panels.HEAD if name == "head" else panels.HEAD_TUNING
+        of_head = panels.HEAD if name in ("head", "light_views") else panels.HEAD_TUNING
         return f"{panels.VIEWS if name in OF_GENERATOR else of_head} (default: {default})"
 
     return grouped_options("changes", chosen, panel)

@@ -24,6 +24,7 @@ from onesdaug.evaluation.scoring import EpisodeScorer, view_source
 from onesdaug.evaluation.variants import Origin, TableRequest, Variant
 from onesdaug.files import key_of
 from onesdaug.inputs.datasets import Dataset
+from onesdaug.inputs.images.light import EXAMPLES_A_CLASS
 from onesdaug.inputs.sampling import EpisodeShape, draw_episodes
 from onesdaug.runtime.cluster import Workers, open_workers
 from onesdaug.runtime.shared import DeviceOptions
@@ -165,7 +166,12 @@ def evaluate(plan: EvaluationPlan, workers: Workers, cache: FeatureCache) -> Acc
     originals = features.originals()  # First, so that a bad image is found before the long work.
     views = _views(plan.scored, features, rows[in_episode].tolist())
     pool = _pool(plan, features, workers, cache) if plan.unlabelled else None
-    scorer, names = EpisodeScorer(head, originals, views, shape.shot, pool), None
+    light = None
+    if any(one.origin == "light" for one in plan.variants):
+        first = min(shape.shot, EXAMPLES_A_CLASS)
+        owners = {row for chunk in plan.chunks() for row in chunk[:, :, :first, 0].ravel()}
+        light = features.light(rows[sorted(owners)].tolist())
+    scorer, names = EpisodeScorer(head, originals, views, shape.shot, pool, light), None
     if head.uses_names and plan.settings.names and workers.bundle.reads_names:
         names = name_vectors(workers, cache, list(plan.dataset.classes))
 
@@ -299,7 +305,7 @@ def evaluate_views(
     if not generates and any(row.views and row.origin == "generator" for row in plan.scored):
         raise InputError(
             f"The bundle at {bundle.folder} has no generator, so it cannot make views. Add "
-            "--views-from classical or oracle, or export without `--generator none`."
+            "--views-from light, classical or oracle, or export without `--generator none`."
         )
     for row in plan.scored:
         bundle.check_trained(row.settings.replace(views=row.views * (row.origin == "generator")))

@@ -15,12 +15,15 @@ from onesdaug.bundle.recipe import Fit
 from onesdaug.bundle.settings import Settings
 from onesdaug.classifier.feature_cache import (
     FEATURES_VERSION,
+    FINGERPRINT,
     CacheKey,
     FeatureCache,
     encoder_key,
+    light_view_key,
     originals_key,
 )
 from onesdaug.files import key_of
+from onesdaug.inputs.images import light, scenes
 from onesdaug.inputs.images.decoding import LEAST_SIDE, ImageFile
 from onesdaug.inputs.images.resizing import identity, least_jpeg_side, square, warped
 from onesdaug.runtime.chain import Chain
@@ -49,6 +52,16 @@ def _classical(
     embeddings = run.embed(views, settings.replace(views=0))
     while group := list(islice(embeddings, len(wanted))):
         yield np.concatenate([embedding.features for embedding in group])
+
+
+def _light(
+    kind: str, run: Chain, pictures: Iterator[Image.Image], settings: Settings, first: int
+) -> Iterator[np.ndarray]:
+    prepared = (run.prepare(picture, settings) for picture in pictures)
+    if kind == FINGERPRINT:
+        return (scenes.fingerprint(one)[None] for one in prepared)
+    views = (light.view_of(one, kind) for one in prepared)
+    return (embedding.features for embedding in run.embed(views, settings))
 
 
 def _job(
@@ -101,9 +114,10 @@ class DatasetFeatures:
     def originals(self) -> np.ndarray:
         """Return the features of every original image, which are those that `classify` caches."""
         settings, everyone = self._bundle.settings(views=0), range(len(self._files))
-        key = originals_key(self._workers.run_info, self._bundle, least_jpeg_side(self._bundle))
         # Release 0.1.0 kept eval's own under a key with no parts.
-        return self._collect("encoding", key, everyone, settings, _encoded, self._key())
+        return self._collect(
+            "encoding", self._originals_key, everyone, settings, _encoded, self._key()
+        )
 
     def generated(self, wanted: Sequence[int], settings: Settings) -> np.ndarray:
         """Return the features of the generated views of the `wanted` images."""
@@ -119,6 +133,26 @@ class DatasetFeatures:
         key = self._key("classical", settings.seed, *self._bundle.manifest.recipe.view_fit_key)
         return self._collect("making classical views", key, wanted, settings, _classical)
 
+    def light(self, wanted: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        """Return the features of the `wanted` images' light views, and their fingerprints."""
+
+        def of_kind(kind: str, width: int | None = None) -> np.ndarray:
+            key, settings = (
+                light_view_key(self._originals_key, kind),
+                self._bundle.settings(views=0),
+            )
+            compute = partial(_light, kind)
+            return self._collect(
+                f"making {kind} views", key, wanted, settings, compute, None, width
+            )
+
+        views = np.concatenate([of_kind(kind) for kind in light.KINDS], 1)
+        return views, of_kind(FINGERPRINT, scenes.FINGERPRINT)[:, 0]
+
+    @property
+    def _originals_key(self) -> str:
+        return originals_key(self._workers.run_info, self._bundle, least_jpeg_side(self._bundle))
+
     def _key(self, *parts: object) -> str:
         return encoder_key(self._workers.run_info, self._bundle, *parts)
 
@@ -130,8 +164,9 @@ class DatasetFeatures:
         settings: Settings,
         compute: _Compute,
         earlier_key: str | None = None,
+        width: int | None = None,
     ) -> np.ndarray:
-        count, width = settings.views or 1, self._bundle.width
+        count, width = settings.views or 1, width or self._bundle.width
         table = np.zeros((len(self._files), count, width), np.float32)
         by_known: list[list[int]] = [[] for _ in range(count + 1)]
         for row in wanted:

@@ -15,6 +15,7 @@ from onesdaug.schema import Schema
 
 BINS = 10
 _SHARES = (100, 95, 90, 80, 70, 50, 30, 10)
+_ACCEPTED = (1, 0.99, 0.95, 0.9, 0.8, 0.7, 0.5)
 
 
 Outcome = tuple[str, Result[str]]
@@ -55,6 +56,16 @@ class Coverage(Schema):
     least_score: float
 
 
+class TradeOff(Schema):
+    """The two kinds of error, in percent, if the threshold were `limit`."""
+
+    limit: float
+    false_alarms: float
+    """The images of enrolled classes that would be unknown."""
+    misses: float
+    """The images of other classes that would be given a class."""
+
+
 class UnknownFigures(Schema):
     """How well "unknown" works. A figure is None without the threshold or images that it needs."""
 
@@ -68,6 +79,7 @@ class UnknownFigures(Schema):
     strangers_refused: float | None
     auroc: float | None
     """From 0 to 1: how often such an image scores above one of an enrolled class."""
+    trade_offs: list[TradeOff]
 
 
 class SetFigures(Schema):
@@ -96,13 +108,14 @@ def figures_of(
     known = [(truth, one) for truth, one in outcomes if truth in enrolled]
     strangers = [one for truth, one in outcomes if truth not in enrolled]
     right = np.array([one.best_label == truth for truth, one in known])
-    scores = np.array([one.confidence for _, one in known])
+    scores = np.array([one.best_score for _, one in known])
     pairs = Counter((truth, one.best_label) for truth, one in known)
     truths, answers = Counter(t for t, _ in known), Counter(one.best_label for _, one in known)
     interval = _percent_interval(int(right.sum()), len(right))
     accepted = [one.best_label == truth for truth, one in known if not one.unknown]
     judged, limited = threshold is not None, attrgetter(score)
     refused = sum(one.unknown for one in strangers)
+    of_known, of_strangers = [limited(one) for _, one in known], list(map(limited, strangers))
     return SetFigures(
         images=len(known),
         accuracy=_percent(right.sum(), len(right)),
@@ -131,7 +144,8 @@ def figures_of(
             accepted=_percent(len(accepted), len(known) * judged),
             accuracy_when_accepted=_percent(sum(accepted), len(accepted) * judged),
             strangers_refused=_percent(refused, len(strangers) * judged),
-            auroc=auroc([limited(one) for _, one in known], list(map(limited, strangers))),
+            auroc=auroc(of_known, of_strangers),
+            trade_offs=_trade_offs(of_known, of_strangers),
         ),
     )
 
@@ -149,6 +163,20 @@ def auroc(low: Sequence[float], high: Sequence[float]) -> float | None:
     ordered = np.sort(low)
     below = np.searchsorted(ordered, high, "left") + np.searchsorted(ordered, high, "right")
     return float(below.mean() / 2 / len(low))
+
+
+def _trade_offs(known: Sequence[float], strangers: Sequence[float]) -> list[TradeOff]:
+    """Return a row for the limit that accepts each of some shares of the known images."""
+    if not (known and strangers):
+        return []
+    return [
+        TradeOff(
+            limit=limit,
+            false_alarms=100 * np.mean(np.greater(known, limit)),
+            misses=100 * np.mean(np.less_equal(strangers, limit)),
+        )
+        for limit in np.unique(np.quantile(known, _ACCEPTED, method="inverted_cdf"))[::-1].tolist()
+    ]
 
 
 def _percent(part: float, whole: int) -> float | None:

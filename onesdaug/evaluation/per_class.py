@@ -54,7 +54,7 @@ def evaluate_classes(
         classifier.classify(ImageStream(asked, len(data.paths))), images, strict=True
     ):
         truth = str(image.label)
-        outcomes.append((truth, replace(result, scores={})))
+        outcomes.append((truth, replace(result, scores={result.best_label: result.best_score})))
         if image.id in kinds:
             overlaps.setdefault(kinds[image.id], []).append(Path(str(image.path)))
         wrong = result.best_label != truth if truth in enrolled else judged and not result.unknown

@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from onesdaug.classifier.light_views import safe_light_views
 from onesdaug.evaluation.variants import Variant
 from onesdaug.fewshot.examples import Examples
 from onesdaug.fewshot.fitting import fit_with_unlabelled
 from onesdaug.fewshot.heads.auto import AutoHead
 from onesdaug.fewshot.heads.base import FittedEpisodes, FittedHead, Head
 from onesdaug.fewshot.vectors import gated
+from onesdaug.inputs.images.light import EXAMPLES_A_CLASS
 
 _Merge = Callable[[Any, np.ndarray], np.ndarray]
 
@@ -72,14 +74,17 @@ class EpisodeScorer:
         views: Mapping[Hashable, np.ndarray],
         shot: int,
         pool: np.ndarray | None = None,
+        light: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> None:
         """Take features of (images, vectors, width). The keys of `views` are from `view_source`.
 
-        `pool` is the unlabelled images' features, of (images, width).
+        `pool` is the unlabelled images' features, of (images, width), and `light` is what
+        `DatasetFeatures.light` gives.
         """
         self.chosen = Counter[str]()
         """How often the auto head chose each head, in the episodes without views."""
         self._pool = pool
+        self._light = light
         self._head = head
         self._originals = originals
         self._views = views
@@ -122,6 +127,9 @@ class EpisodeScorer:
             return fitted(side).margins(merged(_ORIGINALS)).reshape(queries.shape[:3])
 
         def answer(one: Variant) -> VariantAnswers:
+            if one.origin == "light":
+                found = self._with_light_views(support[..., 0], names).choose(merged(_ORIGINALS))
+                return VariantAnswers(found.reshape(queries.shape[:3]), 0)
             side = replace(_Side.of(one, one.support_views), unlabelled=one.unlabelled)
             gate = one.settings.gate
             found = classes(side, _Side.of(one, one.query_views))
@@ -133,6 +141,19 @@ class EpisodeScorer:
             )
 
         return [answer(one) for one in variants]
+
+    def _with_light_views(self, support: np.ndarray, names: np.ndarray | None) -> FittedHead:
+        """Fit to each episode of (episodes, way, shot) with the views that `enroll` would give."""
+        assert self._light is not None
+        _, way, shot = support.shape
+        labels, fitted = np.arange(way).repeat(shot), []
+        owners = np.flatnonzero(np.arange(way * shot) % shot < EXAMPLES_A_CLASS)
+        for number, images in enumerate(support.reshape(len(support), -1)):
+            of_owners = (one[images[owners]] for one in (self._originals[:, 0], *self._light))
+            head = self._head.with_light_views(safe_light_views(owners, labels[owners], *of_owners))
+            named = head.with_names(None if names is None else names[number])
+            fitted.append(named.fit(self._originals[images], labels))
+        return FittedEpisodes(self._head, fitted)
 
     def _corrected(
         self, side: _Side, support: np.ndarray, before: FittedHead, shifts: dict[int, np.ndarray]

@@ -8,8 +8,9 @@ from typing import Literal
 
 from onesdaug.bundle.settings import Settings
 from onesdaug.errors import InputError
+from onesdaug.inputs.images.light import KINDS
 
-Origin = Literal["generator", "classical", "oracle"]
+Origin = Literal["generator", "light", "classical", "oracle"]
 Layout = Literal["views", "grid", "ablations", "gate"]
 _ABLATIONS: dict[str, dict[str, object]] = {
     "full method": {},
@@ -105,11 +106,17 @@ class TableRequest:
             raise InputError("--ablations has rows for the other views. Leave out --views-from.")
         if self.unlabelled and layouts:
             raise InputError("--unlabelled adds rows to the plain table only. Run it on its own.")
+        if self.views_from == "light" and self != TableRequest(views_from="light"):
+            raise InputError("--views-from light has one table of its own. Run it on its own.")
         return layouts[0] if layouts else "views"
 
     def variants(self, settings: Settings, *, generates: bool) -> list[Variant]:
         """Return the table's rows, for a bundle that has a generator or has none."""
         layout = self.layout()
+        if self.views_from == "light":
+            if not settings.replace(light_views=True, views=0).has_light_views:
+                raise InputError("Only auto and ridge learn from light views. Give --head auto.")
+            return [plain(settings), Variant("light", "light", settings, len(KINDS), 0)]
         if layout == "ablations":
             return ablations(settings, max(self.views, default=1), generates=generates)
         if layout == "gate":

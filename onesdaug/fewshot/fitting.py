@@ -19,6 +19,7 @@ from onesdaug.fewshot.heads.held_out import HeldOut, row_limit, rows_to_hold_out
 from onesdaug.fewshot.heads.lda import LdaHead
 from onesdaug.fewshot.heads.linear import FittedInClosedForm
 from onesdaug.fewshot.heads.ridge import RidgeHead
+from onesdaug.fewshot.light_views import LightDoubt
 from onesdaug.fewshot.unlabelled import class_shifts, shifted
 from onesdaug.fewshot.vectors import ranks_in_class, spread_out, unit
 
@@ -37,6 +38,7 @@ class FittedModel:
     fit: HeadFit
     shifts: np.ndarray | None
     """(classes, width): how the unlabelled images moved each class."""
+    doubt: LightDoubt | None
 
 
 def fit_model(
@@ -52,18 +54,21 @@ def fit_model(
     """Fit a head, with a threshold that accepts the share `accept` of known images, if given.
 
     With the `stored` fit of these examples and its `shifts`, nothing is chosen or measured again.
-    `as_published` gives the head every example, and merges near copies only for its confidence.
+    `as_published` gives the head every example, near copies too, and lets it choose among them all.
     """
     if head.own_classes:
         given = _own_examples(head, given)
-    examples = given.distinct
-    taught = given if as_published else examples
-    chosen = _chosen(head, stored.choice) if stored and stored.choice else head
+    taught, examples = given if as_published else given.distinct, given.independent
 
-    def fit_to(some: Examples) -> FittedHead:
-        return chosen.with_names(some.names).fit(*head.condense(some.features, some.labels))
+    def fit_to(some: Examples, chosen: Head) -> FittedHead:
+        informed = chosen.with_names(some.names).with_light_views(some.light_views)
+        return informed.fit(*head.condense(some.features, some.labels))
 
-    scorer = fitted = fit_to(taught)
+    choice, measured = stored and stored.choice, None
+    if not stored and isinstance(head, AutoHead) and not as_published and examples is not taught:
+        # Look-alikes would flatter the head that fits its examples most closely.
+        choice = _choice(head, measured := fit_to(examples, head))
+    scorer = fitted = fit_to(taught, _chosen(head, choice) if choice else head)
     if examples.unlabelled is not None:
         scorer, shifts = fit_with_unlabelled(fitted.head, taught, shifts)
     plain = scorer
@@ -76,15 +81,20 @@ def fit_model(
     if fit is None:
         values: dict[str, object] = {}
         if head.always_calibrated or settings.calibrate or examples.validation:
-            measured = fitted if taught is examples else fit_to(examples)
+            measured = measured or (fitted if taught is examples else fit_to(examples, head))
             values = _confidence(measured, scorer, examples, metric)
         if metric:
             values |= _threshold(head, metric, examples, accept)
         pooled = 0 if examples.unlabelled is None else len(examples.unlabelled)
         values |= {"unlabelled": pooled, "moved": shifts is not None and bool(shifts.any())}
-        fit = HeadFit.model_validate(values | {"choice": _choice(head, fitted)})
+        values["light_views"] = list(given.light_views.kinds if given.light_views else ())
+        fit = HeadFit.model_validate(values | {"choice": choice or _choice(head, fitted)})
+    if metric and given.light_views and fit.novelty_limit is not None:
+        limit = unknown.as_distance(fit.novelty_limit)
+        metric = metric.in_other_light(given.light_views, given.labels, limit)
     directions = head.class_directions(taught.features, taught.labels)
-    return FittedModel(scorer, plain, offsets, metric, directions, fit, shifts)
+    doubt = given.light_views and given.light_views.doubt(unit(given.features[:, 0]))
+    return FittedModel(scorer, plain, offsets, metric, directions, fit, shifts, doubt)
 
 
 def fit_with_unlabelled(
@@ -183,5 +193,6 @@ def _threshold(
         return {"novelty_limit": unknown.as_novelty(limit), "accept": share}
     unmeasured = 1 - len(np.unique(labels)) / len(sizes) if validation else np.mean(sizes == 1)
     spacing = float(metric.between_classes().mean())
-    limit = unknown.lenient_limit(found, spacing, len(sizes), float(unmeasured))
+    is_fixed = bool(examples.light_views and examples.light_views.is_fixed)
+    limit = unknown.lenient_limit(found, spacing, len(sizes), float(unmeasured), is_fixed=is_fixed)
     return {"novelty_limit": unknown.as_novelty(limit)}

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onesdaug.fewshot.light_views import LightDoubt
+
 
 @dataclass(frozen=True, eq=False)
 class ScoreFormula:
@@ -33,6 +35,8 @@ class NamesAloneFormula:
     """(classes, width): the logits by name, of features at length 1."""
     has_photos: np.ndarray
     handicap: float
+    even_share: float
+    """The share of the probability that is spread evenly over the classes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,3 +48,4 @@ class ClassifierFormula:
     scale: float
     """The factor that makes those scores logits."""
     names_alone: NamesAloneFormula | None
+    doubt: LightDoubt | None

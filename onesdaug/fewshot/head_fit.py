@@ -45,6 +45,8 @@ class HeadFit(Schema):
     unlabelled: int = Field(default=0, ge=0)
     moved: bool = False
     """Whether the unlabelled images were like enough to the examples to be used."""
+    light_views: list[str] = Field(default_factory=list)
+    """The kinds of light view that the head learnt from."""
     without_photos: int = Field(default=0, ge=0)
     """The number of classes that have only a name."""
 
@@ -59,6 +61,8 @@ class HeadFit(Schema):
             lines.append(f"The auto head uses {choice}: there are too few examples to compare.")
         elif choice:
             lines.append(f"The head is {choice}.")
+        if self.light_views:
+            lines.append(f"It has learnt from light views: {', '.join(self.light_views)}.")
         if self.unlabelled:
             lines.append(
                 f"{self.unlabelled:,} unlabelled images corrected the classes' centres."
@@ -84,6 +88,6 @@ class HeadFit(Schema):
         if self.without_photos:
             lines.append(
                 f"Classes with no photo: {self.without_photos:,}. Their scores come from their "
-                "names alone, and are not fitted."
+                "names alone. Nothing has measured those, so no score is high."
             )
         return lines

@@ -16,9 +16,10 @@ from onesdaug.fewshot.formulas import ClassifierFormula
 from onesdaug.fewshot.head_fit import HeadFit
 from onesdaug.fewshot.heads.base import Head
 from onesdaug.fewshot.names import NamesAlone
+from onesdaug.fewshot.one_class import fit_one_class
 from onesdaug.fewshot.result import UNKNOWN, Result
 from onesdaug.fewshot.unknown import ONLY_BLANKS, ClassDistance, Threshold, as_distance, as_novelty
-from onesdaug.fewshot.vectors import best_over_second, gated, softmax, spread_out, unit
+from onesdaug.fewshot.vectors import best_over_second, gated, members_of, softmax, spread_out, unit
 
 _BLOCK = 256
 """The most images to score at once, so that they stay in the processor's cache."""
@@ -43,10 +44,9 @@ class Predictor:
         head.check_installed()
         self.settings = settings
         self.classes = head.classes_for(support.classes or support.labels)
-        if len(self.classes) < 2:
+        if len(self.classes) < 2 and not len(support.labels):
             raise InputError(
-                f"Classifying needs two classes to choose between, and there "
-                f"{'is one' if self.classes else 'are none'}. Enrol more."
+                "Classifying needs examples of a class, and there are none. Enrol some."
             )
         self._head, self._support = head, support
         taught = {*support.labels, *head.own_classes}
@@ -54,15 +54,22 @@ class Predictor:
         examples = support.numbered(self._with_photos, names=settings.names)
         self._names_alone = self._classes_without_photos()
         self._model: FittedModel | None = None
-        if len(self._with_photos) > 1:
+        self._novelty: ClassDistance | None
+        fit = HeadFit()
+        if len(self.classes) == 1:
+            self._novelty, fit = fit_one_class(head, examples, support.accept, support.fit)
+        elif len(self._with_photos) < 2:
+            self._novelty = examples.metric(head)
+        else:
             given = support.accept, support.fit, support.shifts
             self._model = fit_model(
                 head, settings, examples, *given, as_published=support.as_published
             )
+            self._novelty, fit = self._model.metric, self._model.fit
         counted: dict[str, float] = {"without_photos": len(self.classes) - len(self._with_photos)}
         if self._names_alone:  # A class with no photo may look like anything.
             counted["novelty_limit"] = as_novelty(ONLY_BLANKS)
-        self.fit = (self._model.fit if self._model else HeadFit()).model_copy(update=counted)
+        self.fit = fit.model_copy(update=counted)
         """What was chosen and measured in fitting."""
         directions = [support.names[name] for name in self.classes if name not in taught]
         if self._model:
@@ -70,7 +77,6 @@ class Predictor:
         elif taught:
             directions += list(head.class_directions(examples.features, examples.labels))
         self._distance = ClassDistance.cosine(np.array(directions))
-        self._novelty = self._model.metric if self._model else examples.metric(head)
 
     @property
     def shifts(self) -> np.ndarray | None:
@@ -84,7 +90,7 @@ class Predictor:
             scores = model.scorer.formula()
             scores = replace(scores, bias=scores.bias + model.offsets)
         names = self._names_alone.formula() if self._names_alone else None
-        return ClassifierFormula(scores, self.fit.scale or 1, names)
+        return ClassifierFormula(scores, self.fit.scale or 1, names, model and model.doubt)
 
     def boundary(self, threshold: Threshold) -> tuple[ClassDistance, float] | None:
         """Return what a threshold measures, and the limit past which an image is unknown."""
@@ -130,10 +136,16 @@ class Predictor:
                 unknown, threshold_margin = past > 0, abs(past) / max(boundary[1], 1e-9)
             best = self.classes[logits.argmax()]
             scores = dict(zip(self.classes, softmax(logits).tolist(), strict=True))
-            near = None if cosines is None else int(cosines[row].argmax())
+            confidence = 0.0 if unknown else scores[best]
+            if len(scores) == 1 and threshold_margin is not None and not unknown:
+                confidence = (1 + threshold_margin) / 2  # Its only rival is `unknown`.
+            near = None
+            if cosines is not None and (unknown or best in self._rows):
+                rows = np.arange(len(support.labels)) if unknown else self._rows[best]
+                near = int(rows[cosines[row, rows].argmax()])
             yield Result(
                 label=UNKNOWN if unknown else best,
-                confidence=scores[best],
+                confidence=confidence,
                 unknown=unknown,
                 scores=scores,
                 distance=measured[self._distance][row],
@@ -141,7 +153,7 @@ class Predictor:
                 nearest_label=None if near is None else support.labels[near],
                 nearest_name=None if near is None else support.files[near],
                 nearest_distance=None
-                if cosines is None
+                if cosines is None or near is None
                 else max(0.0, 1 - float(cosines[row, near])),
                 nearest_row=near,
                 best_label=best,
@@ -156,6 +168,8 @@ class Predictor:
         if self._model:
             fitted = self._model.without_views if plain else self._model.scorer
             logits = (fitted.logits(features) + self._model.offsets) * (self.fit.scale or 1)
+            if self._model.doubt:
+                logits /= self._model.doubt.divisors(unit(features[:, 0]))
         if self._names_alone:
             return self._names_alone.logits(self._head.merge(unit(features)), logits)
         return logits
@@ -168,6 +182,12 @@ class Predictor:
     @cached_property
     def _examples(self) -> np.ndarray:
         return unit(self._head.merge(self._support.features))
+
+    @cached_property
+    def _rows(self) -> dict[str, np.ndarray]:
+        """The rows of each class's examples."""
+        names, labels = np.unique(np.array(self._support.labels, object), return_inverse=True)
+        return dict(zip(names, members_of(labels), strict=True))
 
     def _classes_without_photos(self) -> NamesAlone | None:
         support, has_photos = self._support, np.isin(self.classes, self._with_photos)

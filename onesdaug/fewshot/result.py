@@ -13,7 +13,7 @@ Label = TypeVar("Label", str, int)
 
 
 class NearestDocument(TypedDict):
-    """The example that an image most resembles, and their cosine distance."""
+    """The example of the answer's class that an image most resembles, and their cosine distance."""
 
     label: str
     name: str | None
@@ -43,7 +43,7 @@ class Result(Generic[Label]):
     label: Label
     """The best class, or "unknown" past the threshold. In Python, that is `unknown_label_`."""
     confidence: float
-    """The probability of the best class, even if the image is unknown."""
+    """The probability that `label` is right. It is 0 for an unknown image, which gets no class."""
     unknown: bool
     scores: dict[Label, float]
     """The probability of each class."""
@@ -52,7 +52,7 @@ class Result(Generic[Label]):
     novelty: float | None
     """How unlike every class it is, from 0 to 1. An unrelated image has about a half."""
     nearest_label: Label | None
-    """The class of the example that it most resembles. None if there are no examples."""
+    """The class of the example that it most resembles, among those of `label` if it has any."""
     nearest_name: str | None
     """That example's file name, or its number from 0 if it was not a file."""
     nearest_distance: float | None
@@ -91,6 +91,11 @@ class Result(Generic[Label]):
             "plain_label": self.plain_label,
             "nearest": nearest,
         }
+
+    @property
+    def best_score(self) -> float:
+        """The probability of the best class, even if the image is unknown."""
+        return self.scores[self.best_label]
 
     def best_scores(self, count: int) -> list[tuple[Label, float]]:
         """Return the `count` most probable classes with their scores, the best first."""

@@ -9,13 +9,14 @@ image that is much nearer to one of those than any example is has no class eithe
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Literal
 
 import numpy as np
 
 from onesdaug.errors import InputError
+from onesdaug.fewshot.light_views import LightViews
 from onesdaug.fewshot.vectors import class_means, spread_out, unit
 
 Threshold = float | Literal["auto", "off"]
@@ -28,6 +29,10 @@ ONLY_BLANKS = BLANK / 2
 LEAST_LEVEL = 1e-6
 _BLANK_REACH = 0.5
 """An image is blank within this share of the way from a blank frame to the nearest example."""
+_BLANK_REACH_TO_VIEW = 0.9
+"""Nor is it blank past this share of the way to a light view, since a dark scene is nearly so."""
+_VIEW_LIMIT, _FIXED_VIEW_LIMIT = 0.48, 0.42
+"""The limit on the distance to a light view, which is nearer to everything than an example is."""
 _ENROLLED_BLANK = 0.15
 """An example is itself blank within this share of the distance between unrelated pictures."""
 _PRIOR_IMAGES = 10
@@ -56,9 +61,10 @@ def checked_threshold(threshold: object) -> Threshold:
 
 @dataclass(frozen=True, eq=False)
 class ClassDistance:
-    """Measures `(1 - centres @ x) / (levels - cohort @ x)` to the nearest class, for x of length 1.
+    """Measures `scales * (start - centres @ x) / (levels - cohort @ x)` to the nearest centre.
 
-    An x whose cosine with one of `blanks` is above its entry of `blank_cosines` is `BLANK` away.
+    The vector x has length 1. An x whose cosine with one of `blanks` is above its entry of
+    `blank_cosines` is `BLANK` away.
     """
 
     centres: np.ndarray
@@ -66,6 +72,10 @@ class ClassDistance:
     cohort: np.ndarray
     blanks: np.ndarray
     blank_cosines: np.ndarray
+    scales: np.ndarray | float = 1.0
+    start: float = 1.0
+    discounted: np.ndarray | None = None
+    """For a single centre: the squares of `discounted @ (x - centre)` are taken from `start`."""
 
     @classmethod
     def cosine(cls, directions: np.ndarray) -> ClassDistance:
@@ -94,6 +104,19 @@ class ClassDistance:
         cosines = 1 - _BLANK_REACH * nearest[kept]
         return cls(centres, 1 - centres @ cohort / 2, cohort / 2, blanks[kept], cosines)
 
+    def in_other_light(self, views: LightViews, labels: np.ndarray, limit: float) -> ClassDistance:
+        """Return a copy that also knows the classes in other light, for use with this `limit`."""
+        centres = views.centres(labels)
+        scale = max(1, limit / (_FIXED_VIEW_LIMIT if views.is_fixed else _VIEW_LIMIT))
+        nearest = 1 - (views.vectors[:, 1:] @ self.blanks.T).max((0, 1))
+        return replace(
+            self,
+            centres=np.vstack([self.centres, centres]),
+            levels=np.append(self.levels, 1 - centres @ self.cohort),
+            blank_cosines=np.maximum(self.blank_cosines, 1 - _BLANK_REACH_TO_VIEW * nearest),
+            scales=np.repeat([1.0, scale], [len(self.centres), len(centres)]),
+        )
+
     def measure(self, vectors: np.ndarray) -> np.ndarray:
         """Return each vector's distance from its nearest class."""
         blank = (vectors @ self.blanks.T > self.blank_cosines).any(-1)
@@ -114,7 +137,10 @@ class ClassDistance:
 
     def _to_each(self, vectors: np.ndarray) -> np.ndarray:
         levels = np.maximum(self.levels - (vectors @ self.cohort)[:, None], LEAST_LEVEL)
-        return (1 - vectors @ self.centres.T) / levels
+        away = self.start - vectors @ self.centres.T
+        if self.discounted is not None:
+            away -= np.square((vectors - self.centres) @ self.discounted.T).sum(-1, keepdims=True)
+        return self.scales * away / levels
 
 
 def as_novelty(distance: float) -> float:
@@ -127,14 +153,18 @@ def as_distance(novelty: float) -> float:
     return novelty / (1 - novelty)
 
 
-def lenient_limit(held_out: np.ndarray, spacing: float, classes: int, unmeasured: float) -> float:
+def lenient_limit(
+    held_out: np.ndarray, spacing: float, classes: int, unmeasured: float, *, is_fixed: bool = False
+) -> float:
     """Return the default limit, which leans towards accepting, the more so with few images.
 
     `spacing` is the mean distance between two classes, and `unmeasured` the share of the classes
-    that have no image among `held_out`.
+    that have no image among `held_out`. A camera that `is_fixed` sees less that is new.
     """
     # For one-shot tasks, where nothing can be held out. More classes put a query nearer to one.
     estimate = max(0.645 - 0.033 * math.log(min(classes, 10)) + 0.36 * spacing, 0.95 * spacing)
+    if is_fixed:
+        estimate = 0.45 + 0.2 * spacing
     if not len(held_out):
         return estimate
     far = float(np.quantile(held_out, 0.9))

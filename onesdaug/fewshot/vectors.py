@@ -25,6 +25,8 @@ def softmax(scores: np.ndarray) -> np.ndarray:
 
 def best_over_second(scores: np.ndarray) -> np.ndarray:
     """Return how far the highest score is above the second highest, along the last axis."""
+    if scores.shape[-1] == 1:
+        return np.ones(scores.shape[:-1])
     best = np.partition(scores, -2)
     return best[..., -1] - best[..., -2]
 

@@ -124,17 +124,26 @@ class ScoringNodes:
         """Return (batch, classes), with rows that add up to 1."""
         op, of_head = self._op, None
         if formula.scores:
-            of_head = op("Softmax", op("Mul", self._scores(formula.scores), formula.scale), axis=-1)
-        if formula.names_alone:
-            return self._beside_names(formula.names_alone, of_head)
-        assert of_head is not None
-        return of_head
+            logits = op("Mul", self._scores(formula.scores), formula.scale)
+            if doubt := formula.doubt:
+                divisor = op("Add", self._products(self._unit, doubt.row[None]), doubt.bias)
+                logits = op("Div", logits, op("Min", op("Max", divisor, 1), doubt.most))
+            of_head = op("Softmax", logits, axis=-1)
+        if names := formula.names_alone:
+            shared = op("Mul", self._beside_names(names, of_head), 1 - names.even_share)
+            return op("Add", shared, names.even_share / len(names.rows))
+        # A single class has all of the probability.
+        return op("Softmax", self._sum(self._unit), axis=-1) if of_head is None else of_head
 
     def distance(self, metric: ClassDistance) -> ir.Value:
         """Return (batch, 1): the distance to the nearest class."""
         op, unit = self._op, self._unit
         levels = op("Sub", metric.levels, self._products(unit, metric.cohort[None]))
-        away = op("Sub", 1, self._products(unit, metric.centres))
+        away = op("Sub", metric.start, self._products(unit, metric.centres))
+        if metric.discounted is not None:
+            along = self._products(op("Sub", unit, metric.centres), metric.discounted)
+            away = op("Sub", away, self._sum(op("Mul", along, along)))
+        away = op("Mul", away, metric.scales)
         nearest = op("ReduceMin", op("Div", away, op("Max", levels, LEAST_LEVEL)), [1])
         if not len(metric.blanks):
             return nearest

@@ -17,7 +17,7 @@ def summary(figures: SetFigures, about: Mapping[str, object], fit: HeadFit) -> l
         "{classes} on {dataset}, on {backend} in {precision}.".format(**about),
         *fit.sentences(),
     ]
-    if figures.interval:
+    if figures.interval and len(figures.per_class) > 1:
         low, high = figures.interval
         lines += [
             f"Accuracy: {figures.accuracy:.1f}% of {figures.images:,} images, with a 95% interval "
@@ -28,9 +28,10 @@ def summary(figures: SetFigures, about: Mapping[str, object], fit: HeadFit) -> l
     unknown = figures.unknown
     if unknown.accepted is not None:
         right = unknown.accuracy_when_accepted
+        can_err = right is not None and len(figures.per_class) > 1
         lines.append(
-            f"The threshold accepts {unknown.accepted:.1f}% of those images"
-            + ("." if right is None else f", and {right:.1f}% of the accepted are right.")
+            f"The threshold accepts {unknown.accepted:.1f}% of the images of enrolled classes"
+            + (f", and {right:.1f}% of the accepted are right." if can_err else ".")
         )
     if unknown.strangers:
         refused = unknown.strangers_refused
@@ -75,6 +76,15 @@ def tables(figures: SetFigures) -> dict[str, Table]:
             ],
         ),
     }
+    if len(figures.per_class) == 1:  # It is the best class for every image.
+        found.clear()
+    found["Misses against false alarms"] = Table(
+        [f"limit on {figures.unknown.score}", "false alarms", "misses"],
+        [
+            [f"{one.limit:.3f}", f"{one.false_alarms:.1f}", f"{one.misses:.1f}"]
+            for one in figures.unknown.trade_offs
+        ],
+    )
     return {heading: table for heading, table in found.items() if table.rows}
 
 

@@ -55,7 +55,7 @@ class MistakesReport:
     def add(self, outcome: Outcome, pixels: np.ndarray) -> None:
         """Record a mistake, with the square picture that the encoder saw."""
         rank, full = (
-            (outcome[1].confidence, -len(self._mistakes)),
+            (outcome[1].best_score, -len(self._mistakes)),
             len(self._pictured) == MOST_PICTURED,
         )
         self._mistakes.append(outcome)
@@ -68,7 +68,7 @@ class MistakesReport:
         progress.update("writing the report")
         figures = tested.figures
         cards = list(self._cards(bundle))
-        rest = sorted(self._mistakes, key=lambda one: -one[1].confidence)[len(cards) :]
+        rest = sorted(self._mistakes, key=lambda one: -one[1].best_score)[len(cards) :]
         sizes = np.cumsum([_row_bytes(*one) for one in rest])
         lost = {card.outcome[1].nearest_row for card in cards if not card.example} - {None}
         notes = [

@@ -15,7 +15,7 @@ from pydantic_core import to_json
 from onesdaug import __version__
 from onesdaug.bundle.caveats import caveat
 from onesdaug.classifier import FewShotClassifier
-from onesdaug.classifier.enrolment import NotEnrolledError
+from onesdaug.classifier.enrolment import EncodedExamples, NotEnrolledError
 from onesdaug.classifier.images import InputImage
 from onesdaug.errors import InputError, OnesdaugError, explain
 from onesdaug.fewshot.heads.adapted import FixedClassesError
@@ -108,10 +108,9 @@ def create_app(service: Service, rules: RequestRules) -> FastAPI:
             return classifier.read_examples([upload._replace(label=label)])
 
         images = await measured(request)
-        parts = [
-            await asyncio.wrap_future(service.encode(images.by_count, group))
-            async for group in images.in_groups(service.batch_size, read)
-        ]
+        parts = list[EncodedExamples]()
+        async for group in images.in_groups(service.batch_size, read):
+            parts.append(await asyncio.wrap_future(service.encode(images.by_count, group, parts)))
 
         def joined(current: FewShotClassifier) -> FewShotClassifier:
             # Another request may have made the class meanwhile, in another spelling.

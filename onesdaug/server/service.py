@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
@@ -19,7 +19,7 @@ from onesdaug.server.metrics import Metrics
 
 
 class NotReadyError(InputError):
-    """A request to classify came while fewer than two classes were enrolled."""
+    """A request to classify came while no example was enrolled."""
 
 
 @dataclass(eq=False)
@@ -60,7 +60,7 @@ class Service:
         self.decoding.close()
 
     def ready(self, threshold: str | None) -> FewShotClassifier:
-        """Return the classifier with a request's threshold, or raise if it has too few classes."""
+        """Return the classifier with a request's threshold, or raise if it has no examples."""
         if not (classifier := self.classifier).is_ready:
             raise NotReadyError(self.obstacle)
         return classifier if threshold is None else classifier.with_threshold(threshold)
@@ -68,11 +68,8 @@ class Service:
     @property
     def obstacle(self) -> str | None:
         """Why it cannot classify now, or None if it can."""
-        if (count := len(self.classifier.classes)) < 2:
-            return (
-                f"Classifying needs two classes, and {count} are enrolled. POST examples to "
-                "/classes/NAME."
-            )
+        if not self.classifier.is_ready:
+            return "Classifying needs examples, and none is enrolled. POST some to /classes/NAME."
         return "The device failed. The server's log has the cause." if self.failure else None
 
     def classify(
@@ -81,12 +78,14 @@ class Service:
         """Queue up to a batch of images, and return the future of their results."""
         return self._jobs.add(_Query(rank, classifier, images, self._answer_with_others))
 
-    def encode(self, rank: Rank, examples: list[InputImage]) -> Future[EncodedExamples]:
-        """Queue up to a batch of examples. The future has them ready to `join` a classifier."""
+    def encode(
+        self, rank: Rank, examples: list[InputImage], before: Sequence[EncodedExamples]
+    ) -> Future[EncodedExamples]:
+        """Queue a request's next batch of examples. The future has them ready to `join`."""
 
         def encoded() -> EncodedExamples:
             try:
-                return self.classifier.encode(ImageStream(examples))
+                return self.classifier.encode(ImageStream(examples), before=before)
             except BackendError as error:
                 self.failure = str(error)
                 raise

@@ -54,8 +54,7 @@ def start_server(
             raise InputError(f"--head {head} needs examples. Give an enrolment's file.")
         if read_only and not classifier.is_ready:
             raise InputError(
-                f"{file} has fewer than two classes, so a read-only server could never classify. "
-                "Enrol more."
+                f"{file} has no examples, so a read-only server could never classify. Enrol some."
             )
         service = stack.enter_context(closing(Service(classifier, locked)))
         if warning := caveat(chain.bundle.manifest):
@@ -63,7 +62,7 @@ def start_server(
         if not file.exists():
             log.warning(
                 f"{file} DOES NOT EXIST, so the server starts with no classes. {_near(file)}"
-                "Until you POST examples of two classes, it cannot classify and /ready fails."
+                "Until you POST examples, it cannot classify and /ready fails."
             )
         log.info(
             f"Serving {len(classifier.classes)} classes{', read-only,' * read_only} on "

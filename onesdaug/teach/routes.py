@@ -169,7 +169,7 @@ def _state(session: Session, now: SortedHeap) -> dict[str, object]:
         "caveat": caveat(classifier.bundle.manifest),
         "unreadable": {"count": len(unreadable), "reasons": unreadable[:_MOST_LISTED]},
         "region": session.region,
-        "ready": classifier.is_ready,
+        "ready": now.can_sort,
         "reads_names": session.reads_names(classifier),
         "classes": [
             {"name": n, "description": words, "examples": examples.get(n, 0), "answers": answers[n]}

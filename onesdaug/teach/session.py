@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import secrets
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -12,7 +14,8 @@ from onesdaug import progress
 from onesdaug.classifier import FewShotClassifier, open_classifier
 from onesdaug.classifier.enrolment_lock import LockedEnrolment, lock_enrolment
 from onesdaug.classifier.feature_cache import user_cache
-from onesdaug.errors import InputError
+from onesdaug.classifier.light_views import EncodedViews
+from onesdaug.errors import InputError, explain
 from onesdaug.files import is_writable
 from onesdaug.inputs.images.region import Region
 from onesdaug.inputs.reader import Reader
@@ -21,6 +24,7 @@ from onesdaug.teach.heap import Heap
 from onesdaug.teach.labels import Labels
 from onesdaug.teach.sorted_heap import SortedHeap
 
+log = logging.getLogger(__name__)
 _MOST_UNDONE = 200
 
 
@@ -35,7 +39,13 @@ class Session:
         """The classifier as it was opened, from which each later one is made."""
         labels = Labels.of(classifier.enrolment, self.path)
         self._sorted = SortedHeap(heap, self._first.fitted(), labels, 0)
+        self._light_views: dict[str, EncodedViews] = {}
+        self._lighting = ThreadPoolExecutor(1, "light views")
         heap.start(self._first)
+
+    def close(self) -> None:
+        """Wait until the light views of the latest labels are saved."""
+        self._lighting.shutdown()
 
     @staticmethod
     def reads_names(classifier: FewShotClassifier) -> bool:
@@ -57,7 +67,7 @@ class Session:
         """Make a change and save it. Return the token with which `undo` takes it back."""
         with self._lock:
             before = self._sorted.labels
-            self._save(after := apply(before), self._first)
+            self._save(after := apply(before), self._first, self._light_views)
             self._history[token := secrets.token_hex(8)] = before, after
             if len(self._history) > _MOST_UNDONE:
                 del self._history[next(iter(self._history))]
@@ -68,7 +78,8 @@ class Session:
         with self._lock:
             if token not in self._history:
                 raise InputError("That change is too old to undo, or came before a restart.")
-            self._save(self._sorted.labels.undoing(*self._history[token]), self._first)
+            undone = self._sorted.labels.undoing(*self._history[token])
+            self._save(undone, self._first, self._light_views)
             del self._history[token]
 
     def set_region(self, region: Region | None) -> None:
@@ -83,11 +94,42 @@ class Session:
                 )
             files = {own[0]: self.heap.image(id).file for id, own in now.labels.examples.items()}
             first = self._first.with_region(region, files)
-            self._save(now.labels, first)
-            self._first, self._history = first, {}
+            self._save(now.labels, first, {})
+            self._first, self._history, self._light_views = first, {}, {}
             self.heap.start(self._sorted.classifier)
 
-    def _save(self, labels: Labels, first: FewShotClassifier) -> None:
+    def _save(
+        self, labels: Labels, first: FewShotClassifier, light_views: Mapping[str, EncodedViews]
+    ) -> None:
+        """Save a user's change at once, and leave the light views that it needs to a thread."""
+        saved = self._saved(labels, first, light_views, self._sorted.version + 1)
+        labels.save_notes(self.path)
+        self._sorted = saved
+        self._lighting.submit(self._add_light_views)
+
+    def _add_light_views(self) -> None:
+        """The version stays, so that no image on the page moves under the user's hand."""
+        with self._lock:
+            first, enrolment = self._first, self._sorted.classifier.enrolment
+        try:
+            ids = enrolment.lacking_light_views(self.heap.encoded.rows)
+            found = {id: first.light_views_of(self.heap.image(id).file) for id in ids}
+            with self._lock:
+                if found and first is self._first:  # The region may have changed meanwhile.
+                    self._light_views |= found
+                    now = self._sorted
+                    self._sorted = self._saved(now.labels, first, self._light_views, now.version)
+        except Exception as error:
+            if first is self._first:
+                log.warning(f"An example's light views could not be added: {explain(error)}")
+
+    def _saved(
+        self,
+        labels: Labels,
+        first: FewShotClassifier,
+        light_views: Mapping[str, EncodedViews],
+        version: int,
+    ) -> SortedHeap:
         encoded = self.heap.encoded
         new = {
             id: (Path(encoded.images[row].names[0]), encoded.features[row])
@@ -100,12 +142,12 @@ class Session:
                 new,
                 {name: words for name, words in labels.classes.items() if words},
                 labels.validation,
+                light_views,
                 latest=self._sorted.classifier.enrolment,
             ).fitted()
         unlabelled = self._sorted.labels.examples.keys() - labels.examples.keys()
         self._file.save(classifier.stored(), lambda example: example.id in unlabelled)
-        labels.save_notes(self.path)
-        self._sorted = SortedHeap(self.heap, classifier, labels, self._sorted.version + 1)
+        return SortedHeap(self.heap, classifier, labels, version)
 
 
 @contextmanager
@@ -122,5 +164,8 @@ def open_session(source: Path, path: Path, chain: SharedChain, reader: Reader) -
                 f"{path} uses generated views, which are too slow for a heap. Give a new file."
             )
         classifier.head.check_learns("Give a bundle from `onesdaug export`.")
-        with closing(Heap(source, classifier)) as heap:
-            yield Session(heap, classifier, file)
+        with (
+            closing(Heap(source, classifier)) as heap,
+            closing(Session(heap, classifier, file)) as session,
+        ):
+            yield session

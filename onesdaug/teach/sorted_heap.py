@@ -77,10 +77,15 @@ class SortedHeap:
         """The encoded images, in a random order."""
         return self.encoded.images[: self.count] if self.encoded else []
 
+    @property
+    def can_sort(self) -> bool:
+        """Whether there are two classes. With one, most of a heap would only be unknown."""
+        return len(self.classifier.classes) > 1
+
     @cached_property
     def answers(self) -> Answers | None:
         """The classifier's answer for each image, once there are two classes."""
-        if not (self.count and self.classifier.is_ready):
+        if not (self.count and self.can_sort):
             return None
         return self.classifier.predictor.answers(self._features, self.classifier.threshold)
 

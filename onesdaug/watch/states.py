@@ -28,7 +28,7 @@ class Answer:
     @classmethod
     def of(cls, result: Result[str]) -> Answer:
         """Work out how clear a classifier's result is."""
-        best, second = nlargest(2, result.scores.values())
+        best, second = nlargest(2, [*result.scores.values(), 0.0])
         margin = 1.0 if result.unknown else (best - second) / (best + second)
         if result.threshold_margin is not None:
             margin = min(margin, result.threshold_margin / _CLEARLY_PAST)

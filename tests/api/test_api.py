@@ -72,8 +72,10 @@ def test_its_files_are_those_of_enroll(
 def test_classes_can_be_added_and_removed(bundle, examples, queries, inferred):
     (paths, labels), images = examples, sorted(queries.iterdir())
     classifier = Classifier(bundle, **QUICK).partial_fit(paths[:1], labels[:1])
-    with pytest.raises(InputError, match="two classes"):
-        classifier.predict(images)
+    assert classifier.predict(paths[:1]).tolist() == labels[:1]
+    with pytest.raises(InputError, match="needs examples"):
+        classifier.remove(labels[0]).predict(images)
+    classifier.partial_fit(paths[:1], labels[:1])
     classifier.partial_fit([garment(), *paths[1:]], ["stray", *labels[1:]]).remove("stray")
     assert classifier.predict_proba(images) == pytest.approx(table(inferred), abs=1e-3)
 
@@ -116,7 +118,7 @@ def test_a_pickle_names_only_public_classes(fitted, queries):
     assert named == {"Classifier", "load_bundle"}
     assert np.array_equal(copy.predict_proba(images), fitted.predict_proba(images))
     with pytest.raises(InputError, match="Upgrade onesdaug"):
-        copy.__setstate__(fitted.__getstate__() | {"_version": 5})
+        copy.__setstate__(fitted.__getstate__() | {"_version": 6})
 
 
 @pytest.mark.parametrize(

@@ -42,9 +42,6 @@ def upload(paths):
 def test_infer_classify_eval_and_the_server_agree(onesdaug, edge_bundle, queries, tmp_path):
     episode = {"support": {n: f"photos/{n}" for n in reversed(GARMENTS)}, "query": str(queries)}
     (tmp_path / "episode.json").write_text(json.dumps(episode))
-    for name in GARMENTS:  # A random encoder takes some for near copies, which `infer` keeps.
-        for path in sorted((tmp_path / "photos" / name).iterdir())[1:]:
-            path.unlink()
     inferred = onesdaug("infer episode.json --json").json()
     enroll = ("enroll", "photos", "--out", "c.zip", "--bundle", edge_bundle.folder)
     assert "The auto head uses" in run_without_torch_or_network(*enroll).succeeded().out
@@ -146,16 +143,19 @@ def test_each_prediction_names_its_nearest_example_and_top_shortens_every_format
 
 def test_eval_scores_an_episode_as_its_enrolment_would(onesdaug, edge_bundle, tmp_path):
     found = onesdaug("eval photos --queries 3 --episodes 2 --unlabelled others --json").json()
+    lit = onesdaug("eval photos --queries 3 --episodes 2 --views-from light --json").json()
     data, pool = load_dataset(tmp_path / "photos"), files(tmp_path / "others")[0]
-    drawn, expected = draw_episodes(data, EpisodeShape(5, 1, 3), [0]), np.zeros(2)
+    drawn, expected = draw_episodes(data, EpisodeShape(5, 1, 3), [0]), np.zeros(3)
     paths, labels = np.array(data.paths), np.array(GARMENTS)[data.labels]
     with load_bundle(edge_bundle.folder) as bundle:
         for episode in (next(drawn), next(drawn)):
             shots, asked = episode[:, 0, 0], episode[:, 1:, 0].ravel()
-            for row, given in enumerate((None, pool)):
-                one = Classifier(bundle).fit(paths[shots], labels[shots], unlabelled=given)
+            for row, given in enumerate((None, pool, None)):
+                one = Classifier(bundle, light_views=row == 2)
+                one.fit(paths[shots], labels[shots], unlabelled=given)
                 expected[row] += 50 * one.score(paths[asked], labels[asked])
-    assert [row["accuracy"] for row in found["rows"]] == pytest.approx(expected)
+    assert [row["accuracy"] for row in found["rows"]] == pytest.approx(expected[:2])
+    assert [row["accuracy"] for row in lit["rows"]] == pytest.approx(expected[::2])
     assert (found["unlabelled"], sum(found["chosen"].values())) == (20, 2)
     told = onesdaug("eval photos --queries 3 --episodes 2 --unlabelled photos").succeeded()
     assert "inflates the gain" in told.err

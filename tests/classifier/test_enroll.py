@@ -99,7 +99,8 @@ def test_classes_and_examples_come_and_go_without_redoing_the_others(
     augmented.clear()
     assert list(enroll(other, "--replace", *QUICK, "--json").json()["classes"]) == ["coat"]
     assert not augmented
-    classify(queries).failed(2, "two classes")
+    enroll("--remove", "coat").succeeded()
+    classify(queries).failed(2, "needs examples")
 
 
 def test_a_refused_change_leaves_the_file_as_it_was(enroll, file, support, tmp_path):
@@ -147,8 +148,8 @@ def test_a_damaged_or_newer_file_is_explained(classify, file, queries):
         file.write_bytes(damaged)
         classify(queries).failed(2, "damaged")
     with zipfile.ZipFile(file, "w") as archive:
-        archive.writestr("enrolment.json", '{"version": 6}')
-    classify(queries).failed(2, "version 6", "Upgrade")
+        archive.writestr("enrolment.json", '{"version": 7}')
+    classify(queries).failed(2, "version 7", "Upgrade")
 
 
 def test_the_threshold_answers_unknown_far_from_every_class(

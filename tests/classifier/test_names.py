@@ -82,8 +82,7 @@ def test_python_follows_the_same_rule(bundle):
     classifier.partial_fit([images[3], garment("dress")], ["RH-", "Rh"])
     assert classifier.classes_.tolist() == ["Coat", "Rh", "Rh-"]
     assert classifier.remove("rh").score(images, ["COAT", "rh-"] * 2) == 1
-    with pytest.raises(InputError, match="two classes or more"):
-        classifier.fit(images[:2], ["Coat", "coat"])
+    assert classifier.fit(images[:2], ["Coat", "coat"]).classes_.tolist() == ["Coat"]
     with pytest.raises(InputError, match="exact_labels=True"):
         classifier.fit(images[:2], ["a", "A"])
     classifier.fit(images[:2], ["a", "A"], exact_labels=True)

@@ -72,8 +72,8 @@ def test_the_best_within_the_budget_is_checked_saved_and_used(tune, episode):
     stale = run(*infer, "--views", 0)
     assert stale.json()["settings"]["steps"] == 0
     assert "tuned for other models" in stale.err
-    path.write_text(json.dumps(saved | {"version": 4}))
-    run(*infer).failed(2, "format version 4")
+    path.write_text(json.dumps(saved | {"version": 5}))
+    run(*infer).failed(2, "format version 5")
     path.write_text("{")
     run(*infer).failed(2, "tuned.json is not valid JSON")
 

@@ -167,16 +167,12 @@ def test_a_failure_is_reported_and_changes_nothing(start, queries, monkeypatch):
     }
 
 
-def test_ready_fails_until_two_classes_are_enrolled_and_needs_no_token(start, support):
+def test_ready_fails_until_a_class_is_enrolled_and_needs_no_token(start, support):
     client = start(empty=True, plain=True, token=TOKEN)
-    for name in ("coat", "dress"):
-        refused(client.get("/ready"), 503, "needs two classes")
-        assert client.get("/health").status_code == 200
-        body, headers = (
-            (support / name / "00.png").read_bytes(),
-            {"Authorization": f"Bearer {TOKEN}"},
-        )
-        client.post(f"/classes/{name}", content=body, headers=headers).raise_for_status()
+    refused(client.get("/ready"), 503, "needs examples")
+    assert client.get("/health").status_code == 200
+    body, headers = (support / "coat" / "00.png").read_bytes(), {"Authorization": f"Bearer {TOKEN}"}
+    client.post("/classes/coat", content=body, headers=headers).raise_for_status()
     assert client.get("/ready").json() == {"ready": True, "detail": None}
 
 

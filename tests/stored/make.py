@@ -106,7 +106,10 @@ def write_edge_bundle():
         "enroll base-photos --out edge.zip --bundle edge --unlabelled base-samples --validation "
         "base-samples --threshold auto --accept 0.5"
     )
-    for path in (Path("named.zip"), Path("edge.zip")):  # They hold this machine's folders.
+    onesdaug("enroll base-photos/coat --label coat --out one.zip --bundle edge")
+    for path in map(
+        Path, ("named.zip", "edge.zip", "one.zip")
+    ):  # They hold this machine's folders.
         stored = Enrolment.load(path)
         folders = {name: [f"support/{name}"] for name in stored.header.folders}
         stored.with_header(folders=folders, fit=stored.header.fit).save(path)

@@ -71,4 +71,8 @@ def answers():
         answered = run(*line.split(), "--json").json()
         found[line] = [one["distance"] for one in answered["predictions"]]
         found[line].append(len(answered["random_graphs"]))
+    if Path("one.zip").exists():  # Since version 5.
+        answered = run("classify", "one.zip", "queries", "--bundle", "edge", "--json").json()
+        found["one class"] = [one["novelty"] for one in answered["predictions"]]
+        found["one class"].append(answered["fit"]["novelty_limit"])
     return found

@@ -1,7 +1,7 @@
 """Files that earlier versions stored must open, and answer as they did then.
 
-Before version 4, `prototype` was not calibrated, and the edge recipe had another confidence and
-another novelty. So the first is asked without calibration, and the second must give the same class.
+Before version 4, `prototype` was not calibrated, so it is asked without calibration. Before version
+5, the edge recipe had another confidence and another novelty, so it must only give the same class.
 """
 
 import json
@@ -20,9 +20,10 @@ from onesdaug.bundle.recipe import load_recipe
 from onesdaug.classifier.enrolment import Enrolment
 from tests.stored.questions import COMMANDS, answers, write_scenes
 from tests.support.commands import run
+from tests.support.datasets import write_garments
 
 
-@pytest.fixture(params=["version-1", "version-2", "version-3", "version-4"])
+@pytest.fixture(params=["version-1", "version-2", "version-3", "version-4", "version-5"])
 def unpacked(request, tmp_path, monkeypatch):
     with tarfile.open(Path(__file__).with_name(f"{request.param}.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")
@@ -36,7 +37,7 @@ def best_classes(numbers):
 
 
 def test_bundles_enrolments_and_checkpoints_answer_as_they_did(unpacked):
-    found, earlier = answers(), not (unpacked / "random").exists()
+    found, earlier = answers(), not (unpacked / "one.zip").exists()
     for question, then in json.loads((unpacked / "answers.json").read_text()).items():
         if earlier and question.endswith("edge"):
             assert best_classes(found[question]) == best_classes(then), question
@@ -74,6 +75,19 @@ def test_an_earlier_enrolment_gets_todays_defaults_and_keeps_all_that_it_holds(u
     assert inferred["settings"]["calibrate"]
 
 
+@pytest.mark.parametrize("unpacked", ["version-4"], indirect=True)
+def test_an_earlier_edge_enrolment_gains_light_views_when_enrolled_again(unpacked):
+    write_garments(Path("photos"), 3)  # Those that it was made from.
+    before = Enrolment.load(Path("edge.zip"))
+    assert "enrol those photos again" in run("enroll", "--out", "edge.zip").succeeded().out
+    found = run("enroll", "photos", "--out", "edge.zip", "--bundle", "edge", "--json").json()
+    after = Enrolment.load(Path("edge.zip"))
+    assert after.features.tobytes() == before.features.tobytes()
+    assert (len(before.light_views), len(after.light_views)) == (0, 2 * len(after.counts))
+    assert found["fit"]["light_views"]
+    assert not Enrolment.load(Path("classes.zip")).header.settings.light_views
+
+
 def test_stored_work_can_be_continued(unpacked):
     options = ("--bundle", "bundle", "--json")
     assert run("infer", "episode.json", *options).json()["seed"] == 5  # From tuned.json.
@@ -99,4 +113,4 @@ def test_a_regions_queries_are_read_as_its_examples_were(unpacked, version):
     now, sharp = (
         Enrolment.load(f) for f in (Path("region.zip"), Path(__file__).with_name("region-5.zip"))
     )
-    assert (now.header.version, now.features) == (5, pytest.approx(sharp.features, abs=1e-3))
+    assert (now.header.version, now.features) == (6, pytest.approx(sharp.features, abs=1e-3))

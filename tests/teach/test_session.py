@@ -271,3 +271,18 @@ def test_a_small_heap_is_asked_about_though_a_request_came_after_its_last_image(
     go.set()
     until(lambda: client.get("/state").json()["reading"]["finished"])
     assert client.get("/images?view=ask").json()["total"] == 8
+
+
+def test_light_views_follow_a_label_and_are_those_of_enroll(teach):
+    client = teach()
+    label(client, "coat", "coat/00", "coat/01", "coat/02")
+    label(client, "dress", "dress/00")
+    client = teach()  # Closing a session waits for them.
+    for name, numbers in (("coat", "012"), ("dress", "0")):
+        photos = [f"heap/{name}/0{number}.png" for number in numbers]
+        run("enroll", *photos, "--label", name, "--out", "enrolled.zip").succeeded()
+    taught, enrolled = (Enrolment.load(Path(name)) for name in (FILE, "enrolled.zip"))
+    assert taught.light_views.keys() == {client.ids[n] for n in ("coat/00", "coat/01", "dress/00")}
+    for id, views in enrolled.light_views.items():
+        assert taught.light_views[id].features == pytest.approx(views.features, abs=1e-4)
+    assert taught.header.fit.scale == pytest.approx(enrolled.header.fit.scale, rel=1e-3)

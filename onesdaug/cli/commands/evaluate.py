@@ -35,7 +35,7 @@ def _flag(name: str, help: str) -> object:
     return Option(name, help=help, rich_help_panel=panels.TABLES)
 
 
-@groups.settings_options(without=("views", "temperature"))
+@groups.settings_options(without=("views", "light_views", "temperature"))
 @groups.grouped_options("training", options.ADAPTATION, panels.ADAPTATION, "adapt_")
 @groups.read_options(*groups.DATASETS, "skip_unreadable")
 @groups.device_options(*groups.CLUSTER)
@@ -81,8 +81,12 @@ def evaluate(
         bool, _flag("--split-gain", "Split the gain into accuracy gap and diversity.")
     ] = False,
     views_from: Annotated[
-        Literal["generator", "classical", "oracle"],
-        _flag("--views-from", "Or a warp with colour jitter, or other real images of the class."),
+        Literal["generator", "light", "classical", "oracle"],
+        Option(
+            help="Measure the gain from these views. `light` is the examples in other light, "
+            "`classical` a warp with colour jitter, and `oracle` other images of the class.",
+            rich_help_panel=panels.EPISODES,
+        ),
     ] = "generator",
     unlabelled: Annotated[
         Path | None,

@@ -14,6 +14,7 @@ from onesdaug.fewshot.heads.base import Head
 from onesdaug.fewshot.heads.lda import LdaHead, LdaSystem
 from onesdaug.fewshot.heads.linear import FittedInClosedForm
 from onesdaug.fewshot.heads.ridge import RidgeHead, RidgeSystem
+from onesdaug.fewshot.light_views import LightViews
 
 PENALTIES = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 SHRINKAGES = (0.2, 0.5, 0.8, 1.0)
@@ -40,6 +41,7 @@ class AutoHead(Head):
     always_calibrated: ClassVar[bool] = True
     uses_names: ClassVar[bool] = True
     names: np.ndarray | None = None
+    light_views: LightViews | None = None
 
     @classmethod
     @override
@@ -51,9 +53,14 @@ class AutoHead(Head):
         return replace(self, names=names)
 
     @override
+    def with_light_views(self, views: LightViews | None) -> AutoHead:
+        return replace(self, light_views=views)
+
+    @override
     def fit_merged(self, vectors: np.ndarray, labels: np.ndarray) -> FittedInClosedForm:
-        ridge = RidgeHead(original_weight=self.original_weight, names=self.names)
-        system = RidgeSystem(vectors, labels, self.names)
+        names, views = self.names, self.light_views
+        ridge = RidgeHead(original_weight=self.original_weight, names=names, light_views=views)
+        system = RidgeSystem(vectors, labels, names, views)
         default = system.solve(replace(ridge, penalty=default_penalty(labels)))
         truth = default.left_out.labels
         if len(truth) < LEAST_HELD_OUT:
@@ -67,7 +74,8 @@ class AutoHead(Head):
             ),
         ]
         # Leaving out one of two examples halves a class's weight in ridge only, which flatters LDA.
-        if _shots(labels) > 2:
+        # LDA knows no light views, and the examples cannot show what that would cost at night.
+        if _shots(labels) > 2 and not views:
             lda, scatter = LdaHead(original_weight=self.original_weight), LdaSystem(vectors, labels)
             tried += [scatter.solve(replace(lda, shrinkage=one)) for one in SHRINKAGES]
         # The log loss at the best scale is far less noisy than a count of right answers.

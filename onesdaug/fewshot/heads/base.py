@@ -20,6 +20,7 @@ from onesdaug.errors import InputError, option
 from onesdaug.fewshot.formulas import ScoreFormula
 from onesdaug.fewshot.head_fit import ChosenBy, HeadChoice
 from onesdaug.fewshot.heads.held_out import HeldOut, rows_to_hold_out
+from onesdaug.fewshot.light_views import LightViews
 from onesdaug.fewshot.vectors import class_means, ranks_in_class, unit, view_weights
 
 Weights = Mapping[str, np.ndarray]
@@ -61,6 +62,14 @@ class Head(ABC):
 
     def with_names(self, names: np.ndarray | None) -> Head:
         """Return a copy that may use the vectors of the classes' names, of (classes, width)."""
+        return self
+
+    def with_light_views(self, views: LightViews | None) -> Head:
+        """Return a copy that may learn from these views of the examples that it is fitted to."""
+        return self
+
+    def among(self, kept: np.ndarray) -> Head:
+        """Return a copy for fitting to only the examples that this mask keeps."""
         return self
 
     @property
@@ -165,7 +174,7 @@ class FittedHead(ABC):
         for fold in np.unique(folds):
             out, rest = folds == fold, kept.copy()
             rest[rows[out]] = False
-            fitted = self.head.fit(*self.head.condense(support[rest], labels[rest]))
+            fitted = self.head.among(rest).fit(*self.head.condense(support[rest], labels[rest]))
             scores[out], sizes[out] = fitted.logits(support[rows[out]]), np.bincount(labels[rest])
         return HeldOut(labels[rows], scores, sizes)
 

@@ -1,6 +1,6 @@
 """Scoring examples as if they had not been enrolled, which measures a head with no other images.
 
-An image's views are merged before this, so they are always left out together.
+An example is always left out together with its views.
 """
 
 from __future__ import annotations

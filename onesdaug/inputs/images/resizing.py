@@ -45,6 +45,8 @@ class PreparedImage:
     source: ViewSource | None
     discarded: float = 0.0
     """The share of the image that the encoder or the generator does not see."""
+    size: tuple[int, int] | None = None
+    """The width and height that it had, at which its light views are made."""
 
 
 def prepare(
@@ -59,6 +61,7 @@ def prepare(
         max(
             sizing.discarded(image.size), 1 - min(image.size) / max(image.size) if views_crop else 0
         ),
+        image.size,
     )
 
 
