@@ -69,7 +69,7 @@ class Service:
     def obstacle(self) -> str | None:
         """Why it cannot classify now, or None if it can."""
         if not self.classifier.is_ready:
-            return "Classifying needs examples, and none is enrolled. POST some to /classes/NAME."
+            return "Classifying needs examples, and there are none. POST examples to /classes/NAME."
         return "The device failed. The server's log has the cause." if self.failure else None
 
     def classify(

@@ -47,9 +47,10 @@ def test_one_call_gives_all_that_the_command_does(
         nearest = theirs["nearest"]
         assert (ours.label, ours.unknown) == (theirs["label"], theirs["unknown"])
         assert (ours.nearest_label, ours.nearest_name) == (nearest["label"], nearest["name"])
+        assert ours.confidence == (0 if ours.unknown else max(ours.scores.values()))
         assert ours.scores == pytest.approx(theirs["scores"], abs=1e-3)
         assert (ours.confidence, ours.distance, ours.nearest_distance) == pytest.approx(
-            (max(theirs["scores"].values()), theirs["distance"], nearest["distance"]), abs=1e-3
+            (theirs["confidence"], theirs["distance"], nearest["distance"]), abs=1e-3
         )
 
 

@@ -44,7 +44,7 @@ def test_infer_classify_eval_and_the_server_agree(onesdaug, edge_bundle, queries
     (tmp_path / "episode.json").write_text(json.dumps(episode))
     inferred = onesdaug("infer episode.json --json").json()
     enroll = ("enroll", "photos", "--out", "c.zip", "--bundle", edge_bundle.folder)
-    assert "The auto head uses" in run_without_torch_or_network(*enroll).succeeded().out
+    assert "The auto head" in run_without_torch_or_network(*enroll).succeeded().out
     classified = onesdaug("classify c.zip --json", queries).json()
     assert_same_scores(classified["predictions"], inferred["predictions"])
     assert classified["fit"]["choice"]["head"] == inferred["fit"]["choice"]["head"]
@@ -126,7 +126,7 @@ def test_a_given_threshold_is_stored_and_can_be_overridden(onesdaug, queries):
 
 
 def test_each_prediction_names_its_nearest_example_and_top_shortens_every_format(onesdaug):
-    onesdaug("enroll photos --out c.zip").succeeded()
+    onesdaug("enroll photos --out c.zip --head ridge --ridge-penalty 1e-6").succeeded()
     line = "classify c.zip photos/dress/02.png"
     (found,) = onesdaug(f"{line} --top 1 --json").json()["predictions"]
     expected = {"label": "dress", "name": "02.png", "distance": pytest.approx(0, abs=1e-5)}

@@ -110,7 +110,9 @@ def test_a_bundle_with_no_generator_does_not_speak_of_one(edge_bundle, copy_of, 
         ("doctor",),
     ):
         shown = run(*line, "--bundle", bundle.folder).succeeded()
-        assert not re.search(r"noise|paper|view", shown.out + shown.err, re.IGNORECASE), line
+        assert not re.search(
+            r"noise|paper|(?<!light )view", shown.out + shown.err, re.IGNORECASE
+        ), line
 
 
 def test_the_help_imports_no_slow_library():

@@ -117,7 +117,7 @@ def test_ten_thousand_mistakes_fit_in_twenty_megabytes(edge_bundle, tmp_path):
     report = MistakesReport(Enrolment.empty(edge_bundle, edge_bundle.settings()).header, None)
     blank = Result("", 0, False, {}, 0, None, None, None, None, None, "", "", 0, 0, None)
     outcomes = [
-        (truth, replace(blank, best_label=best, confidence=random.random(), image=image))
+        (truth, replace(blank, best_label=best, scores={best: random.random()}, image=image))
         for image in (f"{'folder/' * 20}{n}.jpg" for n in range(10_000))
         for truth, best in [random.choice(classes, 2)]
     ]
