@@ -25,6 +25,8 @@ _FEW_ROWS = 2
 With one row for each guidance branch they do almost no work, and their error would reach every
 pixel.
 """
+_SITES_BETWEEN_RELEASES = 20
+"""Each site leaves a small graph behind, with an FP32 copy of its weights."""
 
 
 @dataclass(frozen=True)
@@ -116,5 +118,7 @@ def _write_twins(
                 qdq.add_twins(model.graph, site, ranges, scheme),
             )
         )
+        if done % _SITES_BETWEEN_RELEASES == _SITES_BETWEEN_RELEASES - 1:
+            release_memory()
     save_with_weights(model, path, f"{path.name}.data")
     return choices

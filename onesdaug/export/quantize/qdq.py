@@ -140,6 +140,11 @@ class _Twins:
         quantised.initializers.clear()
         quantised.remove(nodes)
         for constant in constants:
+            # As it is, each would keep the quantiser's whole model, with its FP32 weights, alive.
+            assert constant.const_value is not None
+            constant.const_value = ir.tensor(
+                constant.const_value.numpy().copy(), name=constant.name
+            )
             graph.register_initializer(constant)
         graph.insert_before(self._site.layers[0].node, nodes)
 
