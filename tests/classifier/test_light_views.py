@@ -81,6 +81,8 @@ def test_every_interface_gets_the_same_classifier(edge_bundle):
 
     assert np.abs(without - expected).max() > 0.02
     switched_off = onesdaug("classify c.zip --no-light-views --json", *queries).json()
+    tested = onesdaug("eval photos --classes c.zip --no-light-views --json").json()
+    assert (tested["fit"]["light_views"], switched_off["fit"]["light_views"]) == ([], [])
     assert scores(switched_off) == pytest.approx(without, abs=1e-4)
 
 
@@ -124,6 +126,7 @@ def test_other_heads_and_recipes_get_no_views(cpu_bundle, encoded):
     assert not Enrolment.load(Path("c.zip")).light_views
     assert not cpu_bundle.settings(views=0, head="auto").light_views
     onesdaug("eval photos --queries 2 --views-from light --head lda").failed(2, "--head auto")
+    onesdaug("eval photos --queries 2 --light-views").failed(2, "--classes")
     onesdaug("eval photos --queries 2 --views-from light --grid").failed(2, "on its own")
 
 

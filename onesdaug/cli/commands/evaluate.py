@@ -20,7 +20,7 @@ from onesdaug.cli.display import (
 from onesdaug.errors import InputError, option
 from onesdaug.settings import SCORING
 
-_FOR_CLASSES = ("report", "examples", "threshold", "skip_unreadable")
+_FOR_CLASSES = ("report", "examples", "threshold", "skip_unreadable", "light_views")
 _FOR_EPISODES = (
     *("way", "shot", "queries", "episodes", "grid", "ablations", "gate_curve", "split_gain"),
     *("views_from", "unlabelled", "cache", "ray", "workers", "pool", "adapt", "device", "plot"),
@@ -35,7 +35,7 @@ def _flag(name: str, help: str) -> object:
     return Option(name, help=help, rich_help_panel=panels.TABLES)
 
 
-@groups.settings_options(without=("views", "light_views", "temperature"))
+@groups.settings_options(without=("views", "temperature"))
 @groups.grouped_options("training", options.ADAPTATION, panels.ADAPTATION, "adapt_")
 @groups.read_options(*groups.DATASETS, "skip_unreadable")
 @groups.device_options(*groups.CLUSTER)
