@@ -28,7 +28,7 @@ from onesdaug.text import storable
 MOST_IMAGES = 20_000
 """A larger heap is sampled."""
 _MOST_FRAMES, _FRAME_SECONDS = 500, 0.5
-_FIRST_IMAGES = 24
+_FIRST_IMAGES = 16
 """How many the page needs in order to start asking."""
 _FRAMES_PREFIX, _LOCK = "onesdaug-frames-", "in-use.lock"
 

@@ -21,7 +21,7 @@ from onesdaug.teach.labels import Labels
 
 View = Literal["ask", "check", "unsure", "answer", "examples", "doubts", "skipped"]
 ASKED_AT_ONCE = 8
-_LEAST_TO_ASK = 24
+_LEAST_TO_ASK = 16
 """The images that must be read before any is suggested, unless there are no more."""
 
 
