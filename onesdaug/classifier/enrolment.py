@@ -27,8 +27,8 @@ from onesdaug.classifier.enrolment_file import (
 )
 from onesdaug.classifier.light_views import EncodedViews, first_of_each_class, safe_light_views
 from onesdaug.errors import InputError, option
+from onesdaug.fewshot.evidence.light_views import LightViews
 from onesdaug.fewshot.examples import NamedExamples
-from onesdaug.fewshot.light_views import LightViews
 from onesdaug.fewshot.unknown import checked_threshold
 from onesdaug.files import open_limited, staged
 from onesdaug.inputs.images.region import Region

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onesdaug.classifier.enrolment_file import EnrolledExample
-from onesdaug.fewshot.light_views import LightViews
+from onesdaug.fewshot.evidence.light_views import LightViews
 from onesdaug.inputs.images.light import EXAMPLES_A_CLASS, KINDS
 from onesdaug.inputs.images.scenes import Scenes
 

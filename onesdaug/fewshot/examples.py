@@ -9,10 +9,10 @@ from functools import cached_property
 import numpy as np
 
 from onesdaug.fewshot import unknown
-from onesdaug.fewshot.copies import group_copies, group_lookalikes
+from onesdaug.fewshot.evidence.copies import group_copies, group_lookalikes
+from onesdaug.fewshot.evidence.light_views import LightViews
 from onesdaug.fewshot.head_fit import HeadFit
 from onesdaug.fewshot.heads.base import Head
-from onesdaug.fewshot.light_views import LightViews
 from onesdaug.fewshot.vectors import class_means, unit
 
 

@@ -11,6 +11,8 @@ from onesdaug.errors import InputError, option
 from onesdaug.fewshot import unknown
 from onesdaug.fewshot.balance import Balance
 from onesdaug.fewshot.confidence import balanced_margin, expected_margin, fit_scale
+from onesdaug.fewshot.evidence.light_views import LightDoubt
+from onesdaug.fewshot.evidence.unlabelled import class_shifts, shifted
 from onesdaug.fewshot.examples import Examples
 from onesdaug.fewshot.head_fit import HeadChoice, HeadFit
 from onesdaug.fewshot.heads.auto import LEAST_HELD_OUT, AutoHead
@@ -19,8 +21,6 @@ from onesdaug.fewshot.heads.held_out import HeldOut, row_limit, rows_to_hold_out
 from onesdaug.fewshot.heads.lda import LdaHead
 from onesdaug.fewshot.heads.linear import FittedInClosedForm
 from onesdaug.fewshot.heads.ridge import RidgeHead
-from onesdaug.fewshot.light_views import LightDoubt
-from onesdaug.fewshot.unlabelled import class_shifts, shifted
 from onesdaug.fewshot.vectors import ranks_in_class, spread_out, unit
 
 
@@ -93,7 +93,7 @@ def fit_model(
         limit = unknown.as_distance(fit.novelty_limit)
         metric = metric.in_other_light(given.light_views, given.labels, limit)
     directions = head.class_directions(taught.features, taught.labels)
-    doubt = given.light_views and given.light_views.doubt(unit(given.features[:, 0]))
+    doubt = given.light_views.doubt(unit(given.features[:, 0])) if given.light_views else None
     return FittedModel(scorer, plain, offsets, metric, directions, fit, shifts, doubt)
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onesdaug.fewshot.light_views import LightDoubt
+from onesdaug.fewshot.evidence.light_views import LightDoubt
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,12 +10,12 @@ import numpy as np
 
 from onesdaug.bundle.settings import Settings
 from onesdaug.errors import InputError, for_caller
+from onesdaug.fewshot.evidence.names import NamesAlone
 from onesdaug.fewshot.examples import NamedExamples
 from onesdaug.fewshot.fitting import FittedModel, fit_model
 from onesdaug.fewshot.formulas import ClassifierFormula
 from onesdaug.fewshot.head_fit import HeadFit
 from onesdaug.fewshot.heads.base import Head
-from onesdaug.fewshot.names import NamesAlone
 from onesdaug.fewshot.one_class import fit_one_class
 from onesdaug.fewshot.result import UNKNOWN, Result
 from onesdaug.fewshot.unknown import ONLY_BLANKS, ClassDistance, Threshold, as_distance, as_novelty
@@ -90,7 +90,7 @@ class Predictor:
             scores = model.scorer.formula()
             scores = replace(scores, bias=scores.bias + model.offsets)
         names = self._names_alone.formula() if self._names_alone else None
-        return ClassifierFormula(scores, self.fit.scale or 1, names, model and model.doubt)
+        return ClassifierFormula(scores, self.fit.scale or 1, names, model.doubt if model else None)
 
     def boundary(self, threshold: Threshold) -> tuple[ClassDistance, float] | None:
         """Return what a threshold measures, and the limit past which an image is unknown."""

@@ -16,7 +16,7 @@ from typing import Literal
 import numpy as np
 
 from onesdaug.errors import InputError
-from onesdaug.fewshot.light_views import LightViews
+from onesdaug.fewshot.evidence.light_views import LightViews
 from onesdaug.fewshot.vectors import class_means, spread_out, unit
 
 Threshold = float | Literal["auto", "off"]

@@ -5,11 +5,11 @@ import pytest
 from sklearn.linear_model import Ridge
 
 from onesdaug.bundle.recipe import load_recipe
+from onesdaug.fewshot.evidence.light_views import LightViews
+from onesdaug.fewshot.evidence.names import name_prior
 from onesdaug.fewshot.examples import Examples, NamedExamples
 from onesdaug.fewshot.heads import make_head
 from onesdaug.fewshot.heads.ridge import RidgeHead
-from onesdaug.fewshot.light_views import LightViews
-from onesdaug.fewshot.names import name_prior
 from onesdaug.fewshot.predictor import Predictor
 from onesdaug.fewshot.vectors import ranks_in_class, unit
 

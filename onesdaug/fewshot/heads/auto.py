@@ -10,11 +10,11 @@ from typing_extensions import override
 
 from onesdaug.bundle.settings import Settings
 from onesdaug.fewshot.confidence import expected_margin, fit_scale, log_losses
+from onesdaug.fewshot.evidence.light_views import LightViews
 from onesdaug.fewshot.heads.base import Head
 from onesdaug.fewshot.heads.lda import LdaHead, LdaSystem
 from onesdaug.fewshot.heads.linear import FittedInClosedForm
 from onesdaug.fewshot.heads.ridge import RidgeHead, RidgeSystem
-from onesdaug.fewshot.light_views import LightViews
 
 PENALTIES = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 SHRINKAGES = (0.2, 0.5, 0.8, 1.0)

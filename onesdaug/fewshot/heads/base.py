@@ -17,10 +17,10 @@ from typing_extensions import override
 
 from onesdaug.bundle.settings import Settings
 from onesdaug.errors import InputError, option
+from onesdaug.fewshot.evidence.light_views import LightViews
 from onesdaug.fewshot.formulas import ScoreFormula
 from onesdaug.fewshot.head_fit import ChosenBy, HeadChoice
 from onesdaug.fewshot.heads.held_out import HeldOut, rows_to_hold_out
-from onesdaug.fewshot.light_views import LightViews
 from onesdaug.fewshot.vectors import class_means, ranks_in_class, unit, view_weights
 
 Weights = Mapping[str, np.ndarray]

@@ -11,13 +11,18 @@ from typing_extensions import override
 
 from onesdaug.bundle.settings import Settings
 from onesdaug.fewshot.confidence import mean_margin
+from onesdaug.fewshot.evidence.light_views import LightViews
+from onesdaug.fewshot.evidence.names import (
+    PRIOR_SHARPNESS,
+    name_prior,
+    trust_in_names,
+    trust_in_pair,
+)
 from onesdaug.fewshot.formulas import ScoreFormula
 from onesdaug.fewshot.head_fit import ChosenBy, HeadChoice
 from onesdaug.fewshot.heads.base import Head
 from onesdaug.fewshot.heads.held_out import HeldOut, row_limit, rows_to_hold_out
 from onesdaug.fewshot.heads.linear import FittedInClosedForm
-from onesdaug.fewshot.light_views import LightViews
-from onesdaug.fewshot.names import PRIOR_SHARPNESS, name_prior, trust_in_names, trust_in_pair
 from onesdaug.fewshot.vectors import class_means, principal_axes, spread_out
 
 _BLOCK = 2048
