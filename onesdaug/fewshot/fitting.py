@@ -82,7 +82,7 @@ def fit_model(
         values: dict[str, object] = {}
         if head.always_calibrated or settings.calibrate or examples.validation:
             measured = measured or (fitted if taught is examples else fit_to(examples, head))
-            values = _confidence(measured, scorer, examples, metric)
+            values = _confidence(measured, fitted, scorer, examples, metric)
         if metric:
             values |= _threshold(head, metric, examples, accept)
         pooled = 0 if examples.unlabelled is None else len(examples.unlabelled)
@@ -139,12 +139,17 @@ def _choice(asked: Head, fitted: FittedHead) -> HeadChoice | None:
 
 
 def _confidence(
-    fitted: FittedHead, scorer: FittedHead, examples: Examples, metric: unknown.ClassDistance | None
+    fitted: FittedHead,
+    with_lookalikes: FittedHead,
+    scorer: FittedHead,
+    examples: Examples,
+    metric: unknown.ClassDistance | None,
 ) -> dict[str, object]:
     """Start from the one-shot rule, and correct it by the examples and then by any validation.
 
     The examples are held out of `fitted`, which the unlabelled images have not moved: each example
-    has a part in that move, so it could not be held out of `scorer`.
+    has a part in that move, so it could not be held out of `scorer`. `with_lookalikes` is the fit
+    between the two, to every example.
     """
     features, labels, validation = examples.features, examples.labels, examples.validation
     sizes = np.bincount(labels)
@@ -164,10 +169,14 @@ def _confidence(
 
     scale = expected_margin(len(sizes), metric.between_classes() if metric else None) / margin
     scale = corrected(scale, balance.fair(fitted.held_out(features, labels)), "examples")
+    if with_lookalikes is not fitted:  # More rows widen a logistic head's margins.
+        scale *= margin / balanced_margin(with_lookalikes.logits(features[rows]), labels[rows])
     if examples.unlabelled is not None and len(examples.unlabelled):
         # Moving the classes into the pool widens every margin there, whether or not it is right.
         pool = examples.unlabelled[spread_out(len(examples.unlabelled), row_limit(labels)), None]
-        before, after = (one.logits(pool).std(-1).mean() + 1e-12 for one in (fitted, scorer))
+        before, after = (
+            one.logits(pool).std(-1).mean() + 1e-12 for one in (with_lookalikes, scorer)
+        )
         scale *= before / after
     if validation:
         rows = spread_out(len(validation.labels), 10 * row_limit(labels))

@@ -262,7 +262,7 @@ def test_a_change_that_cannot_be_saved_is_not_shown(teach, monkeypatch):
 
 
 def test_a_small_heap_is_asked_about_though_a_request_came_after_its_last_image(teach, monkeypatch):
-    for folder in sorted(Path("heap").iterdir())[3:]:
+    for folder in sorted(Path("heap").iterdir())[2:]:
         shutil.rmtree(folder)
     go, encode = threading.Event(), heap.Heap._encode
     monkeypatch.setattr(heap.Heap, "_encode", lambda *given: (encode(*given), go.wait(60)))
