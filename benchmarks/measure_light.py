@@ -34,6 +34,7 @@ from onesdaug.classifier.light_views import EncodedViews
 from onesdaug.evaluation.features import DatasetFeatures, name_vectors
 from onesdaug.evaluation.fixed_set import calibration_error
 from onesdaug.inputs.datasets import load_dataset
+from onesdaug.inputs.images.light import EXAMPLES_A_CLASS
 from onesdaug.inputs.reader import Reader
 from onesdaug.reports.pages import Table, markdown
 from onesdaug.runtime.shared import DeviceOptions, SharedChain
@@ -197,7 +198,9 @@ class Encoder:
             EnrolledExample.of(n, p.name, str(p)) for n, own in examples.items() for p in own
         ]
         vectors = name_vectors(self._chain.opened, self._cache, list(examples))
-        owners = [path for own in examples.values() for path in own[:2]] if light else []
+        owners = (
+            [path for own in examples.values() for path in own[:EXAMPLES_A_CLASS]] if light else []
+        )
         if new := [path for path in owners if path not in self._views]:
             found = map(EncodedViews, *self._files(new).light(range(len(new))))
             self._views.update(zip(new, found, strict=True))

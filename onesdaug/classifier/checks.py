@@ -177,7 +177,7 @@ def advice(
     if weak and undescribed and trust is not None and trust < _TRUSTED_NAMES:
         yield (
             "The class names tell the encoder little. Say what each class looks like, with "
-            '--describe "CLASS=a few plain words". That often helps the photos.'
+            '--describe "CLASS=a few plain words". That often raises accuracy.'
         )
     if copied := [name for name, count in distinct.items() if count < min(counts[name], _ENOUGH)]:
         yield (

@@ -108,7 +108,7 @@ class Session:
         self._lighting.submit(self._add_light_views)
 
     def _add_light_views(self) -> None:
-        """The version stays, so that no image on the page moves under the user's hand."""
+        """Encode and save any missing light views. The version stays, so the page does not move."""
         with self._lock:
             first, enrolment = self._first, self._sorted.classifier.enrolment
         try:
