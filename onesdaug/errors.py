@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from onesdaug.installation import install_command
 
 _EXPORT = ("torch", "torchvision", "diffusers", "transformers", "timm", "spandrel", "onnxscript")
-ONNX_WRITERS = ("onnx_ir", "huggingface_hub", "safetensors")
+ONNX_WRITERS = ("onnx", "onnx_ir", "huggingface_hub", "safetensors")
 """The modules of the `cpu` extra that only export needs."""
 _EXTRAS = {
     "export": _EXPORT,

@@ -16,6 +16,7 @@ from onesdaug.bundle.manifest import (
     FORMAT_VERSION,
     MANIFEST,
     SHALLOW,
+    SMALL,
     TEXT,
     Graph,
     Manifest,
@@ -89,6 +90,12 @@ class Bundle:
     def reads_names(self) -> bool:
         """Whether it has a text tower, which turns class names into vectors."""
         return TEXT in self.manifest.graphs
+
+    @property
+    def small_side(self) -> int | None:
+        """The side of the pictures that the small network takes, or None if it has none."""
+        graph = self.manifest.graphs.get(SMALL)
+        return graph.inputs["image"].shape[0] if graph else None
 
     @property
     def encoder_key(self) -> str:
@@ -179,7 +186,11 @@ class Bundle:
     def how_to_export(self, options: str) -> str:
         """Return the instruction to export the same models again, with these other options."""
         recipe = self.manifest.recipe
-        if recipe.name == "edge" and recipe.encoder == load_recipe("edge").encoder:
+        ours, usual = (
+            one.encoder.model_dump(exclude={"small_network"})
+            for one in (recipe, load_recipe("edge"))
+        )
+        if recipe.name == "edge" and ours == usual:
             return f"run `onesdaug export --recipe edge {options}`"
         return f"repeat its export with `{options}`"
 

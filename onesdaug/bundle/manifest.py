@@ -13,7 +13,7 @@ from onesdaug.bundle.recipe import Filter, Fit, Recipe, Role
 from onesdaug.files import file_digest
 from onesdaug.schema import ExtendedSchema, Schema
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 MANIFEST = "manifest.json"
 LARGE_BATCH, SMALL_BATCH = 4, 32
 """The most images that a large graph takes at once, and any other."""
@@ -25,6 +25,8 @@ SHALLOW = "denoise-shallow"
 """The graph of a step that reuses deep features."""
 TEXT = "text"
 """The optional graph that turns class names into vectors. Only enrolling loads it."""
+SMALL = "small"
+"""The optional graph of the small network. Only `watch` loads it."""
 
 Target = str
 """The name of a row of `engines.table.BACKENDS`."""
@@ -224,7 +226,7 @@ class EngineRecord(Schema):
 class Manifest(Schema):
     """The contents of `manifest.json`: a bundle's recipe, graphs, engines and weight digests."""
 
-    format_version: Literal[1, 2, 3, 4, 5] = 5
+    format_version: Literal[1, 2, 3, 4, 5, 6] = 6
     target: Annotated[Target, Field(pattern=r"^[a-z]{1,20}$")]
     weights: Literal["trained", "random"]
     """It is `random` if any graph is."""

@@ -27,7 +27,7 @@ _LONGEST_LINE = 4096
 """The most characters in a line. TOML's parser takes quadratic time in the length of a key."""
 _BACKSLASHES = "A backslash starts an escape in TOML, so write a path with forward slashes."
 _CHECKPOINTS = (".pt", ".pth", ".tar", ".ckpt", ".bin", ".safetensors")
-_PATHS = ("model", "config", "weights", "image_encoder")
+_PATHS = ("model", "config", "weights", "image_encoder", "small_network")
 NONE = "none"
 """The model name that leaves a part out."""
 PAPER_RECIPES = ("paper", "fast", "turbo")
@@ -48,10 +48,12 @@ _Spread = Annotated[float, Field(gt=0, le=1)]
 class EncoderRecipe(ExtendedSchema):
     """The model that turns images into features, and any changes to its preprocessing."""
 
-    extensions = ("fit", "text_tower")
+    extensions = ("fit", "text_tower", "small_network")
     model: ModelName
     text_tower: bool = False
     """Whether to export the text tower of CLIP or SigLIP too, so that class names can be used."""
+    small_network: ModelName | None = None
+    """The MobileNet that tells `watch` when the encoder need not run, or `none`."""
     # Each of these is the model's own unless it is given.
     resize: int | None = Field(default=None, ge=16, le=4096)
     crop: int | None = Field(default=None, ge=16, le=4096)
@@ -71,7 +73,7 @@ class EncoderRecipe(ExtendedSchema):
     @property
     def of_images(self) -> dict[str, Any]:
         """The fields that, with the model's weights, decide an image's features."""
-        return self.model_dump(exclude={"model", "text_tower"})
+        return self.model_dump(exclude={"model", "text_tower", "small_network"})
 
 
 class GeneratorRecipe(ExtendedSchema):
@@ -262,7 +264,8 @@ def _read(path: Path) -> dict[str, Any]:
             model = section.get(name)
             if isinstance(model, str) and re.search(r"[\b\t\n\f\r]", model):
                 raise InputError(f"In the recipe {path}, {name} reads as {model!r}. {_BACKSLASHES}")
-            if name in ("model", "config") and isinstance(model, str) and model not in ("", NONE):
+            may_be_beside = name in ("model", "config", "small_network")
+            if may_be_beside and isinstance(model, str) and model not in ("", NONE):
                 beside = os.path.join(path.parent, os.path.expanduser(model))
                 if model.startswith(".") or os.path.exists(beside):
                     section[name] = os.path.abspath(beside)

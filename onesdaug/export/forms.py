@@ -59,7 +59,11 @@ def save_quantised(model: ir.Model, graph: Graph, source: Bundle, folder: Path) 
     files = {"onnx": path, "weights": Path(f"{path}.data")}
     fused = save_forms(model, path, files["weights"].name)
     marked_path(path).unlink()
-    for role, file in (("probe", graph.probe), ("head", graph.head)):
+    for role, file in (
+        ("probe", graph.probe),
+        ("head", graph.head),
+        ("tokenizer", graph.tokenizer),
+    ):
         if file:
             files[role] = Path(shutil.copy(source.path(file), folder))
     stored = {role: StoredFile.of(file, file.name) for role, file in files.items()}

@@ -16,6 +16,7 @@ from onesdaug.bundle import Bundle, workspace
 from onesdaug.bundle.caveats import graphs_of
 from onesdaug.bundle.manifest import (
     EIGHT_BITS,
+    SMALL,
     SMALL_BATCH,
     TEXT,
     Manifest,
@@ -29,6 +30,7 @@ from onesdaug.engines.ort import ort
 from onesdaug.engines.table import backend_info, choose_precision
 from onesdaug.errors import InputError
 from onesdaug.export.from_weights import writers as from_weights
+from onesdaug.export.from_weights.small_network import write_small_network
 from onesdaug.export.job import fastest_precision
 from onesdaug.export.quantize.samples import (
     Samples,
@@ -139,6 +141,9 @@ def export(
             graphs += more
         if tower := models.text_tower:
             graphs.append(store.graph(TEXT, tower.digest, 1, partial(_write_text, tower)))
+        if small := models.small_network:
+            write = partial(write_small_network, small.load(), samples)
+            graphs.append(store.graph(SMALL, small.digest, SMALL_BATCH, write))
         teacher = models.teacher
         untrained: set[Role] = {"encoder"} if teacher and teacher.random_weights else set()
         untrained.update(random)
@@ -159,7 +164,7 @@ def export(
         if eight_bits:
             bundle = bundle.with_graphs(eight_bits.graphs(bundle))
         elif precision == "bf16":
-            lowered = [graph for graph in graphs if graph.kind not in keep_fp32]
+            lowered = [graph for graph in graphs if graph.kind not in (*keep_fp32, SMALL)]
             bundle = bundle.with_graphs(g.model_copy(update={"precision": "bf16"}) for g in lowered)
         if max_batch:
             bundle = bundle.with_graphs(

@@ -79,6 +79,7 @@ VERSIONS = {
     "decode": 1,
     "encode": 5,
     "text": 2,
+    "small": 1,
 }
 """Raise an item's number when a change to `export` or `models` changes what is stored for it."""
 _RECORD = "record.json"

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 from onesdaug import progress
-from onesdaug.bundle.recipe import EncoderRecipe, Recipe, Role
+from onesdaug.bundle.recipe import NONE, EncoderRecipe, Recipe, Role
 from onesdaug.errors import InputError
 from onesdaug.models.encoders.from_weights import PlainEncoder, find_plain_encoder
+from onesdaug.models.encoders.small_network import SmallNetwork, find_small_network
 from onesdaug.models.encoders.text_towers import PlainTextTower, TextTower, find_text_tower
 from onesdaug.models.sources import ENCODER_FILES, FoundModel, ModelSource
 from onesdaug.models.torch_setup import start_torch
@@ -37,6 +38,8 @@ class Models:
     """Of an encoder from `distill`."""
     plain: PlainEncoder | None = None
     """The same encoder as weights that need no torch, if it is SigLIP or DINOv2."""
+    small_network: FoundModel[SmallNetwork] | None = None
+    """It decides no answer, so it has no entry in `digests` either."""
 
     def digests(self) -> dict[str, str]:
         """Return each model's digest by name, which identifies its weights."""
@@ -58,10 +61,14 @@ def find_models(recipe: Recipe, *, random: Collection[Role] = ()) -> Models:
     found = _find_generator(recipe, random) if recipe.generates else None
     progress.update("finding the encoder")
     if "encoder" in random or not (plain := find_plain_encoder(recipe.encoder)):
-        return _with_torch_encoder(recipe, random, found)
-    text = find_text_tower(recipe.encoder) if recipe.encoder.text_tower else None
-    encoder = FoundModel(plain.digest, partial(_load_with_torch, recipe.encoder))
-    return Models(encoder, found, text, plain=plain.load())
+        models = _with_torch_encoder(recipe, random, found)
+    else:
+        text = find_text_tower(recipe.encoder) if recipe.encoder.text_tower else None
+        encoder = FoundModel(plain.digest, partial(_load_with_torch, recipe.encoder))
+        models = Models(encoder, found, text, plain=plain.load())
+    if (small := recipe.encoder.small_network or NONE) == NONE:
+        return models
+    return replace(models, small_network=find_small_network(small))
 
 
 def _find_generator(recipe: Recipe, random: Collection[Role]) -> GeneratorModels:

@@ -83,6 +83,9 @@ PINS = {
     "facebook/dinov2-base": Pin(
         "f9e44c814b77203eaa57a6bdbbd535f21ede1415", 346, "model.safetensors"
     ),
+    "timm/mobilenetv3_small_100.lamb_in1k": Pin(
+        "76b303ec28c466e9df37f4745dfb7aef20ab87ae", 10, "model.safetensors"
+    ),
     "madebyollin/taesd": Pin(
         "614f76814bbe30edbe2e627ace1c2234c81a2c0e", 10, "diffusion_pytorch_model.safetensors"
     ),

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from onesdaug.bundle import Bundle
-from onesdaug.bundle.manifest import TEXT, Target
+from onesdaug.bundle.manifest import SMALL, TEXT, Target
 from onesdaug.bundle.settings import Settings
 from onesdaug.engines.base import Buffer
 from onesdaug.engines.device import Device, Engine
@@ -127,7 +127,9 @@ class Chain:
         A graph's precision is final once the graph has loaded and passed its probe.
         """
         backend = self.device.backend
-        graphs = {name: one for name, one in self.bundle.manifest.graphs.items() if name != TEXT}
+        graphs = {
+            n: one for n, one in self.bundle.manifest.graphs.items() if n not in (TEXT, SMALL)
+        }
         files = {name: [f.sha256 for f in backend.files(graph)] for name, graph in graphs.items()}
         precisions = {name: backend.precision(graph) for name, graph in graphs.items()}
         return RunInfo(backend.name, backend.version, backend.device, files, precisions)
@@ -238,6 +240,18 @@ class Chain:
 
         return wait
 
+    def small_features(self, pictures: np.ndarray) -> np.ndarray:
+        """Run the small network on (pictures, side, side, 3) bytes, and return their features."""
+        engine, parts = self._engine(SMALL), []
+        image, features = (self._small_buffers[name] for name in ("image", "features"))
+        for start in range(0, len(pictures), image.shape[0]):
+            count = len(some := pictures[start : start + image.shape[0]])
+            self.device.upload(image.rows(0, count), some)
+            engine.run(image=image.rows(0, count), features=features.rows(0, count))
+            parts.append(self.device.download(features.rows(0, count)))
+        self.device.synchronize()
+        return np.concatenate(parts)
+
     @cached_property
     def reference_features(self) -> np.ndarray:
         """(pictures, width): the features of the pictures that novelty is measured against."""
@@ -306,6 +320,11 @@ class Chain:
     def _encoder_buffers(self) -> dict[str, Buffer]:
         encoder = self._engine("encode")
         return {n: encoder.allocate(n, self.batch_size) for n in ("image", "features")}
+
+    @cached_property
+    def _small_buffers(self) -> dict[str, Buffer]:
+        small = self._engine(SMALL)
+        return {n: small.allocate(n, small.graph.max_batch) for n in ("image", "features")}
 
     def _open(self, target: Target | None, compile: bool) -> Device:
         return open_device(self.bundle, target, compile=compile)

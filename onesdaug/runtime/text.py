@@ -13,7 +13,7 @@ from onesdaug.engines.device import Engine
 from onesdaug.errors import BackendError
 from onesdaug.fewshot.vectors import unit
 
-_PROMPTS = ("a photo of {}.", "{}")
+PROMPTS = ("a photo of {}.", "{}")
 _WORD_BREAK = re.compile(r"[\s_/-]+|(?<=[a-z])(?=[A-Z])")
 
 
@@ -50,7 +50,7 @@ class TextEncoder:
         for done, text in enumerate(texts):
             progress.update("reading the class names", done, len(texts))
             words = words_of(text).rstrip(".")
-            vectors.append(unit(unit(self.encode([one.format(words) for one in _PROMPTS])).mean(0)))
+            vectors.append(unit(unit(self.encode([one.format(words) for one in PROMPTS])).mean(0)))
         return np.array(vectors, np.float32)
 
 

@@ -101,6 +101,9 @@ def export(
             help="Export CLIP's or SigLIP's text tower, for class names.", rich_help_panel=_ENCODER
         ),
     ] = None,
+    small_network: Annotated[
+        str | None, _encoder("SPEC", "The MobileNet that makes `watch` faster, or `none`.")
+    ] = None,
     fit: Annotated[
         Literal["crop", "squash", "pad"] | None,
         Option(help="How images are made square. Default: squash.", rich_help_panel=_ENCODER),
@@ -169,6 +172,7 @@ def export(
             "output": encoder_output,
             "fit": fit,
             "text_tower": names,
+            "small_network": small_network,
         },
         generator={
             "model": generator,

@@ -141,9 +141,19 @@ class TowerGraph:
     def sentences(self, tower: SiglipText) -> ir.Model:
         """Return the graph from `tokens`, numbers of (batch, length), to `features`."""
         tokens, self._tokens = self._input("tokens", ir.DataType.INT32, tower.length), tower.length
-        x = self._op("Gather", tower.vocabulary(), tokens, axis=0)
-        x = self._blocks(self._op("Add", x, tower.positions()), tower.length - 1)
-        return self._finished(self._linear(x, [tower.projection]))
+        x = self._op("Add", self._looked_up(tower.vocabulary(), tokens), tower.positions())
+        return self._finished(self._linear(self._blocks(x, tower.length - 1), [tower.projection]))
+
+    def _looked_up(self, table: np.ndarray, rows: ir.Value) -> ir.Value:
+        """Return some rows of a table. In INT8, each row is stored with a step of its own."""
+        op = self._op
+        if not self._int8:
+            return op("Gather", table, rows, axis=0)
+        steps = np.maximum(np.abs(table).max(1, keepdims=True) / 127, 1e-20)
+        integers = op("Gather", op.constant(np.rint(table / steps), np.int8), rows, axis=0)
+        return op(
+            "Mul", op("Cast", integers, to=ir.DataType.FLOAT), op("Gather", steps, rows, axis=0)
+        )
 
     def _blocks(self, x: ir.Value, read: int | None) -> ir.Value:
         """Add every block and the last normalisation. `read` is the only token that is needed."""

@@ -1,11 +1,12 @@
-"""Writing the encode and text graphs with their probes, and the encode graph in INT8 for a CPU."""
+"""Writing the encode and text graphs with their probes, and both in INT8 for a CPU."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -13,7 +14,15 @@ from PIL import Image
 
 from onesdaug import progress
 from onesdaug.bundle import Bundle
-from onesdaug.bundle.manifest import FP16_LIMIT, HEALTH, Graph, Quantisation, Target, TensorSpec
+from onesdaug.bundle.manifest import (
+    FP16_LIMIT,
+    HEALTH,
+    TEXT,
+    Graph,
+    Quantisation,
+    Target,
+    TensorSpec,
+)
 from onesdaug.engines.base import BackendRequest
 from onesdaug.engines.compare import probe_error
 from onesdaug.engines.device import Device, Engine
@@ -21,7 +30,7 @@ from onesdaug.engines.loading import create_backend
 from onesdaug.engines.table import backend_info
 from onesdaug.export.forms import save_forms, save_quantised
 from onesdaug.export.from_weights.graphs import Int8, TowerGraph
-from onesdaug.export.from_weights.reference import Forward
+from onesdaug.export.from_weights.reference import Channels, Forward
 from onesdaug.export.quantize.comparison import Reference, has_bf16
 from onesdaug.export.quantize.samples import Samples, spread
 from onesdaug.export.quantize.schemes import Scheme
@@ -34,9 +43,9 @@ from onesdaug.export.store import (
     refuse_damaged,
 )
 from onesdaug.inputs.images.resizing import fit
-from onesdaug.models.encoders.from_weights import PlainEncoder, Transformer
+from onesdaug.models.encoders.from_weights import LayerWeights, PlainEncoder, Transformer
 from onesdaug.models.encoders.text_towers import PlainTextTower
-from onesdaug.runtime.text import tokenize
+from onesdaug.runtime.text import PROMPTS, tokenize
 
 
 def run_original(encoder: PlainEncoder, samples: Sequence[Image.Image]) -> tuple[Arrays, Forward]:
@@ -84,15 +93,7 @@ def _write(
     in_fp16 = request.in_fp16 and largest <= FP16_LIMIT
     graph = TowerGraph(transformer, np.float16 if in_fp16 else np.float32)
     fused = save_forms(build(graph), request.path, request.weights)
-    specs = {
-        name: TensorSpec.model_validate(
-            {"dtype": array.dtype.name, "shape": array.shape[1:], "batched": True}
-        )
-        for name, array in (probe | {HEALTH: probe["features"][:, 0]}).items()
-    }
-    fields = {
-        "outputs": {name: specs.pop(name) for name in ("features", HEALTH)},
-        "inputs": specs,
+    fields = tensor_fields(probe) | {
         "tflop": (graph.linear_flop + graph.attention_flop) / 1e12,
         "precision": "fp16" if in_fp16 else "fp32",
         "max_batch": request.max_batch,
@@ -102,38 +103,70 @@ def _write(
     return WrittenGraph(fused, probe, fields)
 
 
+def tensor_fields(probe: Arrays) -> dict[str, Any]:
+    """Return the inputs and outputs of a graph that gives `features`, from its probe."""
+    specs = {
+        name: TensorSpec.model_validate(
+            {"dtype": array.dtype.name, "shape": array.shape[1:], "batched": True}
+        )
+        for name, array in (probe | {HEALTH: probe["features"][:, 0]}).items()
+    }
+    return {"outputs": {name: specs.pop(name) for name in ("features", HEALTH)}, "inputs": specs}
+
+
 TOLERANCE = 0.2
 """The largest `Reference.error` allowed. It adds 4% to the variance of the features."""
 _MOST_HELD_OUT = 8
 
 
+_NAMES = """apple,empty,door open,car,scratch,glass bottle,sleeping dog,a,rust on a steel pipe,12 pack,
+person at a desk,leaf with brown spots,milk carton,good,ankle boot,full shelf,night,red light,zebra,
+a parcel on the doorstep in the rain,cardboard,crack,x 250,orange juice with pulp and no sugar,
+closed gate,bird,screw,yellow pepper,dirty,a man who wears a helmet,plastic bag,b7""".split(",")
+"""Made-up class names, which balance the text tower's channels. Every fourth is held out."""
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """A tower, with what the original made of the samples."""
+
+    transformer: Transformer
+    build: Callable[[TowerGraph], ir.Model]
+    seen: Mapping[LayerWeights, Channels]
+    samples: int
+    held_out: Arrays
+    """One input, and its `features`."""
+
+
 @dataclass(frozen=True)
 class DirectQuantiser:
-    """Quantises the encoder of `source`, an unquantised bundle, as `static.Quantiser` does."""
+    """Quantises the towers of `source`, an unquantised bundle, as `static.Quantiser` does."""
 
     source: Bundle
     target: Target
     scheme: Scheme
     samples: Samples
     encoder: PlainEncoder
+    text: PlainTextTower | None
 
     def write(self, graph: Graph, folder: Path) -> Graph:
         """Write the graph in `folder`: in INT8, or in FP32 if INT8 misses the tolerance."""
-        progress.update("encode: running the original on the samples")
-        _, forward = run_original(self.encoder, [one.load() for one in self.samples.for_ranges])
-        held_out = [one.load() for one in spread(self.samples.held_out, _MOST_HELD_OUT)]
-        exact, _ = run_original(self.encoder, held_out)
-        inputs = [{"image": image[None]} for image in exact.pop("image")]
-        reference, probe = Reference(list(inputs), exact), self.source.arrays(graph.probe)
+        progress.update(f"{graph.name}: running the original on the samples")
+        tower = self._of_names() if graph.name == TEXT else self._of_images()
+        (name,), exact = graph.inputs, {"features": tower.held_out["features"]}
+        reference = Reference([{name: one[None]} for one in tower.held_out[name]], exact)
+        probe = self.source.arrays(graph.probe)
 
-        progress.update("encode: quantising the layers")
-        rounded, share = self._save(graph, folder, Int8(forward.seen, self.scheme.outputs_first))
-        progress.update("encode: comparing with the original")
+        progress.update(f"{graph.name}: quantising the layers")
+        int8 = Int8(tower.seen, self.scheme.outputs_first)
+        rounded, share = self._save(tower, graph, folder, int8)
+        progress.update(f"{graph.name}: comparing with the original")
+        batches = {1, min(2, graph.max_batch)}
         for bf16 in (True, False) if has_bf16(self.target, graph) else (False,):
             found = Quantisation(
                 int8_form=self.scheme.int8_form,
-                range_images=len(self.samples.for_ranges),
-                held_out_images=len(held_out),
+                range_images=tower.samples,
+                held_out_images=len(reference.inputs),
                 error=0,
                 tolerance=TOLERANCE,
                 share=share,
@@ -145,17 +178,36 @@ class DirectQuantiser:
             with closing(create_backend(self.target, request)) as backend:
                 run = Engine(Device(backend), trial).run_once
                 error = reference.error(run)
-                on_probe = max(probe_error(run, graph, probe, batch) for batch in (1, 2))
+                on_probe = max(probe_error(run, graph, probe, batch) for batch in batches)
             if error <= TOLERANCE:
                 found = found.model_copy(update={"error": error})
                 # Another device rounds differently, so its error is of this size and not equal.
                 errors = {"error": on_probe, "tolerance": 1.5 * on_probe + 0.03}
                 return trial.model_copy(update={"quantisation": found, **errors})
         found = found.model_copy(update={"int8_form": None, "share": 0, "returned": (WHOLE_GRAPH,)})
-        return self._save(graph, folder, None)[0].model_copy(update={"quantisation": found})
+        return self._save(tower, graph, folder, None)[0].model_copy(update={"quantisation": found})
 
-    def _save(self, graph: Graph, folder: Path, int8: Int8 | None) -> tuple[Graph, float]:
+    def _of_images(self) -> _Trial:
+        encoder, samples = self.encoder, self.samples
+        _, forward = run_original(encoder, [one.load() for one in samples.for_ranges])
+        held_out = [one.load() for one in spread(samples.held_out, _MOST_HELD_OUT)]
+        found = forward.seen, len(samples.for_ranges), run_original(encoder, held_out)[0]
+        return _Trial(encoder.tower.transformer, lambda graph: graph.images(encoder), *found)
+
+    def _of_names(self) -> _Trial:
+        assert self.text is not None
+        tower, forward = self.text.tower, Forward(self.text.tower.transformer)
+        sentences = [PROMPTS[n % 3 % 2].format(name.strip()) for n, name in enumerate(_NAMES)]
+        tokens = tokenize(self.text.tokenizer, sentences)
+        held_out = {"tokens": tokens[::4], "features": forward.sentences(tower, tokens[::4])}
+        forward.sentences(tower, rest := np.delete(tokens, np.s_[::4], 0))
+        found = forward.seen, len(rest), held_out
+        return _Trial(tower.transformer, lambda graph: graph.sentences(tower), *found)
+
+    def _save(
+        self, tower: _Trial, graph: Graph, folder: Path, int8: Int8 | None
+    ) -> tuple[Graph, float]:
         """Write the files, and return the graph's record with its share of work in INT8."""
-        built = TowerGraph(self.encoder.tower.transformer, np.float32, int8)
-        record = save_quantised(built.images(self.encoder), graph, self.source, folder)
+        built = TowerGraph(tower.transformer, np.float32, int8)
+        record = save_quantised(tower.build(built), graph, self.source, folder)
         return record, built.int8_flop / built.linear_flop

@@ -6,7 +6,7 @@ import logging
 from functools import partial
 
 from onesdaug.bundle import Bundle
-from onesdaug.bundle.manifest import Graph, Precision, Target, graph_names
+from onesdaug.bundle.manifest import TEXT, Graph, Precision, Target, graph_names
 from onesdaug.bundle.recipe import Recipe
 from onesdaug.engines.ort import ort
 from onesdaug.export.from_weights.writers import DirectQuantiser
@@ -16,6 +16,7 @@ from onesdaug.export.quantize.schemes import scheme_for
 from onesdaug.export.store import VERSIONS, GraphStore
 from onesdaug.files import key_of, refuse_hard_links
 from onesdaug.models.encoders.from_weights import PlainEncoder
+from onesdaug.models.encoders.text_towers import PlainTextTower
 from onesdaug.models.lookup import Models
 
 log = logging.getLogger(__name__)
@@ -38,10 +39,12 @@ class EightBitExport:
         models: Models,
         plain: PlainEncoder | None,
     ) -> None:
-        self._plain = plain
+        tower = models.text_tower.load() if plain and models.text_tower else None
+        self._plain, self._text = plain, tower if isinstance(tower, PlainTextTower) else None
         self._store, self._target, self._samples = store, target, samples
         self._scheme = scheme_for(target, precision)
-        self._names = [n for n in graph_names(recipe) if n.partition("-")[0] not in store.keep_fp32]
+        names = graph_names(recipe) + [TEXT] * bool(self._text)
+        self._names = [name for name in names if name.partition("-")[0] not in store.keep_fp32]
         self._key = key_of(
             [static.VERSION, VERSIONS, ort.__version__, store.common_key],
             [target, precision, sorted(store.keep_fp32)],
@@ -49,7 +52,10 @@ class EightBitExport:
             [models.digests(), recipe.encoder.of_images, recipe.upscaler_sides],
             [recipe.generator.model_dump(exclude={"model"}), recipe.defaults.of_views],
         )
-        found = {name: graph for name in self._names if (graph := store.find(name, self._key))}
+        self._keys = dict.fromkeys(self._names, self._key)
+        if models.text_tower and TEXT in self._keys:  # Its tokenizer is no part of the encoder.
+            self._keys[TEXT] = key_of(self._key, models.text_tower.digest)
+        found = {name: one for name, key in self._keys.items() if (one := store.find(name, key))}
         self.finished = found if len(found) == len(self._names) else {}
         """All the 8-bit graphs if all are up to date. Otherwise empty, and the unquantised graphs
         are needed."""
@@ -61,10 +67,12 @@ class EightBitExport:
             refuse_hard_links(source.path(source.manifest.graphs[name].weights))
         given = source, self._target, self._scheme, self._samples
         plain = self._plain
-        quantiser = DirectQuantiser(*given, plain) if plain else static.Quantiser(*given)
+        quantiser = (
+            DirectQuantiser(*given, plain, self._text) if plain else static.Quantiser(*given)
+        )
         for name in self._names:
             make = partial(quantiser.write, source.manifest.graphs[name])
-            graphs.append(self._store.find_or_make(name, self._key, make))
+            graphs.append(self._store.find_or_make(name, self._keys[name], make))
             _report(graphs[-1])
         return graphs
 
@@ -75,7 +83,7 @@ def _report(graph: Graph) -> None:
     if found.share:
         log.info(
             f"{graph.name}: {found.share:.0%} of its convolution and linear work is in 8 bits. On "
-            f"{found.held_out_images} held-out images it differs from the unquantised graph by "
+            f"{found.held_out_images} held-out samples it differs from the unquantised graph by "
             f"{found.error:.3f} (tolerance {found.tolerance:g}). Layers returned to higher "
             f"precision for that: {len(found.returned)}."
         )
