@@ -22,6 +22,8 @@ ENROLMENT_BYTES = 4 << 30
 NAME_LENGTH = 255
 """The most characters in a class's name."""
 DESCRIPTION_LENGTH = 2000
+REGIONS = 500
+"""The most named regions in a picture."""
 
 
 def check_size(classes: int, images: int, origin: object) -> None:

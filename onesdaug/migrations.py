@@ -71,12 +71,14 @@ def upgrade_tuned_settings(settings: dict[str, Any], version: int) -> dict[str, 
 def upgrade_enrolment(header: Any) -> Any:
     """Give an earlier header today's defaults, where it has those of its time.
 
-    Its fit is dropped, since that merged photos which only look alike.
+    Before version 6, its fit is dropped, since that merged photos which only look alike.
     """
-    if not (isinstance(header, dict) and (version := header.get("version")) in (1, 2, 3, 4, 5)):
+    if not (isinstance(header, dict) and (version := header.get("version")) in (1, 2, 3, 4, 5, 6)):
         return header
+    if version == 6:
+        return header | {"version": 7}
     shrinks_first = bool(header.get("region")) and version < 5
-    changes: dict[str, object] = {"version": 6, "fit": None, "shrinks_first": shrinks_first}
+    changes: dict[str, object] = {"version": 7, "fit": None, "shrinks_first": shrinks_first}
     if header.get("threshold") is None:
         changes["threshold"] = "auto"
     if version < 4 and header.get("accept") == _V3_DEFAULT_ACCEPT:

@@ -11,7 +11,7 @@ from typing import Any
 
 from onesdaug import limits
 from onesdaug.errors import InputError
-from onesdaug.files import open_limited
+from onesdaug.files import key_of, open_limited
 
 _ESCAPE = re.compile(r"\\.", re.DOTALL)
 # Control codes, line separators, marks that reorder a line, and bytes that are not Unicode.
@@ -86,6 +86,12 @@ def class_name(name: str) -> str:
     macOS stores an accent apart from its letter, and other systems join them.
     """
     return unicodedata.normalize("NFC", storable(name))
+
+
+def plain_name(name: str) -> str:
+    """Return a name in letters that suit any topic or folder. Different names stay different."""
+    plain = re.sub(r"[^A-Za-z0-9_-]", "_", name)
+    return name if plain == name else f"{plain[:100]}-{key_of(name)[:6]}"
 
 
 def printable(text: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -84,7 +85,7 @@ class GivenExamples(NamedTuple):
 
 
 def examples_of(
-    X: Images | DatasetPath, y: Iterable[Label] | None, bit_depth: int | None, **reading: Any
+    X: Images | DatasetPath, y: Iterable[Label] | None, reader: Reader, **reading: Any
 ) -> GivenExamples:
     """Pair images with their labels or, without `y`, read a dataset as `enroll` does."""
     allowed = READING if y is None else ("exact_labels",)
@@ -101,7 +102,7 @@ def examples_of(
     images = reading.pop("images", None)
     for name in ("include", "exclude"):
         reading[name] = [given] if isinstance(given := reading.get(name, ()), str) else given
-    reader = Reader(bit_depth, videos=True, **reading)
+    reader = replace(reader, videos=True, **reading)
     dataset = load_dataset(Path(X), Path(images) if images else None, reader)
     return GivenExamples(dataset.sources, False, dataset)
 

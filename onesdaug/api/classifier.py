@@ -36,12 +36,13 @@ from onesdaug.fewshot.vectors import view_weights
 from onesdaug.inputs.images.decoding import ImageLike
 from onesdaug.inputs.images.region import Region, checked_region
 from onesdaug.inputs.labels import classes_of
+from onesdaug.inputs.lists.regions import GivenRegions, regions_of
 from onesdaug.inputs.reader import Reader, Source
 from onesdaug.inputs.sampling import list_unlabelled, sample_pool
 from onesdaug.schema import refuse_newer, validate
 from onesdaug.settings import ClassifierSettings
 
-_PICKLE_VERSION = 5
+_PICKLE_VERSION = 6
 _NO_IMAGES = "There are 0 images and 0 labels. Give some images, with a label for each."
 _Validation = tuple[Images, Iterable[Label]] | DatasetPath
 
@@ -75,6 +76,8 @@ class Classifier(Parameters, ClassifierSettings[None]):
             By default, the examples settle it.
         region: The part of every picture that matters, as its left, top, right and bottom edges
             from 0 to 1. It takes effect at `fit`.
+        regions: Named regions, as a dict of such edges or the path of a regions file. Each image
+            then gets an answer for each, so the arrays of answers gain a second axis.
         **settings: `views`, `noise`, `head` and the other settings of `onesdaug infer`, with
             underscores. They take effect at `fit`. Those that are left out are the tuned ones,
             else the recipe's.
@@ -86,6 +89,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
     accept: float | None = None
     bit_depth: int | None = None
     region: Region | None = None
+    regions: GivenRegions | None = None
 
     @property
     @naming_arguments()
@@ -200,7 +204,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
             InputError: An image cannot be read, nothing has been fitted, or `threshold` is invalid.
             OnesdaugError: The backend failed, or a graph gave NaN or infinity.
         """
-        return np.array([one.label for one in self.classify(X)], _label_type(self._state()))
+        return self._by_image([one.label for one in self.classify(X)], _label_type(self._state()))
 
     @naming_arguments()
     def classify(self, X: Images) -> list[Result]:
@@ -210,7 +214,8 @@ class Classifier(Parameters, ClassifierSettings[None]):
             X: The images.
 
         Returns:
-            For each image, its label, confidence, unknown flag, scores and nearest example.
+            For each image, or each of its `regions` in turn, the label, confidence, unknown flag,
+            scores and nearest example.
 
         Raises:
             InputError: As for `predict`.
@@ -301,7 +306,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
             InputError: An image cannot be read, or nothing has been fitted.
         """
         rows = [list(one.scores.values()) for one in self.classify(X)]
-        return np.array(rows).reshape(-1, len(self.classes_))
+        return self._by_image(rows, float, len(self.classes_))
 
     @naming_arguments()
     def distance(self, X: Images) -> np.ndarray:
@@ -316,7 +321,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
         Raises:
             InputError: An image cannot be read, or nothing has been fitted.
         """
-        return np.array([one.distance for one in self.classify(X)])
+        return self._by_image([one.distance for one in self.classify(X)], float)
 
     @naming_arguments()
     def score(self, X: Images | DatasetPath, y: Iterable[Label] | None = None) -> float:
@@ -332,11 +337,12 @@ class Classifier(Parameters, ClassifierSettings[None]):
         Raises:
             InputError: As for `predict`, or there is not one label for each image.
         """
-        if not (sources := examples_of(X, y, self.bit_depth).sources):
+        if not (sources := examples_of(X, y, self._reader).sources):
             raise InputError(_NO_IMAGES)
         state = self._ready()
         names = state.classes_of(str(one.label) for one in sources)
-        answers = zip(state.classify([one.image for one in sources]), sources, strict=True)
+        images = state.read([one.image for one in sources])
+        answers = zip(state.classify(images), sources, strict=True)
         return float(np.mean([one.best_label == names[str(true.label)] for one, true in answers]))
 
     @naming_arguments()
@@ -358,6 +364,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
         enrolment = state.stored(with_settings=True).with_defaults(
             threshold=self.threshold, accept=self.accept, bit_depth=state.reader.bit_depth
         )
+        enrolment = enrolment.validated(regions=self._reader.regions)
         used = state.settings.model_dump() | {"region": enrolment.header.region}
         region = {"region": checked_region(self.region)} if self.region is not None else {}
         for name, value in (self._changes() | region).items():
@@ -396,6 +403,7 @@ class Classifier(Parameters, ClassifierSettings[None]):
         saved = opened.enrolment.header.model_dump(
             include={"threshold", "accept", "bit_depth", "region"}
         )
+        saved["regions"] = opened.regions or None
         if "region" in params and checked_region(params["region"]) != saved["region"]:
             raise InputError(
                 f"{path} was made with region={saved['region']}, and its examples cannot be cut "
@@ -450,6 +458,15 @@ class Classifier(Parameters, ClassifierSettings[None]):
             input_tags=InputTags(two_d_array=False, three_d_array=True, string=True),
         )
 
+    @property
+    def _reader(self) -> Reader:
+        return Reader(self.bit_depth, regions=regions_of(self.regions) or {})
+
+    def _by_image(self, values: list[Any], kind: type[Any], *shape: int) -> np.ndarray:
+        """Return an array with an axis for the images, and one for any named regions."""
+        regions = self._reader.regions
+        return np.array(values, kind).reshape(-1, *[len(regions)] * bool(regions), *shape)
+
     def _listed(self, X: Images) -> list[ImageLike]:
         fitted = vars(self).get("_fitted")
         greys = bool(fitted and fitted.enrolment.header.stacked_greys)
@@ -487,10 +504,11 @@ class Classifier(Parameters, ClassifierSettings[None]):
         self._fitted = self._updated(state).fitted()  # A failure leaves the earlier state.
 
     def _ready(self) -> FewShotClassifier:
-        """Return the state with this `threshold`."""
+        """Return the state with this `threshold` and these `regions`."""
         if not (state := self._state()).is_ready:
             raise NotFittedError("Classifying needs examples of a class. Call partial_fit.")
-        return state.with_threshold("auto" if self.threshold is None else self.threshold)
+        threshold = "auto" if self.threshold is None else self.threshold
+        return state.with_threshold(threshold, self._reader.regions)
 
     def _add(
         self,
@@ -503,12 +521,12 @@ class Classifier(Parameters, ClassifierSettings[None]):
         *,
         fresh: bool,
     ) -> Classifier:
-        examples, integers, dataset = examples_of(X, y, self.bit_depth, **reading)
+        examples, integers, dataset = examples_of(X, y, self._reader, **reading)
         exact = dataset.reader.exact_labels if dataset else bool(reading.get("exact_labels"))
         described, numbered = label_names(descriptions)
         if examples and described and integers != numbered:
             raise InputError("The keys of descriptions must be of the same type as the labels.")
-        checks = _validation(validation, self.bit_depth, exact)
+        checks = _validation(validation, self._reader, exact)
         classes = {*(str(one.label) for one in examples), *described}
         if (validation and not checks) or not (classes or checks or unlabelled is not None):
             raise InputError(_NO_IMAGES)
@@ -545,14 +563,14 @@ class Classifier(Parameters, ClassifierSettings[None]):
         return self
 
 
-def _validation(given: _Validation | None, bit_depth: int | None, exact: bool) -> list[Source]:
+def _validation(given: _Validation | None, reader: Reader, exact: bool) -> list[Source]:
     if isinstance(given, str | os.PathLike):
-        return examples_of(given, None, bit_depth, exact_labels=exact).sources
+        return examples_of(given, None, reader, exact_labels=exact).sources
     if not isinstance(given, tuple | list | None) or (given and len(given) != 2):
         raise InputError(
             "validation must be a pair of images and their labels, (X, y), or a dataset's path."
         )
-    return examples_of(given[0], given[1], bit_depth).sources if given else []
+    return examples_of(given[0], given[1], reader).sources if given else []
 
 
 def _label_type(state: FewShotClassifier) -> type[Any]:

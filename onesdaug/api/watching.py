@@ -7,8 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from onesdaug.api.loaded import LoadedBundle, chain_of
+from onesdaug.classifier import FewShotClassifier, open_classifier
 from onesdaug.errors import naming_arguments
-from onesdaug.watch.watcher import Event, Watcher
+from onesdaug.inputs.lists.regions import GivenRegions, regions_of
+from onesdaug.watch.events import Event
+from onesdaug.watch.watcher import Watcher
 
 
 class Watch:
@@ -21,6 +24,7 @@ class Watch:
         hold: The seconds that a new state must last.
         threshold: When the state is "unknown", in the place of each file's threshold.
         save_doubtful: A folder in which to keep unsure and unknown frames.
+        regions: Named regions, as for `Classifier`, in the place of each file's.
 
     Raises:
         InputError: An enrolment or an argument is invalid. Iterating raises it too, if the source
@@ -36,11 +40,16 @@ class Watch:
         hold: float = 1.0,
         threshold: float | str | None = None,
         save_doubtful: str | os.PathLike[str] | None = None,
+        regions: GivenRegions | None = None,
     ) -> None:
         address = str(source) if isinstance(source, int) else os.fspath(source)
         folder = Path(save_doubtful) if save_doubtful else None
-        paths = [Path(file) for file in files]
-        self._watcher = Watcher(address, paths, chain_of(bundle), hold, threshold, folder)
+        chain, named = chain_of(bundle), regions_of(regions)
+
+        def load(file: Path) -> FewShotClassifier:
+            return open_classifier(chain, file, threshold=threshold, regions=named).check_ready()
+
+        self._watcher = Watcher(address, [*map(Path, files)], chain, load, hold, folder)
 
     def __iter__(self) -> Iterator[Event]:
         return iter(self._watcher)

@@ -31,7 +31,7 @@ from onesdaug.fewshot.result import Result
 from onesdaug.fewshot.suggesting import suggest
 from onesdaug.fewshot.unknown import Threshold, checked_threshold
 from onesdaug.inputs.images.decoding import ImageLike
-from onesdaug.inputs.images.region import Region
+from onesdaug.inputs.images.region import Region, Regions
 from onesdaug.inputs.labels import classes_of
 from onesdaug.inputs.reader import DEFAULT_READER, Reader, Source
 from onesdaug.runtime.chain import Embedding
@@ -64,6 +64,8 @@ class FewShotClassifier:
     """What to call it in messages."""
     cache: FeatureCache | None
     """Where the features of files are kept between runs, if they are."""
+    regions: Regions
+    """The named regions of each query, if it is not classified as one."""
     class_order: Sequence[str] = ()
     """The order of the scores, if it is not that of the classes' names."""
     as_published: bool = False
@@ -74,7 +76,7 @@ class FewShotClassifier:
     def classify(
         self, sources: Sources | ImageStream, on_views: OnViews | None = None
     ) -> Iterator[Result[str]]:
-        """Yield each image's result in order, in constant memory however many there are.
+        """Yield the result of each image, or of its regions, in order and in constant memory.
 
         Images that are already waiting run in batches. One from a live source is answered before
         the next is asked for.
@@ -85,7 +87,7 @@ class FewShotClassifier:
         size = self.chain.batch_size
 
         # The stream reads each file. It finds it in the cache, or decodes, cuts and resizes it.
-        images = self.read(sources)
+        images = self.read(sources, regions=self.regions)
         for batch in images.batches(min(_GATED_AT_ONCE, 8 * size) if is_gated else size):
             if is_gated:
                 features = self._encode_with_gate(batch, on_views)
@@ -94,19 +96,26 @@ class FewShotClassifier:
             results = predictor.results(features, self.threshold)
             for image, result in zip(batch, results, strict=True):
                 progress.update("classifying", done := done + 1, images.total)
-                yield replace(result, image=image.name or image.path)
+                yield replace(result, image=image.name or image.path, region=image.region)
 
-    def read(self, sources: Sources | ImageStream, *, identify: bool = False) -> ImageStream:
-        """Decode and resize images, unless that has been done. Any thread may do it beforehand."""
+    def read(
+        self,
+        sources: Sources | ImageStream,
+        *,
+        identify: bool = False,
+        regions: Regions | None = None,
+    ) -> ImageStream:
+        """Decode and resize images, unless that has been done. Any thread may do it beforehand.
+
+        With `regions`, each source gives one image for each of those.
+        """
         if isinstance(sources, ImageStream):
             return sources
-        return self._loader(identify=identify).stream(sources)
+        return self._loader(identify=identify, regions=regions).stream(sources)
 
-    def _loader(self, *, identify: bool = False) -> ImageLoader:
-        header = self.enrolment.header
-        return ImageLoader(
-            self.chain, header, self.settings, self.reader, self.cache, identify=identify
-        )
+    def _loader(self, *, identify: bool = False, regions: Regions | None = None) -> ImageLoader:
+        given = self.chain, self.enrolment.header, self.settings, self.reader, self.cache
+        return ImageLoader(*given, identify=identify, regions=regions or {})
 
     def embed(
         self, sources: Sources | ImageStream, on_views: OnViews | None = None
@@ -215,9 +224,12 @@ class FewShotClassifier:
         """Do what `check_ready` does, but allow a classifier that is not ready."""
         return self.check_ready() if self.is_ready else self
 
-    def with_threshold(self, threshold: object) -> FewShotClassifier:
-        """Return a copy with this threshold, which shares the fitted head."""
-        other = replace(self, threshold=checked_threshold(threshold))
+    def with_threshold(
+        self, threshold: object, regions: Regions | None = None
+    ) -> FewShotClassifier:
+        """Return a copy with this threshold, and perhaps these regions, that shares the head."""
+        regions = self.regions if regions is None else regions
+        other = replace(self, threshold=checked_threshold(threshold), regions=regions)
         object.__setattr__(other, "predictor", self.predictor)
         return other.check_ready()
 
@@ -491,6 +503,7 @@ def open_classifier(
     reader: Reader = DEFAULT_READER,
     cache: FeatureCache | None = None,
     tuned: bool = True,
+    regions: Regions | None = None,
 ) -> FewShotClassifier:
     """Open a classifier on the bundle that `chain` runs. Every interface gets its own here.
 
@@ -504,6 +517,7 @@ def open_classifier(
         reader: How images are read. Its bit depth, if it has one, replaces the file's.
         cache: Where to keep the features of files.
         tuned: Whether a classifier with no examples starts from the bundle's tuned settings.
+        regions: In the place of the file's named regions.
     """
     origin = source if isinstance(source, Path) else "This classifier"
     if isinstance(source, Enrolment):
@@ -521,7 +535,8 @@ def open_classifier(
     header = enrolment.header
     limit = header.threshold if threshold is None else checked_threshold(threshold)
     reader = replace(reader, bit_depth=reader.bit_depth or header.bit_depth)
-    return FewShotClassifier(chain, enrolment, settings, limit, reader, origin, cache)
+    regions = header.regions if regions is None else regions
+    return FewShotClassifier(chain, enrolment, settings, limit, reader, origin, cache, regions)
 
 
 def _of_adapted_bundle(bundle: Bundle) -> Enrolment:

@@ -19,7 +19,7 @@ from onesdaug.fewshot.heads import make_head
 from onesdaug.fewshot.unknown import Threshold
 from onesdaug.files import open_limited
 from onesdaug.inputs.datasets import Dataset
-from onesdaug.inputs.images.region import Region, checked_region
+from onesdaug.inputs.images.region import Region, Regions, checked_region
 from onesdaug.inputs.labels import class_key
 from onesdaug.inputs.reader import Reader
 from onesdaug.inputs.video.clips import file_of
@@ -42,11 +42,12 @@ class EnrolmentRequest:
     unlabelled: Sequence[Path] = ()
     validation: Dataset | None = None
     forget: Sequence[str] = ()
-    """Which of `unlabelled`, `validation` and `threshold` to drop."""
+    """Which of `unlabelled`, `validation`, `threshold` and `regions` to drop."""
     threshold: Threshold | None = None
     accept: float | None = None
     bit_depth: int | None = None
     region: Region | None = None
+    regions: Regions | None = None
 
     @property
     def encodes(self) -> bool:
@@ -89,6 +90,8 @@ def update_enrolment(
         enrolment = _with_defaults(enrolment, asked)
         if asked.region:
             enrolment = enrolment.with_region(checked_region(asked.region), path)
+        if asked.regions:
+            enrolment = enrolment.with_header(regions=asked.regions)
         header = enrolment.header
         exact = (asked.data.reader if asked.data else reader).exact_labels
         reader = replace(reader, bit_depth=header.bit_depth, exact_labels=exact)
@@ -103,6 +106,14 @@ def update_enrolment(
                 classifier.check_ready()
         file.save(enrolment, lambda example: asked.replace or example.id in removed)
     return enrolment
+
+
+def stored_regions(path: Path) -> Regions:
+    """Return the named regions of an enrolment's file. One that cannot be read has none."""
+    try:
+        return Enrolment.load(path).header.regions
+    except InputError:
+        return {}
 
 
 def _emptied(
@@ -144,7 +155,7 @@ def _emptied(
         empty = class_names.described(empty, bundle, described.items())
     elif described:
         log.warning(f"The descriptions in {path} are dropped, since this run reads no names.")
-    empty = empty.with_region(header.region, path)
+    empty = empty.with_region(header.region, path).with_header(regions=header.regions)
     alike = same_encoder and (not asked.region or checked_region(asked.region) == header.region)
     alike = alike and not header.shrinks_first
     if alike and header.unlabelled:
@@ -244,7 +255,7 @@ def _removed(enrolment: Enrolment, asked: EnrolmentRequest) -> Enrolment:
         enrolment = enrolment.without(label, [name])
     for label in asked.remove:
         enrolment = enrolment.without(label)
-    nothing: dict[str, object] = {"unlabelled": 0, "validation": []}
+    nothing: dict[str, object] = {"unlabelled": 0, "validation": [], "regions": {}}
     return enrolment.with_header(
         **{name: nothing[name] for name in nothing if name in asked.forget}
     )

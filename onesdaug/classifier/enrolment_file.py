@@ -18,12 +18,13 @@ from onesdaug.bundle.settings import Settings
 from onesdaug.errors import InputError
 from onesdaug.fewshot.head_fit import HeadFit
 from onesdaug.inputs.images import light, scenes
-from onesdaug.inputs.images.region import Region, checked_region
+from onesdaug.inputs.images.region import Region, Regions, checked_region
 from onesdaug.inputs.images.resizing import identity
+from onesdaug.inputs.lists.regions import regions_of
 from onesdaug.schema import Schema, refuse_newer, validate
 from onesdaug.text import class_name, parse_json, storable
 
-FORMAT_VERSION: Final = 6
+FORMAT_VERSION: Final = 7
 REMEDY = "Give a file that `onesdaug enroll` wrote, or copy it again."
 _HEADER = "enrolment.json"
 _Label = Annotated[str, Field(min_length=1, max_length=limits.NAME_LENGTH)]
@@ -54,7 +55,7 @@ class EnrolledExample(Schema):
 class EnrolmentHeader(Schema):
     """The JSON part of an enrolment file: its examples, and how their features were made."""
 
-    version: Literal[6] = FORMAT_VERSION
+    version: Literal[7] = FORMAT_VERSION
     encoder: str
     """The `encoder_key` of the bundle that made the features."""
     generator: str | None
@@ -78,6 +79,8 @@ class EnrolmentHeader(Schema):
     """The bits that the camera filled in 16- and 32-bit images, for a run that gives none."""
     region: Annotated[Region | None, AfterValidator(checked_region)] = None
     """The part of every image that is classified, if not all of it."""
+    regions: Annotated[Regions, AfterValidator(regions_of)] = Field(default_factory=dict)
+    """The named regions of a query, which are classified in the place of `region`."""
     shrinks_first: bool = False
     """Whether its region was cut from shrunk photos. Its queries must then be as blurred."""
     accept: float | None = Field(default=None, gt=0, lt=1)

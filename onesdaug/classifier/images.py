@@ -11,6 +11,8 @@ from collections.abc import Iterable, Iterator, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain as chained
 from itertools import islice
 from pathlib import Path
 from tempfile import SpooledTemporaryFile, gettempdir
@@ -32,16 +34,18 @@ from onesdaug.classifier.feature_cache import (
 from onesdaug.errors import InputError
 from onesdaug.inputs.images import light, scenes
 from onesdaug.inputs.images.decoding import (
+    FULL_SIZE,
     LEAST_SIDE,
     STORED_PIXELS,
     ImageLike,
     as_image,
+    as_regions,
     content_hash,
     file_name,
     in_memory,
     is_readable_only_once,
 )
-from onesdaug.inputs.images.region import cut_to, narrowest
+from onesdaug.inputs.images.region import Regions, cut_to, narrowest, split_part
 from onesdaug.inputs.images.resizing import PreparedImage, least_jpeg_side, prepare
 from onesdaug.inputs.reader import Reader, Source, decoding_threads
 from onesdaug.inputs.video.clips import with_frames
@@ -67,6 +71,8 @@ class InputImage:
     features: np.ndarray | None = None
     """(1, width), if the cache had them."""
     cache_key: CacheKey | None = None
+    region: str | None = None
+    """The name of the region that it is, of a query that has several."""
 
 
 class ImageStream:
@@ -112,32 +118,43 @@ class ImageLoader:
         cache: FeatureCache | None,
         *,
         identify: bool,
+        regions: Regions,
     ) -> None:
-        """With `identify`, each image also gets its id."""
+        """With `identify`, each image also gets its id. With `regions`, it stands for those."""
         self._bundle, self._header, self._settings = chain.bundle, header, settings
-        self._reader, self._identify = reader, identify
+        self._reader, self._identify, self._regions = reader, identify, regions
         share = narrowest(header.region) if header.shrinks_first else 1
         self._jpeg_side = LEAST_SIDE if settings.views else least_jpeg_side(chain.bundle, share)
         self._cache = None if settings.views else cache
         if self._cache:
             region = {"decoded": header.region} if header.region_to_decode else header.region
-            self._key = originals_key(chain.opened.run_info, chain.bundle, self._jpeg_side, region)
+            key = partial(originals_key, chain.opened.run_info, chain.bundle)
+            self._key = key(self._jpeg_side, region)
+            self._keys = {name: key(FULL_SIZE, {"decoded": one}) for name, one in regions.items()}
 
     def stream(self, sources: Sources) -> ImageStream:
         """Read the sources lazily, or all at once if a bad one must be named before the run."""
         reader = self._reader
         live = not (reader.checks_first or isinstance(sources, Sized))
         sources = with_frames(sources, reader)
-        total = len(sources) if isinstance(sources, Sized) else None
+        each = max(1, len(self._regions))
+        total = each * len(sources) if isinstance(sources, Sized) else None
         if reader.checks_first and not reader.skipped:
             images = self._read_ahead(sources, is_listing=total is None)
-            return ImageStream(images, total=next(images))
-        return ImageStream(filter(None, map(self._load_or_skip, sources)), total, live=live)
+            return ImageStream(images, total=each * next(images))
+        return ImageStream(
+            chained.from_iterable(map(self._load_or_skip, sources)), total, live=live
+        )
 
     def load(self, source: Source) -> InputImage:
         """Read one image, or raise `InputError`. A file is read from the disk once."""
         image = InputImage(file_name(source.image), source.name, source.label)
         content, is_file = source.image, isinstance(source.image, str | os.PathLike)
+        if is_file and self._header.region and split_part(image.path)[1]:
+            raise InputError(
+                f"{image.path} is a region already, and this enrolment would cut its own out of "
+                "it. Give whole pictures, or enrol in a file that has no --region."
+            )
         if self._cache and is_file:
             content = in_memory(content)
             key = CacheKey(self._key, content_hash(content, self._reader.bit_depth))
@@ -158,6 +175,23 @@ class ImageLoader:
             return image
         picture = self._decode_region(content, whole)
         return replace(image, prepared=prepare(self._bundle, picture, self._settings))
+
+    def load_regions(self, source: Source) -> list[InputImage]:
+        """Read each named region of one image, which is decoded once at most."""
+        whole, content = InputImage(file_name(source.image), source.name, None), source.image
+        images = {name: replace(whole, region=name) for name in self._regions}
+        if self._cache and isinstance(content, str | os.PathLike):
+            digest = content_hash(content := in_memory(content), self._reader.bit_depth)
+            for name, image in images.items():
+                cached = self._cache.get(key := CacheKey(self._keys[name], digest))
+                features = np.array(cached) if cached else None
+                images[name] = replace(image, cache_key=key, features=features)
+        if new := [name for name, image in images.items() if image.features is None]:
+            parts = as_regions(content, self._reader.bit_depth, [self._regions[n] for n in new])
+            for name, part in zip(new, parts, strict=True):
+                prepared = prepare(self._bundle, part, self._settings)
+                images[name] = replace(images[name], prepared=prepared)
+        return list(images.values())
 
     def light_views(self, image: InputImage) -> Iterator[InputImage]:
         """Yield each kind of light view of a loaded image, and then its fingerprint as features.
@@ -199,17 +233,17 @@ class ImageLoader:
 
     def _load_or_skip(
         self, given: Source | ImageLike, is_listing: bool = False
-    ) -> InputImage | None:
+    ) -> list[InputImage]:
         """Pass over a bad image if the reader allows, and a file deleted since it was listed."""
         source = given if isinstance(given, Source) else Source(given)
         try:
-            return self.load(source)
+            return self.load_regions(source) if self._regions else [self.load(source)]
         except InputError as error:
             if is_listing and isinstance(source.image, Path) and not os.path.lexists(source.image):
                 log.warning(f"{source.image} has been deleted, so it gets no answer.")
             else:
                 self._reader.skip(source.image, error)
-            return None
+            return []
 
     def _read_ahead(self, sources: Sources, is_listing: bool) -> Iterator[Any]:
         """Read every source into a temporary file, then yield their number, and then the images.
@@ -227,24 +261,23 @@ class ImageLoader:
             if kept:
                 spool.seek(0)
             given = Counter[str]()
-            for name, image in (pickle.load(spool) for _ in range(kept)):
+            for name, images in (pickle.load(spool) for _ in range(kept)):
                 if kept < count:
                     given[name] += 1
-                if image:
-                    yield image
+                yield from images
         for source in sources if kept < count else ():
             if given[name := _name_of(source)]:
                 given[name] -= 1
-            elif image := self._load_or_skip(source, is_listing):
-                yield image
+            else:
+                yield from self._load_or_skip(source, is_listing)
 
     def _load_in_threads(
         self, sources: Sources, is_listing: bool
-    ) -> Iterator[tuple[str, InputImage | None]]:
-        """Yield each source's name and image in order, with only a few waiting at any time."""
+    ) -> Iterator[tuple[str, list[InputImage]]]:
+        """Yield each source's name and images in order, with only a few waiting at any time."""
         threads = decoding_threads()
         with ThreadPoolExecutor(threads) as pool:
-            waiting: deque[tuple[str, Future[InputImage | None]]] = deque()
+            waiting: deque[tuple[str, Future[list[InputImage]]]] = deque()
             for source in sources:
                 future = pool.submit(self._load_or_skip, source, is_listing)
                 waiting.append((_name_of(source), future))

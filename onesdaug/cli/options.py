@@ -90,6 +90,14 @@ Tuned = Annotated[bool, Option(help="Start from what `onesdaug tune` saved, if i
 THRESHOLDS = "auto|off|X"
 THRESHOLD_HELP = "When to answer `unknown`. X is a distance from 0 to 2. Default: the file's."
 Threshold = Annotated[str | None, Option(metavar=THRESHOLDS, help=THRESHOLD_HELP)]
+RegionsFile = Annotated[
+    Path | None,
+    Option(
+        "--regions",
+        metavar="FILE",
+        help="A CSV of name,left,top,right,bottom. Each region gets its own answer.",
+    ),
+]
 Host = Annotated[str, Option(help="Any but loopback needs a token.")]
 Port = Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")]
 Token = Annotated[

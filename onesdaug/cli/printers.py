@@ -32,6 +32,7 @@ class Printer(ABC):
     def __init__(self, classifier: FewShotClassifier, top: int | None) -> None:
         self._about, self._classes = classifier.describe(), classifier.classes
         self._examples = [f"{one.label}/{one.name}" for one in classifier.enrolment.header.examples]
+        self._has_regions = bool(classifier.regions)
         self._top = min(top or 0, len(self._classes))
         self.count = 0
 
@@ -58,13 +59,16 @@ class _Table(Printer):
     def _start(self) -> None:
         self._width = _widest([*self._classes, "unknown"])
         self._nearest_width = min(_widest([*self._examples, "nearest"]), _WIDEST_EXAMPLE)
-        self._line("label", "score", "distance", "nearest", "image")
+        self._line(
+            "label", "score", "distance", "nearest", "image" + ": region" * self._has_regions
+        )
 
     @override
     def _write(self, result: Result[str]) -> None:
         score = "" if result.unknown else f"{result.confidence:.2f}"
         distance = f"{result.distance:.3f}"
-        self._line(result.label, score, distance, _nearest(result), str(result.image))
+        image = f"{result.image}: {result.region}" if result.region else str(result.image)
+        self._line(result.label, score, distance, _nearest(result), image)
         for label, other in result.best_scores(self._top)[not result.unknown :]:
             print(f"  {_padded(label, self._width)}{other:5.2f}")
 
@@ -121,13 +125,16 @@ class _Csv(Printer):
         first = ["image", "label", "distance", "views", "backend"]
         scores = [f"score:{name}" for name in self._classes]
         ranks = [f"{kind}_{n + 1}" for n in range(self._top) for kind in ("label", "score")]
-        self._line([*first, *scores, "confidence", "nearest", *ranks])
+        self._line(
+            [*first, *scores, "confidence", "nearest", *ranks, *["region"] * self._has_regions]
+        )
 
     @override
     def _write(self, result: Result[str]) -> None:
         first = [result.image, result.label, result.distance, result.views, self._about["backend"]]
         ranks = [cell for pair in result.best_scores(self._top) for cell in pair]
-        self._line([*first, *result.scores.values(), result.confidence, _nearest(result), *ranks])
+        last = [result.confidence, _nearest(result), *ranks, *[result.region] * self._has_regions]
+        self._line([*first, *result.scores.values(), *last])
 
     def _line(self, cells: Iterable[object]) -> None:
         csv.writer(sys.stdout, lineterminator="\n").writerow(

@@ -24,6 +24,7 @@ class ResultDocument(TypedDict):
     """One image's answer. `label` is `unknown` past the threshold, and `scores` add up to 1."""
 
     image: str | None
+    region: str | None
     label: str
     confidence: float
     scores: dict[str, float]
@@ -70,6 +71,8 @@ class Result(Generic[Label]):
     """How far it is from the threshold on either side, as a share of that. None if that is off."""
     image: str | None = field(default=None, compare=False)
     """The image's path or name, if it has one."""
+    region: str | None = None
+    """The named region of the image that it is for, if there are any."""
 
     def document(self: Result[str], top: int | None = None) -> ResultDocument:
         """Return it as JSON values. With `top`, there are only that many scores, the best first."""
@@ -80,6 +83,7 @@ class Result(Generic[Label]):
             )
         return {
             "image": self.image,
+            "region": self.region,
             "label": self.label,
             "confidence": self.confidence,
             "scores": dict(self.best_scores(top)) if top else self.scores,

@@ -29,6 +29,7 @@ from onesdaug.inputs.images.decoding import (
     is_readable_only_once,
     largest_deep_value,
 )
+from onesdaug.inputs.images.region import Regions
 
 LabelFrom = Literal["folder", "top", "path"]
 log = logging.getLogger(__name__)
@@ -79,6 +80,8 @@ class Reader:
     label_column: str | None = None
     file_column: str | None = None
     exact_labels: bool = False
+    regions: Regions = field(default_factory=dict, compare=False)
+    """What the names in a list's column `region` stand for."""
     videos: bool = field(default=False, compare=False)
     """Whether a video stands for some of its frames."""
     checks_first: bool = field(default=False, compare=False)

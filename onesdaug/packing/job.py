@@ -58,6 +58,11 @@ def pack_classifier(
             f"{classifier.origin} reads {depth}-bit images, and the packed model takes 8 bits. "
             f"Your program must scale each pixel by 255 / {2**depth - 1:,} first."
         )
+    if classifier.regions:
+        log.warning(
+            f"{classifier.origin} has named regions, and the packed model classifies one picture. "
+            "Your program must cut each region out. `enroll --json` lists their edges."
+        )
     progress.update("joining the encoder and the head")
     packed = build_model(classifier, fixed_size=fixed_size)
     check = check_model(packed, classifier, _check_images(paths, classifier.reader))
@@ -158,7 +163,7 @@ def check_model(
             _expect("distance", error, _SCORE_TOLERANCE)
 
         with progress.hidden():
-            (whole,) = classifier.classify([image])
+            (whole,) = classifier.classify(classifier.read([image]))
         best = classifier.classes[found["scores"].argmax()]
         same += whole.label == (UNKNOWN if found["unknown"] else best)
         differences.append(_difference(found["scores"], whole.scores.values()))

@@ -55,10 +55,10 @@ def create_app(service: Service, rules: RequestRules) -> FastAPI:
     # `Guard` checks the token. This only lets the OpenAPI page ask for it.
     token = [Depends(HTTPBearer(auto_error=False))] if rules.token else []
 
-    async def measured(request: Request) -> MeasuredUploads:
+    async def measured(request: Request, regions: int = 0) -> MeasuredUploads:
         uploads, slot = uploads_of(request), slot_of(request.scope)
         region = service.classifier.enrolment.header.region_to_decode
-        return await MeasuredUploads.of(service.decoding, uploads, rules, slot, region)
+        return await MeasuredUploads.of(service.decoding, uploads, rules, slot, region, regions)
 
     async def listed(classifier: FewShotClassifier, short: bool) -> Response:
         def listing() -> bytes:  # It can be megabytes long, so it is not validated again.
@@ -86,8 +86,12 @@ def create_app(service: Service, rules: RequestRules) -> FastAPI:
     ) -> Any:
         """Classify images among the enrolled classes."""
         classifier, found = service.ready(threshold), list[Result[str]]()
-        images = await measured(request)
-        async for group in images.in_groups(service.batch_size, lambda one: classifier.read([one])):
+        images = await measured(request, len(classifier.regions))
+
+        def read(upload: Source) -> Iterable[InputImage]:
+            return classifier.read([upload], regions=classifier.regions)
+
+        async for group in images.in_groups(service.batch_size, read):
             found += await asyncio.wrap_future(service.classify(images.by_count, classifier, group))
         fit, answers = classifier.predictor.fit.model_dump(), [one.document(top) for one in found]
         return service.about | {"fit": fit, "predictions": answers}

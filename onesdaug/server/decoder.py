@@ -14,7 +14,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from onesdaug.classifier.images import InputImage
 from onesdaug.inputs.images.bit_depth import is_deep_colour
-from onesdaug.inputs.images.decoding import decoded_pixels
+from onesdaug.inputs.images.decoding import FULL_SIZE, LEAST_SIDE, decoded_pixels
 from onesdaug.inputs.images.formats import open_image
 from onesdaug.inputs.images.region import Region
 from onesdaug.inputs.reader import Source
@@ -59,6 +59,8 @@ class MeasuredUploads:
     uploads: Uploads
     costs: list[int]
     rank: Rank
+    each: int
+    """How many answers an image gets."""
 
     @classmethod
     async def of(
@@ -68,11 +70,17 @@ class MeasuredUploads:
         rules: RequestRules,
         slot: QueueSlot,
         region: Region | None,
+        regions: int,
     ) -> MeasuredUploads:
-        """Read each image's header, and raise a 413 if there are too many pixels."""
+        """Read each image's header, and raise a 413 if there are too many pixels.
+
+        An image with a number of named `regions` is decoded whole.
+        """
+        side = FULL_SIZE if regions else LEAST_SIDE
 
         def count(rows: list[int]) -> list[int]:
-            return [_counted_pixels(uploads, uploads.images[row], rules, region) for row in rows]
+            images = (uploads.images[row] for row in rows)
+            return [_counted_pixels(uploads, image, rules, region, side) for image in images]
 
         sizes, pixels = [max(image.size, _LEAST_COST) for image in uploads.images], list[int]()
         rank = Rank(sum(sizes), slot.arrival)
@@ -82,26 +90,28 @@ class MeasuredUploads:
                 raise _too_many("These images count", rules.request_pixels, "fewer or smaller")
             slot.record_size(pixels=sum(pixels))
         costs = [max(pair) for pair in zip(pixels, sizes, strict=True)]
-        return cls(lanes, uploads, costs, Rank(sum(costs), slot.arrival))
+        return cls(lanes, uploads, costs, Rank(sum(costs), slot.arrival), max(1, regions))
 
     @property
     def by_count(self) -> Rank:
         """The request's rank on the device, where every image costs the same."""
-        return Rank(len(self.costs), self.rank.arrival)
+        return Rank(self.each * len(self.costs), self.rank.arrival)
 
     async def in_groups(self, size: int, read: _Read) -> AsyncIterator[list[InputImage]]:
-        """Decode `size` images at a time, by `read`, and yield each group."""
-        for start in range(0, len(self.costs), size):
+        """Decode a few images at a time, by `read`, and yield them in groups of up to `size`."""
+        step = max(1, size // self.each)
+        for start in range(0, len(self.costs), step):
             turns = [
                 self.lanes.call(cost, self.rank, partial(self._decode, rows, read))
-                for cost, rows in _turns(self.costs, range(len(self.costs))[start : start + size])
+                for cost, rows in _turns(self.costs, range(len(self.costs))[start : start + step])
             ]
             try:
                 group = [one for turn in turns for one in await turn]
             finally:
                 for turn in turns:
                     turn.cancel()
-            yield group
+            for first in range(0, len(group), size):
+                yield group[first : first + size]
 
     def _decode(self, rows: list[int], read: _Read) -> list[InputImage]:
         found = list[InputImage]()
@@ -124,9 +134,9 @@ def _turns(costs: list[int], rows: range) -> Iterator[tuple[int, list[int]]]:
 
 
 def _counted_pixels(
-    uploads: Uploads, image: UploadedImage, rules: RequestRules, region: Region | None
+    uploads: Uploads, image: UploadedImage, rules: RequestRules, region: Region | None, side: int
 ) -> int:
-    pixels = memory_in_pixels(uploads.open(image), image.name, region)
+    pixels = memory_in_pixels(uploads.open(image), image.name, region, side)
     if pixels > rules.image_pixels:
         raise _too_many(f"{image.name} counts", rules.image_pixels, "smaller")
     return pixels
@@ -140,9 +150,11 @@ def _too_many(what: str, most: int, remedy: str) -> HTTPException:
     )
 
 
-def memory_in_pixels(file: IO[bytes], name: str, region: Region | None = None) -> int:
+def memory_in_pixels(
+    file: IO[bytes], name: str, region: Region | None = None, jpeg_side: int = LEAST_SIDE
+) -> int:
     """Return the memory that decoding takes, as a number of opaque 8-bit pixels."""
-    pixels, stored = decoded_pixels(file, name, region), open_image(file, name)
+    pixels, stored = decoded_pixels(file, name, region, jpeg_side), open_image(file, name)
     if isinstance(stored, JpegImageFile):
         # With several scans, every value is held at full size, in two bytes, until the last.
         bands = len(stored.getbands())

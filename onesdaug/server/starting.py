@@ -14,6 +14,7 @@ from onesdaug.classifier import open_classifier
 from onesdaug.classifier.enrolment_lock import lock_enrolment
 from onesdaug.errors import InputError
 from onesdaug.files import is_writable, link_target
+from onesdaug.inputs.images.region import Regions
 from onesdaug.inputs.reader import Reader
 from onesdaug.runtime.shared import SharedChain
 from onesdaug.server.listening import listening
@@ -33,6 +34,7 @@ def start_server(
     *,
     read_only: bool,
     tuned: bool,
+    regions: Regions | None,
 ) -> Iterator[tuple[socket.socket, Service]]:
     """Lock the enrolment in `file`, take the address and load the bundle, for `answer` to use.
 
@@ -47,7 +49,7 @@ def start_server(
         listener, url = stack.enter_context(listening(*address))
         source = file if file.exists() else None
         classifier = open_classifier(
-            chain, source, changes, threshold=threshold, reader=reader, tuned=tuned
+            chain, source, changes, threshold=threshold, reader=reader, tuned=tuned, regions=regions
         )
         if file.is_dir() and not classifier.head.own_classes:
             head = classifier.settings.head

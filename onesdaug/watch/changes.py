@@ -13,6 +13,8 @@ _LIGHT, _LOCAL = 3, 6
 """The grey levels by which all the cells must move together, or any one alone."""
 _MOST_NOISE, _DEVIATIONS = 10, 6
 """Noise is at most this many levels in a cell, and a change stands this far out from it."""
+_COPY_SHARE, _COPY_CONTRAST, _LEAST_LEVELS = 0.02, 0.09, 4
+"""A near copy has under this share of its cells off by this share of the brightest, or levels."""
 
 
 def thumbnail(picture: Image.Image, region: Region | None) -> np.ndarray:
@@ -34,3 +36,17 @@ def has_changed(before: np.ndarray, after: np.ndarray) -> bool:
         or local.max() > max(_LOCAL, _DEVIATIONS * noise)
         or wide.max() > max(_LOCAL, _DEVIATIONS * noise / 3)
     )
+
+
+def is_near_copy(before: np.ndarray, after: np.ndarray) -> bool:
+    """Return whether two thumbnails show the same, by a measure that shrinks in dim light."""
+    brightest = max(np.quantile(one, 0.98) for one in (before, after))
+    levels = max(_LEAST_LEVELS, _COPY_CONTRAST * brightest)
+    return bool((np.abs(after - before).max(1) > levels).mean() < _COPY_SHARE)
+
+
+def unlikeness(before: np.ndarray, after: np.ndarray) -> float:
+    """Return how far two thumbnails differ in more than their light, from 0 to 1."""
+    first, second = ((one - one.mean(0)).ravel() for one in (before, after))
+    lengths = float(np.linalg.norm(first) * np.linalg.norm(second))
+    return min(1.0, 1 - float(first @ second) / max(lengths, 1.0))

@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from datetime import datetime, timezone
 
 from onesdaug.errors import InputError
 from onesdaug.inputs.video import Frame, Video, VideoSource
@@ -82,7 +83,7 @@ class Feed:
         self.source, self._gap = source, gap
         self.frames = 0
         """The number of frames that have been decoded."""
-        self.stopping = False
+        self.stopping = self.is_live = False
         self.seconds = 0.0
         """The time of what was last yielded."""
         self._due = 0.0
@@ -104,7 +105,15 @@ class Feed:
     def __iter__(self) -> Iterator[Frame | None]:
         with ExitStack() as stack:
             video = stack.enter_context(self.source.opened())
+            self.is_live = video.is_live
             yield from self._live(video, stack.pop_all()) if video.is_live else self._all(video)
+
+    def time_of(self, seconds: float) -> str | None:
+        """Return the time of day of a live source's moment, in ISO 8601 with its offset."""
+        if not self.is_live:
+            return None
+        moment = datetime.fromtimestamp(time.time() - self.now + seconds, timezone.utc)
+        return moment.astimezone().isoformat(timespec="milliseconds")
 
     def _all(self, video: Video) -> Iterator[Frame]:
         before, step = None, 0.0
@@ -131,7 +140,8 @@ class Feed:
                 yield frame
 
     @property
-    def _now(self) -> float:
+    def now(self) -> float:
+        """The seconds since a live source was opened."""
         return time.monotonic() - self._started
 
     def _live(self, video: Video, stack: ExitStack) -> Iterator[Frame | None]:
@@ -143,7 +153,7 @@ class Feed:
                     self._changed.wait_for(self._is_wanted, _LONG_SECONDS)
                     found, self._offered = self._offered, []
                     self._changed.notify_all()
-                    silence, stands = self._now - self._heard, self._pace.frame_seconds
+                    silence, stands = self.now - self._heard, self._pace.frame_seconds
                     if not found and silence > self._pace.stall_seconds:
                         found = InputError(f"{self.source} has stalled.")
                         self._start_reader(None, ExitStack())
@@ -152,7 +162,7 @@ class Feed:
                 if isinstance(found, InputError):
                     if is_up:
                         log.warning(f"{found} It is unavailable, and will be tried again.")
-                        is_up, last, self.seconds = False, None, max(self.seconds, self._now)
+                        is_up, last, self.seconds = False, None, max(self.seconds, self.now)
                         yield None
                 elif isinstance(found, Exception):
                     raise found
@@ -192,7 +202,7 @@ class Feed:
             try:
                 with stack:
                     video, first = first or stack.enter_context(self.source.opened()), None
-                    connected = self._now
+                    connected = self.now
                     if video.is_live:  # A playlist that was closed has become a recording.
                         self._follow(video)
             except Exception as error:
@@ -202,21 +212,21 @@ class Feed:
                     return
                 self._offered, self._heard = ended, math.inf
                 self._changed.notify_all()
-            if self.frames > frames and self._now > connected + 2:
+            if self.frames > frames and self.now > connected + 2:
                 delay = _FIRST_DELAY
-            again, delay = self._now + delay, min(2 * delay, _LONGEST_DELAY)
-            while self._now < again:
+            again, delay = self.now + delay, min(2 * delay, _LONGEST_DELAY)
+            while self.now < again:
                 if self.stopping:
                     return
                 time.sleep(0.1)
 
     def _follow(self, video: Video) -> None:
         """Offer each frame of a connection, dated by the source's clock if it has one."""
-        self._heard = arrived = self._now
+        self._heard = arrived = self.now
         before, stamp = None, 0.0
         for frame in self._replays.without(video):
             with self._changed:
-                now, pace = self._now, self._pace
+                now, pace = self.now, self._pace
                 waited, step, stamp = now - arrived, frame.seconds - stamp, frame.seconds
                 seconds, offered = max(now, self._latest), list[Frame]()
                 if before:
@@ -234,7 +244,7 @@ class Feed:
                 self.frames += 1
                 before = replace(frame, seconds=seconds)
                 self._offered, self._latest = [*offered, before], seconds
-                self._heard = arrived = self._now
+                self._heard = arrived = self.now
                 if self._is_wanted():
                     self._changed.notify_all()
 

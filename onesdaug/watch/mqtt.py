@@ -1,8 +1,7 @@
-"""Publishing an enrolment's state to an MQTT broker, as a sensor that Home Assistant discovers."""
+"""The connections to an MQTT broker. `sensors` has what is sent on them."""
 
 from __future__ import annotations
 
-import json
 import logging
 import re
 import secrets
@@ -10,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -18,20 +17,25 @@ from urllib.parse import unquote, urlsplit
 from paho.mqtt.client import Client, MQTTMessage, MQTTv5, MQTTv311
 from paho.mqtt.enums import CallbackAPIVersion, MQTTProtocolVersion
 from paho.mqtt.reasoncodes import ReasonCode
+from typing_extensions import override
 
-from onesdaug import __version__
 from onesdaug.errors import InputError
 from onesdaug.files import key_of
+from onesdaug.inputs.images.region import Region, cut_to
+from onesdaug.inputs.images.resizing import to_jpeg
 from onesdaug.inputs.video.addresses import filled_in, shown
-from onesdaug.watch.watcher import Event
+from onesdaug.text import plain_name
+from onesdaug.watch.events import Event, Listener
+from onesdaug.watch.follower import Scene
+from onesdaug.watch.sensors import Messages, Sensors
+from onesdaug.watch.watcher import Watcher
 
 log = logging.getLogger(__name__)
 _PORTS = {"mqtt": 1883, "mqtts": 8883}
 _KEEPALIVE_SECONDS, _SECONDS_TO_ANSWER, _LONGEST_DELAY = 10, 10, 30
 _SECONDS_TO_ACKNOWLEDGE, _ROLL_CALL_SECONDS = 3.0, 1.0
+_PICTURE_SIDE = 640
 _CLOSED = "it closed the connection"
-_RESERVED = ("unavailable", "None")
-"""The states that Home Assistant would show as an outage and as unknown."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,7 @@ class Broker:
 
     def topic(self, name: str) -> str:
         """Return the start of an enrolment's topics."""
-        return f"{self.prefix}/{_topic_part(name)}"
+        return f"{self.prefix}/{plain_name(name)}"
 
     def unreachable(self, reason: str) -> InputError:
         """Return the error for a first connection that failed."""
@@ -80,29 +84,23 @@ class Broker:
         )
 
 
-def _topic_part(name: str) -> str:
-    """Return a name in the letters that Home Assistant takes. Different names stay different."""
-    plain = re.sub(r"[^A-Za-z0-9_-]", "_", name)
-    return name if plain == name else f"{plain}-{key_of(name)[:6]}"
-
-
 @contextmanager
-def publishing(
-    broker: Broker, names: Sequence[str], stop: Callable[[], None]
-) -> Iterator[Callable[[Event], None]]:
-    """Yield a function that makes an event the state of the sensor that has its name.
+def publishing(broker: Broker, watcher: Watcher, *, pictures: bool = False) -> Iterator[None]:
+    """Publish a watcher's states for the length of a block, and perhaps each event's picture.
 
-    If an older watcher turns out to have one of the names, as it may after an outage, another
-    thread calls `stop`, and the block ends in an `InputError`.
+    If an older watcher turns out to have one of the names, as it may after an outage, this one is
+    stopped, and the block ends in an `InputError`.
     """
+    names = [one.name for one in watcher.enrolments]
     with ExitStack() as stack:
-        roll_call = stack.enter_context(closing(_RollCall(broker, names, stop)))
+        roll_call = stack.enter_context(closing(_RollCall(broker, names, watcher.feed.stop)))
         roll_call.refuse_namesake()
-        sensors = {}
-        for name in names:
-            sensors[name] = stack.enter_context(closing(_Sensor(broker, name, roll_call.protocol)))
-            sensors[name].start()
-        yield lambda event: sensors[event.name].publish(event)
+        for enrolment in watcher.enrolments:
+            publisher = _Publisher(broker, enrolment.name, roll_call.protocol, pictures)
+            stack.callback(publisher.close)
+            publisher.on_regions([region.name for region in enrolment.regions])
+            enrolment.listeners.append(publisher)
+        yield
         roll_call.refuse_namesake()
 
 
@@ -206,15 +204,18 @@ class _RollCall:
             self._stop()
 
 
-class _Sensor:
-    """One enrolment's connection. Each has its own, since a connection has only one last will.
+class _Publisher(Listener):
+    """The connection that an enrolment's regions share. It has one last will for them all.
 
-    Nothing is queued during an outage. Each connection starts with the state as it is then.
+    Nothing is queued during an outage. Each connection starts with the states as they are then.
+    A topic that the broker denies raises `InputError`.
     """
 
-    def __init__(self, broker: Broker, name: str, protocol: MQTTProtocolVersion) -> None:
-        self._broker, self._name, self._topic = broker, name, broker.topic(name)
-        self._event: Event | None = None
+    def __init__(
+        self, broker: Broker, name: str, protocol: MQTTProtocolVersion, pictures: bool
+    ) -> None:
+        self._broker, self._topic = broker, broker.topic(name)
+        self._sensors = Sensors(broker.prefix, name, pictures=pictures)
         self._lock, self._is_up, self._was_up = threading.Lock(), False, False
         self._checked = set[str]()
         """The topics that the broker has been asked to acknowledge on this connection."""
@@ -229,20 +230,27 @@ class _Sensor:
         if failure := _connect(client, broker, self._connected, self._lost):
             raise broker.unreachable(failure)
 
-    def start(self) -> None:
-        """Have the broker confirm that it takes the first messages, or raise `InputError`."""
-        self._send_checked(self._state)
+    @override
+    def on_regions(self, names: Sequence[str | None]) -> None:
+        self._send_checked(lambda: self._sensors.set_regions(names))
         try:
-            self._send_checked(self._discovery)
+            self._send_checked(self._sensors.discovery)
         except InputError as error:
             log.warning(f"{error} Until then, Home Assistant will not find the sensor by itself.")
 
-    def publish(self, event: Event) -> None:
-        """Make an event the sensor's state, or raise `InputError` if the broker denies that."""
-        self._event = event
-        self._send_checked(self._state)
+    @override
+    def on_event(self, event: Event, scene: Scene | None, edges: Region | None) -> None:
+        self._send_checked(lambda: self._sensors.set_state(event))
+        if scene and self._sensors.has_pictures:
+            jpeg = to_jpeg(cut_to(scene.frame.picture(), edges), _PICTURE_SIDE)
+            self._send_checked(lambda: self._sensors.set_picture(event, jpeg))
+
+    @override
+    def on_confidence(self, event: Event) -> None:
+        self._send_checked(lambda: self._sensors.set_confidence(event))
 
     def close(self) -> None:
+        """Say that the states can no longer be trusted, and disconnect."""
         with self._lock:
             if self._is_up:
                 self._client.publish(f"{self._topic}/availability", "offline", retain=True)
@@ -253,7 +261,7 @@ class _Sensor:
         with self._lock:
             if self._was_up:
                 log.info(f"The broker {self._broker.name} is back.")
-                for topic, payload in (self._discovery() | self._state()).items():
+                for topic, payload in (self._sensors.discovery() | self._sensors.retained).items():
                     self._client.publish(topic, payload, retain=True)
             self._is_up, self._was_up, self._checked = True, True, set()
 
@@ -268,10 +276,11 @@ class _Sensor:
         if reason.is_failure:
             self._denials[number] = str(reason)
 
-    def _send_checked(self, messages: Callable[[], dict[str, str]]) -> None:
+    def _send_checked(self, messages: Callable[[], Messages]) -> None:
         """Publish, and wait for the broker's answer to the first message of each topic."""
         with self._lock:
-            payloads = messages() if self._is_up else {}
+            payloads = messages()
+            payloads = payloads if self._is_up else {}
             new = [topic for topic in payloads if topic not in self._checked]
             sent = {
                 topic: self._client.publish(topic, payload, qos=int(topic in new), retain=True)
@@ -286,23 +295,3 @@ class _Sensor:
                     f"The broker {self._broker.name} denies the topic {topic}: {reason}. Let this "
                     "user write to it, in the broker's access list."
                 )
-
-    def _discovery(self) -> dict[str, str]:
-        identifier = f"{_topic_part(self._broker.prefix)}_{_topic_part(self._name)}"
-        config = {
-            "name": None,  # The sensor takes its device's name.
-            "unique_id": identifier,
-            "state_topic": f"{self._topic}/state",
-            "json_attributes_topic": f"{self._topic}/event",
-            "availability_topic": f"{self._topic}/availability",
-            "device": {"identifiers": [identifier], "name": self._name},
-            "origin": {"name": "onesdaug", "sw_version": __version__},
-        }
-        return {f"homeassistant/sensor/{identifier}/config": json.dumps(config)}
-
-    def _state(self) -> dict[str, str]:
-        parts, event = {"availability": "offline"}, self._event
-        if event and event.available:
-            state = f"{event.label} (class)" if event.label in _RESERVED else event.label
-            parts = {"state": state, "event": json.dumps(asdict(event)), "availability": "online"}
-        return {f"{self._topic}/{part}": payload for part, payload in parts.items()}

@@ -77,6 +77,10 @@ class StateTracker:
         lasted = seconds - new.since >= self._hold - 1e-6 and new.evidence >= needed
         return self._begin(new) if lasted else None
 
+    def is_due(self, seconds: float) -> bool:
+        """Return whether a frame at this time could complete the hold of a new state."""
+        return any(seconds - one.since >= self._hold - 1e-6 for one in self._candidates.values())
+
     def finish(self) -> PendingState | None:
         """Return the best starting state of a source that ended before any had lasted."""
         if self.state is not None or not self._candidates:

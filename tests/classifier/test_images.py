@@ -17,8 +17,8 @@ from tests.support.commands import run
 
 @pytest.fixture
 def decoded(monkeypatch):
-    names, decode = [], decoding.decode
-    monkeypatch.setattr(decoding, "decode", lambda f, *a: names.append(a[0]) or decode(f, *a))
+    names, decode = [], decoding._loaded
+    monkeypatch.setattr(decoding, "_loaded", lambda f, *a: names.append(a[0]) or decode(f, *a))
     return names
 
 

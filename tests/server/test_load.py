@@ -74,16 +74,16 @@ def test_an_image_counts_as_the_memory_that_its_decoding_takes(start):
 
 
 def test_a_small_query_is_answered_while_a_large_image_is_decoded(start, queries, monkeypatch):
-    client, decode, begun, go = start(plain=True), decoding.decode, [], threading.Event()
+    client, decode, begun, go = start(plain=True), decoding._loaded, [], threading.Event()
 
     def held(file, name, *how):
         if name != "large.png":
             return decode(file, name, *how)
         begun.append(name)
         assert go.wait(60)
-        return Image.new("RGB", (8, 8))
+        return decode(io.BytesIO((queries / "0.png").read_bytes()), name, *how)
 
-    monkeypatch.setattr(decoding, "decode", held)
+    monkeypatch.setattr(decoding, "_loaded", held)
     large = [("images", ("large.png", png(5000, 5000, 8, [])))] * 2
     with ThreadPoolExecutor(5) as pool:
         replies = [pool.submit(client.post, "/classify", files=large) for _ in range(5)]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import onesdaug
-from onesdaug.watch import doubtful
+from onesdaug.watch import kept_frames
 from tests.support.commands import run
 from tests.support.videos import scene, write_video
 
@@ -73,7 +73,7 @@ def test_doubtful_frames_are_kept_whole_once_and_within_the_limit(enrol, monkeyp
     answers = run("classify", "c.zip", "kept", "--json").json()["predictions"]
     assert [one["label"] for one in answers] == ["unknown"] * 2
     assert len(list(Path("kept").iterdir())) == 2
-    monkeypatch.setattr(doubtful, "MOST_FRAMES", 1)
+    monkeypatch.setattr(kept_frames, "MOST_FRAMES", 1)
     assert "has reached 1 frames" in run(*given, "few").succeeded().err
     assert len(list(Path("few").iterdir())) == 1
 

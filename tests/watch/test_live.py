@@ -105,10 +105,9 @@ def test_the_right_state_follows_a_restart_of_the_camera_and_of_the_broker(
     broker.start()
     seen = subscribe(stack, broker)
     shows("dress", "online")
-    (topic,) = [topic for topic in seen if not topic.startswith("onesdaug/gate/")]
-    assert re.fullmatch(r"homeassistant/sensor/[a-zA-Z0-9_-]+/config", topic)
-    config = json.loads(seen[topic])
-    assert [seen[config[f"{n}_topic"]] for n in ("state", "availability")] == ["dress", "online"]
+    config = json.loads(seen["homeassistant/sensor/onesdaug_gate/config"])
+    assert seen[config["state_topic"]] == "dress"
+    assert [seen[one["topic"]] for one in config["availability"]] == ["online"]
     assert json.loads(seen[config["json_attributes_topic"]])["label"] == "dress"
 
     process.terminate()
@@ -210,8 +209,10 @@ def test_a_second_watcher_of_one_name_is_refused_and_the_first_is_undisturbed(
     monkeypatch.setenv("WORD", PASSWORD)
     url = f"mqtt://me:${{WORD}}@127.0.0.1:{broker.port}"
     video, seen = write_video("day.mp4", [scene("dress", "dress")] * 5), subscribe(stack, broker)
-    with mqtt.publishing(mqtt.Broker.at(url), ["gate"], pytest.fail) as publish:
-        publish(onesdaug.Event("gate", 0, "unavailable", 0.9))
+    first = stack.enter_context(onesdaug.load_bundle())
+    watcher = onesdaug.Watch(video, enrol("a/gate.zip", unavailable="dress"), bundle=first)._watcher
+    with mqtt.publishing(mqtt.Broker.at(url), watcher):
+        assert [event.label for event in watcher] == ["unavailable"]
         run("watch", video, file, "--mqtt", url).failed(2, "Another watcher", "'gate'", "prefix")
         # A class of that name must not look like an outage.
         assert seen["onesdaug/gate/state"] == "unavailable (class)"
@@ -224,7 +225,7 @@ def test_a_second_watcher_of_one_name_is_refused_and_the_first_is_undisturbed(
     ("allowed", "status", "phrase"),
     [
         ("other/#", 2, "denies the topic onesdaug/gate/availability"),
-        ("onesdaug/gate/availability", 2, "denies the topic onesdaug/gate/state"),
+        ("onesdaug/gate/availability", 2, "denies the topic onesdaug/gate/"),
         ("onesdaug/#", 0, "Home Assistant will not find the sensor"),
     ],
 )

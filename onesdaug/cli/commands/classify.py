@@ -27,6 +27,7 @@ def classify(
     bundle: options.BundleFolder = options.DEFAULT_BUNDLE,
     format: Annotated[Format | None, Option(help="Default: table.")] = None,
     threshold: options.Threshold = None,
+    regions: options.RegionsFile = None,
     top: Annotated[
         int | None, Option(min=1, metavar="K", help="Give only the K best scores, the best first.")
     ] = None,
@@ -45,6 +46,7 @@ def classify(
     from onesdaug.classifier.feature_cache import user_cache
     from onesdaug.classifier.sorting import sorting_into
     from onesdaug.inputs.folders.listing import images_under, is_video
+    from onesdaug.inputs.lists.regions import regions_of
     from onesdaug.inputs.reader import SkippedFiles
     from onesdaug.runtime.shared import SharedChain
 
@@ -60,10 +62,19 @@ def classify(
         ExitStack() as stack,
     ):
         classifier = open_classifier(
-            chain, file, changes, threshold=threshold, reader=reader, cache=cache
+            chain,
+            file,
+            changes,
+            threshold=threshold,
+            reader=reader,
+            cache=cache,
+            regions=regions_of(regions),
         ).check_ready()
+        if sort_into and classifier.regions:
+            raise InputError("A picture with named regions has no one folder. Drop --sort-into.")
         sorter = sort_into and stack.enter_context(sorting_into(sort_into, classifier.classes))
-        images = classifier.read(images_under(paths, reader, sort_into))  # Before a model loads.
+        listing = images_under(paths, reader, sort_into)
+        images = classifier.read(listing, regions=classifier.regions)  # Before a model loads.
         printer = PRINTERS["json" if as_json else format or "table"](classifier, top)
         for result in classifier.classify(images):
             if sorter:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from onesdaug.inputs.datasets import Dataset
 
 _SHOWN_DOUBTS = 5
-_FORGETTABLE = ("unlabelled", "validation", "threshold")
+_FORGETTABLE = ("unlabelled", "validation", "threshold", "regions")
 
 
 def _more(metavar: str, help: str) -> object:
@@ -74,9 +74,12 @@ def enroll(
         tuple[float, float, float, float] | None,
         _more("LEFT TOP RIGHT BOTTOM", "The part of each picture that matters, from 0 to 1."),
     ] = None,
+    regions: Annotated[
+        Path | None, _more("FILE", "A CSV of name,left,top,right,bottom, to classify each of.")
+    ] = None,
     forget: Annotated[
         list[str] | None,
-        _more("WHAT", "Drop the file's `unlabelled`, `validation` or `threshold`."),
+        _more("WHAT", "Drop the file's `unlabelled`, `validation`, `threshold` or `regions`."),
     ] = None,
     images: options.Images = None,
     per_class: options.PerClass = None,
@@ -89,12 +92,13 @@ def enroll(
 ) -> None:
     """Learn classes from labelled examples, and save them for `classify` and `serve`."""
     from onesdaug.classifier.checks import review
-    from onesdaug.classifier.enrolling import EnrolmentRequest, update_enrolment
+    from onesdaug.classifier.enrolling import EnrolmentRequest, stored_regions, update_enrolment
     from onesdaug.fewshot.unknown import checked_threshold
     from onesdaug.inputs.datasets import load_class, load_dataset
     from onesdaug.inputs.folders.listing import is_image
     from onesdaug.inputs.images.region import checked_region
     from onesdaug.inputs.lists.descriptions import parse_descriptions, read_descriptions
+    from onesdaug.inputs.lists.regions import regions_of
     from onesdaug.inputs.reader import SkippedFiles
     from onesdaug.inputs.sampling import list_unlabelled
     from onesdaug.runtime.shared import SharedChain
@@ -107,7 +111,8 @@ def enroll(
     if accept is not None and not 0 < accept < 1:
         raise InputError(f"--accept is a share between 0 and 1, such as 0.95 (got {accept:g}).")
     checked_region(region)
-    reader = dataclasses.replace(reader, videos=True)
+    named = regions_of(regions)
+    reader = dataclasses.replace(reader, videos=True, regions=named or stored_regions(out))
     texts = read_descriptions(descriptions) if descriptions else {}
 
     data = None
@@ -143,6 +148,7 @@ def enroll(
         accept=accept,
         bit_depth=reader.bit_depth,
         region=region,
+        regions=named,
     )
     with SharedChain(bundle, run) as chain:
         enrolment = update_enrolment(out, asked, chain, reader, tuned=tuned)
@@ -155,6 +161,7 @@ def enroll(
                 **header.model_dump(include={"precision", "settings", "descriptions", "fit"}),
                 "threshold": header.threshold,
                 "region": header.region,
+                "regions": header.regions,
                 "classes": enrolment.listing(),
                 "distinct": found.distinct,
                 "checks": [asdict(doubt) for doubt in found.doubts],
@@ -180,7 +187,9 @@ def _show(enrolment: Enrolment, found: Review, path: Path) -> None:
     show(f"\n{path} holds these{with_views}{made}.")
     for sentence in header.fit.sentences() if header.fit else ():
         show(sentence)
-    if header.region:
+    if header.regions:
+        show(f"Each query gets an answer for each of its {len(header.regions):,} named regions.")
+    elif header.region:
         show(f"Only the region {' '.join(f'{e:g}' for e in header.region)} of a picture counts.")
     if header.shrinks_first:
         show("It is cut after a large photo is shrunk. For full detail, enrol with --replace.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -135,12 +136,14 @@ def evaluate(
     _check_mode(context)
     if classes:
         from onesdaug.classifier import bundle_for, open_classifier
+        from onesdaug.classifier.enrolling import stored_regions
         from onesdaug.classifier.feature_cache import user_cache
         from onesdaug.evaluation.per_class import evaluate_classes
         from onesdaug.reports import classes_page
         from onesdaug.reports.mistakes import MistakesReport
         from onesdaug.runtime.shared import SharedChain
 
+        reader = replace(reader, regions=stored_regions(classes))
         data = load_dataset(dataset, images, reader).first(per_class)
         moved = load_dataset(examples) if examples else None
         changes |= {"views": views[0]} if views else {}

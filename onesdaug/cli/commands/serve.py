@@ -52,6 +52,7 @@ def serve(
         ),
     ] = 10,
     threshold: options.Threshold = None,
+    regions: options.RegionsFile = None,
     tuned: options.Tuned = True,
     *,
     run: groups.DeviceOptions,
@@ -61,6 +62,7 @@ def serve(
     """Keep a bundle loaded, and classify and enrol over HTTP."""
     require("serve", "Serving")
     from onesdaug.classifier import bundle_for
+    from onesdaug.inputs.lists.regions import regions_of
     from onesdaug.runtime.shared import SharedChain
     from onesdaug.server.app import create_app
     from onesdaug.server.guard import RequestRules
@@ -74,7 +76,15 @@ def serve(
     with (
         SharedChain(bundle_for(file, bundle), run) as chain,
         start_server(
-            file, chain, (host, port), changes, threshold, reader, read_only=read_only, tuned=tuned
+            file,
+            chain,
+            (host, port),
+            changes,
+            threshold,
+            reader,
+            read_only=read_only,
+            tuned=tuned,
+            regions=regions_of(regions),
         ) as (listener, service),
     ):
         stop_progress()

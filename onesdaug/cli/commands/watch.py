@@ -14,7 +14,7 @@ from typer import Argument, Option
 
 from onesdaug.cli import groups, options
 from onesdaug.cli.display import show_caveat, show_json, stop_progress
-from onesdaug.errors import require
+from onesdaug.errors import InputError, require
 
 
 @groups.device_options("backend")
@@ -26,8 +26,9 @@ def watch(
             "URL, ${NAME} stands for that environment variable."
         ),
     ],
-    files: Annotated[list[Path], Argument(help="Enrolments, each of which may have a region.")],
+    files: Annotated[list[Path], Argument(help="Enrolments, each of which may have regions.")],
     bundle: options.BundleFolder = options.DEFAULT_BUNDLE,
+    regions: options.RegionsFile = None,
     hold: Annotated[float, Option(metavar="SECONDS", help="How long a new state must last.")] = 1.0,
     mqtt: Annotated[
         str | None,
@@ -37,6 +38,9 @@ def watch(
             help="Publish states to mqtt://USER:PASSWORD@HOST:PORT/PREFIX, or mqtts:// for TLS.",
         ),
     ] = None,
+    mqtt_pictures: Annotated[
+        bool, Option("--mqtt-pictures", help="Publish the picture of each event there too.")
+    ] = False,
     save_doubtful: Annotated[
         Path | None, Option(metavar="DIR", help="Keep unsure and unknown frames, up to 200 MiB.")
     ] = None,
@@ -49,22 +53,29 @@ def watch(
 ) -> None:
     """Follow a camera or a video, and print an event whenever the answer changes."""
     require("watch", "Watching")
+    from onesdaug.classifier import FewShotClassifier, open_classifier
+    from onesdaug.inputs.lists.regions import regions_of
     from onesdaug.runtime.shared import SharedChain
     from onesdaug.watch.mqtt import Broker, publishing
     from onesdaug.watch.watcher import Watcher
 
-    broker, events = Broker.at(mqtt) if mqtt else None, []
+    if mqtt_pictures and not mqtt:
+        raise InputError("--mqtt-pictures needs a broker. Give --mqtt too.")
+    broker, named, events = Broker.at(mqtt) if mqtt else None, regions_of(regions), []
     with ExitStack() as stack:
         chain = stack.enter_context(SharedChain(bundle, run))
-        watcher = Watcher(source, files, chain, hold, threshold, save_doubtful)
-        stack.enter_context(_on_stop(stop := watcher.feed.stop))
-        publish = stack.enter_context(publishing(broker, watcher.names, stop)) if broker else None
+
+        def load(file: Path) -> FewShotClassifier:
+            return open_classifier(chain, file, threshold=threshold, regions=named).check_ready()
+
+        watcher = Watcher(source, files, chain, load, hold, save_doubtful)
+        stack.enter_context(_on_stop(watcher.feed.stop))
+        if broker:
+            stack.enter_context(publishing(broker, watcher, pictures=mqtt_pictures))
         show_caveat(chain.bundle)
         stop_progress()
         try:
             for event in watcher:
-                if publish:
-                    publish(event)
                 if as_json:
                     events.append(asdict(event))
                 else:

@@ -33,8 +33,9 @@ def write_small_network(
 ) -> WrittenGraph:
     """Write the graph in FP32. Its probe is what ONNX's reference evaluator makes of it."""
     graph = _Graph(network)
-    images = np.stack([one.resize((SIDE, SIDE)) for one in samples[:2]])
-    (features,) = ReferenceEvaluator(ir.to_proto(graph.model)).run(["features"], {"image": images})
+    images = np.array([one.resize((SIDE, SIDE)) for one in samples[:2]])
+    evaluator = ReferenceEvaluator(ir.to_proto(graph.model))
+    (features,) = np.array(evaluator.run(["features"], {"image": images}))
     refuse_damaged(request.name, probe := {"image": images, "features": features})
     fields = tensor_fields(probe) | {
         "tflop": graph.flop / 1e12,

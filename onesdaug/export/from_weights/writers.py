@@ -119,7 +119,8 @@ TOLERANCE = 0.2
 _MOST_HELD_OUT = 8
 
 
-_NAMES = """apple,empty,door open,car,scratch,glass bottle,sleeping dog,a,rust on a steel pipe,12 pack,
+_NAMES = """apple,empty,door open,car,scratch,glass bottle,sleeping dog,a,
+rust on a steel pipe,12 pack,
 person at a desk,leaf with brown spots,milk carton,good,ankle boot,full shelf,night,red light,zebra,
 a parcel on the doorstep in the rain,cardboard,crack,x 250,orange juice with pulp and no sugar,
 closed gate,bird,screw,yellow pepper,dirty,a man who wears a helmet,plastic bag,b7""".split(",")

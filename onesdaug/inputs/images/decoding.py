@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -22,12 +22,14 @@ from onesdaug.files import open_limited, stamp_of
 from onesdaug.inputs.images import bit_depth as deep
 from onesdaug.inputs.images.colours import check_colour_space, in_srgb
 from onesdaug.inputs.images.formats import load_pixels, open_image, turn_to_upright
-from onesdaug.inputs.images.region import Region, stored_box
+from onesdaug.inputs.images.region import Region, cut_to, split_part, stored_box
 
 Encoded = bytes | bytearray | memoryview
 ImageLike = str | os.PathLike[str] | Encoded | IO[bytes] | Image.Image | np.ndarray
 LEAST_SIDE = 1024
 """A large image is halved, up to three times, while its short side stays at least this."""
+FULL_SIZE = limits.JPEG_PIXELS
+"""As a `jpeg_side`, it has a JPEG decoded whole."""
 STORED_PIXELS = "stored_pixels"
 """The key in a decoded picture's `info` of how many pixels it had before any cut or reduction."""
 
@@ -50,7 +52,7 @@ class ImageFile:
         """Decode the image, or raise `InputError` if the file has changed since it was listed."""
         if content_hash(content := in_memory(self.path), self.bit_depth) != self.digest:
             raise InputError(f"{self.path} has changed since this run began. Run it again.")
-        return decode(content, self.path, self.bit_depth, jpeg_side)
+        return as_image(content, self.bit_depth, jpeg_side)
 
 
 def content_hash(content: io.BytesIO, bit_depth: int | None) -> bytes:
@@ -59,11 +61,22 @@ def content_hash(content: io.BytesIO, bit_depth: int | None) -> bytes:
 
 
 def _opened(path: Path) -> IO[bytes]:
-    """Open an image's file, or the JPEG of a video's frame such as `clip.mp4#t=3.00`."""
+    """Open an image's file, a video's frame such as `clip.mp4#t=3.00`, or a region of either."""
+    whole, region = split_part(path)
+    if region and not os.path.lexists(path):
+        picture = _whole(Path(whole), stamp_of(Path(whole.partition("#t=")[0])))
+        cut_to(picture, region).save(part := io.BytesIO(), "BMP")
+        return io.BytesIO(part.getvalue())
     video, time, _ = str(path).rpartition("#t=")
     if time and not os.path.lexists(path) and (frame := _frame(path, stamp_of(Path(video)))):
         return io.BytesIO(frame)
     return open_limited(path, limits.IMAGE_BYTES)
+
+
+@lru_cache(2)  # A picture's regions are read one after another.
+def _whole(path: Path, stamp: tuple[int, ...]) -> Image.Image:
+    with _loading(path, None, FULL_SIZE, None) as loaded:
+        return _finished(*loaded._replace(factor=1), None)
 
 
 @lru_cache(16)  # An image is read for its digest, and then for its pixels.
@@ -80,34 +93,30 @@ def load_image(
     region: Region | None = None,
 ) -> Image.Image:
     """Read an image file as upright sRGB, or raise `InputError` with the reason."""
-    with _explained(path), _opened(path) as file:
-        return decode(file, path, bit_depth, jpeg_side, region)
+    return as_image(path, bit_depth, jpeg_side, region)
 
 
-def decode(
-    file: IO[bytes],
-    name: object,
-    bit_depth: int | None = None,
-    jpeg_side: int = LEAST_SIDE,
-    region: Region | None = None,
-) -> Image.Image:
-    """Decode an open file to upright sRGB, reducing a large image. `name` is for messages.
+class _Loaded(NamedTuple):
+    """An image's pixels as they are stored."""
 
-    The content decides the format. An animation or a multi-page file gives its first picture.
-    `bit_depth` says how many bits of a 16- or 32-bit image are used. Without it, pixels that use
-    few are refused. `jpeg_side` takes the place of `LEAST_SIDE` for a JPEG, which is quicker to
-    decode at a smaller size. With a `region`, only that part is given, and its own size decides
-    how far it is reduced.
-    """
-    with _explained(name):
-        stored = open_image(file, name)
-        pixels, bit_depth = stored.width * stored.height, deep.stated_depth(stored) or bit_depth
-        factor = _draft(stored, jpeg_side, region)
-        if deep.is_deep_colour(stored):
-            loaded = deep.from_deep_colour(partial(open_image, file, name), bit_depth)
-        else:
-            loaded = load_pixels(stored, file)
-        return _finished(loaded, pixels, factor, bit_depth, region)
+    image: Image.Image
+    stored_pixels: int
+    factor: int
+    """What is left to reduce it by."""
+    bit_depth: int | None
+
+
+def _loaded(
+    file: IO[bytes], name: object, bit_depth: int | None, jpeg_side: int, region: Region | None
+) -> _Loaded:
+    stored = open_image(file, name)
+    pixels, bit_depth = stored.width * stored.height, deep.stated_depth(stored) or bit_depth
+    factor = _draft(stored, jpeg_side, region)
+    if deep.is_deep_colour(stored):
+        loaded = deep.from_deep_colour(partial(open_image, file, name), bit_depth)
+    else:
+        loaded = load_pixels(stored, file)
+    return _Loaded(loaded, pixels, factor, bit_depth)
 
 
 def stored_size(path: Path) -> tuple[int, int]:
@@ -116,11 +125,13 @@ def stored_size(path: Path) -> tuple[int, int]:
         return open_image(file, path).size
 
 
-def decoded_pixels(file: IO[bytes], name: object, region: Region | None = None) -> int:
-    """Return how many pixels `decode` would hold in memory, from the file's header alone."""
+def decoded_pixels(
+    file: IO[bytes], name: object, region: Region | None = None, jpeg_side: int = LEAST_SIDE
+) -> int:
+    """Return how many pixels `as_image` would hold in memory, from the file's header alone."""
     with _explained(name):
         stored = open_image(file, name)
-        _draft(stored, LEAST_SIDE, region)
+        _draft(stored, jpeg_side, region)
     file.seek(0)
     return stored.width * stored.height
 
@@ -131,30 +142,51 @@ def as_image(
     jpeg_side: int = LEAST_SIDE,
     region: Region | None = None,
 ) -> Image.Image:
-    """Convert a path, a file's bytes, an open file, a Pillow image or an array, as `decode` does.
+    """Convert a path, a file's bytes, an open file, a Pillow image or an array, to upright sRGB.
 
-    The same pixels give the same picture, however they arrive.
+    The same pixels give the same picture, however they arrive. The content decides the format, and
+    an animation or a multi-page file gives its first picture. `bit_depth` says how many bits of a
+    16- or 32-bit image are used. Without it, pixels that use few are refused. A large image is
+    reduced, and `jpeg_side` takes the place of `LEAST_SIDE` for a JPEG, which is quicker to decode
+    at a smaller size. With a `region`, only that part is given, and its own size decides how far it
+    is reduced.
     """
-    if isinstance(source, str | os.PathLike):
-        return load_image(Path(source), bit_depth, jpeg_side, region)
-    name = "that was passed"
-    if is_file_content(source):
-        return decode(
-            in_memory(source), file_name(source) or "<bytes>", bit_depth, jpeg_side, region
-        )
-    if isinstance(source, StoredImage) and deep.is_deep_colour(source) and not source.tell():
-        assert source.fp is not None
-        # Loading it would lose its low bytes.
-        return decode(source.fp, name, bit_depth, region=region)
-    with _explained(name):
+    with _loading(source, bit_depth, jpeg_side, region) as loaded:
+        return _finished(*loaded, region)
+
+
+def as_regions(
+    source: ImageLike, bit_depth: int | None, regions: Sequence[Region]
+) -> Iterator[Image.Image]:
+    """Decode an image once, at its full size, and yield each of these regions of it."""
+    with _loading(source, bit_depth, FULL_SIZE, None) as loaded:
+        for region in regions:
+            yield _finished(*loaded, region)
+
+
+@contextmanager
+def _loading(
+    source: Any, bit_depth: int | None, jpeg_side: int, region: Region | None
+) -> Iterator[_Loaded]:
+    """Yield the pixels of any kind of source. A failure in the block names it too."""
+    name = file_name(source) or ("<bytes>" if is_file_content(source) else "that was passed")
+    with _explained(name), ExitStack() as stack:
+        file = None
+        if isinstance(source, str | os.PathLike):
+            file = stack.enter_context(_opened(Path(source)))
+        elif is_file_content(source):
+            file = in_memory(source)
+        elif isinstance(source, StoredImage) and deep.is_deep_colour(source) and not source.tell():
+            file = source.fp  # Loading it would lose its low bytes.
+        if file:
+            yield _loaded(file, name, bit_depth, jpeg_side, region)
+            return
         image = source if isinstance(source, Image.Image) else _from_array(source, bit_depth)
-        if not image.width * image.height:
+        if not (pixels := image.width * image.height):
             raise ValueError("it has no pixels")
         bit_depth = deep.stated_depth(image) or bit_depth
         image.load()
-        return _finished(
-            image, image.width * image.height, _reduction(image.size), bit_depth, region
-        )
+        yield _Loaded(image, pixels, _reduction(image.size), bit_depth)
 
 
 def is_file_content(source: object) -> bool:

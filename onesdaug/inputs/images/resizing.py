@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 from dataclasses import dataclass
 
@@ -104,6 +105,14 @@ def square(image: Image.Image, side: int, kind: Fit = "crop") -> np.ndarray:
     return fit(
         image, Preprocessing(resize=side, crop=side, squash=kind == "squash", pad=kind == "pad")
     )
+
+
+def to_jpeg(picture: Image.Image, longest: int) -> bytes:
+    """Return a JPEG for people to look at, with no side longer than `longest`."""
+    if max(picture.size) > longest:
+        (picture := picture.copy()).thumbnail((longest, longest))
+    picture.save(data := io.BytesIO(), "JPEG", quality=85)
+    return data.getvalue()
 
 
 def warped(picture: np.ndarray, warp: np.ndarray) -> Image.Image:

@@ -8,8 +8,10 @@ from collections.abc import Iterator, Sequence
 from onesdaug import limits
 from onesdaug.errors import InputError
 from onesdaug.inputs.folders.classes import is_split_name
+from onesdaug.inputs.images.region import Region, part_name
 from onesdaug.inputs.lists.rows import FILE_HEADINGS, LABEL_HEADINGS, ImageList
 from onesdaug.inputs.reader import Reader
+from onesdaug.text import class_name
 
 _NO_LABELS = re.compile(r"split|set|subset|fold|usage|is_valid|width|height")
 _ROW_NUMBERS = re.compile(r"|(image[ _]?)?id|idx|index|no\.?|#|unnamed: \d+")
@@ -30,6 +32,9 @@ class LabelledList:
         self._file = self._given("--file-column", reader.file_column, self._width)
         if self._file < 0:
             self._file = self._file_column()
+        self._regions = {name.casefold(): edges for name, edges in reader.regions.items()}
+        has_regions = self._regions and "region" in self._headings
+        self._region = self._headings.index("region") if has_regions else None
         self._labels = [self._given("--label-column", reader.label_column, self._width)]
         if self._labels[0] < 0:
             self._labels = self._label_columns()
@@ -49,7 +54,7 @@ class LabelledList:
 
     def unused(self) -> list[str]:
         """Return the names of the other columns."""
-        used = {self._file, *self._labels, self._exact}
+        used = {self._file, *self._labels, self._exact, self._region}
         return [self._name(column) for column in range(self._width) if column not in used]
 
     def exact_labels(self) -> set[str]:
@@ -73,7 +78,19 @@ class LabelledList:
                     f"{self._path}, line {line}: a label is one line of at most "
                     f"{limits.NAME_LENGTH} characters. Look for an unclosed quotation mark."
                 )
+            name = part_name(name, self._region_in(line, row))
             yield line, name, "" if self._has_no_class and label == "unknown" else label
+
+    def _region_in(self, line: int, row: list[str]) -> Region | None:
+        name = (
+            "" if self._region is None else class_name(" ".join(_cell(row, self._region).split()))
+        )
+        if name and name.casefold() not in self._regions:
+            raise InputError(
+                f"{self._path}, line {line}: there is no region named {name!r}. Correct it, or "
+                "leave the cell empty if the image is a crop."
+            )
+        return self._regions.get(name.casefold())
 
     def _label(self, line: int, row: list[str]) -> str:
         if len(self._labels) == 1:
@@ -110,7 +127,8 @@ class LabelledList:
 
     def _label_columns(self) -> list[int]:
         header = self._headings
-        others = [n for n in range(self._width) if n != self._file and self._values(n)]
+        taken = self._file, self._region
+        others = [n for n in range(self._width) if n not in taken and self._values(n)]
         for heading in LABEL_HEADINGS:
             named = [n for n, one in enumerate(header) if one == heading and n != self._file]
             if len(named) > 1:

@@ -48,7 +48,7 @@ class FileFinder:
     def find(self, root: Path, name: str, label: str) -> Match:
         """Return the files that `name` may mean. They may be in a folder named `label`.
 
-        A video's frame keeps its time, as in `clip.mp4#t=3.00`.
+        A video's frame keeps its time, as in `clip.mp4#t=3.00`, and a region its edges.
         """
         time = name.removeprefix(file_of(name))
         for path in _readings(name.removesuffix(time)):

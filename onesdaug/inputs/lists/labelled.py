@@ -26,6 +26,7 @@ from onesdaug.inputs.lists.columns import EXACT_HEADING, LabelledList
 from onesdaug.inputs.lists.files import FileFinder
 from onesdaug.inputs.lists.rows import read_list
 from onesdaug.inputs.reader import PassedOver, Reader
+from onesdaug.inputs.video.clips import file_of
 from onesdaug.text import class_name, csv_text, printable
 
 _SPREADSHEETS = (".xls", ".xlsx", ".xlsm", ".ods", ".numbers")
@@ -78,7 +79,7 @@ def read_labelled_list(
     for column in table.unused():
         passed.add("columns", column)
     for line, name, label in table.examples():
-        if reader.takes(name):
+        if reader.takes(file_of(name)):
             rows.append((line, name, label))
         else:
             passed.add("images left out by --include or --exclude", name)
@@ -95,6 +96,7 @@ def read_labelled_list(
             break
     classes: Classes = defaultdict(list)
     lines: dict[Path, int] = {}
+    has_regions = not reader.regions and "region" in map(str.lower, found.header)
     for line, name, label in rows:
         match = finder.find(root, name, label) if root else None
         # Leaving off more folders than for the other rows could find a namesake of a lost file.
@@ -113,6 +115,7 @@ def read_labelled_list(
         if lines.setdefault(files[0], line) != line:
             raise InputError(
                 f"{path} names {name!r} on lines {lines[files[0]]} and {line}. Keep one."
+                + " If the rows are its regions, give --regions." * has_regions
             )
         classes[class_name(label)].append(files[0])
     return ListedImages(classes, table.source, exact)

@@ -10,6 +10,7 @@ from pathlib import Path
 from onesdaug.errors import InputError
 from onesdaug.inputs.folders.listing import is_video
 from onesdaug.inputs.images.decoding import ImageLike
+from onesdaug.inputs.images.region import split_part
 from onesdaug.inputs.reader import Reader, Source
 from onesdaug.inputs.video import Frame
 from onesdaug.inputs.video.sampling import frame_at, spaced_frames
@@ -25,8 +26,14 @@ def frame_name(file: object, seconds: float) -> str:
 
 
 def file_of(name: str) -> str:
-    """Return the file in the name of an image or of a frame."""
-    return _TIME.sub("", name)
+    """Return the file in the name of an image, of a frame, or of a region of either."""
+    return _TIME.sub("", split_part(name)[0])
+
+
+def seconds_of(name: str) -> float | None:
+    """Return the time in the name of a frame, or of a region of one."""
+    time = _TIME.search(split_part(name)[0])
+    return float(time[1]) if time else None
 
 
 def as_jpeg(frame: Frame) -> bytes:
@@ -37,11 +44,11 @@ def as_jpeg(frame: Frame) -> bytes:
 
 def frame_file(name: Path) -> bytes | None:
     """Return the JPEG of the frame that has this name, or None if it is no frame's name."""
-    if not (time := _TIME.search(str(name))):
+    if (seconds := seconds_of(str(name))) is None:
         return None
     video = Path(file_of(str(name)))
-    if not (frame := frame_at(video, float(time[1]), within=0.005)):
-        raise InputError(f"{video} has no frame at {time[1]} seconds. Correct the time.")
+    if not (frame := frame_at(video, seconds, within=0.005)):
+        raise InputError(f"{video} has no frame at {seconds:.2f} seconds. Correct the time.")
     return as_jpeg(frame)
 
 

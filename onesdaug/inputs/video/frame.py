@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from functools import cache
-from typing import TYPE_CHECKING
+import threading
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image, ImageFilter
@@ -33,6 +34,8 @@ class Frame:
     raw: av.VideoFrame
     pixel_aspect: float = 1.0
     """The width of a stored pixel, over its height."""
+    _converting: threading.Lock = field(default_factory=threading.Lock, repr=False, compare=False)
+    """PyAV changes a frame's tags as it converts it, and several threads may want the picture."""
 
     @property
     def size(self) -> tuple[int, int]:
@@ -44,11 +47,21 @@ class Frame:
         raw = self.raw
         scale = min(1, (longest or math.inf) / max(self.size))
         width, height = (max(1, round(side * scale)) for side in self.size)
-        rgb = raw.reformat(
-            width, height, "rgb24", interpolation="AREA", src_color_range=raw.color_range, threads=1
-        )
+        how = {"interpolation": "AREA", "src_color_range": raw.color_range, "threads": 1}
+        with self._converting:
+            rgb = _scaler(threading.get_ident(), width, height).reformat(
+                raw, width, height, "rgb24", **how
+            )
         picture = Image.fromarray(_oriented(rgb.to_ndarray(), raw))
         return picture.filter(_to_sdr(raw.color_trc)) if raw.color_trc in (_PQ, _HLG) else picture
+
+
+@lru_cache(16)
+def _scaler(thread: int, width: int, height: int) -> Any:
+    """Return a thread's scaler for one size. Setting one up takes as long as converting a frame."""
+    from av.video.reformatter import VideoReformatter
+
+    return VideoReformatter()
 
 
 def _oriented(pixels: np.ndarray, raw: av.VideoFrame) -> np.ndarray:
