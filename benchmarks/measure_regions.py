@@ -39,7 +39,7 @@ def tile_of(crop: Path) -> np.ndarray:
 def tiled(tiles: Sequence[np.ndarray]) -> np.ndarray:
     """Lay tiles out row by row, and leave any other places black."""
     grid = np.array([*tiles, *[0 * tiles[0]] * (COLUMNS * ROWS - len(tiles))])
-    return np.vstack([np.hstack(row) for row in np.split(grid, ROWS)])
+    return np.vstack([np.hstack(list(row)) for row in np.split(grid, ROWS)])
 
 
 def write_video(path: Path, frames: Iterable[np.ndarray], rate: int) -> None:
@@ -86,7 +86,7 @@ def main() -> None:
     spaces, moments = (sorted({key[n] for key in crops}) for n in (0, 1))
 
     def frames() -> Iterable[np.ndarray]:
-        shown = {}  # A space that has no crop at some moment stays as it was.
+        shown = dict[str, np.ndarray]()  # A space with no crop at some moment stays as it was.
         for moment in moments:
             shown |= {s: tile_of(crops[s, moment]) for s in spaces if (s, moment) in crops}
             yield from [tiled([shown[space] for space in spaces])] * (RATE * MOMENT_SECONDS)

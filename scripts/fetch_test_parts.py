@@ -2,10 +2,10 @@
 
     .venv/bin/python scripts/fetch_test_parts.py
 
-It installs mosquitto, Chromium and ffmpeg with apt. With micromamba, it installs into this
-environment the RTSP server MediaMTX, and Biome and TypeScript, which check the page's JavaScript.
-It also downloads the `edge` recipe's SigLIP, which is 815 MB. On another system, put `mosquitto`,
-`chromium`, `ffmpeg`, `mediamtx`, `biome` and `tsc` on the PATH yourself.
+It installs mosquitto, Chromium, Firefox and ffmpeg with apt. With micromamba, it installs into this
+environment the RTSP server MediaMTX, Firefox's driver, and Biome and TypeScript, which check the
+page's JavaScript. It also downloads the `edge` recipe's models, which are 825 MB. On another
+system, put those programs on the PATH yourself.
 """
 
 from __future__ import annotations
@@ -35,7 +35,9 @@ def run(*command: str) -> None:
 
 def install_with_apt() -> None:
     """Install the programs that Debian has."""
-    if missing := list(filter(is_missing, ["mosquitto", "chromium", "ffmpeg", "openssl"])):
+    if missing := list(
+        filter(is_missing, ["mosquitto", "chromium", "firefox-esr", "ffmpeg", "openssl"])
+    ):
         apt = [*["sudo"] * bool(os.geteuid()), "env", "DEBIAN_FRONTEND=noninteractive", "apt-get"]
         run(*apt, "update")
         run(*apt, "install", "--yes", "--no-install-recommends", *missing)
@@ -43,7 +45,8 @@ def install_with_apt() -> None:
 
 def install_with_micromamba() -> None:
     """Install the programs that conda-forge has."""
-    packages = {"mediamtx": "mediamtx", "biome": "biome=2.4", "tsc": "typescript=5"}
+    packages = {name: name for name in ("mediamtx", "geckodriver")}
+    packages |= {"biome": "biome=2.4", "tsc": "typescript=5"}
     if missing := list(filter(is_missing, packages)):
         if is_missing("micromamba"):
             sys.exit(f"Install micromamba, or put these on the PATH: {', '.join(missing)}.")

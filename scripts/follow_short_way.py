@@ -51,7 +51,7 @@ def write_inputs() -> None:
 
 
 def teach(command: list[str]) -> None:
-    """Label one photo of each class, among those that the page asks about."""
+    """Label one photo of each class, as the page would."""
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with subprocess.Popen([*command, "--port", "0"], stdout=subprocess.PIPE, text=True) as server:
         assert server.stdout
@@ -65,10 +65,11 @@ def teach(command: list[str]) -> None:
 
             while not ask("/state")["reading"]["finished"]:
                 time.sleep(0.1)
-            shown = ask("/images?view=ask")["images"]
+            shown = ask("/images?view=all")["images"]
             for name in CLASSES:
                 first = next(image for image in shown if image["name"].startswith(name))
-                ask("/label", {"ids": [first["id"]], "label": name})
+                action = {"id": name, "tab": "script", "kind": "label", "name": name}
+                ask("/change", action | {"targets": [{"id": first["id"]}]})
         finally:
             server.terminate()
 

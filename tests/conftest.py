@@ -2,6 +2,7 @@ import gc
 import json
 import os
 import shutil
+from contextlib import ExitStack
 from itertools import count
 
 import pytest
@@ -21,6 +22,7 @@ if os.environ.get("PYTEST_XDIST_WORKER"):
 import logging
 
 from onesdaug.bundle import Bundle
+from onesdaug.bundle.pocket import unpack_pocket_bundle
 from onesdaug.engines.build import find_builder
 from onesdaug.engines.cuda import NoGpuError, describe_gpu
 from onesdaug.errors import BackendError
@@ -112,6 +114,17 @@ def copied(bundle, folder, ignore=None):
 def cpu_bundle(tmp_path_factory):
     """The pocket model in FP32."""
     return exported(tmp_path_factory, "cpu")
+
+
+@pytest.fixture(scope="session")
+def shipped_bundle(tmp_path_factory):
+    return unpack_pocket_bundle(tmp_path_factory.mktemp("shipped") / "bundle")
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
 
 
 @pytest.fixture(scope="session")

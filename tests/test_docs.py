@@ -20,6 +20,7 @@ from tests.support.commands import command, run
 from tests.support.datasets import write_garments, write_stripes
 from tests.support.pictures import garment
 from tests.support.servers import serving, until
+from tests.support.teaching import act
 from tests.support.videos import scene, write_video
 
 ROOT = Path(__file__).parents[1]
@@ -106,8 +107,9 @@ def teach(*words):
                 until(lambda: client.get("/state").json()["reading"]["finished"])
                 for n, image in enumerate(client.get("/images?view=ask").json()["images"]):
                     name, parted, _ = image["name"].partition("_")
-                    given = {"ids": [image["id"]], "label": name if parted else "ab"[n % 2]}
-                    client.post("/label", json=given).raise_for_status()
+                    act(
+                        client, "label", targets=[image["id"]], name=name if parted else "ab"[n % 2]
+                    )
         finally:
             process.terminate()
     assert process.returncode == 0

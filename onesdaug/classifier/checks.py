@@ -24,7 +24,7 @@ _RELIABLE = 65
 """The percentage of the other examples that must be right, or a wrong answer says little."""
 _LEAST_TO_DOUBT = 3
 """The distinct examples that a class needs, for one of them to be the odd one out."""
-_ABOVE_CHANCE, _LEAST_TO_JUDGE = 0.3, 6
+ABOVE_CHANCE, _LEAST_TO_JUDGE = 0.3, 6
 """Classes are told apart from this share of the way from chance to 100%, on this many examples."""
 _CONFUSED_SHARE = 0.3
 _CLOSE = 0.2
@@ -79,7 +79,7 @@ def review(enrolment: Enrolment) -> Review:
     held = Balance.of(fitted, features, labels).fair(fitted.held_out(features, labels))
     accuracy, chance = held.accuracy, 100 / len(classes)
     judged = len(held.labels) >= _LEAST_TO_JUDGE
-    if judged and (accuracy or 0) < chance + _ABOVE_CHANCE * (100 - chance):
+    if judged and (accuracy or 0) < chance + ABOVE_CHANCE * (100 - chance):
         message = (
             "These classes are not being told apart: held-out examples are right little more often "
             f"than by chance, which is {chance:.0f}%. Do not rely on the answers."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -239,7 +238,7 @@ class FewShotClassifier:
         with self.chain.locked() as chain:
             chain.load(settings)
             run_info, steps = chain.run_info, chain.steps(settings)
-        if then not in (None, now := self._precision):
+        if then not in (None, now := self.precision):
             log.info(
                 f"{self.origin} was enrolled in {then}, and this run is in {now}. Scores will "
                 "differ a little. To enrol in this precision, run `enroll --replace` with this "
@@ -385,48 +384,6 @@ class FewShotClassifier:
             chain.load(self.settings, text=class_names.are_used(self.enrolment, self.bundle))
         return replace(self, enrolment=self._with_references)
 
-    def relabelled(
-        self,
-        examples: Sequence[EnrolledExample],
-        new: Mapping[str, tuple[Path, np.ndarray]],
-        descriptions: Mapping[str, str],
-        validation: Mapping[int, EnrolledExample],
-        light_views: Mapping[str, EncodedViews],
-        latest: Enrolment | None = None,
-    ) -> FewShotClassifier:
-        """Return a copy with exactly these examples and descriptions. No image is encoded.
-
-        `new` has the file and the features of each id that is not enrolled here. `validation` has
-        the validation images to keep, by their rows, and `light_views` more of those, by id.
-        Vectors of names are reused from `latest`.
-        """
-        before = self._with_references
-        rows, files = [], defaultdict[str, list[Path]](list)
-        for entry in examples:
-            if (features := before.features_of(entry.id)) is None:
-                file, features = new[entry.id]
-                files[entry.label].append(file)
-            rows.append(features)
-        precision = ", ".join(filter(None, [before.header.precision, self._precision]))
-        views = {**before.light_views, **light_views}
-        encoded = EncodedExamples(
-            list(examples), np.array(rows, np.float32), precision, light_views=views
-        )
-        enrolment = before.without_classes(validation).joined([encoded]).with_folders(files)
-        enrolment = class_names.described(enrolment, self.bundle, descriptions.items())
-        earlier = [before, latest or before]
-        names = class_names.name_vectors(enrolment, self.chain, (), earlier)
-        return replace(self, enrolment=enrolment.with_names(names))
-
-    def with_region(
-        self, region: Region | None, files: Mapping[EnrolledExample, Path]
-    ) -> FewShotClassifier:
-        """Return a copy with this region, whose examples are encoded again from these files."""
-        empty = self.enrolment.without_examples().with_region(region, self.origin)
-        recut = replace(self, enrolment=empty)
-        features = recut._for_examples.features_of(list(files.values()))
-        return recut.join([EncodedExamples(list(files), features, self._precision)])
-
     def _encode_images(
         self,
         images: ImageStream,
@@ -438,7 +395,7 @@ class FewShotClassifier:
 
         If `with_light_views` lists the examples that have those, each class gets its share of them.
         """
-        enrolment, precision = self.enrolment, self._precision if images.total != 0 else None
+        enrolment, precision = self.enrolment, self.precision if images.total != 0 else None
         reusable = earlier and earlier.is_made_like(enrolment.with_header(precision=precision))
         stores = [earlier, enrolment] if earlier and reusable else [enrolment]
         entries, known = list[EnrolledExample](), dict[str, Any]()
@@ -477,7 +434,7 @@ class FewShotClassifier:
         return replace(self, settings=self.settings.replace(views=0))
 
     @cached_property
-    def _precision(self) -> str:
+    def precision(self) -> str:
         """The precision in which this device encodes examples."""
         settings = self.enrolment.header.settings
         with self.chain.locked() as chain:

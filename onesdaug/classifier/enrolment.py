@@ -344,14 +344,6 @@ class Enrolment:
         """Return a copy with no examples, and all else that it has."""
         return self._where(lambda entry: False)
 
-    def without_classes(self, validation: Mapping[int, EnrolledExample]) -> Enrolment:
-        """Return a copy with no examples or names, and only these validation images, by row."""
-        empty = self.without_examples().with_header(descriptions={}, named=[])
-        if not self.header.validation:
-            return empty
-        kept = self.arrays["validation"][list(validation)]
-        return empty.with_array("validation", kept, validation=list(validation.values()))
-
     def is_made_like(self, other: Enrolment) -> bool:
         """Return whether both give an image the same features."""
         ours, theirs = (

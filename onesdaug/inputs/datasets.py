@@ -22,6 +22,8 @@ from onesdaug.inputs.reader import DEFAULT_READER, PassedOver, Reader, Source
 log = logging.getLogger(__name__)
 _LABEL_FILE = re.compile(r"metadata\.(csv|jsonl)|info\.labels|_?(annotations|classes)\.coco")
 """The names that tools give their label files, which count even in a form that is not read."""
+OWN_LIST = "labels.csv"
+"""A folder that holds a list of this name, and no other folder, is read by that list."""
 _MOST_LISTS = 20
 _SHOWN_CLASSES = 5
 
@@ -75,6 +77,10 @@ def load_dataset(
     _check_options(path, images, reader)
     if reader.label is not None:
         return load_class([path], reader)
+    if os.path.isfile(path / OWN_LIST) and not (
+        reader.label_from or any(map(Path.is_dir, path.glob("[!.]*")))
+    ):
+        path /= OWN_LIST
     if path.is_dir():
         classes, source, exact = (
             read_class_folders(path, reader, passed),

@@ -54,20 +54,32 @@ def listening(host: str, port: int) -> Iterator[tuple[socket.socket, str]]:
 
 def answer(listener: socket.socket, app: ASGIApp, patience: int) -> None:
     """Serve requests until SIGINT, SIGTERM or SIGHUP. Those in hand get `patience` seconds."""
-    config = uvicorn.Config(
-        app,
-        log_level="warning",
-        access_log=False,
-        timeout_graceful_shutdown=patience,
-    )
-    # The event loop gives up Python's lock at each system call. While a thread reads headers, it
-    # would wait the default 5 ms to have it back, hundreds of times for one request.
-    sys.setswitchinterval(0.0005)
     # uvicorn raises the signal again when it has finished. Exiting lets the kernel cache be saved.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
         signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
-    _Server(config).run([listener])
+    _Server(_configured(app, patience)).run([listener])
+
+
+@contextmanager
+def answering(listener: socket.socket, app: ASGIApp) -> Iterator[None]:
+    """Serve requests on another thread, for the length of a block."""
+    server = uvicorn.Server(_configured(app, _CLOSING_SECONDS))
+    (thread := threading.Thread(target=server.run, args=([listener],), daemon=True)).start()
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join(2 * _CLOSING_SECONDS)
+
+
+def _configured(app: ASGIApp, patience: int) -> uvicorn.Config:
+    # The event loop gives up Python's lock at each system call. While a thread reads headers, it
+    # would wait the default 5 ms to have it back, hundreds of times for one request.
+    sys.setswitchinterval(0.0005)
+    return uvicorn.Config(
+        app, log_level="warning", access_log=False, timeout_graceful_shutdown=patience
+    )
 
 
 class _Server(uvicorn.Server):

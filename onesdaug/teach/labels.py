@@ -1,176 +1,199 @@
-"""All that the user has said about a heap, as values that can be compared and undone."""
+"""All that the user has said, as one value. A class is known by a key that outlasts its name."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, fields, replace
-from pathlib import Path
-from typing import Any, Literal
+import secrets
+from collections.abc import Callable, Collection, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from onesdaug import limits
-from onesdaug.classifier.enrolment import Enrolment
-from onesdaug.classifier.enrolment_file import EnrolledExample
 from onesdaug.errors import InputError
 from onesdaug.fewshot.result import UNKNOWN
-from onesdaug.files import write_atomically
+from onesdaug.inputs.images.region import Region, Regions
 from onesdaug.inputs.labels import class_key, classes_of
-from onesdaug.schema import Schema, refuse_newer, validate
-from onesdaug.text import read_json
+from onesdaug.schema import Schema
 
 
-class _Notes(Schema):
-    """What an enrolment has no place for, which is kept in a file beside it."""
+class TaughtClass(NamedTuple):
+    """What a class is called, and any words that stand for that name."""
 
-    version: Literal[1] = 1
-    classes: list[str]
-    checks: dict[str, str]
-    skipped: list[str]
+    name: str
+    description: str = ""
 
 
-def notes_path(enrolment: Path) -> Path:
-    """Return the file of an enrolment's notes."""
-    return enrolment.with_name(f"{enrolment.name}.teach.json")
+class Example(NamedTuple):
+    """The key of an example's class, and the name of its picture."""
+
+    key: str
+    name: str
 
 
-@dataclass(frozen=True)
-class Labels:
-    """The classes and the labels. Each change returns a copy."""
+class Check(NamedTuple):
+    """The label of a picture that is kept for the random check."""
 
-    classes: dict[str, str]
-    """Each class's description, or "", in the order in which they were made."""
-    examples: dict[str, tuple[EnrolledExample, ...]]
-    """By an image's id. An earlier enrolment may have one image in several classes."""
-    validation: dict[int, EnrolledExample]
-    """An earlier enrolment's validation images, by their rows."""
-    checks: dict[str, str]
-    """By id, the labels of the random check. They teach nothing, so that they can measure."""
-    skipped: dict[str, bool]
+    key: str
+    was_asked: bool
+    """Whether the check asked for it. One that the user picked out counts only in its turn."""
 
-    @classmethod
-    def of(cls, enrolment: Enrolment, path: Path) -> Labels:
-        """Read them from an enrolment, and from its notes if it has any."""
-        header, notes = enrolment.header, _Notes(classes=[], checks={}, skipped=[])
-        if path.exists() and (file := notes_path(path)).exists():
-            data = read_json(file, "Delete it, which loses only the random check and the skips.")
-            refuse_newer(file, data, 1)
-            notes = validate(_Notes, data, f"{file} is damaged; delete it")
-        examples: dict[str, tuple[EnrolledExample, ...]] = {}
-        for entry in header.examples:
-            examples[entry.id] = (*examples.get(entry.id, ()), entry)
-        # Since the notes were saved, `enroll` may have added one of their classes in another case.
-        enrolled = {class_key(name): name for name in enrolment.counts}
-        spelt = {
-            n: enrolled.get(class_key(n), n) for n in notes.classes if n not in enrolment.counts
-        }
-        names = [spelt.get(name, name) for name in (*notes.classes, *enrolment.counts)]
-        return cls(
-            {name: header.descriptions.get(name, "") for name in names},
-            examples,
-            dict(enumerate(header.validation)),
-            {id: spelt.get(label, label) for id, label in notes.checks.items()},
-            dict.fromkeys(notes.skipped, True),
-        )
 
-    def save_notes(self, path: Path) -> None:
-        """Write the notes that go with the enrolment at `path`."""
-        notes = _Notes(classes=[*self.classes], checks=self.checks, skipped=[*self.skipped])
-        write_atomically(notes_path(path), notes.model_dump_json())
+class Layout(NamedTuple):
+    """The one region that counts, or the named ones. With neither, the whole picture does."""
 
-    def label_of(self, id: str) -> str | None:
-        """Return the label that the user gave an image, if any."""
-        return self.examples[id][0].label if id in self.examples else self.checks.get(id)
+    region: Region | None = None
+    regions: tuple[tuple[str, Region], ...] = ()
+
+    @property
+    def named(self) -> Regions:
+        """The named regions."""
+        return dict(self.regions)
+
+
+class Labels(Schema):
+    """The classes, the labels and the regions. Each change returns a copy."""
+
+    classes: dict[str, TaughtClass] = {}
+    examples: dict[str, tuple[Example, ...]] = {}
+    """By a picture's id. An earlier enrolment may have one picture in several classes."""
+    checks: dict[str, Check] = {}
+    """By id. They teach nothing, so that they can measure."""
+    skipped: dict[str, bool] = {}
+    validation: dict[str, str] = {}
+    """The class of each of the enrolment's validation images, by its id."""
+    layout: Layout = Layout()
+
+    def changed(self, **fields: Any) -> Labels:
+        """Return a copy with these fields, which are not checked."""
+        return Labels.model_construct(**{n: vars(self)[n] for n in Labels.model_fields} | fields)
+
+    @cached_property
+    def key_by_name(self) -> dict[str, str]:
+        """Each class's key, by its name."""
+        return {one.name: key for key, one in self.classes.items()}
+
+    @property
+    def taught(self) -> tuple[object, ...]:
+        """The part that the enrolment holds."""
+        return self.classes, self.examples, self.validation, self.layout
+
+    @property
+    def ids(self) -> set[str]:
+        """The pictures that have a label or were skipped."""
+        return {*self.examples, *self.checks, *self.skipped}
+
+    def key_of(self, id: str) -> str | None:
+        """Return the class that the user gave a picture, if any."""
+        given = self.examples[id][0] if id in self.examples else self.checks.get(id)
+        return given.key if given else None
+
+    def name_of(self, key: str) -> str:
+        """Return a class's name, or raise `InputError` if it is gone."""
+        if key not in self.classes:
+            raise InputError("That class has been removed or merged, perhaps in another tab.")
+        return self.classes[key].name
+
+    def namesake(self, name: str, without: str = "") -> tuple[str, str | None]:
+        """Return how a name is spelt, and the key of any class that has it but for its case."""
+        names = [one.name for key, one in self.classes.items() if key != without]
+        name = classes_of([name], names)[name]
+        if name in names:
+            return name, self.key_by_name[name]
+        if not 0 < len(name) <= limits.NAME_LENGTH:
+            raise InputError(f"A class's name has 1 to {limits.NAME_LENGTH} characters.")
+        if class_key(name) == UNKNOWN:
+            raise InputError("`unknown` is the answer for a picture of no class. Choose another.")
+        return name, None
 
     def with_class(self, name: str) -> tuple[Labels, str]:
-        """Return a copy that has this class, and its name. Case and spacing do not count."""
-        if (name := classes_of([name], self.classes)[name]) not in self.classes:
-            _check(name)
-        limits.check_size(len({*self.classes, name}), 0, "The enrolment")
-        return replace(self, classes=self.classes | {name: self.classes.get(name, "")}), name
+        """Return a copy that has a class of this name, and its key."""
+        name, key = self.namesake(name)
+        if key:
+            return self, key
+        limits.check_size(len(self.classes) + 1, 0, "The enrolment")
+        return self.with_text(key := secrets.token_hex(4), TaughtClass(name)), key
 
-    def labelled(self, images: dict[str, str], label: str, *, as_check: bool) -> Labels:
-        """Return a copy in which these images, given as file names by id, have this label.
+    def with_text(self, key: str, text: TaughtClass) -> Labels:
+        """Return a copy in which a class has this name and description."""
+        return self.changed(classes=self.classes | {key: text})
 
-        An image of the random check stays in it. It also teaches if it is its class's first.
+    def labelled(self, id: str, example: Example, check: Check | None = None) -> Labels:
+        """Return a copy in which a picture is an example, or else a check.
+
+        A check also teaches if its class has no other example.
         """
-        grown, label = self.with_class(label)
-        examples, checks = dict(self.examples), dict(self.checks)
-        is_taught = any(one.label == label for own in examples.values() for one in own)
-        for id, name in images.items():
-            if id in checks or (as_check and id not in examples):
-                checks[id] = label
-            if id not in checks or id in examples or not is_taught:
-                examples[id], is_taught = (EnrolledExample.of(label, name, id),), True
-        return replace(grown, examples=examples, checks=checks, skipped=_less(self.skipped, images))
+        rest = self.unlabelled([id])
+        if check:
+            rest = rest.changed(checks=rest.checks | {id: check})
+            if any(one.key == check.key for own in rest.examples.values() for one in own):
+                return rest
+        return rest.changed(examples=rest.examples | {id: (example,)})
+
+    def unlabelled(self, ids: Collection[str]) -> Labels:
+        """Return a copy in which these pictures have no label, and are not skipped."""
+        return self.changed(**{name: _less(vars(self)[name], ids) for name in _BY_PICTURE})
 
     def skipping(self, ids: Collection[str]) -> Labels:
-        """Return a copy in which these images have no label, and are not asked about again."""
-        return replace(
-            self,
-            examples=_less(self.examples, ids),
-            checks=_less(self.checks, ids),
-            skipped=self.skipped | dict.fromkeys(ids, True),
-        )
+        """Return a copy in which those that have no label are not asked about again."""
+        return self.changed(skipped=self.skipped | {id: True for id in ids if not self.key_of(id)})
 
-    def edited(self, name: str, new_name: str, description: str) -> Labels:
-        """Return a copy with a class renamed and described. Another class's name merges the two."""
-        others = replace(self, classes=_less(self.classes, [self._known(name)]))
-        _, new_name = (self if new_name == name else others).with_class(new_name)
-        if new_name in others.classes:
-            classes = others.classes
-        else:
-            classes = {
-                new_name if one == name else one: description.strip() if one == name else words
-                for one, words in self.classes.items()
-            }
-        return self._relabelled(classes, lambda label: new_name if label == name else label)
+    def merged(self, key: str, into: str) -> Labels:
+        """Return a copy in which one class has joined another, with its description."""
+        texts = dict.fromkeys(self.classes[one].description for one in (into, key))
+        both = self.classes[into]._replace(description="; ".join(filter(None, texts)))
+        return self.with_text(into, both)._reclassed(key, into)
 
-    def without(self, name: str) -> Labels:
+    def without(self, key: str) -> Labels:
         """Return a copy without a class and its labels."""
-        classes = _less(self.classes, [self._known(name)])
-        return self._relabelled(classes, lambda label: None if label == name else label)
+        return self._reclassed(key, None)
 
-    def undoing(self, before: Labels, after: Labels) -> Labels:
-        """Return a copy without one earlier change, keeping all that was changed since."""
-        parts = {}
-        for name in (one.name for one in fields(self)):
-            now, old, new = (getattr(labels, name) for labels in (self, before, after))
-            parts[name] = {
-                key: value
-                for key in {**old, **now}
-                if (value := (old if now.get(key) == new.get(key) else now).get(key)) is not None
+    def renamed(self, pictures: Mapping[str, tuple[str, Callable[[str], str]]]) -> Labels:
+        """Return a copy in which some pictures have other ids, and their examples other names."""
+        moved = {
+            name: {
+                pictures[id][0] if id in pictures else id: v for id, v in vars(self)[name].items()
             }
-        undone = Labels(**parts)
-        used = [one.label for own in undone.examples.values() for one in own]
-        kept = {n: self.classes.get(n, "") for n in (*used, *undone.checks.values())}
-        return replace(undone, classes=undone.classes | _less(kept, undone.classes))
+            for name in _BY_PICTURE
+        }
+        for id, rename in pictures.values():
+            if own := moved["examples"].get(id):
+                moved["examples"][id] = tuple(one._replace(name=rename(one.name)) for one in own)
+        return self.changed(**moved)
 
-    def _known(self, name: str) -> str:
-        if name not in self.classes:
-            raise InputError(
-                f"There is no class {name!r} any more. Another tab may have changed it."
-            )
-        return name
+    def is_like(self, other: Labels) -> bool:
+        """Return whether both say the same."""
+        return all(vars(self)[name] == vars(other)[name] for name in Labels.model_fields)
 
-    def _relabelled(self, classes: dict[str, str], change: Callable[[str], str | None]) -> Labels:
-        def moved(*entries: EnrolledExample) -> tuple[EnrolledExample, ...]:
-            found = [(one, change(one.label)) for one in entries]
-            return tuple({one.model_copy(update={"label": to}): 0 for one, to in found if to})
-
-        return Labels(
-            classes,
-            {id: kept for id, own in self.examples.items() if (kept := moved(*own))},
-            {row: kept[0] for row, one in self.validation.items() if (kept := moved(one))},
-            {id: to for id, label in self.checks.items() if (to := change(label))},
-            self.skipped,
+    def difference(self, other: Labels) -> Labels:
+        """Return the entries that `other` lacks or has otherwise, with this layout."""
+        return self.changed(
+            **{
+                name: {k: v for k, v in vars(self)[name].items() if vars(other)[name].get(k) != v}
+                for name in _TABLES
+            }
         )
+
+    def replaced(self, old: Labels, new: Labels) -> Labels:
+        """Return a copy with the entries of `new` in the place of those of `old`."""
+        tables = {n: _less(vars(self)[n], vars(old)[n]) | vars(new)[n] for n in _TABLES}
+        return self.changed(**tables, layout=new.layout)
+
+    def _reclassed(self, old: str, new: str | None) -> Labels:
+        def moved(*entries: Any) -> tuple[Any, ...]:
+            kept = (one for one in entries if new or one.key != old)
+            return tuple({one._replace(key=new) if one.key == old else one: 0 for one in kept})
+
+        keys = {id: new if key == old else key for id, key in self.validation.items()}
+        return self.changed(
+            classes=_less(self.classes, [old]),
+            examples={id: kept for id, own in self.examples.items() if (kept := moved(*own))},
+            checks={id: kept[0] for id, one in self.checks.items() if (kept := moved(one))},
+            validation={id: key for id, key in keys.items() if key},
+        )
+
+
+_BY_PICTURE = ("examples", "checks", "skipped")
+_TABLES = ("classes", *_BY_PICTURE, "validation")
 
 
 def _less(values: dict[str, Any], keys: Collection[str]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if key not in keys}
-
-
-def _check(name: str) -> None:
-    if not 0 < len(name) <= limits.NAME_LENGTH:
-        raise InputError(f"A class's name has 1 to {limits.NAME_LENGTH} characters.")
-    if class_key(name) == UNKNOWN:
-        raise InputError("`unknown` is the answer for an image of no class. Choose another name.")

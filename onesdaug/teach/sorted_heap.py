@@ -2,42 +2,28 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice, takewhile
 from typing import Literal
 
 import numpy as np
+import xxhash
 
 from onesdaug.classifier import FewShotClassifier
 from onesdaug.classifier.checks import Doubt, review
-from onesdaug.evaluation.intervals import wilson_interval
 from onesdaug.fewshot.predictor import Answers
 from onesdaug.fewshot.result import UNKNOWN
 from onesdaug.fewshot.suggesting import suggest
-from onesdaug.inputs.lists.labelled import as_csv
 from onesdaug.teach.heap import Encoded, Heap, HeapImage
-from onesdaug.teach.labels import Labels
+from onesdaug.teach.notes import Notes
 
-View = Literal["ask", "check", "unsure", "answer", "examples", "doubts", "skipped"]
+View = Literal["all", "ask", "check", "unsure", "answer", "examples", "doubts", "skipped"]
 ASKED_AT_ONCE = 8
 _LEAST_TO_ASK = 16
 """The images that must be read before any is suggested, unless there are no more."""
-
-
-@dataclass(frozen=True)
-class CheckResult:
-    """The result of the random check. `low` and `high` are Wilson's 95% interval."""
-
-    checked: int
-    right: int
-    low: float
-    high: float
-
-    @classmethod
-    def of(cls, right: int, checked: int) -> CheckResult:
-        """Work out the interval."""
-        return cls(checked, right, *wilson_interval(right, checked))
+_ONE_IN, _MOST_DRAWN = 4, 120
+"""The random check draws one image in so many, until it has so many."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,9 +32,9 @@ class SortedHeap:
 
     heap: Heap
     classifier: FewShotClassifier
-    labels: Labels
-    version: int
-    """The number of changes that have been made in this run."""
+    notes: Notes
+    seed: int | None
+    """What the random check is drawn by, or None if the heap is no fair sample of anything."""
     encoded: Encoded | None = None
     count: int = 0
     """How many images had been encoded."""
@@ -58,11 +44,12 @@ class SortedHeap:
     """Whether enough have been read to choose among, counting those that are copies."""
 
     def refreshed(self) -> SortedHeap:
-        """Return it with the images that have been encoded since."""
-        # In this order, so that no image can arrive after the heap is seen to be finished.
-        is_finished, encoded = self.heap.is_finished, self.heap.encoded
+        """Return it with the images that have come or gone since."""
+        is_finished, encoded = self.heap.snapshot()
         count = len(encoded.rows)
-        can_ask = count > 0 and (is_finished or self.heap.done >= _LEAST_TO_ASK)
+        can_ask = count > 0 and (
+            is_finished or self.seed is None or self.heap.done >= _LEAST_TO_ASK
+        )
         before = self.count, self.is_finished, self.can_ask
         if encoded is self.encoded and (count, is_finished, can_ask) == before:
             return self
@@ -78,6 +65,17 @@ class SortedHeap:
         return self.encoded.images[: self.count] if self.encoded else []
 
     @property
+    def features(self) -> np.ndarray:
+        """(images, 1, width)."""
+        assert self.encoded is not None
+        return self.encoded.features[: self.count]
+
+    def row_of(self, id: str) -> int | None:
+        """Return an image's row, if it has been encoded."""
+        row = self.encoded.rows.get(id) if self.encoded else None
+        return row if row is not None and row < self.count else None
+
+    @property
     def can_sort(self) -> bool:
         """Whether there are two classes. With one, most of a heap would only be unknown."""
         return len(self.classifier.classes) > 1
@@ -87,15 +85,24 @@ class SortedHeap:
         """The classifier's answer for each image, once there are two classes."""
         if not (self.count and self.can_sort):
             return None
-        return self.classifier.predictor.answers(self._features, self.classifier.threshold)
+        return self.classifier.predictor.answers(self.features, self.classifier.threshold)
 
     @cached_property
     def guesses(self) -> list[str | None]:
-        """Each image's class or "unknown", as `classify` would give it."""
+        """The key of each image's class, or "unknown", as `classify` would give it."""
         if not (found := self.answers):
             return [None] * self.count
-        names = [*self.classifier.classes, UNKNOWN]
-        return [names[n] for n in np.where(found.unknown, -1, found.best).tolist()]
+        keys = [*map(self.notes.labels.key_by_name.get, self.classifier.classes), UNKNOWN]
+        return [keys[n] for n in np.where(found.unknown, -1, found.best).tolist()]
+
+    @cached_property
+    def places(self) -> list[str | None]:
+        """The class that each image is sorted into: its label if it has one, else its guess."""
+        places, labels = list(self.guesses), self.notes.labels
+        for id in (*labels.checks, *labels.examples):
+            if (row := self.row_of(id)) is not None:
+                places[row] = labels.key_of(id)
+        return places
 
     @cached_property
     def doubts(self) -> list[Doubt]:
@@ -103,67 +110,84 @@ class SortedHeap:
         return review(self.classifier.enrolment).doubts
 
     @cached_property
-    def accuracy(self) -> CheckResult:
-        """How often the answer is the label of the random check. `unknown` counts as wrong.
+    def drawn(self) -> dict[str, int]:
+        """The rows that are kept for the random check, by id, in the order in which it asks.
 
-        So does an image that became its class's first example, since no class then fitted it.
+        A picture's own pixels decide the draw, before anything is known of it. No such picture is
+        suggested, so labelling the hard ones cannot leave the check with only the easy ones.
         """
-        labels, rows = self.labels, self.rows_of(list(self.labels.checks))
-        found = [(self.images[row].id, self.guesses[row]) for row in rows]
-        right = sum(guess == labels.checks[id] and id not in labels.examples for id, guess in found)
-        return CheckResult.of(right, len(rows))
-
-    def rows_of(self, ids: list[str]) -> list[int]:
-        """Return the rows of those of these images that have been encoded."""
-        rows = self.encoded.rows if self.encoded else {}
-        return [rows[id] for id in ids if rows.get(id, self.count) < self.count]
-
-    def rows_in(self, view: View, name: str = "") -> list[int]:
-        """Return the rows that a view of the page shows, in its order."""
-        labels = self.labels
-        if view == "ask":
-            return self._suggested
-        if view == "check":  # The heap is in a random order, whatever the answers are.
-            return self._open[:ASKED_AT_ONCE].tolist() if self.answers else []
-        if view == "skipped":
-            return self.rows_of(list(labels.skipped))
-        if view == "examples":
-            ids = list({**labels.examples, **labels.checks})
-            return self.rows_of([id for id in reversed(ids) if labels.label_of(id) == name])
-        if view == "doubts":
-            odd = {(doubt.classes[0], doubt.example) for doubt in self.doubts}
-            entries = [entry for own in labels.examples.values() for entry in own]
-            return self.rows_of([one.id for one in entries if (one.label, one.name) in odd])
-        if not self.answers:
-            return []
-        rows = self._open if view == "unsure" else np.flatnonzero([g == name for g in self.guesses])
-        return list(rows[np.argsort(self.answers.confidences[rows], kind="stable")].tolist())
-
-    def labels_as_csv(self) -> str:
-        """Return the user's labels, with the absolute path of each file, for `enroll` or `eval`."""
-        labelled = [(one, self.labels.label_of(one.id)) for one in self.images]
-        return as_csv(
-            (os.path.abspath(n), label) for one, label in labelled if label for n in one.names
+        labels, seed = self.notes.labels, self.seed
+        taught = labels.examples.keys() - labels.checks.keys()
+        lots = (
+            (xxhash.xxh32_intdigest(image.id.encode(), seed or 0), image.id, row)
+            for row, image in enumerate(self.images if seed is not None else ())
+            if image.id not in taught
         )
-
-    @property
-    def _features(self) -> np.ndarray:
-        assert self.encoded is not None
-        return self.encoded.features[: self.count]
+        drawn = islice((lot for lot in lots if lot[0] % _ONE_IN == 0), _MOST_DRAWN)
+        return {id: row for _, id, row in sorted(drawn)}
 
     @cached_property
-    def _open(self) -> np.ndarray:
-        """The rows that have no label and were not skipped."""
-        labels = self.labels
-        closed = self.rows_of([*labels.examples, *labels.checks, *labels.skipped])
-        return np.setdiff1d(np.arange(self.count), np.array(closed, int))
+    def outcomes(self) -> list[tuple[str, bool]]:
+        """The class of each picture that counts in the check, and whether its answer is right.
+
+        `unknown` is wrong. So is a picture that became its class's first example.
+        """
+        labels = self.notes.labels
+        in_turn = set(takewhile(labels.ids.__contains__, self.drawn))
+        return [
+            (check.key, self.guesses[row] == check.key and id not in labels.examples)
+            for id, check in labels.checks.items()
+            if (check.was_asked or id in in_turn) and (row := self.row_of(id)) is not None
+        ]
+
+    @cached_property
+    def unchecked(self) -> list[int]:
+        """The rows that the check has yet to ask about."""
+        closed = self.notes.labels.ids
+        return [row for id, row in self.drawn.items() if id not in closed]
+
+    @cached_property
+    def open_rows(self) -> np.ndarray:
+        """The rows that have no label, were not skipped, and are not kept for the check."""
+        closed = [row for id in self.notes.labels.ids if (row := self.row_of(id)) is not None]
+        return np.setdiff1d(np.arange(self.count), np.array([*closed, *self.unchecked], int))
+
+    def ids_in(self, view: View, key: str = "") -> list[str]:
+        """Return the pictures that a view of the page shows, in its order."""
+        labels = self.notes.labels
+        if view == "skipped":
+            return [id for id in labels.skipped if self.row_of(id) is not None]
+        if view == "examples":
+            own = [id for id, one in labels.examples.items() if key in (e.key for e in one)]
+            checks = [id for id, one in labels.checks.items() if one.key == key]
+            return list(dict.fromkeys([*reversed(own), *checks]))
+        if view == "doubts":
+            odd = {(labels.key_by_name[doubt.classes[0]], doubt.example) for doubt in self.doubts}
+            return [id for id, own in labels.examples.items() if odd.intersection(own)]
+        return [self.images[row].id for row in self._rows_in(view, key)]
+
+    def _rows_in(self, view: View, key: str) -> list[int]:
+        if view == "all":
+            return list(range(self.count))
+        if view == "ask":
+            return self._suggested
+        if not self.answers:
+            return []
+        if view == "check":
+            return self.unchecked[:ASKED_AT_ONCE]
+        rows = (
+            self.open_rows if view == "unsure" else np.flatnonzero([p == key for p in self.places])
+        )
+        return list(rows[np.argsort(self.answers.confidences[rows], kind="stable")].tolist())
 
     @cached_property
     def _suggested(self) -> list[int]:
         if not self.can_ask:
             return []
-        rows, features = self._open, self._features[:, 0]
-        skipped = features[self.rows_of(list(self.labels.skipped))]
-        seen = np.concatenate([self.classifier.enrolment.features[:, 0], skipped])
+        if not (len(rows := self.open_rows) or self.can_sort):  # A tiny heap must start somehow.
+            return self.unchecked[:ASKED_AT_ONCE]
+        features = self.features[:, 0]
+        skipped = [row for id in self.notes.labels.skipped if (row := self.row_of(id)) is not None]
+        seen = np.concatenate([self.classifier.enrolment.features[:, 0], features[skipped]])
         doubts = self.answers.doubts[rows] if self.answers else None
         return [int(rows[n]) for n in suggest(features[rows], seen, ASKED_AT_ONCE, doubts)]

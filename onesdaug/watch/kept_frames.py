@@ -22,7 +22,7 @@ from onesdaug.watch.changes import is_near_copy, thumbnail
 
 log = logging.getLogger(__name__)
 MOST_FRAMES, MOST_BYTES = 1000, 200 << 20
-_GAP_SECONDS, _RETRY_SECONDS = 1.0, 60.0
+_GAP_SECONDS, _OWN_GAP_SECONDS, _RETRY_SECONDS = 1.0, 5.0, 60.0
 
 
 class KeptFrames:
@@ -36,7 +36,7 @@ class KeptFrames:
             raise InputError(
                 f"Frames cannot be saved in {folder}. Give a folder that can be written."
             )
-        folder.mkdir(0o700 if is_ours else 0o777, parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.is_ours, self._name = folder, is_ours, name
         self._thumbnails: dict[Path, dict[tuple[Path, Region | None], np.ndarray]] = {}
         self._due, self._has_warned = 0.0, False
@@ -51,7 +51,7 @@ class KeptFrames:
         if frame.seconds < self._due or (self._writing and not self._writing.done()):
             return False
         self.wait()
-        self._due = frame.seconds + _GAP_SECONDS
+        self._due = frame.seconds + (_OWN_GAP_SECONDS if self.is_ours else _GAP_SECONDS)
         folder = self.folder / plain_name(name) if name else self.folder
         self._writing = self._writer.submit(self._try_to_save, frame, folder, region)
         return True

@@ -15,7 +15,6 @@ from onesdaug import progress
 from onesdaug.classifier import FewShotClassifier
 from onesdaug.errors import InputError
 from onesdaug.fewshot.result import UNKNOWN, Result
-from onesdaug.files import stamp_of
 from onesdaug.inputs.images.region import Region, narrowest
 from onesdaug.inputs.video import Frame
 from onesdaug.text import storable
@@ -39,12 +38,18 @@ _LIKELY_SECONDS, _BEGUN_SECONDS = 4.0, 8.0
 class WatchedEnrolment:
     """An enrolment's file, which is read again whenever it changes."""
 
-    def __init__(self, file: Path, load: Callable[[Path], FewShotClassifier], hold: float) -> None:
+    def __init__(
+        self,
+        file: Path,
+        load: Callable[[Path], FewShotClassifier],
+        stamp: Callable[[Path], object],
+        hold: float,
+    ) -> None:
         self.name, self.file, self._load, self._hold = storable(file.stem), file, load, hold
         self.kept: KeptFrames | None = None
         self.regions: list[WatchedRegion] = []
         self.listeners: list[Listener] = []
-        self._stamp = stamp_of(file)
+        self._stamp_of, self._stamp = stamp, stamp(file)
         self._use(load(file))
 
     @property
@@ -54,7 +59,7 @@ class WatchedEnrolment:
 
     def reload(self) -> None:
         """Use the file anew if it has changed."""
-        if (stamp := stamp_of(self.file)) == self._stamp:
+        if (stamp := self._stamp_of(self.file)) == self._stamp:
             return
         self._stamp = stamp
         try:

@@ -15,6 +15,7 @@ from PIL import Image
 from onesdaug.classifier import FewShotClassifier
 from onesdaug.errors import InputError, option
 from onesdaug.fewshot.vectors import unit
+from onesdaug.files import stamp_of
 from onesdaug.inputs.images.region import box_of
 from onesdaug.inputs.video import Frame, VideoSource
 from onesdaug.runtime.shared import SharedChain
@@ -56,9 +57,11 @@ class Watcher:
         load: Callable[[Path], FewShotClassifier],
         hold: float = 1.0,
         doubtful: Path | None = None,
+        stamp: Callable[[Path], object] = stamp_of,
     ) -> None:
+        """`load` gives a file's classifier, and is called again whenever its `stamp` changes."""
         check_request(files, hold)
-        self.enrolments = [WatchedEnrolment(file, load, hold) for file in files]
+        self.enrolments = [WatchedEnrolment(file, load, stamp, hold) for file in files]
         for one in self.enrolments:
             one.kept = KeptFrames(doubtful, one.name) if doubtful else None
         self._chain, self._gap = chain, min(_LONGEST_GAP, hold / _LOOKS_A_HOLD)
@@ -69,6 +72,8 @@ class Watcher:
         """How many times the encoder has run."""
         self.is_busy = self.is_late = False
         """Whether a region waits for the encoder, and whether one has waited for too long."""
+        self.has_ended = False
+        """Whether a recording has been followed to its end."""
         self._picture = lru_cache(3)(Frame.picture)
         self._checked_at, self._warned_at = 0.0, -math.inf
 
@@ -88,6 +93,7 @@ class Watcher:
             for region in self.regions:
                 if state := region.follower.tracker.finish():
                     yield self._event(region, state)
+            self.has_ended = True
         for one in self.enrolments:
             if one.kept:
                 one.kept.wait()

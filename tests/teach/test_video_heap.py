@@ -25,22 +25,19 @@ def folder(tmp_path_factory):
     return folder
 
 
-def test_frames_are_encoded_while_others_are_read_and_end_in_the_same_order(folder, monkeypatch):
+def test_frames_are_encoded_while_others_are_read(folder, monkeypatch):
     def read(classifier):
-        with closing(Heap(folder / "day.mp4", classifier)) as heap:
+        with closing(Heap(folder / "day.mp4", classifier, folder)) as heap:
             encoded, as_jpeg = [], heap_module.as_jpeg
             with monkeypatch.context() as patch:
                 patch.setattr(
                     heap_module, "as_jpeg", lambda one: encoded.append(heap.done) or as_jpeg(one)
                 )
-                heap.start(classifier)
+                heap.start()
                 until(lambda: heap.is_finished)
             assert (heap.failure, heap.done, heap.total) == (None, 60, 60)
-            rows = heap.encoded.rows
-            found = [
-                (one.name, *heap.encoded.features[rows[one.id], 0]) for one in heap.encoded.images
-            ]
-            return encoded[-1], found
+            images, features = heap.encoded.images, heap.encoded.features
+            return encoded[-1], {(one.name, *features[n, 0]) for n, one in enumerate(images)}
 
     with SharedChain(folder / "bundle", DeviceOptions()) as chain:
         classifier = open_classifier(chain, changes={"views": 0})
@@ -61,7 +58,7 @@ def test_a_killed_runs_frames_go_at_the_next_run_and_those_in_use_stay(
     with SharedChain(folder / "bundle", DeviceOptions()) as chain:
 
         def frames_after_another_run():
-            Heap(folder / "day.mp4", open_classifier(chain, changes={"views": 0})).close()
+            Heap(folder / "day.mp4", open_classifier(chain, changes={"views": 0}), folder).close()
             return list(tmp_path.glob("*/59.jpg"))
 
         with subprocess.Popen(command("teach", folder / "day.mp4", *out)) as process:

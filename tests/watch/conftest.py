@@ -1,22 +1,8 @@
-from contextlib import ExitStack
-
 import pytest
 from PIL import Image
 
-from onesdaug.bundle.pocket import unpack_pocket_bundle
 from tests.support.commands import run
 from tests.support.videos import scene
-
-
-@pytest.fixture(scope="session")
-def shipped_bundle(tmp_path_factory):
-    return unpack_pocket_bundle(tmp_path_factory.mktemp("shipped") / "bundle")
-
-
-@pytest.fixture
-def stack():
-    with ExitStack() as stack:
-        yield stack
 
 
 @pytest.fixture

@@ -96,3 +96,11 @@ def test_what_cannot_be_watched_is_named(enrol):
         "secret"
         not in run("watch", "a.mp4", file, "--mqtt", "mqtt://me:secret/@localhost").failed(2).err
     )
+
+
+def test_each_region_keeps_its_own_doubtful_frames_though_they_are_dim(enrol):
+    dim = [scene(name, "dress") // 16 for name in ("coat", "shirt") for _ in range(30)]
+    Path("regions.csv").write_text("name,left,top,right,bottom\nL,0,0,0.5,1\nR,0.5,0,1,1\n")
+    given = ("--regions", "regions.csv", "--save-doubtful", "kept", "--threshold", 0)
+    run("watch", write_video("night.mp4", dim), enrol("c.zip"), *given).succeeded()
+    assert sorted(file.parent.name for file in Path("kept").glob("*/*.jpg")) == ["L", "L", "R"]

@@ -53,7 +53,7 @@ def start_broker(stack, folder, more=""):
 def subscribe(stack, broker):
     """The last payload of each topic, which starts with those that are retained."""
     seen, client = {}, Client(CallbackAPIVersion.VERSION2)
-    client.on_message = lambda *a: seen.update({a[2].topic: a[2].payload.decode()})
+    client.on_message = lambda *a: seen.update({a[2].topic: a[2].payload.decode(errors="replace")})
     client.username_pw_set("me", PASSWORD)
     client.connect("127.0.0.1", broker.port)
     client.subscribe("#")
@@ -262,3 +262,25 @@ def test_a_broker_without_mqtt_5_gets_the_states(enrol, stack, monkeypatch):
     url = f"mqtt://127.0.0.1:{server.server_address[1]}"
     run("watch", video, enrol("gate.zip"), "--mqtt", url).succeeded()
     until(lambda: re.search(b"onesdaug/gate/state..dress", b"".join(received), re.DOTALL))
+
+
+@pytest.mark.parametrize("pictures", [False, True])
+def test_regions_share_a_connection_and_a_device(enrol, stack, tmp_path, monkeypatch, pictures):
+    log = tmp_path / "broker.log"
+    broker = start_broker(stack, tmp_path, f"log_dest file {log}\n")
+    monkeypatch.setenv("WORD", PASSWORD)
+    monkeypatch.setattr(mqtt, "_ROLL_CALL_SECONDS", 0.1)
+    Path("regions.csv").write_text("name,left,top,right,bottom\nL,0,0,0.5,1\na/#,0.5,0,1,1\n")
+    video = write_video("day.mp4", [scene("dress", "sneaker")] * 5)
+    given = ("--regions", "regions.csv", "--mqtt", f"mqtt://me:${{WORD}}@127.0.0.1:{broker.port}")
+    run("watch", video, enrol("lot.zip"), *given, *["--mqtt-pictures"] * pictures).succeeded()
+    assert log.read_text().count("New client connected") == 2  # The other is the roll call.
+    seen = subscribe(stack, broker)
+    until(lambda: len(seen) == 11 + 4 * pictures)
+    configs = {c["name"]: c for t in seen if t.endswith("/config") for c in [json.loads(seen[t])]}
+    assert {str(config["device"]) for config in configs.values()} == {str(configs["L"]["device"])}
+    assert configs["L"]["state_topic"] == "onesdaug/lot/L/state"
+    assert [seen[configs[name]["state_topic"]] for name in ("L", "a/#")] == ["dress", "sneaker"]
+    assert json.loads(seen[configs["L confidence"]["state_topic"]])["region"] == "L"
+    assert [seen[one["topic"]] for one in configs["L"]["availability"]] == ["offline", "online"]
+    assert any("JFIF" in payload for payload in seen.values()) == pictures

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import repeat, tee
 from pathlib import Path
 from typing import Annotated
 
@@ -44,18 +45,20 @@ def classify(
     """Classify images among enrolled classes, printing each answer as it is ready."""
     from onesdaug.classifier import bundle_for, open_classifier
     from onesdaug.classifier.feature_cache import user_cache
+    from onesdaug.classifier.images import ImageStream
     from onesdaug.classifier.sorting import sorting_into
     from onesdaug.inputs.folders.listing import images_under, is_video
     from onesdaug.inputs.lists.regions import regions_of
     from onesdaug.inputs.reader import SkippedFiles
     from onesdaug.runtime.shared import SharedChain
+    from onesdaug.teach.notes import given_labels
 
     if as_json and format not in (None, "json"):
         raise InputError(f"--json and --format {format} both choose the output. Give one.")
     if sort_into and any(is_video(path) or path.resolve() == sort_into.resolve() for path in paths):
         raise InputError("--sort-into takes images and no video, and needs a folder of its own.")
     reader = replace(reader, videos=not sort_into)
-    skipped = reader.skipped or SkippedFiles()
+    skipped, overruled = reader.skipped or SkippedFiles(), 0
     with (
         SharedChain(bundle_for(file, bundle), run) as chain,
         user_cache(chain.folder) as cache,
@@ -74,11 +77,17 @@ def classify(
             raise InputError("A picture with named regions has no one folder. Drop --sort-into.")
         sorter = sort_into and stack.enter_context(sorting_into(sort_into, classifier.classes))
         listing = images_under(paths, reader, sort_into)
-        images = classifier.read(listing, regions=classifier.regions)  # Before a model loads.
+        given = given_labels(classifier.enrolment, file) if sorter else {}
+        # They are read before a model loads.
+        stream = classifier.read(listing, identify=bool(given), regions=classifier.regions)
+        images, asked = tee(stream) if given else (repeat(None), stream)
         printer = PRINTERS["json" if as_json else format or "table"](classifier, top)
-        for result in classifier.classify(images):
+        results = classifier.classify(ImageStream(asked, stream.total) if given else stream)
+        for result, image in zip(results, images, strict=False):
+            label = given.get(image.id, result.label) if image else result.label
+            overruled += label != result.label
             if sorter:
-                sorter.place(Path(str(result.image)), result.label)
+                sorter.place(Path(str(result.image)), label)
             printer.write(result)
     if not printer.count:
         raise skipped.refuse_all()
@@ -87,4 +96,8 @@ def classify(
     if sorter:
         moved = f", and moved {sorter.moved:,} whose answers have changed" * bool(sorter.moved)
         log.info(f"Copied {sorter.copied:,} images into {sort_into}{moved}.")
+    if overruled:
+        log.info(
+            f"{overruled:,} went by the labels that you gave in `teach`, not by their answers."
+        )
     show_caveat(classifier.bundle)

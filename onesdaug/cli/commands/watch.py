@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import json
-import signal
-from collections.abc import Callable, Iterator
+import logging
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from onesdaug.cli import groups, options
 from onesdaug.cli.display import show_caveat, show_json, stop_progress
+from onesdaug.cli.stopping import on_stop
 from onesdaug.errors import InputError, require
+
+if TYPE_CHECKING:
+    from onesdaug.watch.watcher import Watcher
+
+log = logging.getLogger(__name__)
 
 
 @groups.device_options("backend")
@@ -45,6 +51,12 @@ def watch(
         Path | None, Option(metavar="DIR", help="Keep unsure and unknown frames, up to 200 MiB.")
     ] = None,
     threshold: options.Threshold = None,
+    page: Annotated[
+        bool, Option("--page", help="Serve a page that shows the answers, and takes corrections.")
+    ] = False,
+    host: options.Host = "127.0.0.1",
+    port: options.Port = 8001,
+    token: options.Token = None,
     *,
     run: groups.DeviceOptions,
     as_json: Annotated[
@@ -68,8 +80,12 @@ def watch(
         def load(file: Path) -> FewShotClassifier:
             return open_classifier(chain, file, threshold=threshold, regions=named).check_ready()
 
-        watcher = Watcher(source, files, chain, load, hold, save_doubtful)
-        stack.enter_context(_on_stop(watcher.feed.stop))
+        if page:
+            given = source, files, chain, hold, save_doubtful, threshold, named
+            watcher = stack.enter_context(_with_page(host, port, token, *given))
+        else:
+            watcher = Watcher(source, files, chain, load, hold, save_doubtful)
+        stopped = stack.enter_context(on_stop(watcher.feed.stop))
         if broker:
             stack.enter_context(publishing(broker, watcher, pictures=mqtt_pictures))
         show_caveat(chain.bundle)
@@ -84,14 +100,28 @@ def watch(
             if as_json and (watcher.feed.frames or watcher.feed.stopping):
                 counts = {"frames": watcher.feed.frames, "encoded": watcher.encoded}
                 show_json({"events": events, **counts})
+        if page and watcher.has_ended:
+            log.info("The recording has ended. Its page stays open until Ctrl-C.")
+            stopped()
 
 
 @contextmanager
-def _on_stop(stop: Callable[[], None]) -> Iterator[None]:
-    """Have SIGTERM and Ctrl-C call `stop`, for the length of a block."""
-    before = {n: signal.signal(n, lambda *_: stop()) for n in (signal.SIGTERM, signal.SIGINT)}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+def _with_page(
+    host: str, port: int, token: str | None, source: str, files: list[Path], *more: Any
+) -> Iterator[Watcher]:
+    """Yield a watcher whose page is being served. The last arguments are `open_camera`'s."""
+    require("serve", "The page")
+    from onesdaug.server.listening import answering, check_address, listening
+    from onesdaug.teach.camera.opening import open_camera
+    from onesdaug.teach.routes import create_teaching_app
+
+    check_address(host, token)
+    if missing := [file for file in files if not file.is_file()]:
+        raise InputError(f"There is no enrolment at {missing[0]}. Start one with `onesdaug teach`.")
+    with (
+        listening(host, port) as (listener, url),
+        open_camera(source, files, *more) as (watcher, pages),
+        answering(listener, create_teaching_app(pages, token)),
+    ):
+        log.info(f"Open {url} to see what it sees.")
+        yield watcher

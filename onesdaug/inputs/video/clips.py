@@ -13,7 +13,7 @@ from onesdaug.inputs.images.decoding import ImageLike
 from onesdaug.inputs.images.region import split_part
 from onesdaug.inputs.reader import Reader, Source
 from onesdaug.inputs.video import Frame
-from onesdaug.inputs.video.sampling import frame_at, spaced_frames
+from onesdaug.inputs.video.sampling import NAMED_WITHIN, frame_near, spaced_frames
 
 EXAMPLES_A_VIDEO = 20
 """The most frames that a labelled video gives. Any video gives at most one a second."""
@@ -47,7 +47,7 @@ def frame_file(name: Path) -> bytes | None:
     if (seconds := seconds_of(str(name))) is None:
         return None
     video = Path(file_of(str(name)))
-    if not (frame := frame_at(video, seconds, within=0.005)):
+    if abs((frame := frame_near(video, seconds)).seconds - seconds) > NAMED_WITHIN:
         raise InputError(f"{video} has no frame at {seconds:.2f} seconds. Correct the time.")
     return as_jpeg(frame)
 

@@ -6,9 +6,12 @@ import math
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from onesdaug.errors import InputError
+from onesdaug.files import stamp_of
 from onesdaug.inputs.video.decoder import Video
 from onesdaug.inputs.video.frame import Frame
 from onesdaug.inputs.video.source import VideoSource
@@ -22,6 +25,8 @@ _SURVEY_PACKETS, _SURVEY_BYTES = 20_000, 128 << 20
 _WIDE_GAP = 30.0
 """From this gap on, a recording with no index gives a key frame near each time that is due."""
 _ROUNDING, _FOREVER = 1e-6, 1e9
+NAMED_WITHIN = 0.005 + _ROUNDING
+"""A frame's name gives its time to this many seconds."""
 
 
 @dataclass(frozen=True)
@@ -129,17 +134,23 @@ def spaced_frames(
         video.report_damage()
 
 
-def frame_at(path: Path, seconds: float, within: float) -> Frame | None:
-    """Return the first frame that starts `within` so many seconds of a time, if there is one."""
-    source = VideoSource(str(path))
-    can_seek = _Survey.of(source).can_seek
-    with source.opened() as video:
+def frame_near(path: Path, seconds: float) -> Frame:
+    """Return the first frame from a time on, or raise `InputError` if the recording ends before."""
+    survey = _survey(path, stamp_of(path))
+    with VideoSource(str(path)).opened() as video:
         picker = _Picker(video, _FOREVER)
         found = next(frames := iter(picker), None)  # Times are counted from the first frame.
-        if (due := seconds - within) > 0:
+        if (due := seconds - NAMED_WITHIN) > 0:
             picker.due = due
-            found = _seek(video, due, _FOREVER) if can_seek else next(frames, None)
-        return found if found and abs(found.seconds - seconds) <= within + _ROUNDING else None
+            found = _seek(video, due, _FOREVER) if survey.can_seek else next(frames, None)
+    if not found:
+        raise InputError(f"{path} has no frame at {seconds:.2f} seconds. Correct the time.")
+    return found
+
+
+@lru_cache(16)
+def _survey(path: Path, stamp: tuple[int, ...]) -> _Survey:
+    return _Survey.of(VideoSource(str(path)))
 
 
 def _by_reading(video: Video, gap: float, most: int, is_estimate: bool) -> Iterator[Frame]:

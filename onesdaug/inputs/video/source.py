@@ -51,6 +51,11 @@ class VideoSource:
         return shown(address) if may_be_secret and not os.path.isfile(address) else address
 
     @property
+    def is_camera_or_url(self) -> bool:
+        """Whether it is anything but a file or a folder of this machine."""
+        return is_url(self.address) or (self._is_camera and not os.path.isdir(self.address))
+
+    @property
     def _is_camera(self) -> bool:
         return bool(_CAMERA.fullmatch(self.address)) and not os.path.isfile(self.address)
 

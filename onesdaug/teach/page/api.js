@@ -1,44 +1,73 @@
 // Requests to the server, with the token where it asks for one.
 
 const token = () => sessionStorage.getItem("token");
+const randomId = () => crypto.getRandomValues(new Uint32Array(2)).join("-");
+const tab = sessionStorage.getItem("tab") ?? randomId();
+sessionStorage.setItem("tab", tab);
 
 export class Refusal extends Error {
-  constructor(message, status) {
+  // With no answer at all, the status is 0. `consent` is what to add once the user has agreed.
+  constructor(message, status, consent) {
     super(message);
     this.status = status;
+    this.consent = consent;
   }
 }
+
+const silence = () => new Refusal("onesdaug is not answering. Run its command again, and this page will go on.", 0);
 
 export async function request(path, body) {
   const headers = token() ? { Authorization: `Bearer ${token()}` } : {};
   const options = body && { method: "POST", body: JSON.stringify(body) };
   if (body) headers["Content-Type"] = "application/json";
-  let reply;
-  try {
-    reply = await fetch(path, { ...options, headers });
-  } catch {
-    throw new Refusal("onesdaug is not answering. Run the teach command again, and this page will go on.", 0);
-  }
+  const reply = await fetch(path, { ...options, headers }).catch(() => Promise.reject(silence()));
   if (reply.ok) return reply;
-  const { detail } = await reply.json().catch(() => ({}));
-  throw new Refusal(detail ?? "Something went wrong. The terminal has the cause.", reply.status);
+  const { detail, consent } = await reply.json().catch(() => ({}));
+  throw new Refusal(detail ?? "Something went wrong. The terminal has the cause.", reply.status, consent);
 }
 
-export const call = async (path, body) => (await request(path, body)).json();
+export const call = async (path, body) => (await request(path, body)).json().catch(() => Promise.reject(silence()));
 
-// An <img> cannot send a token, so with one the picture is fetched first. Either way, a failure is
-// the image's error event.
-export async function showPicture(image, id, query) {
-  const path = `/thumbnails/${id}?${new URLSearchParams(query)}`;
-  image.dataset.path = path;
-  image.removeAttribute("src");
-  if (!token()) {
-    image.src = path;
-    return;
+// Send an action, which is on disk when the reply comes. Until then, its id is kept for `settle`.
+export async function send(action) {
+  const id = randomId();
+  sessionStorage.setItem("unsettled", id);
+  try {
+    const reply = await call("change", { ...action, id, tab });
+    sessionStorage.removeItem("unsettled");
+    return reply;
+  } catch (error) {
+    if (error.status) sessionStorage.removeItem("unsettled");
+    throw error;
   }
-  const data = await request(path).then((reply) => reply.blob()).catch(() => new Blob());
-  if (image.dataset.path !== path) return; // Another picture has been asked for since.
-  image.loading = "eager";
+}
+
+// If an action got no reply, find out what became of it, and return that in words.
+export async function settle() {
+  const id = sessionStorage.getItem("unsettled");
+  if (!id) return null;
+  const { words } = await call("change", { kind: "settle", id, tab });
+  sessionStorage.removeItem("unsettled");
+  return words;
+}
+
+// Return the address of a card's picture, or of a frame's.
+export function pictureOf({ id = "", shot = "", edges = null }, query = {}) {
+  const options = new URLSearchParams([...Object.entries(query), ...(edges ?? []).map((edge) => ["edge", edge])]);
+  return `${shot ? `shots/${shot}` : `thumbnails/${id}`}?${options}`;
+}
+
+// Show a picture, and return whether it is now on the screen. An <img> cannot send a token, so the
+// picture is fetched first. The earlier one stays until then.
+export async function showPicture(image, path) {
+  image.dataset.path = path;
+  const data = await request(path).then((reply) => reply.blob());
+  if (image.dataset.path !== path) return false; // Another picture has been asked for since.
+  const before = image.src;
   image.src = URL.createObjectURL(data);
-  image.addEventListener("load", () => URL.revokeObjectURL(image.src), { once: true });
+  URL.revokeObjectURL(before);
+  return image.decode().then(
+    () => true,
+    () => false,
+  );
 }
