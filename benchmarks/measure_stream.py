@@ -101,6 +101,7 @@ def main() -> None:
     parser.add_argument("--page", action="store_true")
     parser.add_argument("--clip", type=Path)
     given, ages, delays, wrong, usage = parser.parse_args(), list[float](), [], 0, []
+    announced = set[tuple[str, int]]()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory()))
         if not (clip := given.clip or folder / "stream.mp4").exists():
@@ -125,10 +126,13 @@ def main() -> None:
             number, lasted = phase_of(int(event["region"]), seconds)
             if seconds < LEARNING:
                 continue
-            if event["label"] == LABELS[number % 2]:
-                delays.append(lasted - HOLD)
-            else:
+            # After a wrong event, the right one that mends it is no news of a change.
+            change = event["region"], round(seconds - lasted)
+            if event["label"] != LABELS[number % 2]:
                 wrong += 1
+            elif change not in announced:
+                delays.append(lasted - HOLD)
+                announced.add(change)
             disk = sum(one.stat().st_size for one in folder.glob("lot-*/**/*.jpg"))
             usage.append((seconds, sum(watcher.cpu_times()[:2]), watcher.memory_info().rss, disk))
     changes = (60 * given.minutes - LEARNING) * REGIONS / STATE_SECONDS
@@ -137,11 +141,12 @@ def main() -> None:
         "Beyond the hold (median, 95%, most):",
         np.percentile(delays, [50, 95, 100]).round(2),
     )
+    print(f"{100 * np.mean(np.array(delays) < 2):.1f}% came within 2 s.")
     if ages:
         print("Age of the picture:", np.percentile(ages, [50, 95, 100]).round(2))
     seconds, busy = np.subtract(usage[-1], usage[0])[:2]
     print(f"It kept {busy / seconds:.2f} cores busy, decoding included.")
-    print(f"A region takes {1000 * busy / seconds / REGIONS / 5:.1f} ms of a core at each look.")
+    print(f"That is {1000 * busy / seconds / REGIONS / 5:.1f} ms of a core for a region's look.")
     print(f"The small network alone takes {1000 * small_network_seconds(given.bundle):.1f} ms.")
     sixths = [part.max(0)[2:] / 2**20 for part in np.array_split(np.array(usage), 6)]
     print("MiB of memory and of disk, in each sixth:", *np.round(sixths).T)

@@ -3,7 +3,7 @@
     python -m benchmarks.measure_teach BUNDLE
 
 The images are small and their features are made up, and put in a temporary feature cache.
-Everything after the encoder is real, and so is the text tower.
+Everything else is real: the text tower, and the light views, which are still being encoded.
 """
 
 import os
@@ -23,6 +23,7 @@ from onesdaug.classifier import open_classifier
 from onesdaug.classifier.feature_cache import user_cache
 from onesdaug.runtime.shared import DeviceOptions, SharedChain
 from tests.support.commands import command
+from tests.support.teaching import act
 from tests.support.videos import free_port, program
 
 IMAGES, CLASSES, EXAMPLES = 10_000, 30, 5
@@ -53,14 +54,15 @@ def write_heap(heap: Path, bundle: Path) -> list[str]:
 
 
 def label_times(page: Page, presses: int) -> str:
-    """Press a class's key several times, and say how long each photo took to go."""
+    """Press a class's button several times, and say how long each photo took to go."""
     times = []
     for _ in range(presses):
-        name = page.locator(".card.current img").get_attribute("alt")
+        page.wait_for_timeout(400)
+        name = page.locator(".card.current").get_attribute("title")
         started = time.perf_counter()
-        page.keyboard.press("1")
+        page.locator("#chips button").first.dispatch_event("click")
         page.evaluate(
-            "async (name) => { while (document.querySelector(`img[alt='${name}']`)) "
+            "async (name) => { while (document.querySelector(`.card[title='${name}']`)) "
             "await new Promise(requestAnimationFrame) }",
             name,
         )
@@ -85,12 +87,11 @@ def main() -> None:
                 while not client.get("/state").json()["reading"]["finished"]:
                     time.sleep(1)
                 for n in range(CLASSES):
-                    labels = {"ids": ids[n::CLASSES][:EXAMPLES], "label": f"kind {n}"}
-                    client.post("/label", json=labels).raise_for_status()
+                    act(client, "label", targets=ids[n::CLASSES][:EXAMPLES], name=f"kind {n}")
                 page = browser.new_page()
                 page.goto(url)
                 print("A label shows its effect in Label:", label_times(page, 17))
-                page.get_by_role("button", name="Review").click()
+                page.get_by_role("link", name="Review", exact=True).click()
                 page.locator("#pager").wait_for()
                 print("In Review:", label_times(page, 10))
                 print(f"Scrolling: {np.quantile(page.evaluate(SCROLL), 0.95):.0f} ms, p95")

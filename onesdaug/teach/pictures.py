@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -19,8 +19,10 @@ from onesdaug.inputs.datasets import OWN_LIST
 from onesdaug.inputs.images.decoding import load_image
 from onesdaug.inputs.images.region import part_name, split_part
 from onesdaug.inputs.lists.labelled import as_csv
+from onesdaug.inputs.lists.rows import rows_of
 from onesdaug.inputs.video.clips import file_of, seconds_of
 from onesdaug.teach.heap import HeapImage
+from onesdaug.text import read_text
 
 _KEPT_BY_WATCH = re.compile(r".+-\d{8}-\d{6}-\d+s\.jpg")
 
@@ -54,6 +56,17 @@ class Pictures:
                 if self.id_of(place) == id or seconds_of(place) is not None:
                     return place
         return None
+
+    def listed(self, ids: Collection[str]) -> dict[str, str]:
+        """Return the paths of those of these pictures that the folder's own list has."""
+        found, file = {}, self.folder / OWN_LIST
+        for _, (name, *_) in (
+            rows_of(read_text(file, ""), ",", file) if ids and file.exists() else ()
+        ):
+            with suppress(InputError):
+                if (id := self.id_of(path := str(self.folder / name))) in ids:
+                    found[id] = path
+        return found
 
     def keep(self, image: HeapImage) -> str:
         """Return a lasting path for an image of the heap."""

@@ -63,6 +63,8 @@ class Session:
         features = {id: enrolment.features[row] for id, row in enrolment.rows.items()}
         self._cuts = {first.region: _Cut(first, features, enrolment.light_views)}
         self.pictures = Pictures(self.path, enrolment, first.reader.bit_depth)
+        if not notes.pictures:  # The enrolment may have been copied with its frames, and no notes.
+            notes = notes.model_copy(update={"pictures": self.pictures.listed(enrolment.rows)})
         fitted = first.fitted()
         self.heap = Heap(source, self._for_heap(fitted), self.pictures.folder)
         seed = None if is_camera else xxhash.xxh32_intdigest(storable(self.path.name).encode())

@@ -226,13 +226,14 @@ class _Publisher(Listener):
             CallbackAPIVersion.VERSION2, f"onesdaug{key_of(self._topic)[:15]}", protocol=protocol
         )
         client.will_set(f"{self._topic}/availability", "offline", qos=1, retain=True)
-        client.on_publish = self._acknowledged
+        client.on_publish, client.on_message = self._acknowledged, self._heard_of_region
         if failure := _connect(client, broker, self._connected, self._lost):
             raise broker.unreachable(failure)
 
     @override
     def on_regions(self, names: Sequence[str | None]) -> None:
         self._send_checked(lambda: self._sensors.set_regions(names))
+        self._client.subscribe(f"{self._topic}/+/availability")
         try:
             self._send_checked(self._sensors.discovery)
         except InputError as error:
@@ -264,6 +265,17 @@ class _Publisher(Listener):
                 for topic, payload in (self._sensors.discovery() | self._sensors.retained).items():
                     self._client.publish(topic, payload, retain=True)
             self._is_up, self._was_up, self._checked = True, True, set()
+
+    def _heard_of_region(self, client: Client, data: Any, message: MQTTMessage) -> None:
+        """Clear a region that is gone, whose last state would otherwise stand for ever."""
+        with self._lock:
+            stale = (
+                self._sensors.without_stranger(message.topic.split("/")[-2])
+                if message.retain
+                else {}
+            )
+            for topic, payload in stale.items():
+                client.publish(topic, payload, retain=True)
 
     def _lost(self) -> None:
         if self._is_up:

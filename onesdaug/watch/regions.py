@@ -32,7 +32,7 @@ _STEP = 0.05
 _NOVEL = 0.6
 """A frame is unlike the examples from this share of the way to being unknown."""
 _LIKELY_SECONDS, _BEGUN_SECONDS = 4.0, 8.0
-"""The head start in the encoder's queue of a likely change, and of one that it has seen begin."""
+"""The head start in the encoder's queue of a likely change, and of one that has begun."""
 
 
 class WatchedEnrolment:
@@ -163,8 +163,8 @@ class WatchedRegion:
         follower = self.follower
         waited = seconds - max(follower.waits_since, self.encoded_at)
         if not (follower.wanted and (last := follower.answered) and last.result):
-            return waited + _LIKELY_SECONDS
-        if follower.is_changing:
+            return waited + _BEGUN_SECONDS
+        if follower.tracker.state and follower.is_changing:
             return waited + _BEGUN_SECONDS
         likely = unlikeness(last.thumbnail, follower.wanted.thumbnail)
         if follower.wanted.features is not None:

@@ -35,14 +35,19 @@ class Sensors:
         self._gone = {None, *self._gone, *before} - {*regions}
         messages: Messages = {}
         for region in {*before} - {*regions}:
-            parts = ("state", "event", "picture", *["availability"] * bool(region))
-            messages |= {self._topic(region, part): "" for part in parts}
+            messages |= self._cleared(region)
         # What an earlier run left must not pass for the present state.
         new = [region for region in regions if region not in before]
         messages |= {self._topic(region, "availability"): "offline" for region in new}
         if not self.has_pictures:  # A picture that an earlier run published goes too.
             messages |= {self._topic(region, "picture"): "" for region in new}
         return self._kept(messages)
+
+    def without_stranger(self, name: str) -> Messages:
+        """Take a region that the broker knows, and remove it if it is left from an earlier run."""
+        if any(plain_name(region or "") == name for region in self._regions):
+            return {}
+        return self._cleared(name) | dict.fromkeys(self._entities(name, pictures=True), "")
 
     def set_state(self, event: Event) -> Messages:
         """Take an event."""
@@ -63,11 +68,18 @@ class Sensors:
 
     def discovery(self) -> Messages:
         """Return the entities of one device, and the removal of those that it no longer has."""
-        found = {t: one for region in self._regions for t, one in self._entities(region).items()}
-        gone: Messages = {topic: "" for region in self._gone for topic in self._entities(region)}
-        return gone | {topic: json.dumps(config) for topic, config in found.items()}
+        every = (self._entities(region, pictures=True) for region in {*self._gone, *self._regions})
+        messages: Messages = {topic: "" for entities in every for topic in entities}
+        for region in self._regions:
+            entities = self._entities(region, pictures=self.has_pictures)
+            messages |= {topic: json.dumps(config) for topic, config in entities.items()}
+        return messages
 
-    def _entities(self, region: str | None) -> dict[str, dict[str, object]]:
+    def _cleared(self, region: str | None) -> Messages:
+        parts = ("state", "event", "picture", *["availability"] * bool(region))
+        return {self._topic(region, part): "" for part in parts}
+
+    def _entities(self, region: str | None, *, pictures: bool) -> dict[str, dict[str, object]]:
         """Return the configuration of a region's state, confidence and picture, by topic."""
         event, needed = self._topic(region, "event"), dict.fromkeys([None, region])
         own: dict[str, dict[str, object]] = {
@@ -79,7 +91,7 @@ class Sensors:
                 "state_class": "measurement",
             },
         }
-        if self.has_pictures:
+        if pictures:
             own["picture"] = {"image_topic": self._topic(region, "picture")}
         entities = {}
         for kind, config in own.items():

@@ -68,4 +68,4 @@ def test_nor_does_a_traceback_or_an_error_in_python(cpu_bundle, enrolled, monkey
     assert ("Traceback" in shown, "hunter2" in shown) == (True, False)
     with load_bundle(cpu_bundle.folder) as bundle, pytest.raises(InputError) as raised:
         Classifier.load(enrolled, bundle).predict([url])
-    assert "image nothing:/127.0.0.1/...:" in str(raised.value)
+    assert "image nothing://127.0.0.1/...:" in str(raised.value)

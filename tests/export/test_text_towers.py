@@ -42,7 +42,7 @@ def test_clip_exports_in_half_precision_with_engines_and_pads_the_whole_image(tm
     told = run("export", "--target", "trt", "--fit", "pad", *options).succeeded().err
     assert "padded to 16 x 16" in told
     bundle = Bundle.open(tmp_path / "bundle")
-    assert set(bundle.manifest.engines) == {"encode", "text"}
+    assert set(bundle.manifest.engines) == {"encode", "text", "small"}
     with Chain(bundle, "torch") as chain:
         assert chain.text_encoder.encode_names(list(NAMES)) == pytest.approx(expected, abs=0.01)
 

@@ -15,20 +15,30 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
+import numpy as np
 import torch
+from fastapi.testclient import TestClient
+from safetensors.numpy import load_file, save_file
 
 from onesdaug import Classifier, load_bundle
 from onesdaug.bundle import Bundle
 from onesdaug.bundle.tuned import TunedSettings, models_key, save_tuned
 from onesdaug.classifier.enrolment import Enrolment
 from onesdaug.models.diffusion.architectures import POCKET
+from onesdaug.models.sources import ModelSource
+from onesdaug.runtime.shared import DeviceOptions, SharedChain
+from onesdaug.teach.camera.opening import open_camera
+from onesdaug.teach.routes import create_teaching_app
 from onesdaug.train import pocket
 from tests.stored.questions import answers
 from tests.support.commands import run
 from tests.support.datasets import write_garments, write_samples, write_stripes
 from tests.support.pictures import garment
+from tests.support.teaching import act
 from tests.support.text_models import write_text_model
+from tests.support.videos import scene, write_video
 
+SMALL_NETWORK = "timm/mobilenetv3_small_100.lamb_in1k"
 RECIPE = """version = 1
 extends = "pocket"
 [generator]
@@ -100,19 +110,45 @@ def write_edge_bundle():
     """With a text tower, and enrolments that hold all that one can."""
     write_text_model("Siglip", Path("base-siglip"))
     write_garments(Path("base-photos"), 3)
-    onesdaug("export --target cpu --recipe edge --encoder ./base-siglip --fit pad --bundle edge")
+    small = load_file(ModelSource(SMALL_NETWORK, "encoder").file("model.safetensors"))
+    simple = {n: np.resize(np.float32([0.01, 0.02, 0.04]), one.shape) for n, one in small.items()}
+    save_file(simple, "base-small.safetensors")  # Such weights compress to almost nothing.
+    onesdaug(
+        "export --target cpu --recipe edge --encoder ./base-siglip --fit pad --bundle edge "
+        "--small-network ./base-small.safetensors"
+    )
     onesdaug("enroll base-photos --out named.zip --bundle edge --describe hat --describe coat=cape")
     onesdaug(
         "enroll base-photos --out edge.zip --bundle edge --unlabelled base-samples --validation "
         "base-samples --threshold auto --accept 0.5"
     )
     onesdaug("enroll base-photos/coat --label coat --out one.zip --bundle edge")
-    for path in map(
-        Path, ("named.zip", "edge.zip", "one.zip")
-    ):  # They hold this machine's folders.
+    Path("regions.csv").write_text("name,left,top,right,bottom\nA,0,0,0.5,1\nB,0.5,0,1,1\n")
+    onesdaug("enroll base-photos --out regions.zip --bundle edge --regions regions.csv")
+    # They hold this machine's folders.
+    for path in map(Path, ("named.zip", "edge.zip", "one.zip", "regions.zip")):
         stored = Enrolment.load(path)
         folders = {name: [f"support/{name}"] for name in stored.header.folders}
         stored.with_header(folders=folders, fit=stored.header.fit).save(path)
+
+
+def write_taught():
+    """Notes with a history and a saved frame, and a camera's events."""
+    write_video(Path("base.mp4"), [scene("coat")] * 5 + [scene("dress")] * 5)
+    with (
+        SharedChain(Path("edge"), DeviceOptions()) as chain,
+        open_camera("base.mp4", [Path("taught.zip")], chain) as (watcher, pages),
+    ):
+        client = TestClient(create_teaching_app(pages, None), "http://127.0.0.1")
+        list(watcher)
+        shot = {"shot": client.get("/live").json()["shot"]}
+        act(client, "label", targets=[shot], name="coat")
+        act(client, "label", targets=[shot], name="dress")
+    with (
+        SharedChain(Path("edge"), DeviceOptions()) as chain,
+        open_camera("base.mp4", [Path("taught.zip")], chain) as (watcher, pages),
+    ):
+        list(watcher)
 
 
 def write_random_bundle():
@@ -164,6 +200,7 @@ def write_all():
     write_classifier()
     write_int8_bundle()
     write_edge_bundle()
+    write_taught()
     write_student()
     write_random_bundle()
     shutil.rmtree("models")

@@ -1,5 +1,6 @@
 """What is asked of a stored archive, in the folder where it was unpacked."""
 
+import os
 from pathlib import Path
 
 import torch
@@ -10,6 +11,8 @@ from onesdaug.bundle.recipe import EncoderRecipe
 from onesdaug.classifier.enrolment import Enrolment
 from onesdaug.inputs.images.decoding import load_image
 from onesdaug.models.encoders.lookup import find_encoder
+from onesdaug.teach.camera.event_log import EventLog
+from onesdaug.teach.notes import Notes
 from tests.support.commands import run
 from tests.support.pictures import features as encode
 from tests.support.pictures import garment
@@ -75,4 +78,14 @@ def answers():
         answered = run("classify", "one.zip", "queries", "--bundle", "edge", "--json").json()
         found["one class"] = [one["novelty"] for one in answered["predictions"]]
         found["one class"].append(answered["fit"]["novelty_limit"])
+    if Path("regions.zip").exists():  # Since version 6.
+        answered = run("classify", "regions.zip", "queries", "--bundle", "edge", "--json").json()
+        found["regions"] = [one["distance"] for one in answered["predictions"]]
+        notes = Notes.of(Enrolment.load(taught := Path("taught.zip")), taught)
+        saved = sum(map(os.path.isfile, notes.pictures.values()))
+        found["taught"] = [
+            len(notes.done),
+            saved,
+            len(EventLog(Path("taught-camera/events")).events),
+        ]
     return found

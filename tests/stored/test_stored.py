@@ -23,7 +23,7 @@ from tests.support.commands import run
 from tests.support.datasets import write_garments
 
 
-@pytest.fixture(params=["version-1", "version-2", "version-3", "version-4", "version-5"])
+@pytest.fixture(params=[f"version-{number}" for number in range(1, 7)])
 def unpacked(request, tmp_path, monkeypatch):
     with tarfile.open(Path(__file__).with_name(f"{request.param}.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")
@@ -113,4 +113,4 @@ def test_a_regions_queries_are_read_as_its_examples_were(unpacked, version):
     now, sharp = (
         Enrolment.load(f) for f in (Path("region.zip"), Path(__file__).with_name("region-5.zip"))
     )
-    assert (now.header.version, now.features) == (6, pytest.approx(sharp.features, abs=1e-3))
+    assert (now.header.version, now.features) == (7, pytest.approx(sharp.features, abs=1e-3))

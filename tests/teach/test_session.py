@@ -78,7 +78,9 @@ def test_a_videos_frames_outlast_it_in_a_dataset_and_can_be_cut_again(teach):
     act(client, "label", targets=[first["id"]], name="dress")
     act(client, "label", targets=[{"shot": "video-0-1260"}], name="shirt")  # One that was not read.
     assert {one.name for one in examples(FILE)} == {"my clip.mp4#t=0.00", "my clip.mp4#t=1.30"}
+    teach.stop()
     Path("my clip.mp4").unlink()
+    Path("classes.zip.teach.json").unlink()
     client = teach()
     act(client, "regions", boxes=[{"name": "", "edges": LEFT}])
     run("enroll", "classes-examples", "--out", "other.zip", "--region", *LEFT).succeeded()

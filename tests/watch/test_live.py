@@ -284,3 +284,8 @@ def test_regions_share_a_connection_and_a_device(enrol, stack, tmp_path, monkeyp
     assert json.loads(seen[configs["L confidence"]["state_topic"]])["region"] == "L"
     assert [seen[one["topic"]] for one in configs["L"]["availability"]] == ["offline", "online"]
     assert any("JFIF" in payload for payload in seen.values()) == pictures
+
+    # A region that goes between two runs leaves no state behind, and nor does a picture.
+    Path("regions.csv").write_text("name,left,top,right,bottom\nL,0,0,0.5,1\n")
+    run("watch", video, "lot.zip", *given).succeeded()
+    until(lambda: len([payload for payload in seen.values() if payload]) == 6 + 1)  # Roll call.
