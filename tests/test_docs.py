@@ -31,7 +31,7 @@ TOO_BIG = re.compile(
     r"|--descri|rtsp://|udp://|mqtt://"
 )
 """These need a GPU, a download, a camera or a large dataset, or are run by the fixtures."""
-TESTED_APART = {"tutorial.md", "watching.md"}
+TESTED_APART = {"tutorial.md"}
 PRODUCTS = {
     "Fruit/Kiwi": "sneaker",
     "Fruit/Lemon": "coat",
@@ -174,15 +174,6 @@ def test_the_tutorial_ends_with_a_packed_model_that_knows_a_kiwi(
     assert capsys.readouterr().out.splitlines()[-1] == "Kiwi"
     assert Path("mistakes.html").is_file()
     assert len(list(Path("sorted").glob("*/*.jpg"))) == 20
-
-
-def test_the_camera_task_ends_with_doubtful_frames_labelled(readers_folder):
-    frames = [scene("dress")] * 20 + [scene("sneaker")] * 20
-    write_video("bottle-detection.mp4", frames)
-    Path("doubtful").mkdir()  # No frame of so plain a clip is in doubt.
-    garment("coat").save("doubtful/hand_1.png")
-    run_page("watching.md")
-    assert "hand" in run("enroll", "--out", "left.zip", "--json").json()["classes"]
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")

@@ -47,6 +47,7 @@ class WatchedEnrolment:
     ) -> None:
         self.name, self.file, self._load, self._hold = storable(file.stem), file, load, hold
         self.kept: KeptFrames | None = None
+        self.has_page = False
         self.regions: list[WatchedRegion] = []
         self.listeners: list[Listener] = []
         self._stamp_of, self._stamp = stamp, stamp(file)
@@ -67,7 +68,8 @@ class WatchedEnrolment:
         except InputError as error:
             log.warning(f"{error} Its earlier classes stay in use.")
             return
-        log.info(f"{self.file} has changed, and is now used.")
+        if not self.has_page:
+            log.info(f"{self.file} has changed, and is now used.")
         for listener in self.listeners:
             listener.on_regions([region.name for region in self.regions])
 

@@ -12,7 +12,7 @@ SIDE = 128
 """The width at which whole frames are compared."""
 _DARK, _GREY = 50, 1.0
 """A frame is of the night below this mean level, or with less colour than this, as in infrared."""
-_SAME_VIEW = 0.3
+_SAME_VIEW = 0.25
 """The correlation of edges from which two frames show the same things in the same places."""
 MOVED = (
     "The camera seems to have moved: no example was taken from this view. Put it back, or move the "

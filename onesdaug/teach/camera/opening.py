@@ -49,6 +49,7 @@ def open_camera(
         for enrolment in watcher.enrolments:
             session, folder = sessions[enrolment.file], folders[enrolment.file]
             folder.mkdir(0o700, exist_ok=True)
+            enrolment.has_page = True
             if not doubtful:
                 enrolment.kept = KeptFrames(session.heap.source, enrolment.name, is_ours=True)
             enrolment.listeners.append(events := EventLog(folder / "events"))
