@@ -1,8 +1,9 @@
-"""Time what a user waits for, each in a new process with an empty feature cache.
+"""Time what a user waits for, each in a new process on photos that it has not seen.
 
     python -m benchmarks.measure_waits GROCERY BUNDLE [--repeats 3]
 
-The bundle has been used once, so its graphs are compiled. Each time is the median of the repeats.
+The bundle has enrolled one other photo, so its graphs are compiled. Each time is the median of the
+repeats, but 81 names are enrolled once.
 """
 
 from __future__ import annotations
@@ -36,6 +37,7 @@ model.run(None, {"image": numpy.asarray(PIL.Image.open(sys.argv[1]))[None]})
 def timed(words: list[str], is_ready: Callable[[], object] | None = None) -> tuple[float, int]:
     """Return the seconds until a command ends or is ready, and its peak memory in MiB."""
     with TemporaryDirectory() as cache:
+        shutil.copytree("cache", cache, dirs_exist_ok=True)
         started, quiet = time.perf_counter(), subprocess.DEVNULL
         given = os.environ | {"XDG_CACHE_HOME": cache}
         process = subprocess.Popen(words, stdout=quiet, stderr=quiet, env=given)
@@ -81,7 +83,10 @@ def main() -> None:
         shutil.copy(photos[0], "small.jpg")
         Image.open(photos[0]).resize((4000, 3000)).save("large.jpg")
         ffmpeg("-loop 1 -i small.jpg -t 2 -s 1920x1080 -pix_fmt yuv420p clip.mp4")
-        timed(command("enroll", "two", "--out", "two.zip"))
+        first_use = command("enroll", photos[-1], "--label", "other", "--out", "other.zip")
+        subprocess.run(
+            first_use, env=os.environ | {"XDG_CACHE_HOME": f"{folder}/cache"}, check=True
+        )
         row("`enroll`, 2 names of 3 photos", "enroll two --out two.zip")
         row("`enroll`, 81 names of 1 photo", f"enroll {grocery / 'support-1.csv'} --out all.zip")
         row("`classify`, one photo", "classify two.zip small.jpg")

@@ -19,7 +19,7 @@ from onesdaug.bundle.tuned import tuned_settings
 from onesdaug.classifier import class_names
 from onesdaug.classifier.enrolment import EncodedExamples, Enrolment
 from onesdaug.classifier.enrolment_file import EnrolledExample
-from onesdaug.classifier.feature_cache import FeatureCache
+from onesdaug.classifier.feature_cache import CacheKey, FeatureCache, originals_key
 from onesdaug.classifier.images import ImageLoader, ImageStream, InputImage, Sources
 from onesdaug.classifier.light_views import EncodedViews, ViewCollector
 from onesdaug.errors import InputError, option
@@ -33,6 +33,7 @@ from onesdaug.inputs.images.decoding import ImageLike
 from onesdaug.inputs.images.region import Region, Regions
 from onesdaug.inputs.labels import classes_of
 from onesdaug.inputs.reader import DEFAULT_READER, Reader, Source
+from onesdaug.inputs.samples import REFERENCES
 from onesdaug.runtime.chain import Embedding
 from onesdaug.runtime.shared import SharedChain
 from onesdaug.text import class_name
@@ -281,11 +282,12 @@ class FewShotClassifier:
         unlabelled: Sequence[ImageLike] | None = None,
         earlier: Enrolment | None = None,
         on_views: OnViews | None = None,
+        frees_text: bool = False,
     ) -> FewShotClassifier:
         """Return a copy that also knows these examples and descriptions.
 
         Validation and unlabelled images replace any earlier ones. `earlier` is an enrolment whose
-        features may be reused.
+        features may be reused. With `frees_text`, the text tower goes before the encoder comes.
         """
         texts = descriptions or {}
         names = self.classes_of([*(str(one.label) for one in examples), *texts])
@@ -310,7 +312,11 @@ class FewShotClassifier:
         # All are read first, so that a bad image is named before the long work.
         new, checks = grown.read_examples(examples), grown.read_examples(validation)
         pool = grown._without_views.read(unlabelled or ())
-        grown = grown.join([grown.encode(new, earlier, on_views)])
+        vectors = class_names.name_vectors(described, self.chain, {str(e.label) for e in examples})
+        if frees_text:
+            with self.chain.locked() as chain:
+                chain.unload_text()
+        grown = grown.join([grown.encode(new, earlier, on_views, names=vectors)])
         enrolment = grown.enrolment
         if validation:
             enrolment = enrolment.with_validation(grown._encode_images(checks))
@@ -345,18 +351,21 @@ class FewShotClassifier:
         earlier: Enrolment | None = None,
         on_views: OnViews | None = None,
         before: Sequence[EncodedExamples] = (),
+        names: Mapping[str, np.ndarray] | None = None,
     ) -> EncodedExamples:
         """Do the device's part of `add`: the features of examples, their light views and names.
 
-        `before` is the earlier parts of the same addition, which have yet to `join`.
+        `before` is the earlier parts of the same addition, which have yet to `join`. `names` is the
+        vectors of the classes' names, if those have been read.
         """
         header, having = self.enrolment.header, None
         if header.settings.has_light_views:
             having = [header.examples[self.enrolment.rows[id]] for id in header.light_views]
             having += [one for part in before for one in part.entries if one.id in part.light_views]
         found = self._encode_images(examples, earlier, on_views, having)
-        labels = {entry.label for entry in found.entries}
-        names = class_names.name_vectors(self.enrolment, self.chain, labels)
+        if names is None:
+            labels = {entry.label for entry in found.entries}
+            names = class_names.name_vectors(self.enrolment, self.chain, labels)
         return replace(found, names=names, references=self._with_references.arrays["references"])
 
     def light_views_of(self, file: Path) -> EncodedViews:
@@ -448,7 +457,14 @@ class FewShotClassifier:
             return self.enrolment
         self.enrolment.check(self.bundle, self.origin)
         with self.chain.locked() as chain:
-            return self.enrolment.with_references(chain.reference_features)
+            if not self.cache:
+                return self.enrolment.with_references(chain.reference_features)
+            chain.load(self.settings.replace(views=0))  # Only then is its precision known.
+            key = CacheKey(originals_key(chain.run_info, self.bundle, 0, None), b"references")
+            if len(found := self.cache.get(key, REFERENCES)) < REFERENCES:
+                self.cache.put(key, features := chain.reference_features)
+                return self.enrolment.with_references(features)
+        return self.enrolment.with_references(np.array(found))
 
 
 def open_classifier(

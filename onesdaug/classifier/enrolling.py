@@ -191,6 +191,7 @@ def _added(
         validation=asked.validation.sources if asked.validation else (),
         unlabelled=asked.unlabelled or None,
         earlier=earlier,
+        frees_text=True,
     )
     enrolment = _reviewed(classifier.enrolment, data) if data else classifier.enrolment
     if new := [

@@ -108,6 +108,9 @@ class Program(ABC):
         """
         return None
 
+    def release(self) -> None:  # noqa: B027 - a stand-in for a graph holds none.
+        """Give back its memory. It is not run again."""
+
 
 class Specialisations(Generic[K, V]):
     """A cache of a graph's compiled forms, one for each size, each with a copy of the weights.

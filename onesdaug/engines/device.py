@@ -104,6 +104,11 @@ class Engine:
         """Allocate a buffer for the graph's input or output of this name."""
         return self._device.allocate(self._specs[tensor], batch, branches)
 
+    def release(self) -> None:
+        """Give back the graph's memory. It is not run again."""
+        self._bound.clear()
+        self._program.release()
+
     def run(self, **buffers: Buffer) -> None:
         """Queue one run, given a buffer for each input and output that outlives the engine."""
         self._queue([buffers], record=self._device.backend.records == "everything")

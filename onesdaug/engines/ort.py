@@ -72,6 +72,7 @@ class _Session(Program):
         replay()  # The first call captures.
         return replay
 
+    @override
     def release(self) -> None:
         self._bindings.clear()
         self._session = None
@@ -107,6 +108,7 @@ class _SessionForEachSize(Program):
         ready = [replay for replay in replays if replay]
         return partial(_launch_each, ready) if len(ready) == len(replays) else None
 
+    @override
     def release(self) -> None:
         for session in self._sessions.take_all():
             session.release()

@@ -90,6 +90,7 @@ class _Loaded(Program):
 
         return self._backend.memory.capture(work)
 
+    @override
     def release(self) -> None:
         """Drop the TensorRT objects, each before those that it refers to, as is required."""
         self.contexts.clear()

@@ -15,7 +15,8 @@ from onesdaug.files import DATA, write_atomically
 from onesdaug.inputs.folders.listing import images_in
 
 _QUERIES_A_CLASS = 6
-_REFERENCE_SIDE = 224
+REFERENCES, _REFERENCE_SIDE = 10, 224
+"""How many reference pictures there are, and their side."""
 
 
 def photos() -> list[Path]:

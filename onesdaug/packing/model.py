@@ -55,6 +55,7 @@ def build_model(classifier: FewShotClassifier, *, fixed_size: bool) -> PackedMod
     refuse_hard_links(bundle.path(encode.weights, verify=True))
     model = ir.load(bundle.path(encode.onnx, verify=True))
     graph, op = model.graph, NodeWriter(model.graph)
+    _store_transposed(graph)
     (picture,), results = graph.inputs, {value.name: value for value in graph.outputs}
     assert picture.shape is not None
     batch, stages = picture.shape[0], {"features": results["features"]}
@@ -94,6 +95,29 @@ def build_model(classifier: FewShotClassifier, *, fixed_size: bool) -> PackedMod
     )
     ir.external_data.load_to_model(model)
     return PackedModel(model, stages)
+
+
+def _store_transposed(graph: ir.Graph) -> None:
+    """Store each INT8 weight in the order that its product takes, and not in OpenVINO's.
+
+    ONNX Runtime would otherwise reorder them all at each load, in seconds and in floating point.
+    """
+    for node in list(graph):
+        source = (
+            node.inputs[0] and node.inputs[0].producer() if node.op_type == "Transpose" else None
+        )
+        if not (source and source.op_type == "DequantizeLinear"):
+            continue
+        if (
+            (weight := source.inputs[0])
+            and (stored := weight.const_value)
+            and len(stored.shape) == 2
+        ):
+            weight.const_value = ir.tensor(stored.numpy().T.copy(), name=weight.name)
+            weight.shape = ir.Shape(stored.numpy().T.shape)
+            source.attributes["axis"] = ir.AttrInt64("axis", 1)
+            source.outputs[0].shape = None
+            node.outputs[0].replace_all_uses_with(source.outputs[0])
 
 
 def _check_size(model: ir.Model) -> None:

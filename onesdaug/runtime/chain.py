@@ -17,6 +17,7 @@ from onesdaug.bundle.manifest import SMALL, TEXT, Target
 from onesdaug.bundle.settings import Settings
 from onesdaug.engines.base import Buffer
 from onesdaug.engines.device import Device, Engine
+from onesdaug.engines.host import HostMemory, release_memory
 from onesdaug.engines.loading import load_engine, open_device
 from onesdaug.errors import InputError, for_caller, option
 from onesdaug.inputs.images.resizing import PreparedImage, ViewSource, prepare, source_of
@@ -119,6 +120,13 @@ class Chain:
     def text_encoder(self) -> TextEncoder:
         """The encoder of class names. Its graph loads when this is first read."""
         return TextEncoder(self.bundle, self._engine(TEXT))
+
+    def unload_text(self) -> None:
+        """Free the text tower's memory on a CPU. It loads again when it is next needed."""
+        if TEXT in self._engines and isinstance(self.device.backend.memory, HostMemory):
+            vars(self).pop("text_encoder", None)
+            self._engines.pop(TEXT).release()
+            release_memory()
 
     @property
     def run_info(self) -> RunInfo:

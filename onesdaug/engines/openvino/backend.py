@@ -225,6 +225,7 @@ class _Program(Program):
 
         return launch
 
+    @override
     def release(self) -> None:
         if not self.loading.cancel():
             wait([self.loading])

@@ -179,6 +179,7 @@ class _Module(Program):
 
         return replay
 
+    @override
     def release(self) -> None:
         self._recordings.clear()
         self._functions.clear()
