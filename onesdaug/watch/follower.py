@@ -35,6 +35,8 @@ class Scene:
     encoded: np.ndarray | None = None
     """The encoder's features, once it has run."""
     result: Result[str] | None = None
+    was_offered: bool = False
+    """Whether it has been offered to the frames that are kept for labelling."""
 
     @property
     def answer(self) -> Answer | None:

@@ -22,6 +22,8 @@ from onesdaug.watch.changes import is_near_copy, thumbnail
 
 log = logging.getLogger(__name__)
 MOST_FRAMES, MOST_BYTES = 1000, 200 << 20
+_OWN_FRAMES, _OWN_BYTES = 200, 50 << 20
+"""The bounds of a folder that is ours."""
 _GAP_SECONDS, _OWN_GAP_SECONDS, _RETRY_SECONDS = 1.0, 5.0, 60.0
 
 
@@ -83,7 +85,8 @@ class KeptFrames:
         files = {f: f.stat() for pattern in ("*.jpg", "*/*.jpg") for f in self.folder.glob(pattern)}
         oldest_last = sorted(files, key=lambda file: -files[file].st_mtime)
         size += sum(one.st_size for one in files.values())
-        while oldest_last and (len(oldest_last) >= MOST_FRAMES or size > MOST_BYTES):
+        frames, room = (_OWN_FRAMES, _OWN_BYTES) if self.is_ours else (MOST_FRAMES, MOST_BYTES)
+        while oldest_last and (len(oldest_last) >= frames or size > room):
             if not self.is_ours:
                 raise OSError(
                     f"it has reached {MOST_FRAMES:,} frames or {MOST_BYTES >> 20} MiB. Label and "

@@ -77,8 +77,8 @@ class WatchedEnrolment:
         """Offer the frame for the region that has had the longest wait, if any wants it kept."""
         if self.kept and (wanting := [one for one in self.regions if one.wants_kept]):
             region = min(wanting, key=lambda one: one.kept_at)
-            if self.kept.offer(frame, region.name, region.edges):
-                region.kept_at, region.kept_scene = frame.seconds, region.scene
+            if region.scene and self.kept.offer(frame, region.name, region.edges):
+                region.kept_at, region.scene.was_offered = frame.seconds, True
 
     def _use(self, classifier: FewShotClassifier) -> None:
         """Drop all that was learnt. A region that is where it was keeps its state."""
@@ -101,7 +101,6 @@ class WatchedRegion:
     ) -> None:
         self.enrolment, self.name, self.edges, self._hold = enrolment, name, edges, hold
         self.kept_at = -math.inf
-        self.kept_scene: Scene | None = None
         self.forget()
 
     def forget(self) -> None:
@@ -130,11 +129,11 @@ class WatchedRegion:
     def wants_kept(self) -> bool:
         """Whether its scene is new, and someone should be asked about it."""
         kept, classifier = self.enrolment.kept, self.enrolment.classifier
-        if not kept or self.scene is self.kept_scene:
+        if not (kept and self.scene) or self.scene.was_offered:
             return False
         if not classifier.is_ready:
             return True
-        if not (result := self.scene and self.scene.result):
+        if not (result := self.scene.result):
             return False
         is_novel = kept.is_ours and (result.threshold_margin or 1) < 1 - _NOVEL
         return is_novel or result.confidence < SURE
