@@ -18,10 +18,9 @@ from onesdaug.bundle.settings import Settings
 from onesdaug.bundle.tuned import tuned_settings
 from onesdaug.classifier import class_names
 from onesdaug.classifier.enrolment import EncodedExamples, Enrolment
-from onesdaug.classifier.enrolment_file import EnrolledExample
+from onesdaug.classifier.example_encoder import ExampleEncoder
 from onesdaug.classifier.feature_cache import CacheKey, FeatureCache, originals_key
 from onesdaug.classifier.images import ImageLoader, ImageStream, InputImage, Sources
-from onesdaug.classifier.light_views import EncodedViews, ViewCollector
 from onesdaug.errors import InputError, option
 from onesdaug.fewshot.heads import make_head
 from onesdaug.fewshot.heads.base import Head
@@ -111,9 +110,10 @@ class FewShotClassifier:
         """
         if isinstance(sources, ImageStream):
             return sources
-        return self._loader(identify=identify, regions=regions).stream(sources)
+        return self.loader(identify=identify, regions=regions).stream(sources)
 
-    def _loader(self, *, identify: bool = False, regions: Regions | None = None) -> ImageLoader:
+    def loader(self, *, identify: bool = False, regions: Regions | None = None) -> ImageLoader:
+        """Return what `read` does its work with."""
         given = self.chain, self.enrolment.header, self.settings, self.reader, self.cache
         return ImageLoader(*given, identify=identify, regions=regions or {})
 
@@ -211,7 +211,7 @@ class FewShotClassifier:
     @cached_property
     def predictor(self) -> Predictor:
         """The fitted head. Reading it raises `InputError` unless the classifier `is_ready`."""
-        examples = self._with_references.named_examples(self.settings)
+        examples = self.with_references.named_examples(self.settings)
         examples = replace(examples, classes=self.classes, as_published=self.as_published)
         return Predictor(self.head, self.settings, examples)
 
@@ -310,16 +310,17 @@ class FewShotClassifier:
             described = described.validated(bit_depth=reader.bit_depth)
         grown = replace(self, enrolment=described, reader=reader)
         # All are read first, so that a bad image is named before the long work.
-        new, checks = grown.read_examples(examples), grown.read_examples(validation)
+        encoder = ExampleEncoder(grown)
+        new, checks = encoder.read(examples), encoder.read(validation)
         pool = grown._without_views.read(unlabelled or ())
         vectors = class_names.name_vectors(described, self.chain, {str(e.label) for e in examples})
         if frees_text:
             with self.chain.locked() as chain:
                 chain.unload_text()
-        grown = grown.join([grown.encode(new, earlier, on_views, names=vectors)])
+        grown = grown.join([encoder.encode(new, earlier, on_views, names=vectors)])
         enrolment = grown.enrolment
         if validation:
-            enrolment = enrolment.with_validation(grown._encode_images(checks))
+            enrolment = enrolment.with_validation(ExampleEncoder(grown).encode_images(checks))
         if unlabelled is not None:
             found = list[np.ndarray]()
             for _, features in grown._without_views.embed(pool):
@@ -341,42 +342,8 @@ class FewShotClassifier:
         limits.check_size(len(classes), len(labels), "The enrolment")
         class_names.check_names(self.enrolment, self.bundle, classes)
 
-    def read_examples(self, sources: Iterable[Source]) -> ImageStream:
-        """Decode and resize labelled images, for `encode`. Any thread may do it."""
-        return self._for_examples.read(sources, identify=True)
-
-    def encode(
-        self,
-        examples: ImageStream,
-        earlier: Enrolment | None = None,
-        on_views: OnViews | None = None,
-        before: Sequence[EncodedExamples] = (),
-        names: Mapping[str, np.ndarray] | None = None,
-    ) -> EncodedExamples:
-        """Do the device's part of `add`: the features of examples, their light views and names.
-
-        `before` is the earlier parts of the same addition, which have yet to `join`. `names` is the
-        vectors of the classes' names, if those have been read.
-        """
-        header, having = self.enrolment.header, None
-        if header.settings.has_light_views:
-            having = [header.examples[self.enrolment.rows[id]] for id in header.light_views]
-            having += [one for part in before for one in part.entries if one.id in part.light_views]
-        found = self._encode_images(examples, earlier, on_views, having)
-        if names is None:
-            labels = {entry.label for entry in found.entries}
-            names = class_names.name_vectors(self.enrolment, self.chain, labels)
-        return replace(found, names=names, references=self._with_references.arrays["references"])
-
-    def light_views_of(self, file: Path) -> EncodedViews:
-        """Return the light views of one file."""
-        loader = self._for_examples._loader()
-        views = ImageStream(loader.light_views(loader.load(Source(file))))
-        *features, fingerprint = (found[0] for _, found in self._for_examples.embed(views))
-        return EncodedViews(np.array(features), fingerprint)
-
     def join(self, parts: Sequence[EncodedExamples]) -> FewShotClassifier:
-        """Return a copy with the examples that `encode` gave. It needs no device."""
+        """Return a copy with the examples that an `ExampleEncoder` gave. It needs no device."""
         names = {name: vector for part in parts for name, vector in part.names.items()}
         enrolment = self.enrolment.joined(parts).with_names(names)
         for references in (part.references for part in parts if part.references is not None):
@@ -391,52 +358,7 @@ class FewShotClassifier:
         """Load the encoder, and any text tower, so that no later change has to wait for them."""
         with self.chain.locked() as chain:
             chain.load(self.settings, text=class_names.are_used(self.enrolment, self.bundle))
-        return replace(self, enrolment=self._with_references)
-
-    def _encode_images(
-        self,
-        images: ImageStream,
-        earlier: Enrolment | None = None,
-        on_views: OnViews | None = None,
-        with_light_views: Sequence[EnrolledExample] | None = None,
-    ) -> EncodedExamples:
-        """Encode labelled images as the examples were. None is encoded that is already known.
-
-        If `with_light_views` lists the examples that have those, each class gets its share of them.
-        """
-        enrolment, precision = self.enrolment, self.precision if images.total != 0 else None
-        reusable = earlier and earlier.is_made_like(enrolment.with_header(precision=precision))
-        stores = [earlier, enrolment] if earlier and reusable else [enrolment]
-        entries, known = list[EnrolledExample](), dict[str, Any]()
-        stored_views = {id: one for store in stores for id, one in store.light_views.items()}
-        views = ViewCollector(with_light_views or (), stored_views)
-
-        def unknown() -> Iterator[InputImage]:
-            for image in images:
-                progress.update("enrolling", len(entries), images.total)
-                number = str(len(enrolment.features) + len(entries))
-                name = image.name or Path(image.path or number).name
-                entries.append(EnrolledExample.of(str(image.label), name, image.id))
-                if image.id not in known:
-                    stored = (store.features_of(image.id) for store in stores)
-                    known[image.id] = next((one for one in stored if one is not None), None)
-                    if known[image.id] is None:
-                        yield image
-                if with_light_views is not None and views.wants(entries[-1]):
-                    yield from self._for_examples._loader().light_views(image)
-
-        for image, features in self._for_examples.embed(ImageStream(unknown()), on_views):
-            if known[image.id] is None:
-                known[image.id] = features
-            else:  # An image comes before its light views.
-                views.add(image.id, features[0])
-        rows = np.array([known[entry.id] for entry in entries], np.float32)
-        rows = rows.reshape(-1, *enrolment.features.shape[1:])
-        return EncodedExamples(entries, rows, precision, light_views=views.collected())
-
-    @property
-    def _for_examples(self) -> FewShotClassifier:
-        return replace(self, settings=self.enrolment.header.settings)
+        return replace(self, enrolment=self.with_references)
 
     @property
     def _without_views(self) -> FewShotClassifier:
@@ -451,7 +373,7 @@ class FewShotClassifier:
             return chain.run_info.precision(views=settings.views > 0)
 
     @cached_property
-    def _with_references(self) -> Enrolment:
+    def with_references(self) -> Enrolment:
         """The enrolment with the features of the reference pictures, which a new one lacks."""
         if self.enrolment.header.references:
             return self.enrolment

@@ -16,6 +16,7 @@ from onesdaug import __version__
 from onesdaug.bundle.caveats import caveat
 from onesdaug.classifier import FewShotClassifier
 from onesdaug.classifier.enrolment import EncodedExamples, NotEnrolledError
+from onesdaug.classifier.example_encoder import ExampleEncoder
 from onesdaug.classifier.images import InputImage
 from onesdaug.errors import InputError, OnesdaugError, explain
 from onesdaug.fewshot.heads.adapted import FixedClassesError
@@ -109,7 +110,7 @@ def create_app(service: Service, rules: RequestRules) -> FastAPI:
         classifier.check_can_add([label])
 
         def read(upload: Source) -> Iterable[InputImage]:
-            return classifier.read_examples([upload._replace(label=label)])
+            return ExampleEncoder(classifier).read([upload._replace(label=label)])
 
         images = await measured(request)
         parts = list[EncodedExamples]()

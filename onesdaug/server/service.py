@@ -10,6 +10,7 @@ from itertools import islice
 from onesdaug.classifier import FewShotClassifier
 from onesdaug.classifier.enrolment import EncodedExamples
 from onesdaug.classifier.enrolment_lock import LockedEnrolment, Named
+from onesdaug.classifier.example_encoder import ExampleEncoder
 from onesdaug.classifier.images import ImageStream, InputImage
 from onesdaug.errors import BackendError, InputError, NumericalError
 from onesdaug.fewshot.result import Result
@@ -85,7 +86,7 @@ class Service:
 
         def encoded() -> EncodedExamples:
             try:
-                return self.classifier.encode(ImageStream(examples), before=before)
+                return ExampleEncoder(self.classifier).encode(ImageStream(examples), before=before)
             except BackendError as error:
                 self.failure = str(error)
                 raise

@@ -19,6 +19,7 @@ from onesdaug.classifier import FewShotClassifier, class_names, open_classifier
 from onesdaug.classifier.enrolment import EncodedExamples
 from onesdaug.classifier.enrolment_file import EnrolledExample
 from onesdaug.classifier.enrolment_lock import LockedEnrolment, lock_enrolment
+from onesdaug.classifier.example_encoder import ExampleEncoder
 from onesdaug.classifier.feature_cache import user_cache
 from onesdaug.classifier.light_views import EncodedViews
 from onesdaug.errors import InputError, explain
@@ -208,7 +209,7 @@ class Session:
         try:
             while ids := set(classifier.enrolment.lacking_light_views(among)) - found.keys():
                 if path := self.picture_of(id := ids.pop()):
-                    found[id] = cut.classifier.light_views_of(Path(path))
+                    found[id] = ExampleEncoder(cut.classifier).light_views_of(Path(path))
                 else:
                     among.remove(id)
             with self.changing:
