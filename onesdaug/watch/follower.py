@@ -52,8 +52,8 @@ class _Look(NamedTuple):
 class Follower:
     """Takes a region's scenes, says which one the encoder must see, and finds the events.
 
-    The student can only say that a scene has the encoder's latest answer. So the encoder has seen
-    both the first frame of each new state, and the one at which that has lasted.
+    The student can only say that a passing scene has the encoder's latest answer. So the encoder
+    sees every scene at rest, the first frame of a new state, and the one at which that has lasted.
     """
 
     def __init__(self, hold: float) -> None:
@@ -116,7 +116,9 @@ class Follower:
         if scene.answer or not latest or scene.features is None:
             return scene.answer
         would_begin = latest.label != self.tracker.state and self.tracker.is_due(look.seconds)
-        if would_begin or student.sure_of(scene.features) != latest.label:
+        # A change may be too slight for the small network, so it never vouches for a scene at rest.
+        may_rest = scene is self._waiting[-1].scene
+        if would_begin or may_rest or student.sure_of(scene.features) != latest.label:
             return None
         return replace(latest, margin=max(latest.margin, _SURE_MARGIN))
 

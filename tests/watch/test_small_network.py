@@ -86,6 +86,17 @@ def test_a_small_network_that_sees_nothing_hides_a_change_only_until_the_next_ch
     ]
 
 
+def test_it_cannot_hide_a_change_in_a_still_picture(enrol, with_small, monkeypatch):
+    monkeypatch.setattr(Chain, "small_features", lambda self, some: np.ones((len(some), 4)))
+    frames = [scene("dress", "dress")] * 40 + [scene("sneaker", "dress")] * 30
+    given = "watch", write_video("day.mp4", frames), enrol("c.zip"), "--json"
+    found = run(*given, "--bundle", with_small.folder).json()
+    assert [(one["seconds"], one["label"]) for one in found["events"]] == [
+        (0, "dress"),
+        (4, "sneaker"),
+    ]
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_the_encoder_has_seen_both_ends_of_every_hold(seed):
     random, follower, student = np.random.default_rng(seed), Follower(1.0), Student()
