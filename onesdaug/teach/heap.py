@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import shutil
 import threading
@@ -21,11 +22,12 @@ from onesdaug.errors import InputError, explain
 from onesdaug.files import key_of, locked, stamp_of
 from onesdaug.inputs.folders.listing import is_video, walk
 from onesdaug.inputs.images.region import part_name, split_part
-from onesdaug.inputs.reader import SkippedFiles
+from onesdaug.inputs.reader import PassedOver, SkippedFiles
 from onesdaug.inputs.video.clips import as_jpeg, file_of, frame_name
 from onesdaug.inputs.video.sampling import spaced_frames
 from onesdaug.text import plain_name, storable
 
+log = logging.getLogger(__name__)
 MOST_IMAGES = 20_000
 """A larger heap is sampled. Each named region of a picture counts as an image."""
 _MOST_FRAMES, _FRAME_SECONDS = 500, 0.5
@@ -166,7 +168,12 @@ class Heap:
     def _list(self) -> None:
         """Forget the files that have gone or changed, and queue the new ones."""
         reader = replace(self._reader, skipped=(unlisted := SkippedFiles()))
-        paths = list(walk(self.source, reader, self._without)) if self.source.exists() else []
+        passed = None if self._stamps else PassedOver()
+        paths = (
+            list(walk(self.source, reader, self._without, passed)) if self.source.exists() else []
+        )
+        for sentence in passed.sentences() if passed and paths else ():
+            log.info(sentence)
         most = max(1, MOST_IMAGES // max(1, len(self._classifier.regions)))
         self.sampled_from = len(paths) if len(paths) > most else None
         paths = sorted(paths, key=self._rank)[:most] if self.sampled_from else paths

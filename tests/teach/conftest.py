@@ -16,7 +16,7 @@ from tests.support.datasets import write_garments
 from tests.support.servers import until
 from tests.support.videos import free_port, program
 
-expect.set_options(timeout=8_000)
+expect.set_options(timeout=30_000)
 
 
 @pytest.fixture

@@ -112,7 +112,9 @@ def enroll(
         raise InputError(f"--accept is a share between 0 and 1, such as 0.95 (got {accept:g}).")
     checked_region(region)
     named = regions_of(regions)
-    reader = dataclasses.replace(reader, videos=True, regions=named or stored_regions(out))
+    has_list = any(path and path.is_file() for path in (*(support or ()), validation))
+    known = named or (stored_regions(out) if has_list else {})
+    reader = dataclasses.replace(reader, videos=True, regions=known)
     texts = read_descriptions(descriptions) if descriptions else {}
 
     data = None

@@ -13,6 +13,7 @@ import { Timeline } from "./timeline.js";
 const POLL_MS = 1000;
 const LIVE_MS = 200;
 const STEADY_MS = 300; // A picture or a guess that has been there for less has not been seen.
+const AIMING_MS = 2000; // New events wait for so long after the pointer has moved among them.
 const LISTS = { label: "ask", review: "unsure", check: "check", answer: "answer", examples: "examples", doubts: "doubts", skipped: "skipped" };
 const NOTHING = { pages: 1, images: [] };
 const grid = new Grid($("#grid"), { onMove: showBar, onWrong: correct });
@@ -25,6 +26,7 @@ let state;
 let hasFailed = false; // Whether the last request failed, so that pictures may be missing too.
 let typedFor = ""; // The pictures that were outlined when the user began to type.
 let isPaused = false;
+let pointedAt = -AIMING_MS;
 let queue = Promise.resolve();
 
 const isQuestion = () => ["label", "check"].includes(place.view);
@@ -86,7 +88,8 @@ async function refresh(isForced, undone = []) {
     // While the heap is still being read, pictures must not move under the user's hand.
     const mayGrow = !listing.images.length || after.reading.finished;
     const hasGrown = mayGrow && differs(({ images, reading }) => [images, reading.finished]);
-    const hasEvents = place.view === "events" && !$("#grid:hover") && (state.camera.events !== listing.events);
+    const isAiming = performance.now() - pointedAt < AIMING_MS;
+    const hasEvents = place.view === "events" && !isAiming && state.camera.events !== listing.events;
     if (isForced || isElsewhere || hasFailed || hasGrown || hasEvents || differs(({ version }) => version)) {
       listing = { ...(await list(undone)), events: state.camera?.events };
       if (place.view === "timeline") await timeline.refresh(state);
@@ -172,6 +175,9 @@ function labelAs(choice, isTyped) {
 
 // With two classes, the other one is right. With more, the picture waits for the user's choice.
 function correct() {
+  if (surface() === stage && performance.now() - stage.guessedAt < 2 * STEADY_MS) {
+    return toast("Nothing was saved, since the answer had only just changed.", true);
+  }
   const others = state.classes.filter(({ key }) => key !== surface().targets[0]?.guess);
   if (state.classes.length === 2 && others.length === 1) return decide({ kind: "label", key: others[0].key });
   isPaused = true;
@@ -255,6 +261,7 @@ function refocus() {
 }
 
 document.addEventListener("click", refocus);
+$("#grid").onpointermove = () => (pointedAt = performance.now());
 all("dialog").forEach((dialog) => dialog.addEventListener("close", refocus));
 addEventListener("hashchange", () => inTurn(() => refresh(false)));
 $("#download").onclick = async () => {

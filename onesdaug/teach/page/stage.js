@@ -14,6 +14,8 @@ export function colourOf(key, classes) {
 
 export class Stage {
   changedAt = 0;
+  // When the answer for a chosen region last changed.
+  guessedAt = 0;
   shot = "";
   // Each has a name, edges, a guess, and perhaps a confidence, likeliest classes and an example.
   regions = [];
@@ -42,7 +44,10 @@ export class Stage {
   async show(shot, regions, classes) {
     const picture = $("img", this.element);
     if (shot && shot !== this.shot && !(await showPicture(picture, pictureOf({ shot }, { large: true })))) return;
+    const guesses = () => `${this.targets.map(({ guess }) => guess)}`;
+    const before = guesses();
     [this.shot, this.regions, this.classes] = [shot, regions, classes];
+    if (guesses() !== before) this.guessedAt = performance.now();
     this.element.hidden = !picture.src;
     this.element.classList.toggle("stale", !shot);
     this.#draw(false);
