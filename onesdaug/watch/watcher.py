@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 from onesdaug.classifier import FewShotClassifier
+from onesdaug.engines.host import release_memory
 from onesdaug.errors import InputError, option
 from onesdaug.fewshot.vectors import unit
 from onesdaug.files import stamp_of
@@ -30,6 +31,8 @@ _LONGEST_GAP, _LOOKS_A_HOLD = 0.2, 4
 _CHECK_GAP, _CHECK_SECONDS, _REFRESH_SECONDS = 1.0, 10.0, 60.0
 """One region is checked at each gap: one that has had no encoder for so long, or a still one."""
 _LATE_SECONDS, _WARNING_GAP = 8.0, 600.0
+_RELEASE_GAP = 20.0
+"""Each thread's heap would otherwise stay as large as it has ever been, and creep up for hours."""
 
 
 def check_request(files: Sequence[Path], hold: float) -> None:
@@ -75,7 +78,7 @@ class Watcher:
         self.has_ended = False
         """Whether a recording has been followed to its end."""
         self._picture = lru_cache(3)(Frame.picture)
-        self._checked_at, self._warned_at = 0.0, -math.inf
+        self._checked_at, self._released_at, self._warned_at = 0.0, 0.0, -math.inf
 
     @property
     def regions(self) -> list[WatchedRegion]:
@@ -88,6 +91,9 @@ class Watcher:
         for frame in self.feed:
             self.frame = frame
             yield from self._take(frame) if frame else self._outage()
+            if self.feed.is_live and self.feed.now > self._released_at + _RELEASE_GAP:
+                self._released_at = self.feed.now
+                release_memory()
         if not self.feed.stopping:
             yield from self._decide(math.inf, is_last=True)
             for region in self.regions:
