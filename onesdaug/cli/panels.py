@@ -53,8 +53,11 @@ EVERYDAY = {
 }
 """For each command, the options that its help shows first, and the arguments of its example."""
 _PANELS = {
-    OUTPUT: "--json --markdown --plot --format --warps --overwrite --save",
+    OUTPUT: "--json --markdown --plot --format --warps --overwrite --save --save-doubtful "
+    "--mqtt-pictures",
     RESEARCH: "--per-class --tuned",
+    READING: "--regions",
+    HEAD: "--threshold",
     DEVICE: "--batch-size --threads --max-batch",
     EPISODES: "--episodes",
     GENERATOR: "--random-weights",

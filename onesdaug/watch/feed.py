@@ -112,7 +112,8 @@ class Feed:
         """Return the time of day of a live source's moment, in ISO 8601 with its offset."""
         if not self.is_live:
             return None
-        moment = datetime.fromtimestamp(time.time() - self.now + seconds, timezone.utc)
+        age = max(self.now, self._latest) - seconds  # Frames that come in a burst run ahead.
+        moment = datetime.fromtimestamp(time.time() - age, timezone.utc)
         return moment.astimezone().isoformat(timespec="milliseconds")
 
     def _all(self, video: Video) -> Iterator[Frame]:

@@ -118,7 +118,7 @@ def test_a_pickle_names_only_public_classes(fitted, queries):
     assert named == {"Classifier", "load_bundle"}
     assert np.array_equal(copy.predict_proba(images), fitted.predict_proba(images))
     with pytest.raises(InputError, match="Upgrade onesdaug"):
-        copy.__setstate__(fitted.__getstate__() | {"_version": 6})
+        copy.__setstate__(fitted.__getstate__() | {"_version": 99})
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_an_error_names_the_argument_and_no_flag(bundle, cpu_bundle, call, words
 
 
 def test_every_setting_is_a_parameter_and_a_flag(bundle):
-    others = {"bundle", "threshold", "accept", "bit_depth", "region"}
+    others = {"bundle", "threshold", "accept", "bit_depth", "region", "regions"}
     assert Classifier(bundle).get_params().keys() == {*Settings.model_fields, *others}
     assert groups.SETTINGS.keys() == Settings.model_fields.keys()
 

@@ -10,7 +10,7 @@ from onesdaug.files import staged
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda m: m.update(format_version=6), "format version 6.*Upgrade"),
+        (lambda m: m.update(format_version=99), "format version 99.*Upgrade"),
         (lambda m: m["graphs"].pop("denoise"), "lacks denoise"),
         (lambda m: m["tables"].update(path="../tables.npz"), "outside the bundle"),
         (lambda m: m["tables"].update(path="/tables.npz"), "outside the bundle"),
@@ -20,7 +20,7 @@ from onesdaug.files import staged
 )
 def test_an_unusable_manifest_is_explained(cpu_bundle, tmp_path, damage, message):
     manifest = json.loads((cpu_bundle.folder / "manifest.json").read_text())
-    assert manifest["format_version"] == 5
+    assert manifest["format_version"] == 6
     damage(manifest)
     (tmp_path / "manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(InputError, match=message):

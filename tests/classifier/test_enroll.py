@@ -148,8 +148,8 @@ def test_a_damaged_or_newer_file_is_explained(classify, file, queries):
         file.write_bytes(damaged)
         classify(queries).failed(2, "damaged")
     with zipfile.ZipFile(file, "w") as archive:
-        archive.writestr("enrolment.json", '{"version": 7}')
-    classify(queries).failed(2, "version 7", "Upgrade")
+        archive.writestr("enrolment.json", '{"version": 99}')
+    classify(queries).failed(2, "version 99", "Upgrade")
 
 
 def test_the_threshold_answers_unknown_far_from_every_class(

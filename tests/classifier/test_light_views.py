@@ -91,13 +91,13 @@ def test_two_examples_of_a_class_get_views_and_none_is_encoded_twice(encoded):
     onesdaug("enroll photos --out plain.zip --no-light-views").succeeded()
     assert len(encoded) == references + 20
     encoded.clear()
-    onesdaug("enroll photos --out c.zip").succeeded()  # The photos' own features are cached.
-    assert len(encoded) == references + 5 * 2 * len(KINDS)
+    onesdaug("enroll photos --out c.zip").succeeded()  # The others' features are cached.
+    assert len(encoded) == 5 * 2 * len(KINDS)
     encoded.clear()
     onesdaug("enroll photos --out again.zip").succeeded()
     garment("coat", 9).save("more.png")
     onesdaug("enroll more.png --label coat --out c.zip").succeeded()
-    assert len(encoded) == references + 1
+    assert len(encoded) == 1
     first, again = (Enrolment.load(Path(name)) for name in ("c.zip", "again.zip"))
     assert np.array_equal(first.arrays["light_views"], again.arrays["light_views"])
     assert np.array_equal(first.arrays["fingerprints"], again.arrays["fingerprints"])

@@ -70,5 +70,6 @@ def test_siglips_pooling_needs_little_working_memory(tmp_path, builder):
     tf.SiglipImageProcessorPil().save_pretrained(tmp_path)
     given = ["--recipe", "edge", "--encoder", tmp_path, "--bundle", tmp_path / "bundle"]
     manifest = json.loads(run("export", "--target", "trt", *given, "--json").out)["manifest"]
+    assert manifest["engines"].keys() == manifest["graphs"].keys()  # The small network's too.
     assert manifest["graphs"]["encode"]["max_batch"] == 32
     assert manifest["engines"]["encode"]["activation_bytes"] < 400e6

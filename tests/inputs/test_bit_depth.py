@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from onesdaug.errors import InputError
-from onesdaug.inputs.images.decoding import ImageFile, as_image, decode
+from onesdaug.inputs.images.decoding import ImageFile, as_image
 from onesdaug.inputs.reader import Reader, depth_of
 from tests.inputs.test_decoding import GREY, RGB, saved
 from tests.support.pictures import png
@@ -44,7 +44,7 @@ def widened(image, depth, dtype=np.uint16):
 
 
 def read(data, depth=None):
-    return np.asarray(decode(io.BytesIO(data), "it.png", depth))
+    return np.asarray(as_image(io.BytesIO(data), depth))
 
 
 FORMS = {

@@ -10,7 +10,7 @@ from PIL import Image, ImageCms
 
 from onesdaug.errors import InputError
 from onesdaug.inputs.images import decoding, formats
-from onesdaug.inputs.images.decoding import as_image, decode, load_image
+from onesdaug.inputs.images.decoding import as_image, load_image
 from tests.support.commands import run
 from tests.support.pictures import photo, png
 
@@ -29,7 +29,7 @@ def saved(image, format, **options):
 
 
 def decoded(data):
-    return np.asarray(decode(io.BytesIO(data), "it")).astype(int)
+    return np.asarray(as_image(io.BytesIO(data))).astype(int)
 
 
 @pytest.mark.parametrize(
@@ -140,16 +140,17 @@ def test_forms_and_names_do_not_change_a_result(cpu_bundle, enrolled, tmp_path):
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF"])
 @pytest.mark.filterwarnings("ignore")
-def test_a_truncated_file_is_named_and_a_damaged_one_raises_nothing_else(format):
+def test_a_truncated_file_is_named_and_a_damaged_one_raises_nothing_else(format, tmp_path):
     data, random = saved(RGB, format), np.random.default_rng(0)
     for kept in (0, 20, len(data) // 2, len(data) * 9 // 10):
+        (tmp_path / "cut.jpg").write_bytes(data[:kept])
         with pytest.raises(InputError, match=r"cut\.jpg"):
-            decode(io.BytesIO(data[:kept]), "cut.jpg")
+            load_image(tmp_path / "cut.jpg")
     for _ in range(30):
         damaged = np.frombuffer(data, np.uint8).copy()
         damaged[random.integers(0, 300, 2)] = random.integers(0, 256, 2)
         try:
-            image = decode(io.BytesIO(damaged.tobytes()), "it")
+            image = as_image(io.BytesIO(damaged.tobytes()))
         except InputError:
             continue
         assert image.mode == "RGB"

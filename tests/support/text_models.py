@@ -43,5 +43,5 @@ def write_text_model(family, folder):
 def write_edge_recipe(folder):
     write_text_model("Siglip", folder / "siglip")
     text = f"version = 1\nextends = 'edge'\n[encoder]\nmodel = '{folder / 'siglip'}'\n"
-    (folder / "edge.toml").write_text(text)
+    (folder / "edge.toml").write_text(f"{text}small_network = 'none'\n")
     return folder / "edge.toml"

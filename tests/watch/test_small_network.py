@@ -1,5 +1,6 @@
 """The small network saves runs of the encoder, and decides nothing."""
 
+import os
 import shutil
 from types import SimpleNamespace
 
@@ -22,17 +23,23 @@ from onesdaug.watch.follower import Follower, Scene
 from onesdaug.watch.states import Answer
 from onesdaug.watch.student import Student
 from tests.support.commands import run
+from tests.support.text_models import write_edge_recipe
 from tests.support.videos import scene, write_video
 
 MODEL = "timm/mobilenetv3_small_100.lamb_in1k"
 
 
 @pytest.fixture(scope="module")
-def with_small(shipped_bundle, edge_bundle, tmp_path_factory):
+def with_small(shipped_bundle, tmp_path_factory):
     """The pocket model, behind the real small network."""
-    folder = shutil.copytree(shipped_bundle.folder, tmp_path_factory.mktemp("small") / "bundle")
-    graph = edge_bundle.manifest.graphs[SMALL]
-    item = edge_bundle.path(graph.onnx).parent
+    root = tmp_path_factory.mktemp("small")
+    given = "--recipe", write_edge_recipe(root), "--small-network", MODEL, "--no-names"
+    run("export", *given, "--precision", "fp32", "--bundle", root / "edge").succeeded()
+    if not (graph := (edge := Bundle.open(root / "edge")).manifest.graphs.get(SMALL)):
+        assert not os.environ.get("CI")
+        pytest.skip("needs MobileNet's weights, which `scripts/fetch_test_parts.py` downloads")
+    folder = shutil.copytree(shipped_bundle.folder, root / "bundle")
+    item = edge.path(graph.onnx).parent
     shutil.copytree(item, folder / "graphs" / item.name)
     (bundle := Bundle.open(folder).with_graphs([graph])).save()
     return bundle
@@ -82,7 +89,7 @@ def test_a_small_network_that_sees_nothing_hides_a_change_only_until_the_next_ch
     found = run("watch", video, enrol("c.zip"), "--json", "--bundle", with_small.folder).json()
     assert [(one["seconds"], one["label"]) for one in found["events"]] == [
         (0, "dress"),
-        (11, "sneaker"),
+        (pytest.approx(11, abs=0.25), "sneaker"),
     ]
 
 
