@@ -156,14 +156,15 @@ class ImageLoader:
                 "it. Give whole pictures, or enrol in a file that has no --region."
             )
         if self._cache and is_file:
-            content = in_memory(content)
+            content = in_memory(content, self._reader.bit_depth)
             key = CacheKey(self._key, content_hash(content, self._reader.bit_depth))
             cached = self._cache.get(key)
             image = replace(image, cache_key=key, features=np.array(cached) if cached else None)
             if self._identify:
                 image = replace(image, id=self._cache.get_image_id(key))
         elif self._identify and (is_file or is_readable_only_once(content)):
-            content = in_memory(content)  # It may have to be decoded at two sizes.
+            # It may have to be decoded at two sizes.
+            content = in_memory(content, self._reader.bit_depth)
 
         whole = None
         if self._identify and not image.id:  # An id is of the whole picture, at the usual size.
@@ -181,7 +182,8 @@ class ImageLoader:
         whole, content = InputImage(file_name(source.image), source.name, None), source.image
         images = {name: replace(whole, region=name) for name in self._regions}
         if self._cache and isinstance(content, str | os.PathLike):
-            digest = content_hash(content := in_memory(content), self._reader.bit_depth)
+            content = in_memory(content, self._reader.bit_depth)
+            digest = content_hash(content, self._reader.bit_depth)
             for name, image in images.items():
                 cached = self._cache.get(key := CacheKey(self._keys[name], digest))
                 features = np.array(cached) if cached else None

@@ -121,7 +121,7 @@ class Reader:
 
         def checked(path: Path) -> list[ImageFile]:
             try:
-                self.load(content := in_memory(path))
+                self.load(content := in_memory(path, self.bit_depth))
             except InputError as error:
                 self.skip(path, error)
                 return []

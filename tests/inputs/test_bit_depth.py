@@ -130,3 +130,11 @@ def test_cached_results_of_one_depth_do_not_serve_another(tmp_path):
     files = [ImageFile.at(tmp_path / "a.tif", depth) for depth in (None, 10, 12)]
     assert len({file.digest for file in files}) == 3
     assert np.array_equal(files[1].load(), GREY.convert("RGB"))
+
+
+def test_a_named_region_of_a_file_has_the_files_depth(tmp_path):
+    (tmp_path / "a.tif").write_bytes(tiff(widened(GREY, 12)))
+    part, expected = tmp_path / "a.tif#region=0,0,0.5,1", GREY.convert("RGB").crop((0, 0, 48, 64))
+    assert depth_of([part]) == 12
+    assert np.array_equal(as_image(part, 12), expected)
+    assert np.array_equal(ImageFile.at(part, 12).load(), expected)

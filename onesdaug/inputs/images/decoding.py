@@ -46,11 +46,12 @@ class ImageFile:
     @classmethod
     def at(cls, path: Path, bit_depth: int | None = None) -> ImageFile:
         """Read a file, and record its absolute path and its digest."""
-        return cls(path.absolute(), content_hash(in_memory(path), bit_depth), bit_depth)
+        return cls(path.absolute(), content_hash(in_memory(path, bit_depth), bit_depth), bit_depth)
 
     def load(self, jpeg_side: int = LEAST_SIDE) -> Image.Image:
         """Decode the image, or raise `InputError` if the file has changed since it was listed."""
-        if content_hash(content := in_memory(self.path), self.bit_depth) != self.digest:
+        content = in_memory(self.path, self.bit_depth)
+        if content_hash(content, self.bit_depth) != self.digest:
             raise InputError(f"{self.path} has changed since this run began. Run it again.")
         return as_image(content, self.bit_depth, jpeg_side)
 
@@ -60,11 +61,11 @@ def content_hash(content: io.BytesIO, bit_depth: int | None) -> bytes:
     return xxhash.xxh3_128_digest(content.getvalue(), seed=bit_depth or 0)
 
 
-def _opened(path: Path) -> IO[bytes]:
+def _opened(path: Path, bit_depth: int | None) -> IO[bytes]:
     """Open an image's file, a video's frame such as `clip.mp4#t=3.00`, or a region of either."""
     whole, region = split_part(path)
     if region and not os.path.lexists(path):
-        picture = _whole(Path(whole), stamp_of(Path(whole.partition("#t=")[0])))
+        picture = _whole(Path(whole), bit_depth, stamp_of(Path(whole.partition("#t=")[0])))
         cut_to(picture, region).save(part := io.BytesIO(), "BMP")
         return io.BytesIO(part.getvalue())
     video, time, _ = str(path).rpartition("#t=")
@@ -74,8 +75,8 @@ def _opened(path: Path) -> IO[bytes]:
 
 
 @lru_cache(2)  # A picture's regions are read one after another.
-def _whole(path: Path, stamp: tuple[int, ...]) -> Image.Image:
-    with _loading(path, None, FULL_SIZE, None) as loaded:
+def _whole(path: Path, bit_depth: int | None, stamp: tuple[int, ...]) -> Image.Image:
+    with _loading(path, bit_depth, FULL_SIZE, None) as loaded:
         return _finished(*loaded._replace(factor=1), None)
 
 
@@ -121,7 +122,7 @@ def _loaded(
 
 def stored_size(path: Path) -> tuple[int, int]:
     """Return the width and height in an image file's header."""
-    with _explained(path), _opened(path) as file:
+    with _explained(path), open_limited(path, limits.IMAGE_BYTES) as file:
         return open_image(file, path).size
 
 
@@ -173,7 +174,7 @@ def _loading(
     with _explained(name), ExitStack() as stack:
         file = None
         if isinstance(source, str | os.PathLike):
-            file = stack.enter_context(_opened(Path(source)))
+            file = stack.enter_context(_opened(Path(source), bit_depth))
         elif is_file_content(source):
             file = in_memory(source)
         elif isinstance(source, StoredImage) and deep.is_deep_colour(source) and not source.tell():
@@ -205,10 +206,13 @@ def file_name(source: object) -> str | None:
     return os.fspath(path) if isinstance(path, str | os.PathLike) else None
 
 
-def in_memory(source: Any) -> io.BytesIO:
-    """Return all of a file's bytes, from its start if it can seek. The file is left open."""
+def in_memory(source: Any, bit_depth: int | None = None) -> io.BytesIO:
+    """Return all of a file's bytes, from its start if it can seek. The file is left open.
+
+    A path that names a region gives that cut out, for which `bit_depth` is needed.
+    """
     if isinstance(source, str | os.PathLike):
-        with _explained(path := Path(source)), _opened(path) as file:
+        with _explained(path := Path(source)), _opened(path, bit_depth) as file:
             data = io.BytesIO(file.read())
         data.name = str(path)  # For messages.
         return data
@@ -238,7 +242,8 @@ def largest_deep_value(source: ImageLike) -> int:
             source.fp if isinstance(source, StoredImage) and deep.is_deep_colour(source) else None
         )
         if isinstance(source, str | os.PathLike):
-            file = stack.enter_context(open_limited(Path(source), limits.IMAGE_BYTES))
+            whole = Path(source if os.path.lexists(source) else split_part(source)[0])
+            file = stack.enter_context(open_limited(whole, limits.IMAGE_BYTES))
         elif is_file_content(source):
             file = in_memory(source)
         if file:
