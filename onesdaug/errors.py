@@ -26,7 +26,7 @@ _EXTRAS = {
     "ray": ("ray", "pyarrow", "pandas"),
     "serve": ("fastapi", "uvicorn", "python_multipart", "prometheus_client"),
     "trt": ("polygraphy", "cuda"),
-    "watch": ("av", "paho"),
+    "watch": ("av", "paho", "threadpoolctl"),
 }
 """The modules that each extra installs. One that is not listed has a module of its own name."""
 _IN_PYTHON_API = ContextVar("in_python_api", default=False)

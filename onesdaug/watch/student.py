@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from onesdaug.watch.states import Answer
 
@@ -26,6 +27,7 @@ class Student:
         self._features = self._inverse = self._weights = np.zeros((0, 0))
         self._labels: list[str] = []
         self._caution = 1.0
+        self._libraries = ThreadpoolController()
 
     def learn(self, features: np.ndarray, answer: Answer) -> None:
         """Take an answer of the encoder, and step back if that is not the one that was expected."""
@@ -41,9 +43,11 @@ class Student:
         margins = [
             [one.margin * (one.label == n) for n in self._labels] for _, one in self._samples
         ]
-        kernel = self._kernel(self._features.T) + _NOISE * np.eye(len(margins))
-        self._inverse = np.linalg.inv(kernel)
-        self._weights = self._inverse @ np.array(margins)
+        # Once woken, BLAS's other threads would spin on the encoder's cores.
+        with self._libraries.limit(limits=1, user_api="blas"):
+            kernel = self._kernel(self._features.T) + _NOISE * np.eye(len(margins))
+            self._inverse = np.linalg.inv(kernel)
+            self._weights = self._inverse @ np.array(margins)
 
     def sure_of(self, features: np.ndarray) -> str | None:
         """Return the label that the encoder would give, if there is little doubt of it."""
