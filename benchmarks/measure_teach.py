@@ -57,15 +57,13 @@ def label_times(page: Page, presses: int) -> str:
     """Press a class's button several times, and say how long each photo took to go."""
     times = []
     for _ in range(presses):
-        page.wait_for_timeout(400)
+        page.locator(".card.current").wait_for()
+        page.wait_for_timeout(700)  # The page refuses a label for a photo that has only just come.
         name = page.locator(".card.current").get_attribute("title")
         started = time.perf_counter()
         page.locator("#chips button").first.dispatch_event("click")
-        page.evaluate(
-            "async (name) => { while (document.querySelector(`.card[title='${name}']`)) "
-            "await new Promise(requestAnimationFrame) }",
-            name,
-        )
+        is_gone = "(name) => !document.querySelector(`.card[title='${name}']`)"
+        page.wait_for_function(is_gone, arg=name, timeout=10_000)
         times.append(time.perf_counter() - started)
     return f"median {np.median(times):.2f} s, at most {max(times):.2f}"
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -57,12 +57,15 @@ class ExampleEncoder:
         references = self._owner.with_references.arrays["references"]
         return replace(found, names=names, references=references)
 
-    def light_views_of(self, file: Path) -> EncodedViews:
-        """Return the light views of one file."""
-        loader = self._classifier.loader()
-        views = ImageStream(loader.light_views(loader.load(Source(file))))
-        *features, fingerprint = (found[0] for _, found in self._classifier.embed(views))
-        return EncodedViews(np.array(features), fingerprint)
+    def light_views_of(self, file: Path, give_way: Callable[[], None]) -> EncodedViews:
+        """Return the light views of one file. `give_way` is called before each is encoded."""
+        loader, rows = self._classifier.loader(), []
+        for view in loader.light_views(loader.load(Source(file))):
+            give_way()
+            ((_, features),) = self._classifier.embed(ImageStream([view]))
+            rows.append(features[0])
+        *views, fingerprint = rows
+        return EncodedViews(np.array(views), fingerprint)
 
     def encode_images(
         self,

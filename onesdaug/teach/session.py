@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -36,6 +37,8 @@ from onesdaug.teach.sorted_heap import SortedHeap
 from onesdaug.text import storable
 
 log = logging.getLogger(__name__)
+_SHOWING_SECONDS = 0.3
+"""After a change, the page has the processor to itself for this long."""
 
 
 @dataclass
@@ -71,6 +74,7 @@ class Session:
         seed = None if is_camera else xxhash.xxh32_intdigest(storable(self.path.name).encode())
         self._sorted, self._swapping = SortedHeap(self.heap, fitted, notes, seed), threading.Lock()
         self._lighting = ThreadPoolExecutor(1, "light views")
+        self._changed_at = 0.0
 
     def close(self) -> None:
         """Wait until the light views of the latest labels are saved, and close the heap."""
@@ -111,6 +115,7 @@ class Session:
                 self.heap.cut_like(self._for_heap(classifier))
             self._sorted = replace(self._sorted, classifier=classifier, notes=notes, encoded=None)
             self.version, self.fits = self.version + 1, self.fits + teaches
+        self._changed_at = time.monotonic()
         self._lighting.submit(self._add_light_views)
         self._tidy(before, notes)
 
@@ -202,14 +207,21 @@ class Session:
         regions = self._first.regions if self.has_fixed_regions else labels.layout.named
         return replace(base, enrolment=enrolment, regions=regions).fitted()
 
+    def _give_way(self) -> None:
+        """Wait until any change has been made and shown, so that light views do not delay it."""
+        with self.changing:
+            until = self._changed_at + _SHOWING_SECONDS
+        time.sleep(max(0, until - time.monotonic()))
+
     def _add_light_views(self) -> None:
         """Encode and save any missing light views. The version stays, so the page does not move."""
         classifier, found = self.classifier, dict[str, EncodedViews]()
         cut, among = self._cut(classifier.region), set(classifier.enrolment.rows)
+        encoder = ExampleEncoder(cut.classifier)
         try:
             while ids := set(classifier.enrolment.lacking_light_views(among)) - found.keys():
                 if path := self.picture_of(id := ids.pop()):
-                    found[id] = ExampleEncoder(cut.classifier).light_views_of(Path(path))
+                    found[id] = encoder.light_views_of(Path(path), self._give_way)
                 else:
                     among.remove(id)
             with self.changing:
