@@ -9,6 +9,7 @@ import subprocess
 import time
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import lru_cache
 from pathlib import Path
@@ -49,7 +50,9 @@ class Page:
         """Return all that surrounds the pictures."""
         version, session = self.session.version, self.session
         now, heap = session.now(), session.heap
-        labels, classifier, places = now.notes.labels, now.classifier, Counter(now.places)
+        with ThreadPoolExecutor(1) as pool:  # After a label, each of these takes a core a while.
+            doubts, places = pool.submit(lambda: now.doubts), Counter(now.places)
+        labels, classifier = now.notes.labels, now.classifier
         counts, unreadable = (
             classifier.enrolment.counts,
             list(map(storable, heap.unreadable.values())),
@@ -84,7 +87,7 @@ class Page:
             ],
             "unknown": places[UNKNOWN],
             "skipped": len(now.ids_in("skipped")),
-            "doubts": [doubt.message for doubt in now.doubts[:_MOST_LISTED]],
+            "doubts": [doubt.message for doubt in doubts.result()[:_MOST_LISTED]],
             "accuracy": asdict(CheckResult.of(now.outcomes)),
             "guidance": asdict(guidance(now)),
             "undo": now.notes.done[-1].words if now.notes.done else None,
