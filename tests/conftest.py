@@ -39,6 +39,7 @@ WORKER = os.environ.get("PYTEST_XDIST_WORKER")
 
 def pytest_addoption(parser):
     parser.addoption("--full-size", action="store_true", help="run the full-size tests too")
+    parser.addoption("--slow", action="store_true", help="run the slow tests of rare options too")
 
 
 def pytest_collection_finish():
@@ -67,6 +68,8 @@ def user_cache(_user_caches, monkeypatch):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("full_size") and not item.config.getoption("--full-size"):
         pytest.skip("takes many minutes: pass --full-size")
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("is slow, and tests a rare option: pass --slow")
     if item.get_closest_marker("gpu"):
         try:
             describe_gpu()
@@ -167,7 +170,7 @@ def trt_bundle(tmp_path_factory, half_bundle, builder):
     return exported(tmp_path_factory, "trt", half_bundle)
 
 
-@pytest.fixture(scope="session", params=["int8", "fp8"])
+@pytest.fixture(scope="session", params=["int8", pytest.param("fp8", marks=pytest.mark.slow)])
 def trt_8bit_bundle(request, tmp_path_factory, half_bundle, builder):
     return exported(tmp_path_factory, "trt", half_bundle, precision=request.param)
 

@@ -37,6 +37,7 @@ def test_the_usual_command_line_serves_too(plain, tmp_path):
     run("bench", "--bundle", plain.folder, "--batch-size", 99).failed(2, "takes 32")
 
 
+@pytest.mark.slow
 def test_the_peers_compute_the_same_features(plain):
     options = ("--against", "transformers", "openvino", "--repeats", 1, "--threads", 1)
     found = run("bench", "--bundle", plain.folder, *options, "--json").json()

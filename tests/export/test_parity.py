@@ -68,6 +68,7 @@ def test_the_torch_backend_matches_diffusers(cpu_bundle, pipeline):
     assert_matches(cpu_bundle, pipeline, 8, target="torch", noise=0.7, **PAPER)
 
 
+@pytest.mark.slow
 def test_plain_upsampling_gives_the_same_pictures_for_more_work(cpu_bundle, copy_of, pipeline):
     folder = copy_of(cpu_bundle).folder
     options = ("--target", "cpu", "--recipe", "pocket", "--bundle", folder, "--upscaler", "none")
@@ -142,6 +143,7 @@ def test_joint_attention_is_one_softmax_over_scaled_image_keys_and_values():
             )
 
 
+@pytest.mark.slow
 def test_joint_attention_exports_and_changes_only_the_denoise_graph(cpu_bundle, copy_of):
     folder = copy_of(cpu_bundle).folder
     options = ("--target", "cpu", "--recipe", "pocket", "--bundle", folder)

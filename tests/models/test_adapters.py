@@ -53,6 +53,7 @@ def plus_weights(embedding, context, width=48, inner=128):
     return {f"image_proj.{name}": value for name, value in state.items()} | layers
 
 
+@pytest.mark.slow
 def test_the_plus_adapter_gives_the_picture_of_diffusers(cpu_bundle, copy_of, models):
     embedding = json.loads((models / "image_encoder" / "config.json").read_bytes())["hidden_size"]
     name = "ip-adapter-plus_sd15.safetensors"

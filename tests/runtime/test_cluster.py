@@ -16,6 +16,7 @@ from onesdaug.runtime.chain import Chain
 from onesdaug.runtime.shared import DeviceOptions
 
 
+@pytest.mark.slow
 def test_eval_equals_one_process_and_a_fatal_task_ends_the_run(
     cpu_bundle, support, tmp_path, monkeypatch
 ):
