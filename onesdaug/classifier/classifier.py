@@ -113,7 +113,7 @@ class FewShotClassifier:
         return self.loader(identify=identify, regions=regions).stream(sources)
 
     def loader(self, *, identify: bool = False, regions: Regions | None = None) -> ImageLoader:
-        """Return what `read` does its work with."""
+        """Return the loader that decodes, cuts and resizes images for this classifier."""
         given = self.chain, self.enrolment.header, self.settings, self.reader, self.cache
         return ImageLoader(*given, identify=identify, regions=regions or {})
 

@@ -32,7 +32,7 @@ _CHECK_GAP, _CHECK_SECONDS, _REFRESH_SECONDS = 1.0, 10.0, 60.0
 """One region is checked at each gap: one that has had no encoder for so long, or a still one."""
 _LATE_SECONDS, _WARNING_GAP = 8.0, 600.0
 _RELEASE_GAP = 20.0
-"""Each thread's heap would otherwise stay as large as it has ever been, and creep up for hours."""
+"""Freed memory goes back to the system this often. A thread's heap would otherwise only grow."""
 
 
 def check_request(files: Sequence[Path], hold: float) -> None:

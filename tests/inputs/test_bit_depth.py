@@ -44,7 +44,9 @@ def widened(image, depth, dtype=np.uint16):
 
 
 def read(data, depth=None):
-    return np.asarray(as_image(io.BytesIO(data), depth))
+    file = io.BytesIO(data)
+    file.name = "it.png"
+    return np.asarray(as_image(file, depth))
 
 
 FORMS = {
@@ -72,7 +74,7 @@ def test_few_bits_are_refused_and_the_bit_depth_restores_the_picture(form):
     assert np.array_equal(read(write(widened(twin, 16))), expected)
     for depth in (8, 10, 12, 14):
         data = write(widened(twin, depth))
-        with pytest.raises(InputError, match="--bit-depth"):
+        with pytest.raises(InputError, match=r"it\.png.*--bit-depth"):
             read(data)
         assert depth_of([data]) == depth
         assert read(data, 16).max() < 64

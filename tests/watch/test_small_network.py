@@ -89,7 +89,7 @@ def test_a_small_network_that_sees_nothing_hides_a_change_only_until_the_next_ch
     found = run("watch", video, enrol("c.zip"), "--json", "--bundle", with_small.folder).json()
     assert [(one["seconds"], one["label"]) for one in found["events"]] == [
         (0, "dress"),
-        (pytest.approx(11, abs=0.25), "sneaker"),
+        (10.8, "sneaker"),
     ]
 
 
